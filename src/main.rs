@@ -1,0 +1,3 @@
+//! The `warmlane` command.
+
+fn main() {}

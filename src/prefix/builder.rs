@@ -1,0 +1,156 @@
+//! Cuts text or token ids into blocks, without a tokenizer and without parsing the ids.
+
+use super::{Block, Prefix, block_tokens, hash_bytes};
+
+/// Where text is cut must not depend on the learned estimate, or hashes would drift with it.
+const NOMINAL_BYTES_PER_TOKEN: usize = 4;
+
+/// Builds a [`Prefix`] from the pieces of a prompt, in the order that the engine reads them.
+#[derive(Debug)]
+pub(crate) struct PrefixBuilder {
+    blocks: Vec<Block>,
+    chain: u64,
+    tokens: f64,
+    tokens_per_byte: f64,
+    text_bytes: usize,
+    /// Something was added since the last block ended.
+    open: bool,
+}
+
+impl PrefixBuilder {
+    pub fn new(bytes_per_token: f32) -> Self {
+        Self {
+            blocks: Vec::new(),
+            chain: 0,
+            tokens: 0.0,
+            tokens_per_byte: 1.0 / f64::from(bytes_per_token),
+            text_bytes: 0,
+            open: false,
+        }
+    }
+
+    /// Adds something that sets prompts apart and stands for `tokens`: a model, a role, an image.
+    pub fn mark(&mut self, bytes: &[u8], tokens: u32) {
+        self.chain = hash_bytes(self.chain, bytes);
+        self.tokens += f64::from(tokens);
+        self.open |= tokens > 0;
+    }
+
+    pub fn text(&mut self, mut text: &[u8]) {
+        while !text.is_empty() {
+            let position = u32::try_from(self.text_bytes / NOMINAL_BYTES_PER_TOKEN);
+            let room =
+                block_tokens(position.unwrap_or(u32::MAX)) as usize * NOMINAL_BYTES_PER_TOKEN;
+            let (piece, rest) = text.split_at(room.min(text.len()));
+            self.chain = hash_bytes(self.chain, piece);
+            self.tokens += piece.len() as f64 * self.tokens_per_byte;
+            self.text_bytes += piece.len();
+            self.open = true;
+            if piece.len() == room {
+                self.end_block();
+            }
+            text = rest;
+        }
+    }
+
+    /// Adds token ids spelled in decimal with a bare comma between them.
+    pub fn token_ids(&mut self, mut ids: &[u8]) {
+        while !ids.is_empty() {
+            let room = block_tokens(self.tokens as u32);
+            let (piece, count) = first_ids(ids, room);
+            self.mark(piece, count);
+            if count == room {
+                self.end_block();
+            }
+            ids = ids.get(piece.len() + 1..).unwrap_or_default();
+        }
+    }
+
+    /// Ends a block where a later prompt may go on differently, such as after a message.
+    pub fn end_block(&mut self) {
+        if std::mem::take(&mut self.open) {
+            self.blocks.push(Block { hash: self.chain, end: self.tokens.ceil() as u32 });
+        }
+    }
+
+    pub fn text_bytes(&self) -> usize {
+        self.text_bytes
+    }
+
+    pub fn finish(mut self) -> Prefix {
+        let ragged = self.open;
+        self.end_block();
+        Prefix { blocks: self.blocks, ragged }
+    }
+}
+
+/// The text of the first `wanted` ids, and how many that is if there are fewer.
+fn first_ids(ids: &[u8], wanted: u32) -> (&[u8], u32) {
+    let mut commas = 0;
+    let mut position = 0;
+    // Counting over fixed-size pieces lets the compiler vectorise it on any target.
+    for piece in ids.as_chunks::<64>().0 {
+        let here = piece.iter().map(|&byte| u8::from(byte == b',')).sum::<u8>();
+        if commas + u32::from(here) >= wanted {
+            break;
+        }
+        commas += u32::from(here);
+        position += piece.len();
+    }
+    for (offset, &byte) in ids[position..].iter().enumerate() {
+        commas += u32::from(byte == b',');
+        if commas == wanted {
+            return (&ids[..position + offset], wanted);
+        }
+    }
+    (ids, commas + 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shared_tokens(a: &Prefix, b: &Prefix) -> u32 {
+        let pairs = a.blocks().iter().zip(b.blocks());
+        pairs.take_while(|(a, b)| a.hash == b.hash).last().map_or(0, |(a, _)| a.end)
+    }
+
+    #[test]
+    fn ids_are_counted_exactly_and_cut_where_traces_are() {
+        for length in [1, 63, 64, 65, 512, 2048, 2049, 5000] {
+            let ids: Vec<u32> = (0..length).map(|n| n * 37 % 120_000).collect();
+            let ends = |prefix: &Prefix| prefix.blocks().iter().map(|b| b.end).collect::<Vec<_>>();
+            let (from_ids, from_trace) =
+                (Prefix::from_token_ids(&ids), Prefix::from_hashes(length, u64::from));
+            assert_eq!(from_ids.tokens(), length);
+            assert_eq!(ends(&from_ids), ends(&from_trace));
+            assert_eq!(from_ids.ragged, from_trace.ragged);
+        }
+    }
+
+    #[test]
+    fn a_longer_prompt_has_every_whole_block_of_its_start() {
+        let ids: Vec<u32> = (0..4000).collect();
+        let long = Prefix::from_token_ids(&ids);
+        assert_eq!(shared_tokens(&Prefix::from_token_ids(&ids[..3000]), &long), 2560);
+        assert_eq!(shared_tokens(&Prefix::from_token_ids(&ids[..128]), &long), 128);
+    }
+
+    #[test]
+    fn ids_that_only_start_with_the_same_digits_share_nothing() {
+        let (a, b) = (Prefix::from_token_ids(&[1234]), Prefix::from_token_ids(&[12345]));
+        assert_eq!(shared_tokens(&a, &b), 0);
+    }
+
+    #[test]
+    fn text_hashes_do_not_depend_on_the_token_estimate() {
+        let build = |bytes_per_token| {
+            let mut builder = PrefixBuilder::new(bytes_per_token);
+            builder.text(&[b'x'; 12_000]);
+            builder.finish()
+        };
+        let (coarse, fine) = (build(4.0), build(2.0));
+        assert_eq!((coarse.tokens(), fine.tokens()), (3000, 6000));
+        assert_eq!(shared_tokens(&coarse, &fine), 3000);
+    }
+}

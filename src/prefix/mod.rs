@@ -1,0 +1,96 @@
+//! A prompt as a chain of blocks: the one key that routing, the engine model and traces share.
+//!
+//! Each block's hash covers everything before it, so two prompts have a block in common exactly
+//! when they agree up to its end.
+
+mod builder;
+mod estimate;
+
+pub(crate) use builder::PrefixBuilder;
+pub(crate) use estimate::BytesPerToken;
+use twox_hash::XxHash3_64;
+
+/// One link of a [`Prefix`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Block {
+    pub hash: u64,
+    /// Tokens from the start of the prompt to the end of this block.
+    pub end: u32,
+}
+
+/// A prompt, reduced to what decides whether an engine has it cached.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Prefix {
+    blocks: Vec<Block>,
+    /// The last block was cut short by the prompt's end, so a longer prompt won't contain it.
+    ragged: bool,
+}
+
+impl Prefix {
+    /// The prefix of a prompt given as token ids.
+    pub fn from_token_ids(ids: &[u32]) -> Self {
+        let text: Vec<String> = ids.iter().map(u32::to_string).collect();
+        let mut builder = PrefixBuilder::new(BytesPerToken::INITIAL);
+        builder.token_ids(text.join(",").as_bytes());
+        builder.finish()
+    }
+
+    /// The router's view of a prompt of `tokens`, given the hash of the prompt up to any position.
+    pub(crate) fn from_hashes(tokens: u32, mut hash_up_to: impl FnMut(u32) -> u64) -> Self {
+        let mut blocks = Vec::new();
+        let mut boundary = 0_u32;
+        while boundary < tokens {
+            boundary = boundary.saturating_add(block_tokens(boundary));
+            let end = boundary.min(tokens);
+            blocks.push(Block { hash: hash_up_to(end), end });
+        }
+        Self { blocks, ragged: boundary > tokens }
+    }
+
+    pub(crate) fn from_blocks(blocks: Vec<Block>) -> Self {
+        Self { blocks, ragged: false }
+    }
+
+    /// The prompt's length in tokens: exact for token ids, an estimate for text.
+    pub fn tokens(&self) -> u32 {
+        self.blocks.last().map_or(0, |block| block.end)
+    }
+
+    pub(crate) fn blocks(&self) -> &[Block] {
+        &self.blocks
+    }
+
+    /// The tokens in the block at `index` alone.
+    pub(crate) fn block_len(&self, index: usize) -> u32 {
+        let start = index.checked_sub(1).map_or(0, |before| self.blocks[before].end);
+        self.blocks[index].end - start
+    }
+
+    /// The blocks that a prompt extending this one would also have.
+    pub(crate) fn whole_blocks(&self) -> &[Block] {
+        &self.blocks[..self.blocks.len() - usize::from(self.ragged)]
+    }
+}
+
+/// The length of the router's block that starts `position` tokens into a prompt.
+///
+/// Blocks grow from 64 to 512 tokens, so that short prompts match closely and long ones cheaply.
+pub(crate) fn block_tokens(position: u32) -> u32 {
+    match position {
+        0..512 => 64,
+        512..1024 => 128,
+        1024..2048 => 256,
+        _ => 512,
+    }
+}
+
+/// Extends a hash by some bytes. The seeds are fixed, so that separate processes agree.
+pub(crate) fn hash_bytes(chain: u64, bytes: &[u8]) -> u64 {
+    // XXH3 derives a new secret for every seed on long input, which costs more than the hashing.
+    hash_pair(chain, XxHash3_64::oneshot(bytes))
+}
+
+/// Extends a hash by a number.
+pub(crate) fn hash_pair(chain: u64, value: u64) -> u64 {
+    XxHash3_64::oneshot(&(u128::from(chain) << 64 | u128::from(value)).to_le_bytes())
+}

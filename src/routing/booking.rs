@@ -1,0 +1,75 @@
+//! One request's claim on a worker, from dispatch to its end.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Outcome, SessionId, Usage, WorkerId};
+use crate::prefix::Prefix;
+
+/// A step in a booked request's life, for a policy that learns from what it sees.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Milestone {
+    /// It was sent to its worker.
+    Dispatched,
+    /// Its prefill is over: seen in a stream, or estimated for a reply that isn't streamed.
+    FirstToken,
+    /// It ended.
+    Ended(Outcome, Usage),
+}
+
+/// The worker's state when a request began to decode, to be compared with that at its end.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct DecodeStart {
+    pub at: Duration,
+    pub seen: bool,
+    pub batch: u32,
+    pub context_tokens: u64,
+    pub prefill_odometer: f64,
+}
+
+/// A request in flight.
+#[derive(Debug)]
+pub struct Booking {
+    pub(super) worker: WorkerId,
+    pub(super) slot: usize,
+    pub(super) prefix: Arc<Prefix>,
+    pub(super) session: SessionId,
+    pub(super) session_inferred: bool,
+    pub(super) hit: u32,
+    pub(super) dispatched_at: Duration,
+    pub(super) prefill_seconds: f64,
+    pub(super) queued_seconds: f64,
+    /// It fitted beside the requests in flight, so its timing includes no wait for KV space.
+    pub(super) fitted: bool,
+    pub(super) prefill_odometer: f64,
+    pub(super) decode: Option<DecodeStart>,
+}
+
+impl Booking {
+    /// The worker that it was sent to.
+    pub fn worker(&self) -> WorkerId {
+        self.worker
+    }
+
+    /// The session that it named or was found to continue.
+    pub fn session(&self) -> SessionId {
+        self.session
+    }
+
+    /// The length of its prompt.
+    pub fn tokens(&self) -> u32 {
+        self.prefix.tokens()
+    }
+
+    /// The tokens of its prompt that the worker was expected to compute.
+    pub fn uncached(&self) -> u32 {
+        self.tokens() - self.hit
+    }
+
+    /// When its first token should come, if the worker is as fast as it has been.
+    pub(super) fn expected_first_token(&self) -> Duration {
+        let seconds = Duration::try_from_secs_f64(self.queued_seconds + self.prefill_seconds);
+        self.dispatched_at.saturating_add(seconds.unwrap_or(Duration::MAX))
+    }
+}

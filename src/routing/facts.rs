@@ -1,0 +1,91 @@
+//! What can happen in a fleet, in terms that mean the same in every router.
+
+use std::sync::Arc;
+
+use crate::prefix::{Prefix, hash_bytes};
+
+/// A worker's identity, which follows from its address and not from its place in a list.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct WorkerId(pub u64);
+
+impl WorkerId {
+    /// The id that every router gives the worker at this address.
+    pub fn of_address(address: &str) -> Self {
+        Self(hash_bytes(0, address.as_bytes()))
+    }
+}
+
+/// One attempt at a request. The driver keeps these unique among live requests.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(pub u64);
+
+/// A conversation's identity: a hash, so that no table holds what a client wrote.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SessionId(pub u64);
+
+impl SessionId {
+    /// The id of the session that a client calls `name`.
+    pub fn named(name: &[u8]) -> Self {
+        Self(hash_bytes(0, name))
+    }
+}
+
+/// Whether a worker should be given new requests. It never affects those in flight.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Standing {
+    /// Takes requests.
+    Serving,
+    /// Thought to be failing: used only by a request that has no serving worker to go to.
+    Suspect,
+    /// Takes no new requests.
+    Draining,
+}
+
+/// How a dispatched request ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Outcome {
+    /// The whole reply was delivered.
+    Completed,
+    /// The client went away.
+    Cancelled,
+    /// The worker refused it, failed or could not be reached.
+    Failed,
+}
+
+/// Token counts from a reply. What the reply didn't say is `None`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// The whole prompt, cached tokens included.
+    pub prompt_tokens: Option<u32>,
+    /// The part of the prompt that the engine found in its cache.
+    pub cached_tokens: Option<u32>,
+    /// Generated tokens.
+    pub output_tokens: Option<u32>,
+}
+
+/// Something that happened. One about an unknown request or worker is ignored.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the fields' names and types say what they are")]
+pub enum Fact {
+    /// A request was sent by someone else. [`Router`](super::Router) books its own decisions.
+    Dispatched {
+        request: RequestId,
+        worker: WorkerId,
+        prefix: Arc<Prefix>,
+        session: Option<SessionId>,
+        streamed: bool,
+    },
+    /// A request's prefill is over.
+    FirstToken { request: RequestId },
+    /// A request no longer occupies its worker.
+    Ended { request: RequestId, outcome: Outcome, usage: Usage },
+    /// A worker joined or, if it was known, reported the size of its KV pool.
+    WorkerAdded { worker: WorkerId, kv_tokens: u32 },
+    /// A worker was drained, taken out or let back in.
+    WorkerStanding { worker: WorkerId, standing: Standing },
+    /// A worker lost its cache, as it does on a restart.
+    CacheCleared { worker: WorkerId },
+    /// A worker left, and the requests booked on it are forgotten.
+    WorkerRemoved { worker: WorkerId },
+}

@@ -1,0 +1,203 @@
+//! The half of the router that facts update: workers, their caches, sessions and bookings.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use slab::Slab;
+
+use super::index::PrefixIndex;
+use super::sessions::Sessions;
+use super::{
+    Booking, Fact, Milestone, Outcome, Policy, RequestId, SessionId, Usage, Worker, WorkerId,
+};
+use crate::prefix::{Prefix, hash_pair};
+
+/// A request about to be booked.
+pub(super) struct Placement {
+    pub request: RequestId,
+    pub slot: usize,
+    pub prefix: Arc<Prefix>,
+    pub hit: u32,
+    pub session: SessionId,
+    pub session_inferred: bool,
+    pub streamed: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Fleet {
+    pub workers: Slab<Worker>,
+    pub slots: HashMap<WorkerId, usize>,
+    pub index: PrefixIndex,
+    pub sessions: Sessions,
+    pub bookings: HashMap<RequestId, Booking>,
+    /// Requests that will show no first token, by when it is taken to have come.
+    unstreamed: BTreeSet<(Duration, RequestId)>,
+    dispatches: u64,
+}
+
+impl Fleet {
+    pub fn new(max_sessions: usize) -> Self {
+        Self {
+            workers: Slab::new(),
+            slots: HashMap::default(),
+            index: PrefixIndex::default(),
+            sessions: Sessions::new(max_sessions),
+            bookings: HashMap::default(),
+            unstreamed: BTreeSet::new(),
+            dispatches: 0,
+        }
+    }
+
+    pub fn apply(&mut self, now: Duration, fact: Fact, policy: &mut dyn Policy) {
+        match fact {
+            Fact::Dispatched { request, worker, prefix, session, streamed } => {
+                let Some(&slot) = self.slots.get(&worker) else { return };
+                let placement = Placement {
+                    request,
+                    slot,
+                    hit: self.index.hits(&prefix)[slot],
+                    session: session.unwrap_or_else(|| self.sessions.infer(request, &prefix)),
+                    session_inferred: session.is_none(),
+                    prefix,
+                    streamed,
+                };
+                self.book(now, placement, policy);
+            }
+            Fact::FirstToken { request } => self.first_token(now, request, true, policy),
+            Fact::Ended { request, outcome, usage } => {
+                self.end(now, request, outcome, usage, policy)
+            }
+            Fact::WorkerAdded { worker, kv_tokens } => {
+                let slot = *self.slots.entry(worker).or_insert_with(|| {
+                    self.workers.insert(Worker::new(worker, self.workers.vacant_key(), kv_tokens))
+                });
+                self.workers[slot].kv_tokens = kv_tokens;
+                self.index.set_capacity(slot, kv_tokens);
+            }
+            Fact::WorkerStanding { worker, standing } => {
+                if let Some(&slot) = self.slots.get(&worker) {
+                    self.workers[slot].standing = standing;
+                }
+            }
+            Fact::CacheCleared { worker } => {
+                if let Some(&slot) = self.slots.get(&worker) {
+                    self.index.clear(slot);
+                    policy.forget(worker);
+                }
+            }
+            Fact::WorkerRemoved { worker } => self.remove(now, worker, policy),
+        }
+    }
+
+    pub fn book(&mut self, now: Duration, placement: Placement, policy: &mut dyn Policy) {
+        let Placement { request, slot, prefix, hit, session, session_inferred, streamed } =
+            placement;
+        if self.bookings.contains_key(&request) {
+            return;
+        }
+        let worker = &mut self.workers[slot];
+        self.dispatches += 1;
+        worker.last_dispatch = self.dispatches;
+        self.index.touch(slot, &prefix, request.0);
+        self.sessions.settle(session, worker.id());
+        if session_inferred {
+            self.sessions.begin_turn(session, &prefix);
+        }
+        let mut booking = Booking {
+            worker: worker.id(),
+            slot,
+            prefix,
+            session,
+            session_inferred,
+            hit,
+            dispatched_at: now,
+            prefill_seconds: 0.0,
+            queued_seconds: 0.0,
+            fitted: true,
+            prefill_odometer: 0.0,
+            decode: None,
+        };
+        worker.begin(&mut booking);
+        if !streamed {
+            self.unstreamed.insert((booking.expected_first_token(), request));
+        }
+        policy.observe(now, Milestone::Dispatched, &booking);
+        self.bookings.insert(request, booking);
+    }
+
+    pub fn next_assumed_first_token(&self) -> Option<Duration> {
+        self.unstreamed.first().map(|&(at, _)| at)
+    }
+
+    /// Ends the prefills of unstreamed requests that should be over by now. Says if there were any.
+    pub fn assume_first_tokens(&mut self, now: Duration, policy: &mut dyn Policy) -> bool {
+        let mut any = false;
+        while let Some(&(at, request)) = self.unstreamed.first().filter(|(at, _)| *at <= now) {
+            self.unstreamed.pop_first();
+            self.first_token(at, request, false, policy);
+            any = true;
+        }
+        any
+    }
+
+    fn first_token(
+        &mut self,
+        now: Duration,
+        request: RequestId,
+        seen: bool,
+        policy: &mut dyn Policy,
+    ) {
+        if let Some(booking) = self.bookings.get_mut(&request).filter(|b| b.decode.is_none()) {
+            self.workers[booking.slot].first_token(now, booking, seen);
+            policy.observe(now, Milestone::FirstToken, booking);
+        }
+    }
+
+    fn end(
+        &mut self,
+        now: Duration,
+        request: RequestId,
+        outcome: Outcome,
+        usage: Usage,
+        policy: &mut dyn Policy,
+    ) {
+        let Some(booking) = self.bookings.remove(&request) else { return };
+        self.unstreamed.remove(&(booking.expected_first_token(), request));
+        let worker = &mut self.workers[booking.slot];
+        if outcome == Outcome::Completed {
+            worker.learn(now, &booking, usage);
+        }
+        worker.end(&booking);
+
+        match outcome {
+            Outcome::Failed if !booking.decode.is_some_and(|start| start.seen) => {
+                self.index.retract(booking.slot, &booking.prefix, request.0);
+            }
+            // A failure after the first token may be a crash: don't bring a cleared cache back.
+            Outcome::Failed => {}
+            Outcome::Completed | Outcome::Cancelled => {
+                let reply = hash_pair(booking.session.0, request.0);
+                self.index.occupy(booking.slot, reply, usage.output_tokens.unwrap_or(0));
+                self.index.touch(booking.slot, &booking.prefix, request.0);
+            }
+        }
+        if booking.session_inferred {
+            self.sessions.end_turn(&booking.prefix);
+        }
+        policy.observe(now, Milestone::Ended(outcome, usage), &booking);
+    }
+
+    fn remove(&mut self, now: Duration, worker: WorkerId, policy: &mut dyn Policy) {
+        let Some(slot) = self.slots.remove(&worker) else { return };
+        let on_it = self.bookings.iter().filter(|(_, booking)| booking.slot == slot);
+        let stranded: BTreeSet<RequestId> = on_it.map(|(&request, _)| request).collect();
+        for request in stranded {
+            self.end(now, request, Outcome::Failed, Usage::default(), policy);
+        }
+        self.index.clear(slot);
+        self.workers.remove(slot);
+        policy.forget(worker);
+    }
+}

@@ -1,0 +1,65 @@
+//! Requests that a policy has chosen not to send yet.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use super::{Arrival, RequestId};
+
+/// A change in the fleet offers the policy only this many held requests, which keeps its cost
+/// flat however many are held. The others are offered as they reach the front or fall due.
+const OFFERED_ON_CHANGE: usize = 16;
+
+#[derive(Debug)]
+pub(super) struct Held {
+    pub arrival: Arrival,
+    pub since: Duration,
+    pub until: Duration,
+    pub rank: Duration,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct HeldRequests {
+    requests: HashMap<RequestId, Held>,
+    by_rank: BTreeSet<(Duration, RequestId)>,
+    by_due: BTreeSet<(Duration, RequestId)>,
+}
+
+impl HeldRequests {
+    pub fn len(&self) -> usize {
+        self.requests.len()
+    }
+
+    pub fn insert(&mut self, held: Held) {
+        let request = held.arrival.request;
+        self.remove(request);
+        self.by_rank.insert((held.rank, request));
+        self.by_due.insert((held.until, request));
+        self.requests.insert(request, held);
+    }
+
+    pub fn remove(&mut self, request: RequestId) -> Option<Held> {
+        let held = self.requests.remove(&request)?;
+        self.by_rank.remove(&(held.rank, request));
+        self.by_due.remove(&(held.until, request));
+        Some(held)
+    }
+
+    pub fn next_due(&self) -> Option<Duration> {
+        self.by_due.first().map(|&(until, _)| until)
+    }
+
+    /// The requests to offer again, in order of rank.
+    pub fn to_offer(&self, now: Duration, fleet_changed: bool) -> Vec<RequestId> {
+        let front = self.by_rank.iter().take(if fleet_changed { OFFERED_ON_CHANGE } else { 0 });
+        let due = self.by_due.iter().take_while(|(until, _)| *until <= now);
+        let due = due.map(|&(_, request)| (self.requests[&request].rank, request));
+        let ranked: BTreeSet<_> = front.copied().chain(due).collect();
+        ranked.into_iter().map(|(_, request)| request).collect()
+    }
+
+    pub fn all(&self) -> Vec<RequestId> {
+        self.by_rank.iter().map(|&(_, request)| request).collect()
+    }
+}

@@ -1,0 +1,32 @@
+//! The routing core: a state machine with no sockets and no clock.
+//!
+//! [`Fact`]s update a [`Router`]'s picture of the fleet, and its [`Policy`] reads that picture to
+//! answer each [`Arrival`]. The proxy and the simulator drive it the same way:
+//!
+//! 1. Feed events in with [`Router::arrive`], [`Router::apply`] and [`Router::withdraw`].
+//! 2. After any of those, ask [`Router::next_wake`] when it next wants attention.
+//! 3. At that time, call [`Router::poll`] for the held requests that now have an answer.
+//!
+//! Times are durations since any fixed origin, and must not go backwards.
+
+mod booking;
+mod costs;
+mod facts;
+mod fleet;
+mod held;
+mod index;
+mod policy;
+mod router;
+mod scene;
+mod sessions;
+#[cfg(test)]
+mod tests;
+mod worker;
+
+pub use booking::{Booking, Milestone};
+pub use costs::CostModel;
+pub use facts::{Fact, Outcome, RequestId, SessionId, Standing, Usage, WorkerId};
+pub use policy::{Choice, Policy, PolicyError, PolicySpec, Score};
+pub use router::{Allowed, Answer, Arrival, Dispatch, Explanation, Router, RouterSettings};
+pub use scene::{Candidate, Scene};
+pub use worker::Worker;

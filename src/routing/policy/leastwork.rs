@@ -1,0 +1,19 @@
+//! Least Prefill Work Left: the worker that would have the fewest prompt tokens left to compute.
+
+use serde::Deserialize;
+
+use crate::routing::{Candidate, Policy, Scene, Score};
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct LeastWork {
+    /// How much each token held by a decoding request inflates the score.
+    kappa: f64,
+}
+
+impl Policy for LeastWork {
+    fn score(&self, _: &Scene<'_>, candidate: &Candidate<'_>) -> Score {
+        let slowdown = 1.0 + self.kappa * candidate.worker.decoding_tokens() as f64;
+        Score::new(candidate.prefill_left() * slowdown).then(candidate.worker.requests())
+    }
+}

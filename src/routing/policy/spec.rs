@@ -1,0 +1,197 @@
+//! Policy files: a rule's name and its parameters, and the presets built into the binary.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use toml::{Table, Value};
+
+use super::{Policy, least_requests, leastwork, lmetric, round_robin, sticky, unified};
+
+const FORMAT_VERSION: i64 = 1;
+
+type Factory = Arc<dyn Fn() -> Box<dyn Policy> + Send + Sync>;
+type Rule = fn(Table) -> Result<Factory, toml::de::Error>;
+
+const RULES: &[(&str, Rule)] = &[
+    ("leastwork", rule::<leastwork::LeastWork>),
+    ("unified", rule::<unified::Unified>),
+    ("sticky", rule::<sticky::Sticky>),
+    ("lmetric", rule::<lmetric::LMetric>),
+    ("round_robin", rule::<round_robin::RoundRobin>),
+    ("least_requests", rule::<least_requests::LeastRequests>),
+];
+
+macro_rules! presets {
+    ($($name:literal),* $(,)?) => {
+        &[$(($name, include_str!(concat!("../../../policies/", $name, ".toml")))),*]
+    };
+}
+
+const PRESETS: &[(&str, &str)] = presets![
+    "leastwork",
+    "leastwork_kappa",
+    "unified_ab",
+    "unified_def",
+    "sticky",
+    "lmetric",
+    "lmetric_paper",
+    "round_robin",
+    "least_requests",
+];
+
+const ALIASES: &[(&str, &str)] = &[("lpwl", "leastwork"), ("unified", "unified_def")];
+
+fn rule<P>(parameters: Table) -> Result<Factory, toml::de::Error>
+where
+    P: Policy + DeserializeOwned + Clone + Sync + 'static,
+{
+    let policy: P = parameters.try_into()?;
+    Ok(Arc::new(move || Box::new(policy.clone())))
+}
+
+/// Why a policy could not be loaded.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum PolicyError {
+    /// No preset has this name.
+    #[error("unknown policy `{0}`: give a path to a .toml file, or one of {known}", known = names(PRESETS))]
+    UnknownName(String),
+    /// The file is not a valid policy.
+    #[error("{0}")]
+    Invalid(String),
+}
+
+fn names<T>(table: &[(&str, T)]) -> String {
+    table.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ")
+}
+
+/// A named, checked recipe from which any number of fresh policies can be made.
+#[derive(Clone)]
+pub struct PolicySpec {
+    name: String,
+    description: String,
+    definition: Table,
+    factory: Factory,
+}
+
+impl PolicySpec {
+    /// The built-in policy with this name or alias.
+    pub fn preset(name: &str) -> Result<Self, PolicyError> {
+        let name = ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, name)| name);
+        let preset = PRESETS.iter().find(|(known, _)| *known == name);
+        Self::from_toml(name, preset.ok_or_else(|| PolicyError::UnknownName(name.to_owned()))?.1)
+    }
+
+    /// The names of the built-in policies.
+    pub fn preset_names() -> impl Iterator<Item = &'static str> {
+        PRESETS.iter().map(|(name, _)| *name)
+    }
+
+    /// The policy that the text of a policy file describes.
+    pub fn from_toml(name: &str, text: &str) -> Result<Self, PolicyError> {
+        let definition = text
+            .parse()
+            .map_err(|error: toml::de::Error| PolicyError::Invalid(error.to_string()))?;
+        Self::from_table(name, definition)
+    }
+
+    fn from_table(name: &str, definition: Table) -> Result<Self, PolicyError> {
+        let invalid = |message: String| Err(PolicyError::Invalid(message));
+        let mut parameters = definition.clone();
+        if let Some(version) =
+            parameters.remove("version").filter(|v| *v != Value::Integer(FORMAT_VERSION))
+        {
+            return invalid(format!(
+                "`version` is {version}, but this warmlane reads version {FORMAT_VERSION}"
+            ));
+        }
+        let description = match parameters.remove("description") {
+            Some(Value::String(description)) => description,
+            Some(_) => return invalid("`description` must be a string".to_owned()),
+            None => String::new(),
+        };
+        let Some(rule_name) = parameters.remove("rule") else {
+            return invalid(format!("`rule` is missing; the rules are {}", names(RULES)));
+        };
+        let Some((_, rule)) = RULES.iter().find(|(known, _)| rule_name.as_str() == Some(known))
+        else {
+            return invalid(format!("unknown rule {rule_name}; the rules are {}", names(RULES)));
+        };
+        for (key, value) in &parameters {
+            let number = value.as_float().or(value.as_integer().map(|integer| integer as f64));
+            if number.is_some_and(|number| !(number.is_finite() && number >= 0.0)) {
+                return invalid(format!(
+                    "`{key}` must be a finite number of at least 0, not {value}"
+                ));
+            }
+        }
+        match rule(parameters) {
+            Ok(factory) => Ok(Self { name: name.to_owned(), description, definition, factory }),
+            Err(error) => invalid(format!(
+                "rule {rule_name}: {}",
+                error.to_string().trim().replace('\n', " ")
+            )),
+        }
+    }
+
+    /// Its name in reports.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Its rule in a sentence, if its file gives one.
+    pub fn description(&self) -> &str {
+        &self.description
+    }
+
+    pub(crate) fn definition(&self) -> &Table {
+        &self.definition
+    }
+
+    /// A policy that has seen nothing yet.
+    pub fn build(&self) -> Box<dyn Policy> {
+        (self.factory)()
+    }
+}
+
+impl fmt::Debug for PolicySpec {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_tuple("PolicySpec").field(&self.name).field(&self.definition).finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_file_in_policies_is_a_described_preset() {
+        let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/policies")).unwrap();
+        let files: Vec<_> =
+            folder.map(|entry| entry.unwrap().path()).filter(|path| path.is_file()).collect();
+        assert_eq!(files.len(), PRESETS.len());
+        for path in files {
+            let spec = PolicySpec::preset(path.file_stem().unwrap().to_str().unwrap()).unwrap();
+            assert!(!spec.description().is_empty(), "{path:?}");
+        }
+        assert_eq!(PolicySpec::preset("lpwl").unwrap().name(), "leastwork");
+    }
+
+    #[test]
+    fn a_faulty_file_is_refused_with_its_cause() {
+        for (text, cause) in [
+            ("", "`rule` is missing"),
+            ("rule = 'stick'", "leastwork, unified, sticky"),
+            ("rule = 'unified'\noverload = 2", "overload_factor"),
+            ("rule = 'unified'\noverload_factor = 'two'", "overload_factor"),
+            ("rule = 'leastwork'\nkappa = nan", "`kappa` must be a finite number"),
+            ("rule = 'leastwork'\nkappa = -1", "`kappa` must be a finite number"),
+            ("rule = 'sticky'\nversion = 2", "reads version 1"),
+            ("rule = ", "line 1"),
+        ] {
+            let message = PolicySpec::from_toml("p", text).unwrap_err().to_string();
+            assert!(message.contains(cause), "{text:?}: {message}");
+        }
+    }
+}

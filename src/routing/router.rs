@@ -1,0 +1,317 @@
+//! The half of the router that decides: each arrival is sent, held or refused.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::fleet::{Fleet, Placement};
+use super::held::{Held, HeldRequests};
+use super::{
+    Candidate, Choice, Fact, Policy, RequestId, Scene, Score, SessionId, Standing, Worker, WorkerId,
+};
+use crate::prefix::{Prefix, hash_pair};
+
+/// A policy that asks to be woken at once would otherwise spin its driver.
+const SHORTEST_HOLD: Duration = Duration::from_millis(1);
+
+/// The bounds and the seed of a [`Router`].
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct RouterSettings {
+    /// Seeds [`Scene::random`] and, with `draw_ties`, tie-breaks.
+    pub seed: u64,
+    /// Break ties at random instead of in rotation.
+    pub draw_ties: bool,
+    /// Sessions remembered. The least recently used is forgotten first.
+    pub max_sessions: usize,
+    /// Requests held at once. Past this, a request goes to its lowest-scoring worker.
+    pub max_held: usize,
+    /// The longest that a request is held, whatever the policy wants.
+    pub max_hold: Duration,
+}
+
+impl Default for RouterSettings {
+    fn default() -> Self {
+        Self {
+            seed: 0,
+            draw_ties: false,
+            max_sessions: 100_000,
+            max_held: 10_000,
+            max_hold: Duration::from_secs(300),
+        }
+    }
+}
+
+/// The workers that a request may use.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Allowed {
+    /// Only these, such as the ones that serve its model. `None` means any.
+    pub only: Option<Arc<HashSet<WorkerId, foldhash::fast::RandomState>>>,
+    /// Not these, such as the ones that have already failed it.
+    pub except: Vec<WorkerId>,
+}
+
+impl Allowed {
+    fn admits(&self, worker: WorkerId) -> bool {
+        self.only.as_ref().is_none_or(|only| only.contains(&worker))
+            && !self.except.contains(&worker)
+    }
+}
+
+/// A request that wants a worker.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Arrival {
+    /// Names it in later facts.
+    pub request: RequestId,
+    /// Its prompt.
+    pub prefix: Arc<Prefix>,
+    /// The session that it names. With none, one is inferred from the prompt.
+    pub session: Option<SessionId>,
+    /// Whether the driver will see its first token. If not, the router estimates when that came.
+    pub streamed: bool,
+    /// The workers that it may use.
+    pub allowed: Allowed,
+}
+
+impl Arrival {
+    /// A streamed request that names no session and may use any worker.
+    pub fn new(request: RequestId, prefix: Arc<Prefix>) -> Self {
+        Self { request, prefix, session: None, streamed: true, allowed: Allowed::default() }
+    }
+}
+
+/// A decision that has been booked. The driver owes the router a [`Fact::Ended`] for it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Dispatch {
+    /// Where to send the request.
+    pub worker: WorkerId,
+    /// The policy's word for why.
+    pub decision: &'static str,
+    /// Prompt tokens that the worker is thought to have cached.
+    pub predicted_hit: u32,
+    /// The session, named or inferred.
+    pub session: SessionId,
+    /// How long the request was held.
+    pub held_for: Duration,
+}
+
+/// The router's answer to an [`Arrival`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Answer {
+    /// Send it now.
+    Send(Dispatch),
+    /// [`Router::poll`] will answer later.
+    Held,
+    /// No worker that it may use takes requests.
+    NoWorker,
+}
+
+/// What the policy would do with a request, and why.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Explanation<'a> {
+    /// What it would do.
+    pub choice: Choice,
+    /// Each worker that the request may use, with its score.
+    pub scores: Vec<(Candidate<'a>, Score)>,
+}
+
+/// A policy and the picture of the fleet that it decides from.
+pub struct Router {
+    policy: Box<dyn Policy>,
+    settings: RouterSettings,
+    fleet: Fleet,
+    held: HeldRequests,
+    /// When the fleet first changed since held requests were last offered to the policy.
+    changed_at: Option<Duration>,
+    rotation: u64,
+}
+
+impl Router {
+    /// A router with no workers.
+    pub fn new(policy: Box<dyn Policy>, settings: RouterSettings) -> Self {
+        Self {
+            policy,
+            fleet: Fleet::new(settings.max_sessions),
+            settings,
+            held: HeldRequests::default(),
+            changed_at: None,
+            rotation: 0,
+        }
+    }
+
+    /// Changes the policy. Load, caches and sessions carry over, and held requests fall due.
+    pub fn set_policy(&mut self, now: Duration, policy: Box<dyn Policy>) {
+        self.policy = policy;
+        for request in self.held.all() {
+            if let Some(held) = self.held.remove(request) {
+                self.held.insert(Held { until: now, ..held });
+            }
+        }
+    }
+
+    /// Updates the picture of the fleet.
+    pub fn apply(&mut self, now: Duration, fact: Fact) {
+        self.catch_up(now);
+        self.fleet.apply(now, fact, self.policy.as_mut());
+        self.note_change(now);
+    }
+
+    /// Decides where a request goes and, unless it is held, books it there.
+    pub fn arrive(&mut self, now: Duration, arrival: Arrival) -> Answer {
+        self.catch_up(now);
+        self.offer(now, now, arrival)
+    }
+
+    /// Forgets a held request whose client has gone. Says whether it was still held.
+    pub fn withdraw(&mut self, request: RequestId) -> bool {
+        self.held.remove(request).is_some()
+    }
+
+    /// When to call [`poll`](Self::poll) next. `None` while nothing is held.
+    pub fn next_wake(&self) -> Option<Duration> {
+        let due = self.held.next_due()?;
+        let sooner = [self.changed_at, self.fleet.next_assumed_first_token()];
+        Some(sooner.into_iter().flatten().fold(due, Duration::min))
+    }
+
+    /// Offers held requests to the policy again, and returns those that are no longer held.
+    pub fn poll(&mut self, now: Duration) -> Vec<(RequestId, Answer)> {
+        self.catch_up(now);
+        let mut answers = Vec::new();
+        for request in self.held.to_offer(now, self.changed_at.take().is_some()) {
+            let Some(held) = self.held.remove(request) else { continue };
+            match self.offer(now, held.since, held.arrival) {
+                Answer::Held => {}
+                answer => answers.push((request, answer)),
+            }
+        }
+        // Others have moved up to the front, where they may be released too.
+        if !answers.is_empty() {
+            self.note_change(now);
+        }
+        answers
+    }
+
+    /// Scores a request without booking it. `None` if it has no worker to go to.
+    pub fn explain(&self, now: Duration, arrival: &Arrival) -> Option<Explanation<'_>> {
+        let scene = self.scene(now, now, arrival)?;
+        let scores = scene.candidates.iter().map(|c| (*c, self.policy.score(&scene, c))).collect();
+        Some(Explanation { choice: self.policy.choose(&scene), scores })
+    }
+
+    /// Brings estimates up to date. Every call that takes `&mut self` and a time does this too.
+    pub fn catch_up(&mut self, now: Duration) {
+        if self.fleet.assume_first_tokens(now, self.policy.as_mut()) {
+            self.note_change(now);
+        }
+    }
+
+    /// Every worker, in index order.
+    pub fn workers(&self) -> impl Iterator<Item = &Worker> {
+        self.fleet.workers.iter().map(|(_, worker)| worker)
+    }
+
+    /// One worker.
+    pub fn worker(&self, id: WorkerId) -> Option<&Worker> {
+        self.fleet.slots.get(&id).map(|&slot| &self.fleet.workers[slot])
+    }
+
+    /// The tokens that a worker is thought to have cached.
+    pub fn cached_tokens(&self, worker: &Worker) -> u64 {
+        self.fleet.index.cached_tokens(worker.slot)
+    }
+
+    /// The number of requests being held.
+    pub fn held(&self) -> usize {
+        self.held.len()
+    }
+
+    /// The number of sessions remembered.
+    pub fn sessions(&self) -> usize {
+        self.fleet.sessions.len()
+    }
+
+    fn note_change(&mut self, now: Duration) {
+        if self.held.len() > 0 {
+            self.changed_at.get_or_insert(now);
+        }
+    }
+
+    fn offer(&mut self, now: Duration, since: Duration, arrival: Arrival) -> Answer {
+        let Some(scene) = self.scene(now, since, &arrival) else { return Answer::NoWorker };
+        let deadline = since.saturating_add(self.settings.max_hold);
+        let may_hold = now < deadline && self.held.len() < self.settings.max_held;
+        let lowest = || scene.lowest(|candidate| self.policy.score(&scene, candidate));
+        let (candidate, decision) = match self.policy.choose(&scene) {
+            Choice::Send { worker, decision } => {
+                let chosen = scene.candidates.iter().find(|c| c.worker.id() == worker);
+                (chosen.unwrap_or_else(lowest), decision)
+            }
+            Choice::Hold { until, rank } if may_hold => {
+                let until = until.max(now + SHORTEST_HOLD).min(deadline);
+                self.held.insert(Held { arrival, since, until, rank });
+                return Answer::Held;
+            }
+            Choice::Hold { .. } => (lowest(), "hold_limit"),
+        };
+        let dispatch = Dispatch {
+            worker: candidate.worker.id(),
+            decision,
+            predicted_hit: candidate.hit,
+            session: scene.session,
+            held_for: scene.waited,
+        };
+        let placement = Placement {
+            request: arrival.request,
+            slot: candidate.worker.slot,
+            prefix: arrival.prefix,
+            hit: candidate.hit,
+            session: scene.session,
+            session_inferred: arrival.session.is_none(),
+            streamed: arrival.streamed,
+        };
+        self.rotation += u64::from(scene.tied.get());
+        self.fleet.book(now, placement, self.policy.as_mut());
+        Answer::Send(dispatch)
+    }
+
+    fn scene(&self, now: Duration, since: Duration, arrival: &Arrival) -> Option<Scene<'_>> {
+        let Arrival { request, prefix, allowed, .. } = arrival;
+        let sessions = &self.fleet.sessions;
+        let session = arrival.session.unwrap_or_else(|| sessions.infer(*request, prefix));
+        let home = sessions.home(session);
+        let hits = self.fleet.index.hits(prefix);
+
+        let mut candidates = Vec::with_capacity(self.fleet.workers.len());
+        for standing in [Standing::Serving, Standing::Suspect] {
+            let usable =
+                self.workers().filter(|w| w.standing == standing && allowed.admits(w.id()));
+            candidates.extend(usable.map(|worker| Candidate {
+                worker,
+                hit: hits[worker.slot],
+                uncached: prefix.tokens() - hits[worker.slot],
+                is_home: home == Some(worker.id()),
+            }));
+            if !candidates.is_empty() {
+                break;
+            }
+        }
+        let seed = hash_pair(self.settings.seed, request.0);
+        (!candidates.is_empty()).then(|| Scene {
+            now,
+            waited: now.saturating_sub(since),
+            tokens: prefix.tokens(),
+            session,
+            candidates,
+            seed,
+            rotation: if self.settings.draw_ties { seed } else { self.rotation },
+            tied: false.into(),
+            mean_requests: Default::default(),
+            queue_range: Default::default(),
+        })
+    }
+}

@@ -1,0 +1,122 @@
+//! Everything that a policy may look at when it decides.
+
+use std::cell::{Cell, OnceCell};
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::{Score, SessionId, Worker};
+use crate::prefix::hash_pair;
+
+/// A worker that the request may use, with what it would find there.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct Candidate<'a> {
+    /// The worker and its load.
+    pub worker: &'a Worker,
+    /// Leading tokens of the prompt that it is thought to have cached.
+    pub hit: u32,
+    /// The rest of the prompt.
+    pub uncached: u32,
+    /// The session's last request went here.
+    pub is_home: bool,
+}
+
+impl Candidate<'_> {
+    /// The cached share of the prompt, from 0 to 1.
+    pub fn hit_share(&self) -> f64 {
+        f64::from(self.hit) / f64::from((self.hit + self.uncached).max(1))
+    }
+
+    /// Prefill tokens that the worker would have left with this request added.
+    pub fn prefill_left(&self) -> f64 {
+        (self.worker.pending_prefill() + u64::from(self.uncached)) as f64
+    }
+}
+
+/// One request and the workers that it may use, of which there is at least one.
+#[derive(Debug)]
+pub struct Scene<'a> {
+    pub(super) now: Duration,
+    pub(super) waited: Duration,
+    pub(super) tokens: u32,
+    pub(super) session: SessionId,
+    pub(super) candidates: Vec<Candidate<'a>>,
+    pub(super) seed: u64,
+    pub(super) rotation: u64,
+    /// A tie was broken, so the rotation moves on if this choice is booked.
+    pub(super) tied: Cell<bool>,
+    pub(super) mean_requests: OnceCell<f64>,
+    pub(super) queue_range: OnceCell<(u32, u32)>,
+}
+
+impl<'a> Scene<'a> {
+    /// The driver's time.
+    pub fn now(&self) -> Duration {
+        self.now
+    }
+
+    /// How long the request has been held so far.
+    pub fn waited(&self) -> Duration {
+        self.waited
+    }
+
+    /// The length of the prompt.
+    pub fn tokens(&self) -> u32 {
+        self.tokens
+    }
+
+    /// The session that the request named, or one inferred from its prompt.
+    pub fn session(&self) -> SessionId {
+        self.session
+    }
+
+    /// The workers to choose from, in index order.
+    pub fn candidates(&self) -> &[Candidate<'a>] {
+        &self.candidates
+    }
+
+    /// The session's last worker, if the request may use it.
+    pub fn home(&self) -> Option<&Candidate<'a>> {
+        self.candidates.iter().find(|candidate| candidate.is_home)
+    }
+
+    /// The mean number of requests in flight on the candidates.
+    pub fn mean_requests(&self) -> f64 {
+        *self.mean_requests.get_or_init(|| {
+            let requests = self.candidates.iter().map(|c| f64::from(c.worker.requests()));
+            requests.sum::<f64>() / self.candidates.len() as f64
+        })
+    }
+
+    /// The fewest and the most queued requests on any candidate.
+    pub fn queue_range(&self) -> (u32, u32) {
+        *self.queue_range.get_or_init(|| {
+            let queues = self.candidates.iter().map(|candidate| candidate.worker.queued());
+            queues.fold((u32::MAX, 0), |(least, most), queue| (least.min(queue), most.max(queue)))
+        })
+    }
+
+    /// A number from 0 to 1 that is fixed for this request, worker and seed, and otherwise random.
+    pub fn random(&self, candidate: &Candidate<'_>) -> f64 {
+        hash_pair(self.seed, candidate.worker.id().0) as f64 / u64::MAX as f64
+    }
+
+    /// The candidate with the lowest score. Equal ones take turns.
+    pub fn lowest(&self, mut score: impl FnMut(&Candidate<'a>) -> Score) -> &Candidate<'a> {
+        let mut best = Score::WORST;
+        let mut tied = SmallVec::<[&Candidate<'a>; 16]>::new();
+        for candidate in &self.candidates {
+            let score = score(candidate);
+            if score < best {
+                best = score;
+                tied.clear();
+            }
+            if score == best {
+                tied.push(candidate);
+            }
+        }
+        self.tied.set(tied.len() > 1);
+        tied[(self.rotation % tied.len() as u64) as usize]
+    }
+}

@@ -1,0 +1,116 @@
+//! Where each conversation last ran, and which conversation an unnamed request continues.
+
+use hashlink::LruCache;
+
+use super::{RequestId, SessionId, WorkerId};
+use crate::prefix::{Prefix, hash_pair};
+
+/// The last unnamed prompt whose whole blocks ended at some block.
+#[derive(Debug)]
+enum Ending {
+    Of {
+        session: SessionId,
+        extent: (u32, u64),
+        in_flight: bool,
+    },
+    /// Several conversations ended there, so it is common text and identifies none.
+    Shared,
+}
+
+#[derive(Debug)]
+pub(super) struct Sessions {
+    homes: LruCache<SessionId, WorkerId>,
+    endings: LruCache<u64, Ending>,
+}
+
+impl Sessions {
+    pub fn new(capacity: usize) -> Self {
+        Self { homes: LruCache::new(capacity), endings: LruCache::new(capacity) }
+    }
+
+    pub fn len(&self) -> usize {
+        self.homes.len().max(self.endings.len())
+    }
+
+    pub fn home(&self, session: SessionId) -> Option<WorkerId> {
+        self.homes.peek(&session).copied()
+    }
+
+    pub fn settle(&mut self, session: SessionId, worker: WorkerId) {
+        self.homes.insert(session, worker);
+    }
+
+    /// The session whose finished prompt this one repeats or extends, or else a new one.
+    pub fn infer(&self, request: RequestId, prefix: &Prefix) -> SessionId {
+        let (tokens, tail) = extent(prefix);
+        let nearest = prefix.blocks().iter().rev().find_map(|block| self.endings.peek(&block.hash));
+        match nearest {
+            Some(&Ending::Of { session, extent: (before, same), in_flight: false })
+                if tokens > before || tail == same =>
+            {
+                session
+            }
+            // Named after its first prompt, so that separate routers agree.
+            None if tokens > 0 => SessionId(tail),
+            _ => SessionId(hash_pair(tail, request.0)),
+        }
+    }
+
+    pub fn begin_turn(&mut self, session: SessionId, prefix: &Prefix) {
+        let Some(key) = ending_key(prefix) else { return };
+        let ending = match self.endings.peek(&key) {
+            Some(Ending::Of { session: other, .. }) if *other != session => Ending::Shared,
+            Some(Ending::Shared) => Ending::Shared,
+            _ => Ending::Of { session, extent: extent(prefix), in_flight: true },
+        };
+        self.endings.insert(key, ending);
+    }
+
+    pub fn end_turn(&mut self, prefix: &Prefix) {
+        if let Some(key) = ending_key(prefix)
+            && let Some(Ending::Of { in_flight, .. }) = self.endings.peek_mut(&key)
+        {
+            *in_flight = false;
+        }
+    }
+}
+
+fn ending_key(prefix: &Prefix) -> Option<u64> {
+    prefix.whole_blocks().last().or(prefix.blocks().last()).map(|block| block.hash)
+}
+
+/// A prompt's length and the hash of all of it.
+fn extent(prefix: &Prefix) -> (u32, u64) {
+    prefix.blocks().last().map_or((0, 0), |block| (block.end, block.hash))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::routing::tests::{branch, prompt};
+
+    fn turn(sessions: &mut Sessions, request: u64, prefix: &Prefix) -> SessionId {
+        let session = sessions.infer(RequestId(request), prefix);
+        sessions.begin_turn(session, prefix);
+        sessions.end_turn(prefix);
+        session
+    }
+
+    #[test]
+    fn a_growing_prompt_is_one_session() {
+        let mut sessions = Sessions::new(100);
+        let first = turn(&mut sessions, 1, &prompt(1, 3000));
+        assert_ne!(turn(&mut sessions, 2, &prompt(2, 3000)), first);
+        assert_eq!(turn(&mut sessions, 3, &prompt(1, 3010)), first);
+        assert_eq!(turn(&mut sessions, 4, &prompt(1, 9000)), first);
+    }
+
+    #[test]
+    fn short_questions_after_one_system_prompt_are_separate_sessions() {
+        let mut sessions = Sessions::new(100);
+        let found: std::collections::HashSet<_> = (0..20)
+            .map(|n| turn(&mut sessions, n, &branch(0, 4096, n + 1, 4200 - n as u32 % 2 * 50)))
+            .collect();
+        assert_eq!(found.len(), 20);
+    }
+}

@@ -1,0 +1,82 @@
+use super::*;
+
+#[test]
+fn load_moves_from_prefill_to_decode_and_is_released_once() {
+    let mut rig = Rig::new("leastwork", 1);
+    rig.served(0, 1, prompt(1, 4096));
+    let request = rig.prefilling(0, 1, prompt(1, 5000));
+    assert_eq!(rig.load(0), (1, 904, 0));
+    rig.apply(Fact::FirstToken { request });
+    rig.apply(Fact::FirstToken { request });
+    assert_eq!(rig.load(0), (1, 0, 5000));
+    rig.decoding(0, 2, prompt(2, 100));
+    rig.end(request, Outcome::Completed);
+    rig.end(request, Outcome::Cancelled);
+    assert_eq!(rig.load(0), (1, 0, 100));
+}
+
+#[test]
+fn an_unstreamed_prefill_is_booked_only_for_as_long_as_it_should_take() {
+    let mut rig = Rig::new("leastwork", 1);
+    let arrival = Arrival { streamed: false, ..rig.arrival(prompt(1, 20_000)) };
+    rig.send(arrival);
+    let expected = Duration::from_secs_f64(rig.worker(0).costs().prefill_seconds(20_000, 0));
+    rig.router.catch_up(expected / 2);
+    assert_eq!(rig.load(0), (1, 20_000, 0));
+    rig.router.catch_up(expected * 2);
+    assert_eq!(rig.load(0), (1, 0, 20_000));
+}
+
+#[test]
+fn a_prefix_is_booked_where_it_was_served_not_where_it_failed() {
+    let mut rig = Rig::new("leastwork", 2);
+    let failed = rig.prefilling(0, 1, prompt(1, 4096));
+    rig.end(failed, Outcome::Failed);
+    rig.served(1, 1, prompt(1, 4096));
+    assert_eq!(rig.hits(prompt(1, 4096)), [0, 4096]);
+}
+
+#[test]
+fn a_restarted_worker_is_cold_and_keeps_its_counts() {
+    let mut rig = Rig::new("leastwork", 1);
+    let request = rig.decoding(0, 1, prompt(1, 4096));
+    rig.apply(Fact::CacheCleared { worker: WorkerId(0) });
+    assert_eq!(rig.load(0), (1, 0, 4096));
+    rig.end(request, Outcome::Failed);
+    assert_eq!(rig.hits(prompt(1, 4096)), [0]);
+}
+
+#[test]
+fn a_worker_that_comes_back_is_not_charged_for_its_old_requests() {
+    let mut rig = Rig::new("leastwork", 1);
+    let old = rig.decoding(0, 1, prompt(1, 4096));
+    rig.apply(Fact::WorkerRemoved { worker: WorkerId(0) });
+    rig.apply(Fact::WorkerAdded { worker: WorkerId(0), kv_tokens: KV_TOKENS });
+    rig.decoding(0, 2, prompt(2, 100));
+    rig.end(old, Outcome::Completed);
+    assert_eq!(rig.load(0), (1, 0, 100));
+}
+
+#[test]
+fn suspect_workers_are_a_last_resort_and_draining_ones_are_none() {
+    let mut rig = Rig::new("round_robin", 2);
+    rig.apply(Fact::WorkerStanding { worker: WorkerId(0), standing: Standing::Suspect });
+    assert_eq!([rig.route(1, prompt(1, 10)).0, rig.route(2, prompt(2, 10)).0], [1, 1]);
+    rig.apply(Fact::WorkerStanding { worker: WorkerId(1), standing: Standing::Draining });
+    assert_eq!(rig.route(3, prompt(3, 10)).0, 0);
+    let mut arrival = rig.arrival(prompt(4, 10));
+    arrival.allowed.except.push(WorkerId(0));
+    assert_eq!(rig.router.arrive(rig.now, arrival), Answer::NoWorker);
+}
+
+#[test]
+fn explaining_changes_nothing_and_agrees_with_the_decision() {
+    let mut rig = Rig::new("leastwork", 4);
+    for family in 0..10 {
+        let arrival = rig.arrival(prompt(family, 1000));
+        let explained = rig.router.explain(rig.now, &arrival).unwrap().choice;
+        assert_eq!(rig.router.explain(rig.now, &arrival).unwrap().choice, explained);
+        let (_, Dispatch { worker, decision, .. }) = rig.send(arrival);
+        assert_eq!(explained, Choice::Send { worker, decision });
+    }
+}

@@ -1,0 +1,190 @@
+//! One worker's load, as the router counts it from the requests that it has sent.
+
+use std::time::Duration;
+
+use super::booking::{Booking, DecodeStart};
+use super::costs::{CostModel, Work};
+use super::{Standing, Usage, WorkerId};
+
+/// A prefill that has overrun its estimate is still taken to need this share of it.
+const LEAST_SHARE_LEFT: f64 = 0.05;
+
+/// What a policy may know about a worker.
+#[derive(Debug)]
+pub struct Worker {
+    id: WorkerId,
+    pub(super) slot: usize,
+    pub(super) kv_tokens: u32,
+    pub(super) standing: Standing,
+    pub(super) last_dispatch: u64,
+    requests: u32,
+    queued: u32,
+    pending_prefill: u64,
+    decoding_tokens: u64,
+    live_tokens: u64,
+    costs: CostModel,
+    /// Estimated seconds of the prefills that are pending, and when the first of them began.
+    backlog_seconds: f64,
+    backlog_since: Duration,
+    /// Estimated seconds of all prefills ever sent: differences give the stall between two times.
+    prefill_odometer: f64,
+}
+
+impl Worker {
+    pub(super) fn new(id: WorkerId, slot: usize, kv_tokens: u32) -> Self {
+        Self {
+            id,
+            slot,
+            kv_tokens,
+            standing: Standing::Serving,
+            last_dispatch: 0,
+            requests: 0,
+            queued: 0,
+            pending_prefill: 0,
+            decoding_tokens: 0,
+            live_tokens: 0,
+            costs: CostModel::default(),
+            backlog_seconds: 0.0,
+            backlog_since: Duration::ZERO,
+            prefill_odometer: 0.0,
+        }
+    }
+
+    /// Its stable identity.
+    pub fn id(&self) -> WorkerId {
+        self.id
+    }
+
+    /// Its place in this router's list.
+    pub fn index(&self) -> usize {
+        self.slot
+    }
+
+    /// The size of its KV pool.
+    pub fn kv_tokens(&self) -> u32 {
+        self.kv_tokens
+    }
+
+    /// Requests in flight.
+    pub fn requests(&self) -> u32 {
+        self.requests
+    }
+
+    /// Requests in flight that have no first token yet.
+    pub fn queued(&self) -> u32 {
+        self.queued
+    }
+
+    /// Uncached prompt tokens of the requests that have no first token yet.
+    pub fn pending_prefill(&self) -> u64 {
+        self.pending_prefill
+    }
+
+    /// Prompt tokens of the requests that are decoding.
+    pub fn decoding_tokens(&self) -> u64 {
+        self.decoding_tokens
+    }
+
+    /// Prompt tokens of all requests in flight.
+    pub fn live_tokens(&self) -> u64 {
+        self.live_tokens
+    }
+
+    /// Its timing, as learned so far.
+    pub fn costs(&self) -> &CostModel {
+        &self.costs
+    }
+
+    /// Estimated seconds until the prefills now pending are over.
+    pub fn backlog_seconds(&self, now: Duration) -> f64 {
+        let spent = now.saturating_sub(self.backlog_since).as_secs_f64();
+        (self.backlog_seconds - spent).max(self.backlog_seconds * LEAST_SHARE_LEFT)
+    }
+
+    /// Counts a request in, and notes on its booking what the worker was doing.
+    pub(super) fn begin(&mut self, booking: &mut Booking) {
+        let now = booking.dispatched_at;
+        if self.queued == 0 {
+            self.backlog_since = now;
+        }
+        booking.queued_seconds = self.backlog_seconds(now);
+        booking.prefill_seconds = self.costs.prefill_seconds(booking.tokens(), booking.hit);
+        self.requests += 1;
+        self.queued += 1;
+        self.pending_prefill += u64::from(booking.uncached());
+        self.live_tokens += u64::from(booking.tokens());
+        self.backlog_seconds += booking.prefill_seconds;
+        self.prefill_odometer += booking.prefill_seconds;
+        booking.prefill_odometer = self.prefill_odometer;
+        booking.fitted = self.live_tokens <= self.kv_tokens.into();
+    }
+
+    pub(super) fn first_token(&mut self, now: Duration, booking: &mut Booking, seen: bool) {
+        self.leave_queue(booking);
+        self.backlog_since = now;
+        self.decoding_tokens += u64::from(booking.tokens());
+        booking.decode = Some(DecodeStart {
+            at: now,
+            seen,
+            batch: self.requests - self.queued,
+            context_tokens: self.decoding_tokens,
+            prefill_odometer: self.prefill_odometer - self.backlog_seconds,
+        });
+    }
+
+    pub(super) fn end(&mut self, booking: &Booking) {
+        match booking.decode {
+            Some(_) => self.decoding_tokens -= u64::from(booking.tokens()),
+            None => self.leave_queue(booking),
+        }
+        self.requests -= 1;
+        self.live_tokens -= u64::from(booking.tokens());
+    }
+
+    fn leave_queue(&mut self, booking: &Booking) {
+        self.queued -= 1;
+        self.pending_prefill -= u64::from(booking.uncached());
+        self.backlog_seconds = match self.queued {
+            0 => 0.0,
+            _ => (self.backlog_seconds - booking.prefill_seconds).max(0.0),
+        };
+    }
+
+    /// Learns from a completed request. Call it before [`end`](Self::end).
+    pub(super) fn learn(&mut self, now: Duration, booking: &Booking, usage: Usage) {
+        if !booking.fitted || booking.tokens() == 0 {
+            return;
+        }
+        let tokens = f64::from(booking.tokens());
+        // The engine's counts are taken as a share, since ours may be estimates from bytes.
+        let cached = match (usage.cached_tokens, usage.prompt_tokens) {
+            (Some(cached), Some(prompt @ 1..)) => {
+                tokens * f64::from(cached.min(prompt)) / f64::from(prompt)
+            }
+            _ => f64::from(booking.hit),
+        };
+        let prefill = Work::prefill(tokens, cached);
+        let mut batch = f64::from((self.requests - self.queued).max(1));
+        let mut context = (self.decoding_tokens as f64).max(tokens);
+        if let Some(start) = booking.decode {
+            batch = batch.midpoint(start.batch.into());
+            context = context.midpoint(start.context_tokens as f64);
+        }
+        let steps = usage.output_tokens.map(|output| f64::from(output.saturating_sub(1)));
+        let decode = steps.map(|steps| Work::decode(steps, batch, context));
+        let seconds = |from: Duration, to: Duration| to.saturating_sub(from).as_secs_f64();
+        let sent_after = self.prefill_odometer - booking.prefill_odometer;
+
+        if let Some(start) = booking.decode.filter(|start| start.seen) {
+            let to_first_token = seconds(booking.dispatched_at, start.at);
+            self.costs.observe(prefill, booking.queued_seconds, to_first_token);
+            if let Some(decode) = decode {
+                let stalled = (self.prefill_odometer - start.prefill_odometer).max(0.0);
+                self.costs.observe(decode, stalled, seconds(start.at, now));
+            }
+        } else if let Some(decode) = decode {
+            let others = booking.queued_seconds + sent_after;
+            self.costs.observe(prefill.plus(decode), others, seconds(booking.dispatched_at, now));
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! A model of one vLLM worker: its V1 scheduler, its KV pool and the time that a step takes.
+//!
+//! It has no clock. Feed it with [`Engine::submit`] and [`Engine::abort`], and call
+//! [`Engine::advance`] at [`Engine::next_wake`] or at any other time: the result is the same.
+
+mod pool;
+mod profile;
+mod scheduler;
+mod sequence;
+#[cfg(test)]
+mod tests;
+mod timing;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+pub(crate) use profile::Profile;
+use scheduler::Scheduler;
+use sequence::Sequence;
+use timing::{Picos, StepTimes, duration_of, picos_of, picos_of_seconds};
+
+use crate::prefix::Prefix;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Event {
+    FirstToken { request: u64, at: Duration, cached_tokens: u32 },
+    Finished { request: u64, at: Duration },
+}
+
+/// What vLLM's metrics page would show.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Gauges {
+    pub running: usize,
+    pub waiting: usize,
+    pub kv_usage: f64,
+    pub preemptions: u64,
+}
+
+#[derive(Debug)]
+pub(crate) struct Engine {
+    scheduler: Scheduler,
+    times: StepTimes,
+    /// Requests still in the front end, by when they leave it.
+    arriving: BTreeMap<(Picos, u64), Sequence>,
+    /// The start of the current step or, when idle, the end of the last.
+    clock: Picos,
+    step_end: Option<Picos>,
+}
+
+impl Engine {
+    pub fn new(profile: Profile) -> Self {
+        Self {
+            times: StepTimes::new(&profile),
+            scheduler: Scheduler::new(profile),
+            arriving: BTreeMap::new(),
+            clock: 0,
+            step_end: None,
+        }
+    }
+
+    /// Accepts a request. The caller has checked that it has a prompt and an output, and is no
+    /// longer than [`Profile::longest_request`].
+    pub fn submit(&mut self, now: Duration, request: u64, prefix: Prefix, output_tokens: u32) {
+        let front = picos_of_seconds(self.scheduler.profile.front_seconds(prefix.tokens()));
+        self.arriving.insert(
+            (picos_of(now) + front, request),
+            Sequence::new(request, prefix, output_tokens),
+        );
+    }
+
+    pub fn abort(&mut self, request: u64) {
+        self.arriving.retain(|&(_, id), _| id != request);
+        self.scheduler.abort(request);
+    }
+
+    /// Runs every step that has ended by `now`, and begins the next.
+    pub fn advance(&mut self, now: Duration, events: &mut Vec<Event>) {
+        let now = picos_of(now);
+        loop {
+            if let Some(end) = self.step_end {
+                if end > now {
+                    return;
+                }
+                (self.clock, self.step_end) = (end, None);
+                self.scheduler.end_step(duration_of(end), events);
+            }
+            if self.scheduler.is_empty() {
+                let Some(ready) = self.next_ready().filter(|&ready| ready <= now) else { return };
+                self.clock = self.clock.max(ready);
+            }
+            while let Some(entry) =
+                self.arriving.first_entry().filter(|entry| entry.key().0 <= self.clock)
+            {
+                self.scheduler.enqueue(entry.remove());
+            }
+            self.skip_quiet_steps(self.next_ready().map_or(now, |ready| now.min(ready - 1)));
+            let (batch, prefill_seconds) = self.scheduler.begin_step();
+            self.step_end =
+                Some(self.clock + self.times.of(batch, 1) + picos_of_seconds(prefill_seconds));
+        }
+    }
+
+    /// Takes at once the steps before `limit` in which nothing happens but decoding.
+    fn skip_quiet_steps(&mut self, limit: Picos) {
+        if let Some((batch, quiet)) = self.scheduler.quiet_steps() {
+            let steps = self.times.steps_within(batch, quiet, limit.saturating_sub(self.clock));
+            self.clock += self.times.of(batch, steps);
+            self.scheduler.decode(steps);
+        }
+    }
+
+    /// A time no later than the next event. `None` when there is nothing to do.
+    pub fn next_wake(&self) -> Option<Duration> {
+        let Some(step_end) = self.step_end else { return self.next_ready().map(duration_of) };
+        let mut wake = step_end;
+        if let Some((mut batch, quiet)) = self.scheduler.quiet_steps() {
+            batch.context_tokens += u64::from(batch.requests);
+            let quiet_until = step_end + self.times.of(batch, quiet);
+            wake =
+                self.next_ready().map_or(quiet_until, |ready| ready.clamp(step_end, quiet_until));
+        }
+        Some(duration_of(wake))
+    }
+
+    /// When the next step ends or begins, for a driver that passes on every token.
+    pub fn next_step(&self) -> Option<Duration> {
+        self.step_end.or(self.next_ready()).map(duration_of)
+    }
+
+    /// Each running request and the tokens that it has generated.
+    pub fn progress(&self) -> impl Iterator<Item = (u64, u32)> {
+        self.scheduler.running().iter().map(|sequence| (sequence.id, sequence.generated))
+    }
+
+    pub fn gauges(&self) -> Gauges {
+        self.scheduler.gauges()
+    }
+
+    /// Empties the cache, unless a request is running. Says whether it did.
+    pub fn reset_cache(&mut self) -> bool {
+        self.scheduler.reset_cache()
+    }
+
+    fn next_ready(&self) -> Option<Picos> {
+        self.arriving.first_key_value().map(|(&(ready, _), _)| ready)
+    }
+}

@@ -1,0 +1,181 @@
+//! A worker's size and timing, as a profile file gives them.
+
+use serde::{Deserialize, Serialize};
+
+const FORMAT_VERSION: u32 = 1;
+const PRESETS: &[(&str, &str)] = &[("h20", include_str!("../../profiles/h20.toml"))];
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct ProfileError(String);
+
+/// Times are in seconds.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Profile {
+    #[serde(default = "format_version")]
+    pub version: u32,
+    #[serde(default)]
+    pub description: String,
+    pub kv_tokens: u32,
+    pub max_model_len: u32,
+    pub step_tokens: u32,
+    pub max_sequences: u32,
+    /// Tokens in a page of the KV pool: vLLM's `--block-size`.
+    #[serde(default = "default_page_tokens")]
+    pub page_tokens: u32,
+    pub front: f64,
+    pub front_per_token: f64,
+    pub step: f64,
+    pub decode_per_request: f64,
+    pub decode_per_context_token: f64,
+    pub prefill_per_token: f64,
+    pub prefill_per_token_squared: f64,
+}
+
+fn format_version() -> u32 {
+    FORMAT_VERSION
+}
+
+fn default_page_tokens() -> u32 {
+    16
+}
+
+/// A request's latencies, in seconds.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Latency {
+    pub ttft: f64,
+    pub e2e: f64,
+}
+
+impl Profile {
+    pub const DEFAULT_NAME: &str = "h20";
+
+    pub fn preset(name: &str) -> Option<Self> {
+        let (_, text) = PRESETS.iter().find(|(known, _)| *known == name)?;
+        Self::from_toml(text).ok()
+    }
+
+    pub fn preset_names() -> impl Iterator<Item = &'static str> {
+        PRESETS.iter().map(|(name, _)| *name)
+    }
+
+    pub fn from_toml(text: &str) -> Result<Self, ProfileError> {
+        let profile: Self =
+            toml::from_str(text).map_err(|error| ProfileError(error.to_string()))?;
+        profile.check().map_err(ProfileError)?;
+        Ok(profile)
+    }
+
+    fn check(&self) -> Result<(), String> {
+        if self.version != FORMAT_VERSION {
+            return Err(format!(
+                "`version` is {}, but this warmlane reads version {FORMAT_VERSION}",
+                self.version
+            ));
+        }
+        for (key, value, least) in [
+            ("page_tokens", self.page_tokens, 1),
+            ("kv_tokens", self.kv_tokens, self.page_tokens.saturating_mul(3)),
+            ("max_model_len", self.max_model_len, 2),
+            ("step_tokens", self.step_tokens, 1),
+            ("max_sequences", self.max_sequences, 1),
+        ] {
+            if !(least..=1_000_000_000).contains(&value) {
+                return Err(format!("`{key}` must be from {least} to 1000000000, not {value}"));
+            }
+        }
+        for (key, seconds) in [
+            ("front", self.front),
+            ("front_per_token", self.front_per_token),
+            ("step", self.step),
+            ("decode_per_request", self.decode_per_request),
+            ("decode_per_context_token", self.decode_per_context_token),
+            ("prefill_per_token", self.prefill_per_token),
+            ("prefill_per_token_squared", self.prefill_per_token_squared),
+        ] {
+            if !(0.0..=100.0).contains(&seconds) {
+                return Err(format!("`{key}` must be from 0 to 100 seconds, not {seconds}"));
+            }
+        }
+        Ok(())
+    }
+
+    /// The pool in whole pages, less the one that vLLM reserves.
+    pub fn usable_kv_tokens(&self) -> u32 {
+        (self.kv_tokens / self.page_tokens - 1) * self.page_tokens
+    }
+
+    /// The most tokens, prompt and output together, that one request may have.
+    pub fn longest_request(&self) -> u32 {
+        self.max_model_len.min(self.usable_kv_tokens())
+    }
+
+    /// A hit is whole pages, and leaves at least one token to compute.
+    pub(super) fn usable_hit(&self, tokens: u32, cached: u32) -> u32 {
+        cached.min(tokens.saturating_sub(1)) / self.page_tokens * self.page_tokens
+    }
+
+    pub(super) fn front_seconds(&self, tokens: u32) -> f64 {
+        self.front + self.front_per_token * f64::from(tokens)
+    }
+
+    /// What computing the tokens from `start` to `end` of a prompt adds to a step.
+    pub(super) fn prefill_seconds(&self, start: u32, end: u32) -> f64 {
+        let (start, end) = (f64::from(start), f64::from(end));
+        (end - start) * (self.prefill_per_token + self.prefill_per_token_squared * (end + start))
+    }
+
+    /// A request's latencies with the worker to itself and `cached` tokens of its prompt there.
+    pub fn alone(&self, tokens: u32, cached: u32, output_tokens: u32) -> Latency {
+        let hit = self.usable_hit(tokens, cached);
+        let steps = f64::from((tokens - hit).div_ceil(self.step_tokens));
+        let ttft =
+            self.front_seconds(tokens) + steps * self.step + self.prefill_seconds(hit, tokens);
+        let decodes = f64::from(output_tokens.saturating_sub(1));
+        let mean_context = f64::from(tokens) + (decodes + 1.0) / 2.0;
+        let each =
+            self.step + self.decode_per_request + self.decode_per_context_token * mean_context;
+        Latency { ttft, e2e: ttft + decodes * each }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_h20_profile_gives_the_studys_single_worker_timings() {
+        let h20 = Profile::preset("h20").unwrap();
+        for (tokens, cached, millis, tolerance) in [
+            (1024, 0, 78.0, 0.08),
+            (2048, 0, 143.0, 0.08),
+            (8192, 0, 583.0, 0.08),
+            (16_384, 0, 1540.0, 0.08),
+            (32_768, 0, 4520.0, 0.08),
+            (65_536, 0, 15_615.0, 0.08),
+            (131_072, 0, 56_991.0, 0.08),
+            (1024, 1024, 42.0, 0.12),
+            (65_536, 65_536, 111.0, 0.12),
+        ] {
+            let error = h20.alone(tokens, cached, 1).ttft * 1000.0 / millis - 1.0;
+            assert!(error.abs() < tolerance, "{tokens} tokens, {cached} cached: {error}");
+        }
+    }
+
+    #[test]
+    fn a_faulty_file_is_refused_with_its_key() {
+        for (from, to, cause) in [
+            ("step_tokens = 8192", "step_tokens = 0", "step_tokens"),
+            ("step = 0.0056", "step = -1.0", "`step`"),
+            ("step = 0.0056", "step = nan", "`step`"),
+            ("step = 0.0056", "stpe = 0.0056", "stpe"),
+            ("kv_tokens = 288000", "", "kv_tokens"),
+            ("version = 1", "version = 9", "reads version 1"),
+        ] {
+            let message =
+                Profile::from_toml(&PRESETS[0].1.replace(from, to)).unwrap_err().to_string();
+            assert!(message.contains(cause), "{message}");
+        }
+    }
+}

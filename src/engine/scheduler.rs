@@ -1,0 +1,182 @@
+//! Which requests run in a step: one token budget, running requests first, then first come first served.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::pool::KvPool;
+use super::sequence::Sequence;
+use super::timing::Batch;
+use super::{Event, Gauges, Profile};
+
+#[derive(Debug)]
+pub(super) struct Scheduler {
+    pub profile: Profile,
+    pool: KvPool,
+    /// In order of admission.
+    running: Vec<Sequence>,
+    waiting: VecDeque<Sequence>,
+    /// The last step only decoded, and nothing has happened since that could admit a request.
+    steady: bool,
+    preemptions: u64,
+}
+
+/// A step being put together.
+struct Step {
+    budget: u32,
+    batch: Batch,
+    prefill_seconds: f64,
+}
+
+impl Scheduler {
+    pub fn new(profile: Profile) -> Self {
+        Self {
+            pool: KvPool::new(profile.usable_kv_tokens()),
+            profile,
+            running: Vec::new(),
+            waiting: VecDeque::new(),
+            steady: false,
+            preemptions: 0,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty()
+    }
+
+    pub fn running(&self) -> &[Sequence] {
+        &self.running
+    }
+
+    pub fn enqueue(&mut self, sequence: Sequence) {
+        self.waiting.push_back(sequence);
+        self.steady = false;
+    }
+
+    pub fn abort(&mut self, request: u64) {
+        self.waiting.retain(|sequence| sequence.id != request);
+        if let Some(index) = self.running.iter().position(|sequence| sequence.id == request) {
+            self.running.remove(index).release(&mut self.pool, self.profile.page_tokens);
+        }
+        self.steady = false;
+    }
+
+    /// Schedules a step, and returns its decodes and the time that its prefills add.
+    pub fn begin_step(&mut self) -> (Batch, f64) {
+        let mut step = Step {
+            budget: self.profile.step_tokens,
+            batch: Batch::default(),
+            prefill_seconds: 0.0,
+        };
+        let preemptions_before = self.preemptions;
+        let mut next = 0;
+        while next < self.running.len() && step.budget > 0 {
+            if self.schedule(next, &mut step) {
+                next += 1;
+            } else {
+                self.preempt_newest();
+            }
+        }
+        let preempted = self.preemptions > preemptions_before;
+        while !preempted
+            && step.budget > 0
+            && self.running.len() < self.profile.max_sequences as usize
+            && let Some(head) =
+                self.waiting.pop_front_if(|head| head.admit(&mut self.pool, &self.profile))
+        {
+            self.running.push(head);
+            self.schedule(self.running.len() - 1, &mut step);
+        }
+        self.steady = !preempted && step.batch.requests as usize == self.running.len();
+        (step.batch, step.prefill_seconds)
+    }
+
+    /// Gives a running request its share of the step. False if the pool has no room for that.
+    fn schedule(&mut self, index: usize, step: &mut Step) -> bool {
+        let sequence = &mut self.running[index];
+        let (start, decoding) = (sequence.computed, sequence.is_decoding());
+        let tokens = (sequence.tokens() - start).min(step.budget);
+        if !sequence.extend(tokens, &mut self.pool, self.profile.page_tokens) {
+            return false;
+        }
+        step.budget -= tokens;
+        if decoding {
+            step.batch.requests += 1;
+            step.batch.context_tokens += u64::from(sequence.tokens());
+        } else {
+            step.prefill_seconds += self.profile.prefill_seconds(start, start + tokens);
+        }
+        true
+    }
+
+    fn preempt_newest(&mut self) {
+        if let Some(mut victim) = self.running.pop() {
+            victim.release(&mut self.pool, self.profile.page_tokens);
+            self.waiting.push_front(victim);
+            self.preemptions += 1;
+        }
+    }
+
+    pub fn end_step(&mut self, at: Duration, events: &mut Vec<Event>) {
+        self.running.retain_mut(|sequence| {
+            if sequence.computed < sequence.tokens() {
+                return true;
+            }
+            let request = sequence.id;
+            sequence.generated += 1;
+            if sequence.generated == 1 {
+                events.push(Event::FirstToken {
+                    request,
+                    at,
+                    cached_tokens: sequence.cached_tokens.unwrap_or(0),
+                });
+            }
+            let finished = sequence.generated >= sequence.output_tokens;
+            if finished {
+                sequence.release(&mut self.pool, self.profile.page_tokens);
+                events.push(Event::Finished { request, at });
+                self.steady = false;
+            }
+            !finished
+        });
+    }
+
+    /// The batch, and a number of steps in which it surely finishes nothing and finds room.
+    pub fn quiet_steps(&self) -> Option<(Batch, u32)> {
+        if !self.steady {
+            return None;
+        }
+        let until_a_finish =
+            self.running.iter().map(|s| s.output_tokens - s.generated - 1).min()?;
+        let requests = self.running.len() as u32;
+        let until_full =
+            (self.pool.available() / requests).saturating_sub(self.profile.page_tokens);
+        let context_tokens = self.running.iter().map(|sequence| u64::from(sequence.tokens())).sum();
+        Some((Batch { requests, context_tokens }, until_a_finish.min(until_full)))
+    }
+
+    /// Takes some of the [`quiet_steps`](Self::quiet_steps).
+    pub fn decode(&mut self, steps: u32) {
+        for sequence in &mut self.running {
+            sequence.extend(steps, &mut self.pool, self.profile.page_tokens);
+            sequence.generated += steps;
+        }
+    }
+
+    pub fn gauges(&self) -> Gauges {
+        Gauges {
+            running: self.running.len(),
+            waiting: self.waiting.len(),
+            kv_usage: 1.0
+                - f64::from(self.pool.available()) / f64::from(self.profile.usable_kv_tokens()),
+            preemptions: self.preemptions,
+        }
+    }
+
+    pub fn reset_cache(&mut self) -> bool {
+        let idle = self.running.is_empty();
+        if idle {
+            self.pool.evict_all();
+        }
+        idle
+    }
+}

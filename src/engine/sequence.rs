@@ -1,0 +1,109 @@
+//! One request inside the engine, and the KV space that it holds.
+
+use super::pool::KvPool;
+use super::profile::Profile;
+use crate::prefix::{Block, Prefix, hash_pair};
+
+#[derive(Debug)]
+pub(super) struct Sequence {
+    pub id: u64,
+    /// Its blocks end on page boundaries, except perhaps the last.
+    prefix: Prefix,
+    pub output_tokens: u32,
+    pub generated: u32,
+    /// Tokens whose KV exists or is scheduled.
+    pub computed: u32,
+    /// The hit at its first admission. A preemption doesn't change what is reported.
+    pub cached_tokens: Option<u32>,
+    /// Leading blocks of the prompt that it is a user of, and its own pages beyond them.
+    shared_blocks: usize,
+    own_tokens: u32,
+}
+
+impl Sequence {
+    pub fn new(id: u64, prefix: Prefix, output_tokens: u32) -> Self {
+        Self {
+            id,
+            prefix,
+            output_tokens,
+            generated: 0,
+            computed: 0,
+            cached_tokens: None,
+            shared_blocks: 0,
+            own_tokens: 0,
+        }
+    }
+
+    pub fn tokens(&self) -> u32 {
+        self.prefix.tokens() + self.generated
+    }
+
+    pub fn is_decoding(&self) -> bool {
+        self.generated > 0 && self.computed + 1 == self.tokens()
+    }
+
+    fn cacheable(&self, page_tokens: u32) -> &[Block] {
+        let blocks = self.prefix.blocks();
+        &blocks[..blocks.len() - usize::from(!self.prefix.tokens().is_multiple_of(page_tokens))]
+    }
+
+    fn end_of(&self, blocks: usize) -> u32 {
+        blocks.checked_sub(1).map_or(0, |last| self.prefix.blocks()[last].end)
+    }
+
+    /// Takes up its cached blocks, provided that all the rest of it would fit too.
+    pub fn admit(&mut self, pool: &mut KvPool, profile: &Profile) -> bool {
+        let (found, found_idle) = pool.look_up(self.cacheable(profile.page_tokens));
+        let cached = self.end_of(found);
+        let needed = (self.tokens() - cached).next_multiple_of(profile.page_tokens);
+        if needed + found_idle > pool.available() {
+            return false;
+        }
+        for block in &self.prefix.blocks()[..found] {
+            pool.share(block.hash);
+        }
+        self.shared_blocks = found;
+        self.computed = profile.usable_hit(self.tokens(), cached);
+        self.cached_tokens.get_or_insert(self.computed);
+        true
+    }
+
+    /// Schedules `tokens` more. The blocks that they complete can be found at once.
+    pub fn extend(&mut self, tokens: u32, pool: &mut KvPool, page_tokens: u32) -> bool {
+        let beyond_shared =
+            (self.computed + tokens).saturating_sub(self.end_of(self.shared_blocks));
+        if beyond_shared > self.own_tokens {
+            let wanted = beyond_shared.next_multiple_of(page_tokens);
+            if !pool.allocate(wanted - self.own_tokens) {
+                return false;
+            }
+            self.own_tokens = wanted;
+        }
+        self.computed += tokens;
+        while let Some(&block) = self.cacheable(page_tokens).get(self.shared_blocks)
+            && block.end <= self.computed
+        {
+            let length = self.prefix.block_len(self.shared_blocks);
+            pool.publish(block.hash, length);
+            self.own_tokens -= length;
+            self.shared_blocks += 1;
+        }
+        true
+    }
+
+    /// Gives everything back, tail first. Full pages of output stay cached, as in vLLM.
+    pub fn release(&mut self, pool: &mut KvPool, page_tokens: u32) {
+        let own = self.computed.saturating_sub(self.end_of(self.shared_blocks));
+        let full_pages = own / page_tokens * page_tokens;
+        pool.deallocate(self.own_tokens - full_pages);
+        if full_pages > 0 {
+            let unmatchable = hash_pair(!self.id, self.computed.into());
+            pool.publish(unmatchable, full_pages);
+            pool.release(unmatchable);
+        }
+        for block in self.prefix.blocks()[..self.shared_blocks].iter().rev() {
+            pool.release(block.hash);
+        }
+        (self.computed, self.shared_blocks, self.own_tokens) = (0, 0, 0);
+    }
+}

@@ -1,0 +1,171 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::prefix::{Block, hash_pair};
+
+const PAGE: u32 = 16;
+
+/// The first `tokens` of an endless prompt, a page to a block. Different families share nothing.
+fn prompt(family: u64, tokens: u32) -> Prefix {
+    let ends = (1..=tokens.div_ceil(PAGE)).map(|page| (page * PAGE).min(tokens));
+    Prefix::from_blocks(
+        ends.map(|end| Block { hash: hash_pair(family, end.into()), end }).collect(),
+    )
+}
+
+fn h20() -> Profile {
+    Profile::preset("h20").unwrap()
+}
+
+fn with_pages(usable_pages: u32) -> Profile {
+    Profile { kv_tokens: (usable_pages + 1) * PAGE, ..h20() }
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Job {
+    at: f64,
+    family: u64,
+    tokens: u32,
+    output: u32,
+}
+
+fn job(at: f64, family: u64, tokens: u32, output: u32) -> Job {
+    Job { at, family, tokens, output }
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+struct Served {
+    first_token: f64,
+    end: f64,
+    cached: u32,
+}
+
+fn drive(
+    profile: Profile,
+    jobs: &[Job],
+    wake: fn(&Engine) -> Option<Duration>,
+) -> (Vec<Event>, Gauges) {
+    let mut engine = Engine::new(profile);
+    let mut events = Vec::new();
+    for (request, job) in jobs.iter().enumerate() {
+        let at = Duration::from_secs_f64(job.at);
+        while let Some(time) = wake(&engine).filter(|&time| time < at) {
+            engine.advance(time, &mut events);
+        }
+        engine.submit(at, request as u64, prompt(job.family, job.tokens), job.output);
+    }
+    while let Some(time) = wake(&engine) {
+        let seen = events.len();
+        engine.advance(time, &mut events);
+        for Event::FirstToken { at, .. } | Event::Finished { at, .. } in &events[seen..] {
+            assert_eq!(*at, time, "the engine asked to be woken too late");
+        }
+    }
+    (events, engine.gauges())
+}
+
+fn serve(profile: Profile, jobs: &[Job]) -> (Vec<Served>, Gauges) {
+    let (events, gauges) = drive(profile, jobs, Engine::next_wake);
+    let mut served = vec![Served::default(); jobs.len()];
+    for event in events {
+        match event {
+            Event::FirstToken { request, at, cached_tokens } => {
+                served[request as usize].first_token = at.as_secs_f64();
+                served[request as usize].cached = cached_tokens;
+            }
+            Event::Finished { request, at } => served[request as usize].end = at.as_secs_f64(),
+        }
+    }
+    (served, gauges)
+}
+
+#[test]
+fn a_request_alone_takes_exactly_its_floor() {
+    let (served, _) = serve(h20(), &[job(0.0, 1, 20_001, 1), job(100.0, 1, 30_000, 300)]);
+    let floor = h20().alone(30_000, 20_001, 300);
+    assert!((served[1].first_token - 100.0 - floor.ttft).abs() < 1e-6);
+    assert!((served[1].end - 100.0 - floor.e2e).abs() < 1e-6);
+}
+
+#[test]
+fn a_repeated_prompt_recomputes_at_most_one_page() {
+    for (tokens, cached) in [(32_768, 32_752), (65, 64), (70, 64), (10, 0)] {
+        let (served, _) = serve(h20(), &[job(0.0, 1, tokens, 1), job(100.0, 1, tokens, 1)]);
+        assert_eq!((served[0].cached, served[1].cached), (0, cached));
+    }
+}
+
+#[test]
+fn requests_in_one_step_share_their_prefix() {
+    let (served, _) = serve(h20(), &[job(0.0, 1, 1000, 1), job(0.0, 1, 1000, 1)]);
+    assert_eq!((served[1].cached, served[1].first_token), (992, served[0].first_token));
+}
+
+#[test]
+fn a_prompt_that_cannot_fit_waits_and_blocks_those_behind_it() {
+    let jobs = [job(0.0, 1, 68 * PAGE, 32), job(0.1, 2, 60 * PAGE, 1), job(0.11, 3, PAGE, 1)];
+    let (served, gauges) = serve(with_pages(100), &jobs);
+    assert!(served[1].first_token > served[0].end && served[2].first_token > served[0].end);
+    assert_eq!(gauges.preemptions, 0);
+}
+
+#[test]
+fn new_tokens_cost_more_on_a_long_context() {
+    let jobs = [job(0.0, 1, 100_000, 1), job(100.0, 1, 101_000, 1), job(200.0, 2, 1000, 1)];
+    let (served, _) = serve(h20(), &jobs);
+    assert!(served[1].end - 100.0 > 5.0 * (served[2].end - 200.0));
+}
+
+#[test]
+fn a_long_prefill_slows_a_decode_without_stopping_it() {
+    let (served, _) = serve(h20(), &[job(0.0, 1, 100, 35), job(0.01, 2, 131_072, 1)]);
+    assert!(served[0].end > 5.0 && served[0].end < served[1].first_token);
+}
+
+#[test]
+fn out_of_pages_the_newest_request_is_preempted_and_still_finishes() {
+    let (served, gauges) = serve(with_pages(10), &[job(0.0, 1, 48, 100), job(0.001, 2, 48, 100)]);
+    assert_eq!(gauges.preemptions, 1);
+    assert!(served[1].first_token < served[0].end && served[1].end > served[0].end + 0.3);
+    assert_eq!(served[1].cached, 0);
+}
+
+#[test]
+fn eviction_takes_the_tail_of_the_least_recently_used_prompt() {
+    let pages = |at, family, count| job(at, family, count * PAGE, 1);
+    let jobs = [pages(0.0, 1, 40), pages(1.0, 2, 40), pages(2.0, 3, 30), pages(3.0, 1, 40)];
+    assert_eq!(serve(with_pages(100), &jobs).0[3].cached, 30 * PAGE);
+}
+
+#[test]
+fn an_aborted_request_frees_its_pages() {
+    let mut engine = Engine::new(h20());
+    engine.submit(Duration::ZERO, 1, prompt(1, 50_000), 100);
+    engine.advance(Duration::from_secs(1), &mut Vec::new());
+    assert!(engine.gauges().kv_usage > 0.0 && !engine.reset_cache());
+    engine.abort(1);
+    assert_eq!((engine.gauges().running, engine.gauges().kv_usage), (0, 0.0));
+}
+
+proptest! {
+    #![proptest_config(crate::seeded_cases(150))]
+
+    #[test]
+    fn skipping_ahead_equals_stepping_one_by_one_and_every_page_comes_back(
+        gaps_and_shapes in proptest::collection::vec((0.0..0.4, 0..4_u64, 1..900_u32, 1..300_u32), 1..25),
+        pages in 76..300_u32,
+        step_tokens in 3..600_u32,
+        max_sequences in 1..12_u32,
+    ) {
+        let mut at = 0.0;
+        let jobs: Vec<Job> = gaps_and_shapes.into_iter().map(|(gap, family, tokens, output)| {
+            at += gap;
+            job(at, family, tokens, output)
+        }).collect();
+        let profile = Profile { step_tokens, max_sequences, ..with_pages(pages) };
+        let (events, gauges) = drive(profile.clone(), &jobs, Engine::next_wake);
+        prop_assert_eq!(events.len(), 2 * jobs.len());
+        prop_assert_eq!((gauges.running, gauges.waiting, gauges.kv_usage), (0, 0, 0.0));
+        prop_assert_eq!((events, gauges), drive(profile, &jobs, Engine::next_step));
+    }
+}

@@ -1,0 +1,65 @@
+//! Engine time in whole picoseconds, so that many steps at once take exactly as long as one by one.
+
+use std::time::Duration;
+
+use super::profile::Profile;
+
+pub(super) type Picos = u128;
+
+pub(super) fn picos_of_seconds(seconds: f64) -> Picos {
+    (seconds * 1e12).round() as Picos
+}
+
+pub(super) fn picos_of(time: Duration) -> Picos {
+    time.as_nanos() * 1000
+}
+
+/// Rounds up, so that a driver that wakes at the result finds the moment past.
+pub(super) fn duration_of(picos: Picos) -> Duration {
+    Duration::from_nanos(u64::try_from(picos.div_ceil(1000)).unwrap_or(u64::MAX))
+}
+
+/// The decoding requests of a step.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Batch {
+    pub requests: u32,
+    pub context_tokens: u64,
+}
+
+#[derive(Debug)]
+pub(super) struct StepTimes {
+    step: Picos,
+    per_request: Picos,
+    per_context_token: Picos,
+}
+
+impl StepTimes {
+    pub fn new(profile: &Profile) -> Self {
+        Self {
+            step: picos_of_seconds(profile.step),
+            per_request: picos_of_seconds(profile.decode_per_request),
+            per_context_token: picos_of_seconds(profile.decode_per_context_token),
+        }
+    }
+
+    /// The time for `steps` steps of a batch, whose context grows by a token a request each step.
+    pub fn of(&self, batch: Batch, steps: u32) -> Picos {
+        let (steps, requests) = (Picos::from(steps), Picos::from(batch.requests));
+        let context = steps * Picos::from(batch.context_tokens)
+            + requests * steps * steps.saturating_sub(1) / 2;
+        steps * (self.step + requests * self.per_request) + context * self.per_context_token
+    }
+
+    /// The most steps, up to `limit`, that fit in `time`.
+    pub fn steps_within(&self, batch: Batch, limit: u32, time: Picos) -> u32 {
+        if self.of(batch, limit) <= time {
+            return limit;
+        }
+        let (mut fitting, mut too_many) = (0, limit);
+        while too_many - fitting > 1 {
+            let middle = fitting.midpoint(too_many);
+            *if self.of(batch, middle) <= time { &mut fitting } else { &mut too_many } = middle;
+        }
+        fitting
+    }
+}

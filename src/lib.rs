@@ -1,7 +1,10 @@
 //! Routes requests across vLLM workers, and shows which routing policy is best for a given traffic.
 
+mod engine;
 mod prefix;
 pub mod routing;
+mod summary;
+mod trace;
 
 pub use prefix::Prefix;
 

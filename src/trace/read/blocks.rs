@@ -1,0 +1,122 @@
+//! How many tokens a block id stands for, and an id for every block.
+
+use super::row::RawRow;
+use super::{Files, ReadError};
+use crate::trace::Format;
+use crate::trace::ids::first_unused;
+
+/// The size of the blocks made up for a trace that has no ids.
+const MADE_UP_BLOCK_TOKENS: u32 = 64;
+
+/// A prompt's tokens and ids.
+#[derive(Debug, Clone, Copy)]
+struct Shape {
+    tokens: u32,
+    ids: u32,
+}
+
+impl Shape {
+    fn of(row: &RawRow) -> Self {
+        Self { tokens: row.input_tokens, ids: row.ids.as_ref().map_or(0, |ids| ids.len()) }
+    }
+
+    fn fits_with_partial(self, block: u32) -> bool {
+        self.ids == self.tokens.div_ceil(block)
+    }
+
+    /// Formats differ in whether the partial last block has an id.
+    fn fits(self, block: u32) -> bool {
+        self.fits_with_partial(block) || self.ids == self.tokens / block
+    }
+}
+
+/// Finds the block size, checks every row against it, and gives blocks without an id a new one.
+pub(super) fn settle(
+    rows: &mut [RawRow],
+    stated: Option<u32>,
+    format: Format,
+    files: &Files,
+    notes: &mut Vec<String>,
+) -> Result<u32, ReadError> {
+    let shapes: Vec<Shape> = rows.iter().map(Shape::of).collect();
+    let in_file = rows.iter().find_map(|row| row.block_size);
+    if let Some(row) = rows
+        .iter()
+        .find(|row| stated.is_none() && row.block_size.is_some() && row.block_size != in_file)
+    {
+        return Err(files.error(row.place, "`block_size` differs from that of earlier rows"));
+    }
+    let has_ids = shapes.iter().any(|shape| shape.ids > 0);
+    let block = match stated.or(in_file) {
+        Some(block) => block,
+        None if has_ids => infer(&shapes, notes).map_err(|cause| files.general_error(cause))?,
+        None => MADE_UP_BLOCK_TOKENS,
+    };
+    if !has_ids {
+        let what = if matches!(format, Format::Azure | Format::BurstGpt) {
+            "block ids"
+        } else {
+            "`hash_ids`"
+        };
+        notes.push(format!("the trace has no {what}, so its prompts share nothing (--shared-prefix assumes a common start)"));
+    } else if let Some((row, shape)) =
+        rows.iter().zip(&shapes).find(|(_, shape)| !shape.fits(block))
+    {
+        let Shape { tokens, ids } = *shape;
+        return Err(files.error(row.place, match row.ids {
+            None => "`hash_ids` is missing".to_owned(),
+            Some(_) => format!(
+                "`hash_ids` has {ids} ids, but a prompt of {tokens} tokens has {} blocks of {block} (--block-size)",
+                tokens.div_ceil(block)
+            ),
+        }));
+    }
+
+    if shapes.iter().any(|shape| !shape.fits_with_partial(block)) {
+        let mut unused = first_unused(rows.iter_mut().filter_map(|row| row.ids.as_mut()));
+        for (row, shape) in rows.iter_mut().zip(shapes) {
+            let lacking = shape.tokens.div_ceil(block) - shape.ids;
+            let ids = row.ids.get_or_insert_default();
+            ids.push_run(unused, lacking);
+            ids.shrink_to_fit();
+            unused += u64::from(lacking);
+        }
+    }
+    Ok(block)
+}
+
+fn infer(shapes: &[Shape], notes: &mut Vec<String>) -> Result<u32, String> {
+    // The sizes that fit every row if partial blocks have ids.
+    let with_ids = || shapes.iter().filter(|shape| shape.ids > 0);
+    let least = with_ids().map(|shape| shape.tokens.div_ceil(shape.ids)).max().unwrap_or(1).max(1);
+    let upper_bounds = with_ids()
+        .filter(|shape| shape.ids > 1)
+        .map(|shape| shape.tokens.saturating_sub(1) / (shape.ids - 1));
+    let Some(most) = upper_bounds.min() else {
+        notes.push("no prompt has two ids, so the block size can't be told: each id stands for its whole prompt (--block-size)".to_owned());
+        return Ok(least.next_power_of_two());
+    };
+    if least == most
+        || shapes.iter().all(|shape| shape.ids.checked_mul(least) == Some(shape.tokens))
+    {
+        return Ok(least);
+    }
+    // Failing that, the usual size that fits most rows, so that a faulty row is the one named.
+    let fitting = |block: u32| {
+        let count =
+            |fits: fn(Shape, u32) -> bool| with_ids().filter(|&&shape| fits(shape, block)).count();
+        (count(Shape::fits), count(Shape::fits_with_partial))
+    };
+    let ((rows_fitted, _), usual) =
+        (0..20).map(|power| (fitting(1 << power), 1 << power)).max().unwrap_or_default();
+    let rows = with_ids().count();
+    if least < most && rows_fitted < rows {
+        Err(format!(
+            "can't tell the block size, which could be {least} to {most} tokens: give --block-size"
+        ))
+    } else if rows_fitted * 2 >= rows {
+        Ok(usual)
+    } else {
+        Err("can't tell the block size, since none fits the rows' `input_length` and `hash_ids`: give --block-size".to_owned())
+    }
+}

@@ -1,0 +1,116 @@
+//! Traces in JSON: a record is a row of ours, Bailian's or Mooncake's, or a Claude Code session.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::io::BufRead;
+
+use serde::de::{self, Deserializer, IgnoredAny, MapAccess, Visitor};
+
+use super::records::{Record, Records};
+use super::row::{Field, RowBuilder};
+use super::{ReadError, Reading, claude};
+use crate::trace::RECORDED;
+
+pub(super) fn read(text: impl BufRead, reading: &mut Reading) -> Result<(), ReadError> {
+    let mut records = Records::new(text);
+    while let Some(record) = records.next().map_err(|(line, cause)| reading.error(line, cause))? {
+        // A recorder that was killed leaves half a row, at the end or before the next run's rows.
+        let recording =
+            reading.rows.last().is_some_and(|row| row.kind.as_deref() == Some(RECORDED));
+        if recording && (record.cut_short || !record.text.ends_with(b"}")) {
+            let place = reading.files.describe(reading.at(record.line));
+            reading
+                .notes
+                .push(format!("{place}: the recording was cut off in this row, which is left out"));
+        } else {
+            add(&record, reading)?;
+        }
+    }
+    Ok(())
+}
+
+fn add(record: &Record<'_>, reading: &mut Reading) -> Result<(), ReadError> {
+    let text = nan_as_null(record.text);
+    let mut row = RowBuilder::default();
+    let parsed = serde_json::Deserializer::from_slice(&text).deserialize_map(RowVisitor(&mut row));
+    if row.has(Field::Requests) {
+        let session =
+            serde_json::from_slice(&text).map_err(|error| fault(record, &error, reading))?;
+        return claude::add(session, record.line, reading);
+    }
+    parsed.map_err(|error| fault(record, &error, reading))?;
+    let (format, mut row) =
+        row.finish(reading.at(record.line)).map_err(|cause| reading.error(record.line, cause))?;
+    // Rows mostly have the same type, which then needs storing only once.
+    if let Some(last) = reading.rows.last().filter(|last| last.kind == row.kind) {
+        row.kind.clone_from(&last.kind);
+    }
+    reading.push(format, row)
+}
+
+/// Python writes a missing value as `NaN`, which JSON doesn't have.
+fn nan_as_null(text: &[u8]) -> Cow<'_, [u8]> {
+    match memchr::memmem::find(text, b"NaN").and_then(|_| str::from_utf8(text).ok()) {
+        Some(text) => text.replace(": NaN", ":null").replace(":NaN", ":null").into_bytes().into(),
+        None => text.into(),
+    }
+}
+
+fn fault(record: &Record<'_>, error: &serde_json::Error, reading: &Reading) -> ReadError {
+    let message = error.to_string();
+    let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
+    let spread_over_lines =
+        record.text[1..].trim_ascii_start().len() + 1 < record.text.len() && record.text[1] != b' ';
+    let line =
+        record.line + if spread_over_lines { error.line().saturating_sub(1) as u64 } else { 0 };
+    match error.classify() {
+        serde_json::error::Category::Data => reading.error(line, cause),
+        serde_json::error::Category::Eof => {
+            reading.error(record.line, "not valid JSON: the record is cut short")
+        }
+        _ => reading.error(line, format!("not valid JSON: {cause}")),
+    }
+}
+
+struct RowVisitor<'a>(&'a mut RowBuilder);
+
+#[derive(serde::Deserialize)]
+struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
+
+impl<'de> Visitor<'de> for RowVisitor<'_> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
+        while let Some(Key(name)) = entries.next_key()? {
+            match Field::named(&name) {
+                // The session's own reader starts again, so there is no point in reading on.
+                Some(Field::Requests) => {
+                    return self
+                        .0
+                        .set(Field::Requests, &name, Default::default())
+                        .map_err(de::Error::custom);
+                }
+                Some(field) => {
+                    let value =
+                        entries.next_value().map_err(|error: A::Error| named(&name, error))?;
+                    self.0.set(field, &name, value).map_err(de::Error::custom)?;
+                }
+                None => drop(entries.next_value::<IgnoredAny>()?),
+            }
+        }
+        Ok(())
+    }
+}
+
+fn named<E: de::Error>(name: &str, error: E) -> E {
+    let message = error.to_string();
+    if message.starts_with("invalid type") || message.starts_with("a block id") {
+        E::custom(format!("`{name}`: {message}"))
+    } else {
+        error
+    }
+}

@@ -1,0 +1,200 @@
+//! Joins rows into sessions by their parents and session ids, and puts them in order.
+
+use foldhash::HashMap;
+
+use super::row::{Parent, RawRow};
+use super::times::Time;
+use super::{Files, ReadError};
+use crate::trace::{Format, Label, Request, Trace};
+
+fn seconds(row: &RawRow) -> Option<f64> {
+    if let Some(Time::Seconds(seconds)) = row.time { Some(seconds) } else { None }
+}
+
+pub(super) fn into_trace(
+    rows: Vec<RawRow>,
+    format: Format,
+    block_tokens: u32,
+    files: &Files,
+    mut notes: Vec<String>,
+) -> Result<Trace, ReadError> {
+    let parents = find_parents(&rows, files, &mut notes)?;
+    let order = parents_first(&parents).map_err(|index| {
+        files.error(
+            rows[index].place,
+            "`parent_chat_id` leads back to this row, which makes a cycle",
+        )
+    })?;
+    let timestamps = settle_times(&rows, &parents, &order, files, &mut notes)?;
+    let (session_of, sessions) = name_sessions(&rows, &parents, &order);
+    let mut depths = vec![1; rows.len()];
+    for &index in &order {
+        depths[index] = parents[index].map_or(1, |parent| depths[parent] + 1);
+    }
+    let think = |index: usize| {
+        let parent = parents[index]?;
+        let derived =
+            || Some((timestamps[index] - timestamps[parent] - rows[parent].elapsed?).max(0.0));
+        rows[index].think.or_else(derived)
+    };
+    let thinks: Vec<Option<f64>> = (0..rows.len()).map(think).collect();
+
+    let mut trace = Trace {
+        has_sessions: rows
+            .iter()
+            .any(|row| row.session.is_some() || row.parent != Parent::Unstated),
+        has_common_clock: format != Format::ClaudeCode,
+        concurrent_sessions: rows
+            .iter()
+            .find_map(|row| row.concurrent_sessions)
+            .map(|count| count as usize),
+        requests: (rows.into_iter().enumerate())
+            .map(|(index, row)| Request {
+                chat_id: row.chat_id.unwrap_or(Label::Number(index as u64)),
+                parent: parents[index],
+                session: session_of[index],
+                turn: row.turn.unwrap_or(depths[index]),
+                timestamp: timestamps[index],
+                think: thinks[index],
+                input_tokens: row.input_tokens,
+                output_tokens: row.output_tokens,
+                kind: row.kind,
+                ids: row.ids.unwrap_or_default(),
+            })
+            .collect(),
+        sessions,
+        format,
+        block_tokens,
+        notes,
+    };
+    trace.reorder(&order);
+    trace.put_in_order();
+    Ok(trace)
+}
+
+fn find_parents(
+    rows: &[RawRow],
+    files: &Files,
+    notes: &mut Vec<String>,
+) -> Result<Vec<Option<usize>>, ReadError> {
+    let mut by_id = HashMap::default();
+    for (index, row) in rows.iter().enumerate() {
+        if let Some(id) = &row.chat_id
+            && let Some(first) = by_id.insert(id, index)
+        {
+            let cause = format!(
+                "duplicate `chat_id` {id}, first seen at {}",
+                files.describe(rows[first].place)
+            );
+            return Err(files.error(row.place, cause));
+        }
+    }
+    let mut parents = vec![None; rows.len()];
+    let mut orphans = Vec::new();
+    let mut unlinked: HashMap<&Label, Vec<usize>> = HashMap::default();
+    for (index, row) in rows.iter().enumerate() {
+        match (&row.parent, &row.session) {
+            (Parent::Request(id), _) => {
+                parents[index] = by_id.get(id).copied();
+                orphans.extend(parents[index].is_none().then_some((row.place, id)));
+            }
+            (Parent::Unstated, Some(session)) => unlinked.entry(session).or_default().push(index),
+            _ => {}
+        }
+    }
+    if let Some(&(place, id)) = orphans.first() {
+        let (place, count) = (files.describe(place), orphans.len());
+        notes.push(format!("{place}: its parent, `chat_id` {id}, is missing; rows like it ({count} in all) are taken as first turns"));
+    }
+    for mut turns in unlinked.into_values() {
+        if turns.iter().all(|&index| rows[index].time.is_some()) {
+            turns.sort_by(|&a, &b| {
+                seconds(&rows[a])
+                    .partial_cmp(&seconds(&rows[b]))
+                    .unwrap_or(std::cmp::Ordering::Equal)
+            });
+        }
+        for pair in turns.windows(2) {
+            parents[pair[1]] = Some(pair[0]);
+        }
+    }
+    Ok(parents)
+}
+
+/// File order, but with each parent before its children. The error is a row that is its own ancestor.
+fn parents_first(parents: &[Option<usize>]) -> Result<Vec<usize>, usize> {
+    let mut reached_from = vec![None; parents.len()];
+    let mut order = Vec::with_capacity(parents.len());
+    for start in 0..parents.len() {
+        let placed = order.len();
+        for index in std::iter::successors(Some(start), |&index| parents[index]) {
+            match reached_from[index] {
+                Some(walk) if walk == start => return Err(index),
+                Some(_) => break,
+                None => reached_from[index] = Some(start),
+            }
+            order.push(index);
+        }
+        order[placed..].reverse();
+    }
+    Ok(order)
+}
+
+fn settle_times(
+    rows: &[RawRow],
+    parents: &[Option<usize>],
+    order: &[usize],
+    files: &Files,
+    notes: &mut Vec<String>,
+) -> Result<Vec<f64>, ReadError> {
+    let mut timestamps = vec![0.0; rows.len()];
+    let mut early = Vec::new();
+    for &index in order {
+        let row = &rows[index];
+        let parent_time = parents[index].map(|parent| timestamps[parent]);
+        // Mooncake's sessions give a later turn only its delay.
+        let after_delay = || Some(parent_time? + row.think.filter(|_| row.chat_id.is_none())?);
+        let time = seconds(row)
+            .or_else(after_delay)
+            .ok_or_else(|| files.error(row.place, "`timestamp` is missing"))?;
+        timestamps[index] = time.max(parent_time.unwrap_or(time));
+        early.extend((time < timestamps[index]).then_some(row.place));
+    }
+    if let Some(&place) = early.first() {
+        let (place, count) = (files.describe(place), early.len());
+        notes.push(format!("{place}: a turn is earlier than its parent; turns like it ({count} in all) take their parent's timestamp"));
+    }
+    Ok(timestamps)
+}
+
+/// Each row's session, and the sessions' names. A session with no id is named after its first row.
+fn name_sessions(
+    rows: &[RawRow],
+    parents: &[Option<usize>],
+    order: &[usize],
+) -> (Vec<usize>, Vec<Label>) {
+    let mut session_of = vec![0; rows.len()];
+    let mut names = Vec::new();
+    let mut by_name = HashMap::default();
+    let some_are_named = rows.iter().any(|row| row.session.is_some());
+    for &index in order {
+        let row = &rows[index];
+        let mut add = |name| {
+            names.push(name);
+            names.len() - 1
+        };
+        session_of[index] = match (&row.session, parents[index]) {
+            (Some(name), _) => *by_name.entry(name).or_insert_with(|| add(name.clone())),
+            (None, Some(parent)) => session_of[parent],
+            (None, None) => {
+                let name = row.chat_id.clone().unwrap_or(Label::Number(index as u64));
+                add(if some_are_named {
+                    Label::Text(format!("unnamed-{name}").into())
+                } else {
+                    name
+                })
+            }
+        };
+    }
+    (session_of, names)
+}

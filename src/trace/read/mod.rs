@@ -1,0 +1,161 @@
+//! Reads a trace of any known format, from a file, a folder or standard input.
+//!
+//! Each format's reader only turns its records into [`RawRow`]s. Everything that needs the whole
+//! trace, such as the block size, the clock and the sessions, is then worked out once for all.
+
+mod blocks;
+mod claude;
+mod json;
+mod link;
+mod records;
+mod row;
+mod source;
+mod table;
+#[cfg(test)]
+mod tests;
+mod times;
+mod value;
+
+use std::io::{BufRead, Read};
+use std::path::Path;
+
+use row::RawRow;
+pub(crate) use times::TimeUnit;
+
+use super::{Format, MAX_REQUESTS, Trace};
+
+const BUNDLED_NAME: &str = "traces/study-synthetic.jsonl";
+const BUNDLED: &[u8] = include_bytes!("../../../traces/study-synthetic.jsonl");
+
+/// Names the file, the line if there is one, and the cause.
+#[derive(Debug, thiserror::Error)]
+#[error("{place}: {cause}")]
+pub(crate) struct ReadError {
+    place: String,
+    cause: String,
+}
+
+/// What the user says of a trace, in place of what would be inferred.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct ReadOptions {
+    pub block_tokens: Option<u32>,
+    pub time_unit: Option<TimeUnit>,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+struct Place {
+    file: u32,
+    line: u64,
+}
+
+/// The files read so far, by which a [`Place`] becomes words.
+#[derive(Debug, Default)]
+struct Files(Vec<String>);
+
+impl Files {
+    fn describe(&self, place: Place) -> String {
+        format!("{}, line {}", self.0[place.file as usize], place.line)
+    }
+
+    fn error(&self, place: Place, cause: impl ToString) -> ReadError {
+        ReadError { place: self.describe(place), cause: cause.to_string() }
+    }
+
+    fn general_error(&self, cause: impl ToString) -> ReadError {
+        let place = match &self.0[..] {
+            [only] => only.clone(),
+            all => format!("{} and {} more files", all[0], all.len() - 1),
+        };
+        ReadError { place, cause: cause.to_string() }
+    }
+}
+
+#[derive(Debug, Default)]
+struct Reading {
+    files: Files,
+    rows: Vec<RawRow>,
+    format: Option<Format>,
+    /// Above every block id so far, for formats whose ids restart in each session.
+    next_block_id: u64,
+    session_names: foldhash::HashSet<String>,
+    notes: Vec<String>,
+}
+
+impl Reading {
+    /// A line of the file being read.
+    fn at(&self, line: u64) -> Place {
+        Place { file: self.files.0.len() as u32 - 1, line }
+    }
+
+    fn error(&self, line: u64, cause: impl ToString) -> ReadError {
+        self.files.error(self.at(line), cause)
+    }
+
+    fn push(&mut self, format: Format, row: RawRow) -> Result<(), ReadError> {
+        let first = *self.format.get_or_insert(format);
+        if first != format {
+            let cause = format!(
+                "this row has the fields of a {format} trace, but earlier rows those of a {first} trace"
+            );
+            let hint = if first == Format::Warmlane { " (is `chat_id` missing?)" } else { "" };
+            return Err(self.files.error(row.place, cause + hint));
+        }
+        if self.rows.len() == MAX_REQUESTS {
+            return Err(self
+                .files
+                .error(row.place, format!("more than the limit of {MAX_REQUESTS} requests")));
+        }
+        self.rows.push(row);
+        Ok(())
+    }
+
+    fn add(&mut self, name: String, bytes: impl Read) -> Result<(), ReadError> {
+        self.files.0.push(name.clone());
+        let unreadable =
+            |error: std::io::Error| ReadError { place: name.clone(), cause: error.to_string() };
+        let mut text = source::decode(bytes).map_err(unreadable)?;
+        let start = text.fill_buf().map_err(unreadable)?;
+        match start.trim_ascii_start().first() {
+            None | Some(b'{' | b'[') => json::read(text, self),
+            Some(_) => table::read(text, self),
+        }
+    }
+
+    fn finish(self, options: &ReadOptions) -> Result<Trace, ReadError> {
+        let Self { files, mut rows, format, mut notes, .. } = self;
+        let format = format.ok_or_else(|| files.general_error("it holds no requests"))?;
+        let block_tokens =
+            blocks::settle(&mut rows, options.block_tokens, format, &files, &mut notes)?;
+        times::to_seconds(&mut rows, options.time_unit, format, &files, &mut notes)?;
+        link::into_trace(rows, format, block_tokens, &files, notes)
+    }
+}
+
+/// Reads a file or a folder of files. The path `-` means standard input.
+pub(crate) fn read(path: &Path, options: &ReadOptions) -> Result<Trace, ReadError> {
+    let mut reading = Reading::default();
+    if path == Path::new("-") {
+        reading.add("standard input".to_owned(), std::io::stdin().lock())?;
+    } else {
+        for file in source::trace_files(path, &mut reading.notes)? {
+            let bytes =
+                std::fs::File::open(&file).map_err(|error| source::unreadable(&file, error))?;
+            reading.add(file.display().to_string(), bytes)?;
+        }
+    }
+    reading.finish(options)
+}
+
+pub(crate) fn read_bundled() -> Result<Trace, ReadError> {
+    read_bytes(BUNDLED_NAME, BUNDLED, &ReadOptions::default())
+}
+
+pub(super) fn read_bytes(
+    name: &str,
+    bytes: &[u8],
+    options: &ReadOptions,
+) -> Result<Trace, ReadError> {
+    let mut reading = Reading::default();
+    reading.add(name.to_owned(), bytes)?;
+    reading.finish(options)
+}

@@ -1,0 +1,201 @@
+//! One request as a file gives it, whatever the format calls its fields.
+
+use std::sync::Arc;
+
+use super::Place;
+use super::times::Time;
+use super::value::Value;
+use crate::trace::ids::BlockIds;
+use crate::trace::write::FORMAT_VERSION;
+use crate::trace::{Format, Label, MAX_REQUESTS, MAX_SECONDS, MAX_TOKENS};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Field {
+    ChatId,
+    Parent,
+    Session,
+    Turn,
+    Kind,
+    Timestamp,
+    Think,
+    DelayMillis,
+    Elapsed,
+    Input,
+    AzureInput,
+    BurstInput,
+    Output,
+    Ids,
+    BlockSize,
+    ConcurrentSessions,
+    Version,
+    /// Marks the record as a Claude Code session instead of a row.
+    Requests,
+}
+
+impl Field {
+    /// Letter case, spaces and punctuation in a name don't matter.
+    pub fn named(name: &str) -> Option<Self> {
+        let letters = name
+            .bytes()
+            .filter(u8::is_ascii_alphanumeric)
+            .map(|letter| letter.to_ascii_lowercase());
+        Some(match &letters.take(32).collect::<smallvec::SmallVec<[u8; 32]>>()[..] {
+            b"chatid" => Self::ChatId,
+            b"parentchatid" => Self::Parent,
+            b"sessionid" => Self::Session,
+            b"turn" => Self::Turn,
+            b"type" => Self::Kind,
+            b"timestamp" => Self::Timestamp,
+            b"timetoparentchat" => Self::Think,
+            b"delay" => Self::DelayMillis,
+            b"elapsedtime" => Self::Elapsed,
+            b"inputlength" => Self::Input,
+            b"contexttokens" => Self::AzureInput,
+            b"requesttokens" => Self::BurstInput,
+            b"outputlength" | b"generatedtokens" | b"responsetokens" => Self::Output,
+            b"hashids" => Self::Ids,
+            b"blocksize" => Self::BlockSize,
+            b"concurrentsessions" => Self::ConcurrentSessions,
+            b"version" => Self::Version,
+            b"requests" => Self::Requests,
+            _ => return None,
+        })
+    }
+
+    pub fn is_length(self) -> bool {
+        matches!(self, Self::Input | Self::AzureInput | Self::BurstInput | Self::Output)
+    }
+
+    pub fn is_time(self) -> bool {
+        matches!(self, Self::Timestamp | Self::Think | Self::DelayMillis | Self::Elapsed)
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(super) enum Parent {
+    /// The row doesn't say, so it follows the row before it in its session.
+    #[default]
+    Unstated,
+    None,
+    Request(Label),
+}
+
+#[derive(Debug, Default)]
+pub(super) struct RawRow {
+    pub place: Place,
+    pub chat_id: Option<Label>,
+    pub parent: Parent,
+    pub session: Option<Label>,
+    pub turn: Option<u32>,
+    pub kind: Option<Arc<str>>,
+    pub time: Option<Time>,
+    pub think: Option<f64>,
+    /// Seconds that the request itself took, from which its child's think time follows.
+    pub elapsed: Option<f64>,
+    pub input_tokens: u32,
+    pub output_tokens: u32,
+    pub ids: Option<BlockIds>,
+    pub block_size: Option<u32>,
+    pub concurrent_sessions: Option<u32>,
+}
+
+/// A row whose fields are still coming in.
+#[derive(Debug, Default)]
+pub(super) struct RowBuilder {
+    row: RawRow,
+    input: Option<u32>,
+    output: Option<u32>,
+    format: Option<Format>,
+    seen: u32,
+}
+
+impl RowBuilder {
+    pub fn set(&mut self, field: Field, name: &str, value: Value<'_>) -> Result<(), String> {
+        if self.has(field) {
+            return Err(format!("`{name}` is given twice"));
+        }
+        self.seen |= 1 << field as u32;
+        self.store(field, value).map_err(|cause| format!("`{name}` {cause}"))
+    }
+
+    pub fn has(&self, field: Field) -> bool {
+        self.seen & 1 << field as u32 != 0
+    }
+
+    fn store(&mut self, field: Field, value: Value<'_>) -> Result<(), String> {
+        let row = &mut self.row;
+        match field {
+            Field::ChatId => row.chat_id = value.label()?,
+            Field::Parent if value.is_minus_one() => row.parent = Parent::None,
+            Field::Parent => row.parent = value.label()?.map_or(Parent::None, Parent::Request),
+            Field::Session => row.session = value.label()?,
+            Field::Turn => row.turn = value.count(u32::MAX)?,
+            Field::Kind => row.kind = value.label()?.map(|label| label.to_string().into()),
+            Field::Timestamp => row.time = Time::of(&value)?,
+            // Some traces write -1 for a first turn, as they do for its parent.
+            Field::Think if value.is_minus_one() => {}
+            Field::Think => row.think = duration(&value, 1.0)?.or(row.think),
+            Field::DelayMillis => row.think = row.think.or(duration(&value, 1000.0)?),
+            Field::Elapsed => row.elapsed = duration(&value, 1.0)?,
+            Field::Input | Field::AzureInput | Field::BurstInput => {
+                self.input = value.count(MAX_TOKENS)?
+            }
+            Field::Output => self.output = value.count(MAX_TOKENS)?,
+            Field::Ids => row.ids = value.into_ids()?,
+            Field::BlockSize => row.block_size = at_least_one(value.count(MAX_TOKENS)?)?,
+            Field::ConcurrentSessions => {
+                row.concurrent_sessions = at_least_one(value.count(MAX_REQUESTS as u32)?)?
+            }
+            Field::Version => {
+                if let Ok(Some(version)) = value.count(u32::MAX)
+                    && version > FORMAT_VERSION
+                {
+                    return Err(format!(
+                        "is {version}, but this warmlane reads version {FORMAT_VERSION}"
+                    ));
+                }
+            }
+            Field::Requests => {}
+        }
+        match field {
+            Field::AzureInput => self.format = Some(Format::Azure),
+            Field::BurstInput => self.format = Some(Format::BurstGpt),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub fn finish(self, place: Place) -> Result<(Format, RawRow), String> {
+        let ours = self.has(Field::ChatId) || self.has(Field::Parent);
+        let format = self.format.unwrap_or(if ours { Format::Warmlane } else { Format::Mooncake });
+        let (input_name, output_name) = match format {
+            Format::Azure => ("ContextTokens", "GeneratedTokens"),
+            Format::BurstGpt => ("Request tokens", "Response tokens"),
+            _ => ("input_length", "output_length"),
+        };
+        let missing = |name| format!("`{name}` is missing");
+        let input_tokens = self.input.ok_or_else(|| missing(input_name))?;
+        let output_tokens = self.output.ok_or_else(|| missing(output_name))?;
+        // The tables log failed calls with no tokens.
+        if input_tokens == 0 && self.format.is_none() {
+            return Err(format!("`{input_name}` is 0, and a prompt needs at least one token"));
+        }
+        if ours && self.row.chat_id.is_none() {
+            return Err(missing("chat_id"));
+        }
+        Ok((format, RawRow { place, input_tokens, output_tokens, ..self.row }))
+    }
+}
+
+fn at_least_one(count: Option<u32>) -> Result<Option<u32>, String> {
+    if count == Some(0) { Err("must be at least 1".to_owned()) } else { Ok(count) }
+}
+
+pub(super) fn duration(value: &Value<'_>, units_a_second: f64) -> Result<Option<f64>, String> {
+    match value.number()?.map(|number| number / units_a_second) {
+        Some(seconds) if !(0.0..=MAX_SECONDS).contains(&seconds) => {
+            Err(format!("must be a time from 0 to {MAX_SECONDS} s, not {value}"))
+        }
+        seconds => Ok(seconds),
+    }
+}

@@ -1,0 +1,223 @@
+//! A field's value as people's tools write it: `12`, `12.0`, `"12"`, null or nothing at all.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
+
+use crate::prefix::hash_bytes;
+use crate::trace::Label;
+use crate::trace::ids::BlockIds;
+
+/// Past this, a float no longer stands for one integer.
+const LARGEST_EXACT_FLOAT: f64 = (1_u64 << 53) as f64;
+const MISSING: [&str; 8] = ["", "null", "nan", "none", "na", "n/a", "<na>", "#n/a"];
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(super) enum Value<'a> {
+    #[default]
+    Missing,
+    Integer(i128),
+    Float(f64),
+    Text(Cow<'a, str>),
+    Ids(BlockIds),
+}
+
+impl<'a> Value<'a> {
+    /// Text that spells a number or a missing value is taken as that.
+    pub fn of_text(text: &'a str) -> Self {
+        let text = text.trim();
+        if MISSING.iter().any(|word| text.eq_ignore_ascii_case(word)) {
+            return Self::Missing;
+        }
+        let float = || text.parse().ok().filter(|number: &f64| number.is_finite()).map(Self::Float);
+        text.parse().ok().map(Self::Integer).or_else(float).unwrap_or(Self::Text(text.into()))
+    }
+
+    fn into_owned(self) -> Value<'static> {
+        match self {
+            Self::Missing => Value::Missing,
+            Self::Integer(number) => Value::Integer(number),
+            Self::Float(number) => Value::Float(number),
+            Self::Text(text) => Value::Text(text.into_owned().into()),
+            Self::Ids(ids) => Value::Ids(ids),
+        }
+    }
+
+    fn as_integer(&self) -> Option<i128> {
+        match *self {
+            Self::Integer(number) => Some(number),
+            Self::Float(number) if number.fract() == 0.0 && number.abs() <= LARGEST_EXACT_FLOAT => {
+                Some(number as i128)
+            }
+            _ => None,
+        }
+    }
+
+    pub fn number(&self) -> Result<Option<f64>, String> {
+        match *self {
+            Self::Missing => Ok(None),
+            Self::Integer(number) => Ok(Some(number as f64)),
+            Self::Float(number) => Ok(Some(number)),
+            _ => Err(format!("must be a number, not {self}")),
+        }
+    }
+
+    pub fn count(&self, limit: u32) -> Result<Option<u32>, String> {
+        match self.as_integer() {
+            _ if *self == Self::Missing => Ok(None),
+            Some(count) if count > limit.into() => {
+                Err(format!("is {count}, over the limit of {limit}"))
+            }
+            Some(count @ 0..) => Ok(Some(count as u32)),
+            _ => Err(format!("must be a whole number from 0 to {limit}, not {self}")),
+        }
+    }
+
+    pub fn label(&self) -> Result<Option<Label>, String> {
+        match (self, self.as_integer()) {
+            (Self::Missing, _) => Ok(None),
+            (_, Some(number)) => Ok(Some(
+                u64::try_from(number)
+                    .map_or_else(|_| Label::Text(number.to_string().into()), Label::Number),
+            )),
+            (Self::Text(text), _) => Ok(Some(Label::Text(text.as_ref().into()))),
+            _ => Err(format!("must be a whole number or text, not {self}")),
+        }
+    }
+
+    pub fn is_minus_one(&self) -> bool {
+        self.as_integer() == Some(-1)
+    }
+
+    pub fn into_ids(self) -> Result<Option<BlockIds>, String> {
+        match self {
+            Self::Missing => Ok(None),
+            Self::Ids(ids) => Ok(Some(ids)),
+            // A data frame saved as CSV has its lists as text.
+            Self::Text(text) if text.starts_with('[') => match serde_json::from_str(&text) {
+                Ok(Value::Ids(ids)) => Ok(Some(ids)),
+                _ => Err("must be a list of whole numbers".to_owned()),
+            },
+            _ => Err(format!("must be a list, not {self}")),
+        }
+    }
+
+    fn block_id(&self) -> Option<u64> {
+        match (self, self.as_integer()) {
+            // Python's hashes are signed.
+            (_, Some(id)) => {
+                u64::try_from(id).ok().or(i64::try_from(id).ok().map(i64::cast_unsigned))
+            }
+            (Self::Text(text), _) => Some(hash_bytes(0, text.as_bytes())),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Value<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Missing => formatter.write_str("null"),
+            Self::Integer(number) => number.fmt(formatter),
+            Self::Float(number) => write!(formatter, "{number:?}"),
+            Self::Text(text) => {
+                write!(formatter, "{:?}", text.chars().take(40).collect::<String>())
+            }
+            Self::Ids(_) => formatter.write_str("a list"),
+        }
+    }
+}
+
+struct ValueVisitor;
+
+impl<'de> Visitor<'de> for ValueVisitor {
+    type Value = Value<'de>;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a number, text, null or a list of block ids")
+    }
+
+    fn visit_unit<E>(self) -> Result<Self::Value, E> {
+        Ok(Value::Missing)
+    }
+
+    fn visit_u64<E>(self, number: u64) -> Result<Self::Value, E> {
+        Ok(Value::Integer(number.into()))
+    }
+
+    fn visit_i64<E>(self, number: i64) -> Result<Self::Value, E> {
+        Ok(Value::Integer(number.into()))
+    }
+
+    fn visit_f64<E>(self, number: f64) -> Result<Self::Value, E> {
+        Ok(Value::Float(number))
+    }
+
+    fn visit_bool<E>(self, value: bool) -> Result<Self::Value, E> {
+        Ok(Value::Text(value.to_string().into()))
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Self::Value, E> {
+        Ok(Value::of_text(text).into_owned())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self::Value, A::Error> {
+        let mut ids = BlockIds::default();
+        while let Some(BlockId(id)) = items.next_element()? {
+            ids.push(id);
+        }
+        ids.shrink_to_fit();
+        Ok(Value::Ids(ids))
+    }
+}
+
+impl<'de: 'a, 'a> Deserialize<'de> for Value<'a> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(ValueVisitor)
+    }
+}
+
+/// Apart from [`Value`] because a trace has tens of millions, nearly all plain integers.
+struct BlockId(u64);
+
+impl BlockId {
+    fn of<E: de::Error>(value: Value<'_>) -> Result<Self, E> {
+        let refusal =
+            || E::custom(format!("a block id must be a whole number below 2^64, not {value}"));
+        value.block_id().map(Self).ok_or_else(refusal)
+    }
+}
+
+struct BlockIdVisitor;
+
+impl Visitor<'_> for BlockIdVisitor {
+    type Value = BlockId;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a block id")
+    }
+
+    fn visit_u64<E>(self, id: u64) -> Result<BlockId, E> {
+        Ok(BlockId(id))
+    }
+
+    fn visit_i64<E: de::Error>(self, id: i64) -> Result<BlockId, E> {
+        BlockId::of(Value::Integer(id.into()))
+    }
+
+    fn visit_f64<E: de::Error>(self, id: f64) -> Result<BlockId, E> {
+        BlockId::of(Value::Float(id))
+    }
+
+    fn visit_str<E: de::Error>(self, id: &str) -> Result<BlockId, E> {
+        // A hexadecimal digest can happen to spell a number, such as 12e45.
+        BlockId::of::<E>(Value::of_text(id)).or_else(|_| BlockId::of(Value::Text(id.into())))
+    }
+}
+
+impl<'de> Deserialize<'de> for BlockId {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(BlockIdVisitor)
+    }
+}

@@ -1,0 +1,289 @@
+//! Changes to a trace's load and timing. Each one that is made leaves a note.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use rand::seq::SliceRandom;
+use rand::{RngExt, SeedableRng};
+use rand_pcg::Pcg64Mcg;
+
+use super::ids::first_unused;
+use super::{Label, MAX_REQUESTS, MAX_SECONDS, Trace};
+
+/// What is assumed for sessions that share no clock.
+const DEFAULT_START_SPREAD: f64 = 600.0;
+const DEFAULT_MAX_THINK: f64 = 60.0;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct ShapeError(pub(super) String);
+
+/// Applied in the order of the fields. Times are in seconds.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(crate) struct Shaping {
+    pub think_scale: Option<f64>,
+    pub max_think: Option<f64>,
+    pub start_spread: Option<f64>,
+    pub window_start: Option<f64>,
+    pub window_end: Option<f64>,
+    pub sessions: Option<usize>,
+    pub load: Option<f64>,
+    pub shared_prefix: Option<u32>,
+    pub max_output: Option<u32>,
+    pub fit_tokens: Option<u32>,
+    pub cut_sessions_at: Option<u32>,
+    pub concurrent_sessions: Option<usize>,
+}
+
+impl Shaping {
+    /// Shapes the trace, and gives it a common clock and no empty prompt or output.
+    pub fn apply(&self, mut trace: Trace, seed: u64) -> Result<Trace, ShapeError> {
+        let mut random = Pcg64Mcg::seed_from_u64(seed);
+        let unless_clocked = |default| (!trace.has_common_clock).then_some(default);
+        let max_think = self.max_think.or(unless_clocked(DEFAULT_MAX_THINK));
+        let start_spread = self.start_spread.or(unless_clocked(DEFAULT_START_SPREAD));
+
+        if self.think_scale.is_some() || max_think.is_some() {
+            trace.change_think_times(self.think_scale, max_think);
+        }
+        if let Some(spread) = start_spread {
+            trace.spread_starts(spread, &mut random);
+        }
+        if self.window_start.is_some() || self.window_end.is_some() {
+            trace.keep_window(
+                self.window_start.unwrap_or(0.0),
+                self.window_end.unwrap_or(f64::INFINITY),
+            )?;
+        }
+        if self.sessions.is_some() || self.load.is_some() {
+            let base = self.sessions.unwrap_or(trace.sessions.len());
+            let wanted = (base as f64 * self.load.unwrap_or(1.0)).round().max(1.0);
+            trace.resample_sessions(wanted as usize, &mut random)?;
+        }
+        trace.fill_empty_lengths();
+        if let Some(tokens) = self.shared_prefix {
+            trace.assume_shared_prefix(tokens);
+        }
+        if let Some(tokens) = self.max_output {
+            trace.cap_outputs(tokens);
+        }
+        if let Some(tokens) = self.fit_tokens {
+            trace.scale_to_fit(tokens);
+        }
+        if let Some(tokens) = self.cut_sessions_at {
+            trace.cut_sessions_at(tokens)?;
+        }
+        if let Some(sessions) = self.concurrent_sessions {
+            trace.run_concurrently(sessions);
+        }
+        if trace.duration() > MAX_SECONDS {
+            return Err(ShapeError(format!("the shaped trace would last over {MAX_SECONDS} s")));
+        }
+        Ok(trace)
+    }
+}
+
+impl Trace {
+    /// Timestamps move with the think times, so that both dispatch modes see the change.
+    fn change_think_times(&mut self, scale: Option<f64>, cap: Option<f64>) {
+        let pauses: Vec<Option<f64>> =
+            self.requests.iter().map(|request| self.pause_before(request)).collect();
+        let mut moved = vec![0.0; pauses.len()];
+        let mut capped = 0;
+        for (index, pause) in pauses.into_iter().enumerate() {
+            let (Some(pause), Some(parent)) = (pause, self.requests[index].parent) else {
+                continue;
+            };
+            let scaled = pause * scale.unwrap_or(1.0);
+            let changed = scaled.min(cap.unwrap_or(MAX_SECONDS));
+            capped += usize::from(changed < scaled);
+            moved[index] = moved[parent] + changed - pause;
+            let earliest = self.requests[parent].timestamp;
+            let request = &mut self.requests[index];
+            request.timestamp = (request.timestamp + moved[index]).max(earliest);
+            request.think = request.think.and(Some(changed));
+        }
+        self.notes.extend(
+            scale.map(|scale| format!("think times multiplied by {scale} (--think-scale)")),
+        );
+        self.notes.extend(
+            cap.map(|cap| format!("{capped} gaps between turns capped at {cap} s (--max-think)")),
+        );
+        self.put_in_order();
+    }
+
+    /// Each session's first and last timestamp.
+    fn session_spans(&self) -> Vec<(f64, f64)> {
+        let mut spans = vec![(f64::INFINITY, 0.0); self.sessions.len()];
+        for request in &self.requests {
+            let (first, _) = spans[request.session];
+            spans[request.session] = (first.min(request.timestamp), request.timestamp);
+        }
+        spans
+    }
+
+    fn move_sessions(&mut self, mut start_for: impl FnMut(f64) -> f64) {
+        let shifts: Vec<f64> = self
+            .session_spans()
+            .iter()
+            .map(|(first, last)| start_for(last - first) - first)
+            .collect();
+        for request in &mut self.requests {
+            request.timestamp += shifts[request.session];
+        }
+        self.has_common_clock = true;
+        self.put_in_order();
+    }
+
+    fn spread_starts(&mut self, spread: f64, random: &mut Pcg64Mcg) {
+        self.move_sessions(|_| random.random::<f64>() * spread);
+        self.notes
+            .push(format!("sessions start at seeded times within {spread} s (--start-spread)"));
+    }
+
+    /// The timestamps say when sessions would start if each took as long as it did in the trace.
+    fn run_concurrently(&mut self, sessions: usize) {
+        let mut free_at_micros: BinaryHeap<_> =
+            vec![Reverse(0_u64); sessions.min(self.sessions.len())].into();
+        self.move_sessions(|duration| {
+            let Reverse(start) = free_at_micros.pop().unwrap_or_default();
+            free_at_micros.push(Reverse(start + (duration * 1e6) as u64));
+            start as f64 / 1e6
+        });
+        self.concurrent_sessions = Some(sessions);
+        self.notes.push(format!(
+            "{sessions} sessions run at once, each starting as another ends (--concurrent-sessions)"
+        ));
+    }
+
+    fn keep_window(&mut self, start: f64, end: f64) -> Result<(), ShapeError> {
+        let (before, duration) = (self.requests.len(), self.duration());
+        self.retain(|request, _| (start..end).contains(&request.timestamp));
+        let (kept, end) = (self.requests.len(), end.min(duration));
+        if kept == 0 {
+            return Err(ShapeError(format!(
+                "no request lies between --window-start and --window-end: the trace runs from 0 to {duration} s"
+            )));
+        }
+        self.notes.push(format!("kept the {kept} of {before} requests from {start} to {end} s (--window-start, --window-end)"));
+        Ok(())
+    }
+
+    /// Keeps or copies whole sessions. A copy has new block ids, so it shares nothing with its
+    /// original, and copies of one round share with each other what their originals did.
+    fn resample_sessions(
+        &mut self,
+        wanted: usize,
+        random: &mut Pcg64Mcg,
+    ) -> Result<(), ShapeError> {
+        let (sessions, requests) = (self.sessions.len(), self.requests.len());
+        let rounds = wanted.div_ceil(sessions);
+        if rounds.saturating_mul(requests) > MAX_REQUESTS {
+            return Err(ShapeError(format!(
+                "--load or --sessions would make more than the limit of {MAX_REQUESTS} requests"
+            )));
+        }
+        let mut order: Vec<usize> = (0..sessions).collect();
+        order.shuffle(random);
+        let spans = self.session_spans();
+        let last_start = spans.last().map_or(0.0, |&(first, _)| first);
+        let id_stride =
+            if rounds > 1 { first_unused(self.requests.iter_mut().map(|r| &mut r.ids)) } else { 0 };
+
+        for round in 1..rounds {
+            // One rotation of the start times keeps the round's order, and so its reuse.
+            let turn = random.random::<f64>() * last_start;
+            for index in 0..requests {
+                let mut copy = self.requests[index].clone();
+                copy.timestamp += if spans[copy.session].0 + turn > last_start {
+                    turn - last_start
+                } else {
+                    turn
+                };
+                copy.parent = copy.parent.map(|parent| parent + round * requests);
+                copy.session += round * sessions;
+                copy.ids.shift(id_stride * round as u64);
+                self.requests.push(copy);
+            }
+        }
+        if rounds > 1 {
+            self.sessions = (0..(rounds * sessions) as u64).map(Label::Number).collect();
+            for (number, request) in (0..).zip(&mut self.requests) {
+                request.chat_id = Label::Number(number);
+            }
+        }
+        self.retain(|request, _| {
+            request.session / sessions * sessions + order[request.session % sessions] < wanted
+        });
+        let how = if rounds > 1 { "multiplied" } else { "sampled" };
+        self.notes.push(format!("{sessions} sessions {how} to {wanted} (--load, --sessions)"));
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::trace::{Stats, parse, read_bundled};
+
+    fn shaped(shaping: Shaping) -> Stats {
+        Stats::of(&shaping.apply(read_bundled().unwrap(), 1).unwrap())
+    }
+
+    #[test]
+    fn multiplying_raises_the_load_and_not_the_reuse() {
+        let (once, thrice) =
+            (shaped(Shaping::default()), shaped(Shaping { load: Some(3.0), ..Shaping::default() }));
+        assert_eq!(
+            (thrice.sessions, thrice.input_tokens),
+            (3 * once.sessions, 3 * once.input_tokens)
+        );
+        assert!((thrice.apc_ceiling - once.apc_ceiling).abs() < 1e-9);
+        assert!(thrice.notes[0].contains("274 sessions multiplied to 822"));
+    }
+
+    #[test]
+    fn sampling_keeps_sessions_whole() {
+        let whole = read_bundled().unwrap();
+        let half =
+            Shaping { load: Some(0.5), ..Shaping::default() }.apply(whole.clone(), 1).unwrap();
+        let turns = |trace: &Trace, name: &Label| {
+            trace.requests.iter().filter(|r| trace.sessions[r.session] == *name).count()
+        };
+        assert_eq!(half.sessions.len(), 137);
+        assert!(half.sessions.iter().all(|name| turns(&half, name) == turns(&whole, name)));
+    }
+
+    const THREE_TURNS: &str = r#"
+        {"chat_id":1,"parent_chat_id":-1,"timestamp":0,"input_length":9,"output_length":1}
+        {"chat_id":2,"parent_chat_id":1,"timestamp":105,"input_length":9,"output_length":1,"time_to_parent_chat":100}
+        {"chat_id":3,"parent_chat_id":2,"timestamp":111,"input_length":9,"output_length":1,"time_to_parent_chat":4}"#;
+
+    fn times(shaping: Shaping) -> Vec<(f64, Option<f64>)> {
+        shaping
+            .apply(parse(THREE_TURNS), 0)
+            .unwrap()
+            .requests
+            .iter()
+            .map(|r| (r.timestamp, r.think))
+            .collect()
+    }
+
+    #[test]
+    fn changed_think_times_move_the_later_timestamps() {
+        let shaping =
+            Shaping { think_scale: Some(0.5), max_think: Some(10.0), ..Shaping::default() };
+        assert_eq!(times(shaping), [(0.0, None), (15.0, Some(10.0)), (19.0, Some(2.0))]);
+    }
+
+    #[test]
+    fn a_turn_whose_parent_is_before_the_window_starts_its_session() {
+        assert_eq!(
+            times(Shaping { window_start: Some(100.0), ..Shaping::default() }),
+            [(0.0, None), (6.0, Some(4.0))]
+        );
+        let empty = Shaping { window_start: Some(500.0), ..Shaping::default() }
+            .apply(parse(THREE_TURNS), 0);
+        assert!(empty.unwrap_err().to_string().contains("0 to 111 s"));
+    }
+}

@@ -1,0 +1,219 @@
+//! All of a trace's prompts as one radix tree, which says to the token what any two share.
+//!
+//! Prefixes made from the tree don't depend on the trace's block size, nor on whether its ids
+//! are chained.
+
+use smallvec::SmallVec;
+
+use super::Trace;
+use crate::prefix::{Block, Prefix, hash_pair};
+
+const ROOT: usize = 0;
+/// The engine model evicts in pieces of at most this many tokens.
+const ENGINE_BLOCK_TOKENS: u32 = 512;
+
+/// The tokens from the parent's end to this node's.
+#[derive(Debug, Clone, Copy)]
+struct Node {
+    parent: usize,
+    end: u32,
+}
+
+/// The start of a prompt that an earlier one also had.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Reuse {
+    pub tokens: u32,
+    /// The part of that which the request's own session had sent before.
+    pub within_session: u32,
+}
+
+#[derive(Debug)]
+pub(crate) struct PromptTree {
+    nodes: Vec<Node>,
+    /// The node at which each request's prompt ends.
+    ends: Vec<usize>,
+}
+
+impl PromptTree {
+    pub fn new(trace: &Trace) -> Self {
+        let requests = &trace.requests;
+        let mut order: Vec<usize> = (0..requests.len()).collect();
+        order.sort_by(|&a, &b| {
+            let (a, b) = (&requests[a], &requests[b]);
+            a.ids.compare(&b.ids).1.then(a.input_tokens.cmp(&b.input_tokens))
+        });
+
+        // In dictionary order, each prompt branches off the path of the one before.
+        let mut nodes = vec![Node { parent: ROOT, end: 0 }];
+        let mut ends = vec![ROOT; requests.len()];
+        let mut tip = ROOT;
+        let mut previous = None::<&super::Request>;
+        for index in order {
+            let request = &requests[index];
+            let shared = previous.map_or(0, |previous| {
+                let blocks = previous.ids.compare(&request.ids).0;
+                blocks
+                    .saturating_mul(trace.block_tokens)
+                    .min(previous.input_tokens)
+                    .min(request.input_tokens)
+            });
+            let mut below = tip;
+            while nodes[tip].end > shared {
+                (below, tip) = (tip, nodes[tip].parent);
+            }
+            if nodes[tip].end < shared {
+                nodes.push(Node { parent: tip, end: shared });
+                tip = nodes.len() - 1;
+                nodes[below].parent = tip;
+            }
+            if request.input_tokens > shared {
+                nodes.push(Node { parent: tip, end: request.input_tokens });
+                tip = nodes.len() - 1;
+            }
+            ends[index] = tip;
+            previous = Some(request);
+        }
+        Self { nodes, ends }
+    }
+
+    /// A request's nodes, from its end up to the root, which is left out.
+    fn ancestry(&self, request: usize) -> impl Iterator<Item = usize> {
+        std::iter::successors(Some(self.ends[request]), |&node| Some(self.nodes[node].parent))
+            .take_while(|&node| node != ROOT)
+    }
+
+    /// A request's prompt as the proxy would cut its token ids.
+    pub fn router_prefix(&self, request: usize) -> Prefix {
+        let mut path: SmallVec<[usize; 32]> = self.ancestry(request).collect();
+        let mut node = ROOT;
+        Prefix::from_hashes(self.nodes[self.ends[request]].end, |end| {
+            while self.nodes[node].end < end {
+                node = path.pop().unwrap_or(ROOT);
+            }
+            hash_pair(node as u64, end.into())
+        })
+    }
+
+    /// A request's prompt for the engine model: cut at the last page before every branch, so that
+    /// hits are those of a pool of single pages, with far fewer blocks.
+    pub fn engine_prefix(&self, request: usize, page_tokens: u32) -> Prefix {
+        let stride = ENGINE_BLOCK_TOKENS.next_multiple_of(page_tokens);
+        let tokens = self.nodes[self.ends[request]].end;
+        let path: SmallVec<[usize; 32]> = self.ancestry(request).collect();
+        let mut blocks = Vec::with_capacity((tokens / stride) as usize + path.len() + 1);
+        let mut end = 0;
+        for &node in path.iter().rev() {
+            let last_page = self.nodes[node].end / page_tokens * page_tokens;
+            while end < last_page {
+                end = (end + 1).next_multiple_of(stride).min(last_page);
+                blocks.push(Block { hash: hash_pair(node as u64, end.into()), end });
+            }
+        }
+        if end < tokens {
+            blocks.push(Block {
+                hash: hash_pair(self.ends[request] as u64, tokens.into()),
+                end: tokens,
+            });
+        }
+        Prefix::from_blocks(blocks)
+    }
+
+    /// What each request, in timestamp order, would find in a cache that forgot nothing.
+    pub fn reuse(&self, trace: &Trace) -> Vec<Reuse> {
+        let mut seen = vec![false; self.nodes.len()];
+        let mut seen_by = foldhash::HashSet::default();
+        let first_seen = |request, is_new: &mut dyn FnMut(usize) -> bool| {
+            self.ancestry(request)
+                .find(|&node| !is_new(node))
+                .map_or(0, |node| self.nodes[node].end)
+        };
+        let reuse = trace.requests.iter().enumerate().map(|(index, request)| Reuse {
+            tokens: first_seen(index, &mut |node| !std::mem::replace(&mut seen[node], true)),
+            within_session: match trace.has_sessions {
+                true => first_seen(index, &mut |node| seen_by.insert((request.session, node))),
+                false => 0,
+            },
+        });
+        reuse.collect()
+    }
+
+    /// The tokens hit by all requests, in timestamp order, in one cache of `capacity` tokens
+    /// that evicts the least recently used, tail first.
+    pub fn hits_with_capacity(&self, capacity: u64) -> u64 {
+        let mut resident = hashlink::LinkedHashMap::<usize, u32>::new();
+        let (mut used, mut hits) = (0, 0);
+        for request in 0..self.ends.len() {
+            for node in self.ancestry(request) {
+                let length = self.nodes[node].end - self.nodes[self.nodes[node].parent].end;
+                let present = resident.insert(node, length).unwrap_or(0);
+                hits += u64::from(present);
+                used += u64::from(length - present);
+            }
+            while used > capacity
+                && let Some((_, oldest)) = resident.iter_mut().next()
+            {
+                let evicted = (used - capacity).min(u64::from(*oldest));
+                used -= evicted;
+                *oldest -= evicted as u32;
+                if *oldest == 0 {
+                    resident.pop_front();
+                }
+            }
+        }
+        hits
+    }
+
+    /// The tokens that a cache would need to forget nothing.
+    pub fn distinct_tokens(&self) -> u64 {
+        self.nodes.iter().map(|node| u64::from(node.end - self.nodes[node.parent].end)).sum()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::trace::{Prompts, TokenRange, parse};
+
+    const BLOCK: u32 = 100;
+
+    fn shared(a: &Prefix, b: &Prefix) -> u32 {
+        let pairs = a.whole_blocks().iter().zip(b.whole_blocks());
+        pairs.take_while(|(a, b)| a == b).last().map_or(0, |(block, _)| block.end)
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded_cases(200))]
+
+        #[test]
+        fn the_tree_shares_what_the_replayed_tokens_share(
+            prompts in proptest::collection::vec((proptest::collection::vec(0..2_u64, 1..9), 1..=BLOCK), 1..10),
+        ) {
+            let rows = prompts.iter().enumerate().map(|(n, (ids, last))| {
+                let length = (ids.len() as u32 - 1) * BLOCK + last;
+                format!(r#"{{"timestamp":{n},"input_length":{length},"output_length":1,"hash_ids":{ids:?},"block_size":{BLOCK}}}"#)
+            });
+            let trace = parse(&rows.collect::<Vec<_>>().join("\n"));
+            let tree = PromptTree::new(&trace);
+            let maker = Prompts::new(&trace, 1, TokenRange::default());
+            let tokens: Vec<Vec<u32>> = (0..prompts.len()).map(|n| maker.tokens(n).collect()).collect();
+            let mut ceiling = 0;
+            for (b, reuse) in tree.reuse(&trace).into_iter().enumerate() {
+                let mut best = 0;
+                for a in 0..b {
+                    let common = tokens[a].iter().zip(&tokens[b]).take_while(|(a, b)| a == b).count() as u32;
+                    best = best.max(common);
+                    let live = shared(&Prefix::from_token_ids(&tokens[a]), &Prefix::from_token_ids(&tokens[b]));
+                    prop_assert_eq!(shared(&tree.router_prefix(a), &tree.router_prefix(b)), live);
+                    let paged = shared(&tree.engine_prefix(a, 16), &tree.engine_prefix(b, 16));
+                    prop_assert_eq!(paged / 16, common / 16);
+                }
+                prop_assert_eq!(reuse.tokens, best);
+                ceiling += u64::from(best);
+            }
+            prop_assert_eq!(tree.hits_with_capacity(tree.distinct_tokens()), ceiling);
+            prop_assert_eq!(tree.hits_with_capacity(0), 0);
+        }
+    }
+}

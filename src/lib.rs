@@ -1,10 +1,15 @@
 //! Routes requests across vLLM workers, and shows which routing policy is best for a given traffic.
 
+mod clock;
 mod engine;
+mod gpu;
 mod prefix;
 pub mod routing;
 mod summary;
 mod trace;
+mod transport;
+mod usage;
+mod wire;
 
 pub use prefix::Prefix;
 

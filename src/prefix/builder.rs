@@ -13,6 +13,8 @@ pub(crate) struct PrefixBuilder {
     tokens: f64,
     tokens_per_byte: f64,
     text_bytes: usize,
+    /// Tokens in every block, in place of the router's sizes.
+    even_blocks: Option<u32>,
     /// Something was added since the last block ended.
     open: bool,
 }
@@ -25,8 +27,17 @@ impl PrefixBuilder {
             tokens: 0.0,
             tokens_per_byte: 1.0 / f64::from(bytes_per_token),
             text_bytes: 0,
+            even_blocks: None,
             open: false,
         }
+    }
+
+    pub fn with_blocks_of(self, tokens: u32) -> Self {
+        Self { even_blocks: Some(tokens), ..self }
+    }
+
+    fn block_at(&self, position: u32) -> u32 {
+        self.even_blocks.unwrap_or_else(|| block_tokens(position))
     }
 
     /// Adds something that sets prompts apart and stands for `tokens`: a model, a role, an image.
@@ -40,7 +51,7 @@ impl PrefixBuilder {
         while !text.is_empty() {
             let position = u32::try_from(self.text_bytes / NOMINAL_BYTES_PER_TOKEN);
             let room =
-                block_tokens(position.unwrap_or(u32::MAX)) as usize * NOMINAL_BYTES_PER_TOKEN;
+                self.block_at(position.unwrap_or(u32::MAX)) as usize * NOMINAL_BYTES_PER_TOKEN;
             let (piece, rest) = text.split_at(room.min(text.len()));
             self.chain = hash_bytes(self.chain, piece);
             self.tokens += piece.len() as f64 * self.tokens_per_byte;
@@ -56,7 +67,7 @@ impl PrefixBuilder {
     /// Adds token ids spelled in decimal with a bare comma between them.
     pub fn token_ids(&mut self, mut ids: &[u8]) {
         while !ids.is_empty() {
-            let room = block_tokens(self.tokens as u32);
+            let room = self.block_at(self.tokens as u32);
             let (piece, count) = first_ids(ids, room);
             self.mark(piece, count);
             if count == room {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crate::prefix::{Prefix, hash_bytes};
+use crate::usage::Usage;
 
 /// A worker's identity, which follows from its address and not from its place in a list.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -50,17 +51,6 @@ pub enum Outcome {
     Cancelled,
     /// The worker refused it, failed or could not be reached.
     Failed,
-}
-
-/// Token counts from a reply. What the reply didn't say is `None`.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Usage {
-    /// The whole prompt, cached tokens included.
-    pub prompt_tokens: Option<u32>,
-    /// The part of the prompt that the engine found in its cache.
-    pub cached_tokens: Option<u32>,
-    /// Generated tokens.
-    pub output_tokens: Option<u32>,
 }
 
 /// Something that happened. One about an unknown request or worker is ignored.

@@ -25,8 +25,10 @@ mod worker;
 
 pub use booking::{Booking, Milestone};
 pub use costs::CostModel;
-pub use facts::{Fact, Outcome, RequestId, SessionId, Standing, Usage, WorkerId};
+pub use facts::{Fact, Outcome, RequestId, SessionId, Standing, WorkerId};
 pub use policy::{Choice, Policy, PolicyError, PolicySpec, Score};
 pub use router::{Allowed, Answer, Arrival, Dispatch, Explanation, Router, RouterSettings};
 pub use scene::{Candidate, Scene};
 pub use worker::Worker;
+
+pub use crate::usage::Usage;

@@ -1,0 +1,49 @@
+//! The real clock, as time since a start, optionally running faster.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+/// Longer than any run, and short enough for the timer.
+const FOR_EVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Clock {
+    origin: Instant,
+    speed: f64,
+}
+
+impl Clock {
+    pub fn start(speed: f64) -> Self {
+        Self { origin: Instant::now(), speed }
+    }
+
+    /// The same clock, with its zero `lead` of real time from now.
+    pub fn restarted_in(self, lead: Duration) -> Self {
+        Self { origin: Instant::now() + lead, ..self }
+    }
+
+    pub fn speed(self) -> f64 {
+        self.speed
+    }
+
+    pub fn now(self) -> Duration {
+        self.origin.elapsed().mul_f64(self.speed)
+    }
+
+    /// Deadlines are absolute, so a timer that fires late doesn't delay the next.
+    pub fn instant(self, time: Duration) -> Instant {
+        let real = Duration::try_from_secs_f64(time.as_secs_f64() / self.speed);
+        self.origin + real.unwrap_or(FOR_EVER).min(FOR_EVER)
+    }
+
+    /// Sleeps until a time or, given none, for ever.
+    pub async fn sleep_until(self, time: impl Into<Option<Duration>>) {
+        match time.into().map(|time| self.instant(time)) {
+            // The timer would round even a past deadline up to its next tick.
+            Some(instant) if instant <= Instant::now() => {}
+            Some(instant) => tokio::time::sleep_until(instant).await,
+            None => std::future::pending().await,
+        }
+    }
+}

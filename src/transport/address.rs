@@ -1,0 +1,88 @@
+//! A server's base URL.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::str::FromStr;
+
+use http::Uri;
+use http::uri::{Authority, PathAndQuery, Scheme};
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Address {
+    scheme: Scheme,
+    authority: Authority,
+    /// A path that the server's routes lie under, without a final slash.
+    base_path: String,
+}
+
+impl Address {
+    pub fn of_socket(socket: SocketAddr) -> Self {
+        // Only an IPv6 zone is not valid in a URL, and loopback has none.
+        let authority = socket.to_string().parse().unwrap_or(Authority::from_static("localhost"));
+        Self { scheme: Scheme::HTTP, authority, base_path: String::new() }
+    }
+
+    pub fn join(&self, path: &PathAndQuery) -> Result<Uri, http::Error> {
+        let uri = Uri::builder().scheme(self.scheme.clone()).authority(self.authority.clone());
+        match self.base_path.as_str() {
+            "" => uri.path_and_query(path.clone()).build(),
+            base => uri.path_and_query(format!("{base}{path}")).build(),
+        }
+    }
+}
+
+impl FromStr for Address {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const EXPECTED: &str = "expected a URL such as http://127.0.0.1:8000";
+        let uri: Uri = text.trim().parse().map_err(|_| EXPECTED)?;
+        let scheme = uri
+            .scheme()
+            .filter(|scheme| [Scheme::HTTP, Scheme::HTTPS].contains(scheme))
+            .ok_or(EXPECTED)?;
+        let authority =
+            uri.authority().filter(|authority| !authority.host().is_empty()).ok_or(EXPECTED)?;
+        if authority.as_str().contains('@') || uri.query().is_some() {
+            return Err(
+                "a URL can't hold a user name, a password or a query: give a key with --api-key",
+            );
+        }
+        if authority.as_str() != authority.host() && authority.port_u16().is_none() {
+            return Err("the port must be a number up to 65535");
+        }
+        // OpenAI's clients are given a base URL that ends in /v1, so people give that here too.
+        let path = uri.path().trim_end_matches('/');
+        Ok(Self {
+            scheme: scheme.clone(),
+            authority: authority.as_str().to_ascii_lowercase().parse().map_err(|_| EXPECTED)?,
+            base_path: path.strip_suffix("/v1").unwrap_or(path).to_owned(),
+        })
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}://{}{}", self.scheme, self.authority, self.base_path)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spellings_of_one_server_are_one_address() {
+        for text in ["http://host:1", "http://HOST:1/", "http://host:1/v1/"] {
+            assert_eq!(text.parse::<Address>().unwrap().to_string(), "http://host:1");
+        }
+        let under: Address = "https://host/llm".parse().unwrap();
+        assert_eq!(
+            under.join(&PathAndQuery::from_static("/health?x")).unwrap(),
+            "https://host/llm/health?x"
+        );
+        for text in ["host:1", "ftp://host", "http://me:key@host", "http://host:99999", ""] {
+            assert!(text.parse::<Address>().is_err(), "{text}");
+        }
+    }
+}

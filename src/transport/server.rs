@@ -1,0 +1,129 @@
+//! Listening, and serving HTTP/1.1 connections until told to stop.
+
+use std::io;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::{GracefulShutdown, Watcher};
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio_rustls::TlsAcceptor;
+
+/// Room for a burst of connections. The kernel lowers it to its own limit.
+const BACKLOG: u32 = 8192;
+/// Bounds a connection's buffers, and so also a request's headers.
+const BUFFER_BYTES: usize = 256 << 10;
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot listen on {host}:{port}: {source}")]
+pub(crate) struct BindError {
+    host: String,
+    port: u16,
+    source: io::Error,
+}
+
+/// A listener, and its address with the port that 0 turned out to mean.
+pub(crate) fn bind(host: &str, port: u16) -> Result<(TcpListener, SocketAddr), BindError> {
+    let listen = || {
+        let address = (host.trim_matches(['[', ']']), port)
+            .to_socket_addrs()?
+            .min()
+            .ok_or(io::ErrorKind::AddrNotAvailable)?;
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(cfg!(unix))?;
+        socket.bind(address)?;
+        let listener = socket.listen(BACKLOG)?;
+        let address = listener.local_addr()?;
+        Ok((listener, address))
+    };
+    listen().map_err(|source| BindError { host: host.to_owned(), port, source })
+}
+
+/// The next connection. Running out of file descriptors passes, so it is waited out.
+pub(crate) async fn accept(listener: &TcpListener) -> TcpStream {
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                // Without this each streamed token would wait for the last one's acknowledgement.
+                let _ = stream.set_nodelay(true);
+                return stream;
+            }
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+            Err(error) => {
+                tracing::warn!("cannot accept a connection: {error}");
+                tokio::time::sleep(Duration::from_millis(200)).await;
+            }
+        }
+    }
+}
+
+/// Serves an application on the connections that it is given.
+pub(crate) struct Server {
+    app: axum::Router,
+    http: http1::Builder,
+    tls: Option<TlsAcceptor>,
+    /// How long a connection may take over a handshake or a request's headers, or lie idle.
+    patience: Duration,
+    connections: GracefulShutdown,
+}
+
+impl Server {
+    pub fn new(
+        app: axum::Router,
+        tls: Option<Arc<rustls::ServerConfig>>,
+        patience: Duration,
+    ) -> Self {
+        let mut http = http1::Builder::new();
+        http.timer(TokioTimer::new()).header_read_timeout(patience).max_buf_size(BUFFER_BYTES);
+        Self {
+            app,
+            http,
+            tls: tls.map(TlsAcceptor::from),
+            patience,
+            connections: GracefulShutdown::new(),
+        }
+    }
+
+    pub fn spawn(&self, stream: TcpStream) {
+        let (app, http, watcher) =
+            (self.app.clone(), self.http.clone(), self.connections.watcher());
+        let Some(tls) = &self.tls else {
+            tokio::spawn(serve(stream, app, http, watcher));
+            return;
+        };
+        let handshake = tokio::time::timeout(self.patience, tls.accept(stream));
+        tokio::spawn(async move {
+            if let Ok(Ok(stream)) = handshake.await {
+                serve(stream, app, http, watcher).await;
+            }
+        });
+    }
+
+    /// Serves a listener for as long as this is polled.
+    pub async fn run(self, listener: TcpListener) {
+        loop {
+            self.spawn(accept(&listener).await);
+        }
+    }
+
+    /// Closes each connection once it has finished its reply.
+    pub async fn close(self) {
+        self.connections.shutdown().await;
+    }
+}
+
+async fn serve(
+    stream: impl AsyncRead + AsyncWrite + Unpin + 'static,
+    app: axum::Router,
+    http: http1::Builder,
+    watcher: Watcher,
+) {
+    let connection = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(app));
+    if let Err(error) = watcher.watch(connection).await {
+        tracing::debug!("a connection ended early: {error}");
+    }
+}

@@ -1,0 +1,53 @@
+//! TLS settings from PEM files.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+
+#[derive(Debug, thiserror::Error)]
+#[error("{path}: {cause}")]
+pub(crate) struct TlsError {
+    path: String,
+    cause: String,
+}
+
+fn error_in<E: ToString>(path: &Path) -> impl Fn(E) -> TlsError {
+    move |cause| TlsError { path: path.display().to_string(), cause: cause.to_string() }
+}
+
+fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, TlsError> {
+    let all = CertificateDer::pem_file_iter(path)
+        .and_then(Iterator::collect::<Result<Vec<_>, _>>)
+        .map_err(error_in(path))?;
+    if all.is_empty() {
+        Err(error_in(path)("it holds no certificate in PEM form"))
+    } else {
+        Ok(all)
+    }
+}
+
+/// Trusts the authorities in `ca_file` or, given none, the public ones.
+pub(crate) fn client_tls(ca_file: Option<&Path>) -> Result<Arc<ClientConfig>, TlsError> {
+    let mut roots = RootCertStore::empty();
+    match ca_file {
+        Some(path) => certificates(path)?
+            .into_iter()
+            .try_for_each(|root| roots.add(root))
+            .map_err(error_in(path))?,
+        None => roots.extend(webpki_roots::TLS_SERVER_ROOTS.iter().cloned()),
+    }
+    Ok(Arc::new(ClientConfig::builder().with_root_certificates(roots).with_no_client_auth()))
+}
+
+pub(crate) fn server_tls(
+    chain_file: &Path,
+    key_file: &Path,
+) -> Result<Arc<ServerConfig>, TlsError> {
+    let chain = certificates(chain_file)?;
+    let key = PrivateKeyDer::from_pem_file(key_file).map_err(error_in(key_file))?;
+    let config = ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key);
+    Ok(Arc::new(config.map_err(error_in(key_file))?))
+}

@@ -1,0 +1,56 @@
+//! The protocols that inference servers speak, as far as a router or a client must read them.
+
+mod error;
+mod event;
+mod models;
+mod multipart;
+mod prometheus;
+mod reply;
+mod scan;
+mod sse;
+mod view;
+
+pub(crate) use error::ApiError;
+pub(crate) use event::{Fault, fault_in};
+pub(crate) use models::{Model, parse_models};
+pub(crate) use multipart::multipart_model;
+pub(crate) use prometheus::EngineMetrics;
+pub(crate) use reply::{Progress, ReplyWatcher};
+pub(crate) use scan::{MAX_VALUES, ScanError};
+pub(crate) use view::RequestView;
+
+/// The families of routes whose bodies differ in ways that matter here.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Api {
+    Completions,
+    Chat,
+    Responses,
+    Messages,
+    /// Embeddings, scores and the like: a prefill with no generation.
+    Pooling,
+    /// Routes whose work says nothing about prompts, such as tokenizing and audio.
+    Other,
+}
+
+impl Api {
+    pub fn generates(self) -> bool {
+        !matches!(self, Self::Pooling | Self::Other)
+    }
+}
+
+/// The headers that warmlane adds to a reply.
+pub(crate) mod header {
+    use http::HeaderName;
+
+    pub const WORKER: HeaderName = HeaderName::from_static("x-warmlane-worker");
+    pub const DECISION: HeaderName = HeaderName::from_static("x-warmlane-decision");
+    pub const HELD_MS: HeaderName = HeaderName::from_static("x-warmlane-held-ms");
+    pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+    pub const SESSION_ID: HeaderName = HeaderName::from_static("x-session-id");
+}
+
+/// Replies captured from real servers, for tests.
+#[cfg(test)]
+pub(crate) fn captured(name: &str) -> Vec<u8> {
+    std::fs::read(format!("{}/tests/captures/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+}

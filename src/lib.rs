@@ -4,6 +4,7 @@ mod clock;
 mod engine;
 mod gpu;
 mod prefix;
+mod proxy;
 pub mod routing;
 mod summary;
 mod trace;

@@ -3,14 +3,15 @@
 use hashlink::LruCache;
 
 use super::{RequestId, SessionId, WorkerId};
-use crate::prefix::{Prefix, hash_pair};
+use crate::prefix::{Block, Prefix, hash_pair};
 
 /// The last unnamed prompt whose whole blocks ended at some block.
 #[derive(Debug)]
 enum Ending {
     Of {
         session: SessionId,
-        extent: (u32, u64),
+        tail_tokens: u32,
+        hash: u64,
         in_flight: bool,
     },
     /// Several conversations ended there, so it is common text and identifies none.
@@ -42,46 +43,49 @@ impl Sessions {
 
     /// The session whose finished prompt this one repeats or extends, or else a new one.
     pub fn infer(&self, request: RequestId, prefix: &Prefix) -> SessionId {
-        let (tokens, tail) = extent(prefix);
-        let nearest = prefix.blocks().iter().rev().find_map(|block| self.endings.peek(&block.hash));
-        match nearest {
-            Some(&Ending::Of { session, extent: (before, same), in_flight: false })
-                if tokens > before || tail == same =>
+        let whole = prefix.blocks().last().map(|block| block.hash);
+        let known =
+            |block: &Block| Some((self.endings.peek(&block.hash)?, prefix.tokens() - block.end));
+        match (prefix.blocks().iter().rev().find_map(known), whole) {
+            (Some((&Ending::Of { session, tail_tokens, hash, in_flight: false }, beyond)), _)
+                if beyond > tail_tokens || Some(hash) == whole =>
             {
                 session
             }
             // Named after its first prompt, so that separate routers agree.
-            None if tokens > 0 => SessionId(tail),
-            _ => SessionId(hash_pair(tail, request.0)),
+            (None, Some(hash)) => SessionId(hash),
+            _ => SessionId(hash_pair(whole.unwrap_or(0), request.0)),
         }
     }
 
     pub fn begin_turn(&mut self, session: SessionId, prefix: &Prefix) {
-        let Some(key) = ending_key(prefix) else { return };
-        let ending = match self.endings.peek(&key) {
+        let (Some(key), Some(last)) = (ending_block(prefix), prefix.blocks().last()) else {
+            return;
+        };
+        let ending = match self.endings.peek(&key.hash) {
             Some(Ending::Of { session: other, .. }) if *other != session => Ending::Shared,
             Some(Ending::Shared) => Ending::Shared,
-            _ => Ending::Of { session, extent: extent(prefix), in_flight: true },
+            _ => Ending::Of {
+                session,
+                tail_tokens: last.end - key.end,
+                hash: last.hash,
+                in_flight: true,
+            },
         };
-        self.endings.insert(key, ending);
+        self.endings.insert(key.hash, ending);
     }
 
     pub fn end_turn(&mut self, prefix: &Prefix) {
-        if let Some(key) = ending_key(prefix)
-            && let Some(Ending::Of { in_flight, .. }) = self.endings.peek_mut(&key)
+        if let Some(key) = ending_block(prefix)
+            && let Some(Ending::Of { in_flight, .. }) = self.endings.peek_mut(&key.hash)
         {
             *in_flight = false;
         }
     }
 }
 
-fn ending_key(prefix: &Prefix) -> Option<u64> {
-    prefix.whole_blocks().last().or(prefix.blocks().last()).map(|block| block.hash)
-}
-
-/// A prompt's length and the hash of all of it.
-fn extent(prefix: &Prefix) -> (u32, u64) {
-    prefix.blocks().last().map_or((0, 0), |block| (block.end, block.hash))
+fn ending_block(prefix: &Prefix) -> Option<&Block> {
+    prefix.whole_blocks().last().or(prefix.blocks().last())
 }
 
 #[cfg(test)]

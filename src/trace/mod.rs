@@ -29,7 +29,7 @@ use crate::prefix::hash_pair;
 
 /// Limits on what is read or made. Past them a trace is refused.
 const MAX_REQUESTS: usize = 20_000_000;
-const MAX_TOKENS: u32 = 10_000_000;
+pub(crate) const MAX_TOKENS: u32 = 10_000_000;
 const MAX_SECONDS: f64 = 1e9;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]

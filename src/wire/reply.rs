@@ -80,6 +80,10 @@ impl ReplyWatcher {
         &self.progress
     }
 
+    pub fn is_stream(&self) -> bool {
+        matches!(self.framing, Framing::Events { .. })
+    }
+
     pub fn is_between_events(&self) -> bool {
         matches!(&self.framing, Framing::Events { splitter, .. } if splitter.is_between_events())
     }

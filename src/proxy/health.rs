@@ -1,0 +1,139 @@
+//! Whether a worker should get requests, from probes and from how its requests fare.
+//!
+//! The two are kept apart, since a worker can pass its probes and hang, or fail them and work.
+
+use std::time::Duration;
+
+use super::{Failover, Probes};
+use crate::routing::Standing;
+
+const LONGEST_EJECTION: Duration = Duration::from_secs(300);
+const LONGEST_REST: Duration = Duration::from_secs(300);
+/// For this long, a reply proves a worker to be alive whatever its probes say.
+const REPLY_PROOF: Duration = Duration::from_secs(30);
+
+#[derive(Debug, Default)]
+pub(super) struct Health {
+    pub draining: bool,
+    /// `None` until the first probe.
+    up: Option<bool>,
+    /// Probes in a row that have disagreed with `up`.
+    dissent: u32,
+    strikes: u32,
+    ejections: u32,
+    ejected_until: Duration,
+    resting_until: Duration,
+    last_success: Option<Duration>,
+}
+
+impl Health {
+    /// Notes a probe. Returns true if the worker is back from an absence, so probably restarted.
+    pub fn probed(&mut self, now: Duration, passed: bool, probes: &Probes) -> bool {
+        let was = self.up;
+        self.dissent = if was == Some(passed) { 0 } else { self.dissent + 1 };
+        if was.is_none() || self.dissent >= if passed { probes.up_after } else { probes.down_after }
+        {
+            (self.up, self.dissent) = (Some(passed), 0);
+        }
+        was == Some(false) && self.up == Some(true) && !self.replied_lately(now)
+    }
+
+    pub fn unreachable(&mut self, now: Duration, probes: &Probes) {
+        self.last_success = None;
+        self.probed(now, false, probes);
+    }
+
+    pub fn succeeded(&mut self, now: Duration) {
+        self.last_success = Some(now);
+        self.strikes = 0;
+        if now >= self.ejected_until {
+            self.ejections = 0;
+        }
+    }
+
+    /// Notes a failure that was the worker's own. Once back, it has one chance, and then is out
+    /// for twice as long.
+    pub fn strike(&mut self, now: Duration, failover: &Failover) {
+        self.strikes = self.strikes.saturating_add(1);
+        if now >= self.ejected_until
+            && failover.eject_after.is_some_and(|limit| self.strikes >= limit)
+        {
+            let doubled = failover.ejection.saturating_mul(1 << self.ejections.min(16));
+            self.ejected_until = now + doubled.min(LONGEST_EJECTION.max(failover.ejection));
+            self.ejections += 1;
+        }
+    }
+
+    /// Notes that the worker asked to be left alone for a while.
+    pub fn rest(&mut self, now: Duration, wanted: Duration) {
+        self.resting_until = now + wanted.min(LONGEST_REST);
+    }
+
+    fn replied_lately(&self, now: Duration) -> bool {
+        self.last_success.is_some_and(|at| now.saturating_sub(at) < REPLY_PROOF)
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.up == Some(true)
+    }
+
+    pub fn is_ready(&self, now: Duration) -> bool {
+        !self.draining && (self.is_up() || self.replied_lately(now))
+    }
+
+    /// The standing, and the word for it that an operator sees.
+    pub fn standing(&self, now: Duration) -> (Standing, &'static str) {
+        match self.up {
+            _ if self.draining => (Standing::Draining, "draining"),
+            None => (Standing::Suspect, "starting"),
+            Some(false) => (Standing::Suspect, "down"),
+            _ if now < self.ejected_until => (Standing::Suspect, "ejected"),
+            _ if now < self.resting_until => (Standing::Suspect, "resting"),
+            _ => (Standing::Serving, "serving"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(seconds: u64) -> Duration {
+        Duration::from_secs(seconds)
+    }
+
+    fn up() -> Health {
+        let mut health = Health::default();
+        health.probed(at(0), true, &Probes::DEFAULT);
+        health
+    }
+
+    #[test]
+    fn only_a_run_of_probes_changes_anything() {
+        let mut health = up();
+        let words = [false, true, false, false, false, true, false, true, true].map(|passed| {
+            let returned = health.probed(at(1), passed, &Probes::DEFAULT);
+            if returned { "returned" } else { health.standing(at(1)).1 }
+        });
+        assert_eq!(
+            words,
+            [
+                "serving", "serving", "serving", "serving", "down", "down", "down", "down",
+                "returned"
+            ]
+        );
+    }
+
+    #[test]
+    fn a_worker_that_fails_again_is_out_for_twice_as_long_until_it_succeeds() {
+        let mut health = up();
+        let word = |health: &Health, seconds| health.standing(at(seconds)).1;
+        (0..5).for_each(|_| health.strike(at(0), &Failover::DEFAULT));
+        assert_eq!([word(&health, 9), word(&health, 10)], ["ejected", "serving"]);
+        health.strike(at(10), &Failover::DEFAULT);
+        assert_eq!([word(&health, 29), word(&health, 30)], ["ejected", "serving"]);
+        health.succeeded(at(30));
+        health.strike(at(31), &Failover::DEFAULT);
+        assert_eq!(word(&health, 31), "serving");
+    }
+}

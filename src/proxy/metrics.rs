@@ -1,0 +1,308 @@
+//! What Prometheus scrapes. No label holds a value that a client chose.
+//!
+//! The exporter can't remove a series, so those of single workers are kept beside each worker and
+//! rendered afresh at every scrape. They vanish when the worker does.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use dashmap::DashMap;
+use metrics::{Counter, Histogram, Key, Label, Level, Metadata, Recorder};
+use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusRecorder};
+use strum::VariantArray;
+
+use super::Proxy;
+use super::exchange::Ending;
+use crate::routing::{Dispatch, Standing, Usage};
+
+const METADATA: Metadata<'static> = Metadata::new(module_path!(), Level::INFO, None);
+const LATENCY_BUCKETS: [f64; 18] = [
+    0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 3.5, 5.0, 10.0, 20.0, 35.0, 60.0, 120.0, 300.0,
+    600.0, 1800.0,
+];
+const TPOT_BUCKETS: [f64; 14] =
+    [0.002, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1.0, 2.5];
+const DECISION_BUCKETS: [f64; 11] =
+    [1e-6, 2.5e-6, 5e-6, 1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 1e-3, 1e-2, 0.1];
+
+/// A name and its help text.
+type Family = (&'static str, &'static str);
+
+const DECISIONS: Family = ("warmlane_decisions_total", "Dispatches, by the policy's reason.");
+const REFUSALS: Family =
+    ("warmlane_refusals_total", "Requests that the router answered with an error of its own.");
+const RELOADS: Family = ("warmlane_reloads_total", "Attempts to reload the settings.");
+
+struct Page(PrometheusRecorder);
+
+impl Page {
+    fn counter(&self, (name, help): Family, labels: &[Label]) -> Counter {
+        self.0.describe_counter(name.into(), None, help.into());
+        self.0.register_counter(&Key::from_parts(name, labels.iter()), &METADATA)
+    }
+
+    fn histogram(&self, (name, help): Family) -> Histogram {
+        self.0.describe_histogram(name.into(), None, help.into());
+        self.0.register_histogram(&Key::from_name(name), &METADATA)
+    }
+
+    /// An unknown value has no series.
+    fn gauge(&self, (name, help): Family, labels: &[Label], value: impl Into<Option<f64>>) {
+        if let Some(value) = value.into() {
+            self.0.describe_gauge(name.into(), None, help.into());
+            self.0.register_gauge(&Key::from_parts(name, labels.iter()), &METADATA).set(value);
+        }
+    }
+}
+
+/// The series of the router as a whole, with their handles resolved once.
+pub(super) struct Metrics {
+    page: Page,
+    pub ttft: Histogram,
+    pub tpot: Histogram,
+    pub e2e: Histogram,
+    pub decision_seconds: Histogram,
+    pub retries: Counter,
+    hold: Histogram,
+    decisions: DashMap<&'static str, Counter, foldhash::fast::RandomState>,
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        // Without buckets the exporter renders summaries, which can't be merged across replicas.
+        let builder = PrometheusBuilder::new()
+            .set_buckets(&LATENCY_BUCKETS)
+            .and_then(|builder| {
+                builder
+                    .set_buckets_for_metric(Matcher::Suffix("tpot_seconds".into()), &TPOT_BUCKETS)
+            })
+            .and_then(|builder| {
+                builder.set_buckets_for_metric(
+                    Matcher::Suffix("decision_seconds".into()),
+                    &DECISION_BUCKETS,
+                )
+            });
+        let page = Page(builder.expect("the bucket lists are not empty").build_recorder());
+        Self {
+            ttft: page.histogram((
+                "warmlane_ttft_seconds",
+                "Time from a streamed request's arrival to its first token.",
+            )),
+            tpot: page.histogram((
+                "warmlane_tpot_seconds",
+                "Mean time between a streamed request's tokens.",
+            )),
+            e2e: page.histogram((
+                "warmlane_e2e_seconds",
+                "Time from a successful request's arrival to its end.",
+            )),
+            decision_seconds: page.histogram((
+                "warmlane_decision_seconds",
+                "Time taken to choose and book a worker.",
+            )),
+            hold: page.histogram((
+                "warmlane_hold_seconds",
+                "Time for which the policy held the requests that it held.",
+            )),
+            retries: page.counter(
+                ("warmlane_retries_total", "Attempts made after another had failed."),
+                &[],
+            ),
+            decisions: DashMap::default(),
+            page,
+        }
+    }
+
+    pub fn dispatched(&self, dispatch: &Dispatch) {
+        let register =
+            || self.page.counter(DECISIONS, &[Label::new("decision", dispatch.decision)]);
+        self.decisions.entry(dispatch.decision).or_insert_with(register).increment(1);
+        if !dispatch.held_for.is_zero() {
+            self.hold.record(dispatch.held_for);
+        }
+    }
+
+    pub fn refused(&self, reason: &'static str) {
+        self.page.counter(REFUSALS, &[Label::new("reason", reason)]).increment(1);
+    }
+
+    pub fn reloaded(&self, succeeded: bool) {
+        self.page
+            .counter(RELOADS, &[Label::new("outcome", if succeeded { "ok" } else { "error" })])
+            .increment(1);
+    }
+
+    /// Moves samples into their buckets. They would pile up whenever nobody scrapes.
+    pub fn upkeep(&self) {
+        self.page.0.handle().run_upkeep();
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct WorkerCounts {
+    endings: [AtomicU64; Ending::VARIANTS.len()],
+    prompt_tokens: AtomicU64,
+    output_tokens: AtomicU64,
+    cached_tokens: AtomicU64,
+    predicted_cached_tokens: AtomicU64,
+}
+
+impl WorkerCounts {
+    pub fn ended(&self, ending: Ending) {
+        self.endings[ending as usize].fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn served(&self, predicted_hit: u32, usage: Usage) {
+        for (total, tokens) in [
+            (&self.prompt_tokens, usage.prompt_tokens),
+            (&self.output_tokens, usage.output_tokens),
+            (&self.cached_tokens, usage.cached_tokens),
+            (&self.predicted_cached_tokens, Some(predicted_hit)),
+        ] {
+            total.fetch_add(tokens.unwrap_or(0).into(), Ordering::Relaxed);
+        }
+    }
+
+    fn render(&self, page: &Page, labels: &[Label]) {
+        for (ending, count) in Ending::VARIANTS.iter().zip(&self.endings) {
+            let labels = [labels, &[Label::new("outcome", <&str>::from(ending))]].concat();
+            page.counter(("warmlane_requests_total", "Attempts that have ended."), &labels)
+                .absolute(count.load(Ordering::Relaxed));
+        }
+        for (family, total) in [
+            (
+                ("warmlane_prompt_tokens_total", "Prompt tokens, as replies report them."),
+                &self.prompt_tokens,
+            ),
+            (
+                (
+                    "warmlane_output_tokens_total",
+                    "Generated tokens, as replies report them or else by their events.",
+                ),
+                &self.output_tokens,
+            ),
+            (
+                ("warmlane_cached_tokens_total", "Cached prompt tokens, as replies report them."),
+                &self.cached_tokens,
+            ),
+            (
+                (
+                    "warmlane_predicted_cached_tokens_total",
+                    "Cached prompt tokens, as the router expected them.",
+                ),
+                &self.predicted_cached_tokens,
+            ),
+        ] {
+            page.counter(family, labels).absolute(total.load(Ordering::Relaxed));
+        }
+    }
+}
+
+impl Proxy {
+    pub(super) fn render_metrics(&self) -> String {
+        let page = Page(PrometheusBuilder::new().build_recorder());
+        for status in self.worker_statuses() {
+            let labels = &[
+                Label::new("worker", status.index.to_string()),
+                Label::new("url", status.url.clone()),
+            ];
+            status.worker.counts.render(&page, labels);
+            for (family, value) in [
+                (
+                    (
+                        "warmlane_worker_serving",
+                        "1 if the worker is given requests, 0 if it is down, ejected or draining.",
+                    ),
+                    Some(f64::from(status.standing == Standing::Serving)),
+                ),
+                (
+                    ("warmlane_in_flight_requests", "Requests booked on the worker."),
+                    Some(status.in_flight.into()),
+                ),
+                (
+                    (
+                        "warmlane_pending_prefill_tokens",
+                        "Uncached prompt tokens that await their first token.",
+                    ),
+                    Some(status.pending_prefill as f64),
+                ),
+                (
+                    (
+                        "warmlane_decoding_tokens",
+                        "Prompt tokens of the requests that are decoding.",
+                    ),
+                    Some(status.decoding_tokens as f64),
+                ),
+                (
+                    (
+                        "warmlane_indexed_tokens",
+                        "Tokens that the worker is thought to have cached.",
+                    ),
+                    Some(status.indexed_tokens as f64),
+                ),
+                (
+                    ("warmlane_kv_capacity_tokens", "The size of the worker's KV pool."),
+                    Some(status.kv_tokens.into()),
+                ),
+                (
+                    (
+                        "warmlane_engine_kv_usage_ratio",
+                        "The share of the KV pool held by live requests, as the engine reports it.",
+                    ),
+                    status.engine.kv_usage,
+                ),
+                (
+                    (
+                        "warmlane_gpu_utilization_ratio",
+                        "The mean utilisation of the worker's GPUs.",
+                    ),
+                    status.gpu.utilization.map(|percent| percent / 100.0),
+                ),
+                (
+                    ("warmlane_gpu_memory_used_bytes", "Memory in use on the worker's GPUs."),
+                    status.gpu.memory_bytes.map(|bytes| bytes as f64),
+                ),
+            ] {
+                page.gauge(family, labels, value);
+            }
+        }
+        let (held, sessions) =
+            self.dispatcher.with_router(|router, _| (router.held(), router.sessions()));
+        for (family, value) in [
+            (
+                (
+                    "warmlane_admitted_requests",
+                    "Requests that count towards --max-concurrent-requests.",
+                ),
+                self.admission.in_flight(),
+            ),
+            (
+                (
+                    "warmlane_queued_requests",
+                    "Requests waiting for a place under --max-concurrent-requests.",
+                ),
+                self.admission.queued(),
+            ),
+            (("warmlane_held_requests", "Requests that the policy is holding."), held),
+            (
+                ("warmlane_buffered_bytes", "Request bodies in memory."),
+                self.admission.buffered_bytes(),
+            ),
+            (("warmlane_sessions", "Sessions remembered."), sessions),
+        ] {
+            page.gauge(family, &[], value as f64);
+        }
+        let info = [
+            Label::new("version", env!("CARGO_PKG_VERSION")),
+            Label::new("policy", self.settings.load().policy.name().to_owned()),
+        ];
+        page.gauge(("warmlane_info", "The version and the policy in force."), &info, 1.0);
+        for (outcome, rows) in self.recorder.iter().flat_map(|recorder| recorder.counts()) {
+            let family = (
+                "warmlane_recorded_requests_total",
+                "Requests offered to --record, by what became of them.",
+            );
+            page.counter(family, &[Label::new("outcome", outcome)]).absolute(rows);
+        }
+        self.metrics.page.0.handle().render() + &page.0.handle().render()
+    }
+}

@@ -1,0 +1,136 @@
+//! The production router: the routing core behind an HTTP server.
+//!
+//! A request passes through [`routes`], [`upload`] and [`admission`], then [`forward`] asks the
+//! [`dispatcher`] for a worker and makes an [`attempt`] there. The reply's body, a [`relay`], owns
+//! the [`exchange`] that holds the booking, so however the request ends, the booking is released.
+
+mod admin;
+mod admission;
+mod attempt;
+mod catalog;
+mod dispatcher;
+mod exchange;
+mod forward;
+mod headers;
+mod health;
+mod metrics;
+mod probe;
+mod record;
+mod refusal;
+mod registry;
+mod relay;
+mod routes;
+mod server;
+mod settings;
+mod upload;
+
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use hashlink::LruCache;
+use parking_lot::Mutex;
+pub(crate) use record::Recorder;
+pub(crate) use server::{Listeners, Running};
+pub(crate) use settings::{Failover, Keys, Limits, Probes, Settings, Timeouts, WorkerSpec};
+use tower::retry::budget::TpsBudget;
+
+use self::admission::Admission;
+use self::dispatcher::Dispatcher;
+use self::metrics::Metrics;
+use self::registry::Registry;
+use crate::clock::Clock;
+use crate::prefix::BytesPerToken;
+use crate::routing::{SessionId, WorkerId};
+use crate::transport::Client;
+
+/// Stored responses whose worker is remembered.
+const MAX_RESPONSES: usize = 100_000;
+
+/// Reads the settings again, or says what is wrong with them.
+pub(crate) type Reloader = Box<dyn Fn() -> Result<Settings, String> + Send + Sync>;
+
+/// What all serving threads share.
+pub(crate) struct Proxy {
+    settings: ArcSwap<Settings>,
+    reloader: Option<Reloader>,
+    clock: Clock,
+    dispatcher: Arc<Dispatcher>,
+    registry: Registry,
+    admission: Admission,
+    metrics: Metrics,
+    bytes_per_token: BytesPerToken,
+    retry_budget: TpsBudget,
+    /// By the hash of a response's id.
+    responses: Mutex<LruCache<u64, (WorkerId, SessionId)>>,
+    recorder: Option<Recorder>,
+    /// For probes and other calls that aren't a client's request.
+    control_client: Client,
+}
+
+impl Proxy {
+    pub fn new(
+        settings: Settings,
+        clock: Clock,
+        reloader: Option<Reloader>,
+        recorder: Option<Recorder>,
+    ) -> Arc<Self> {
+        let metrics = Metrics::new();
+        let dispatcher = Dispatcher::new(&settings, clock, metrics.decision_seconds.clone());
+        let proxy = Arc::new(Self {
+            reloader,
+            clock,
+            registry: Registry::new(dispatcher.clone()),
+            dispatcher,
+            admission: Admission::new(&settings.limits),
+            metrics,
+            bytes_per_token: BytesPerToken::default(),
+            retry_budget: Failover::budget(),
+            responses: Mutex::new(LruCache::new(MAX_RESPONSES)),
+            recorder,
+            control_client: Client::new(&settings.client),
+            settings: ArcSwap::from_pointee(settings),
+        });
+        proxy.registry.replace_all(&proxy.settings.load());
+        proxy
+    }
+
+    /// Puts the settings in force again, from their source. Requests in flight are not touched.
+    pub async fn reload(self: &Arc<Self>) -> Result<(), String> {
+        let reloaded = self
+            .reloader
+            .as_ref()
+            .ok_or("there are no settings to read again".to_owned())
+            .and_then(|read| read());
+        self.metrics.reloaded(reloaded.is_ok());
+        let mut settings = reloaded
+            .inspect_err(|cause| tracing::error!("the old settings stay in force: {cause}"))?;
+        let old = self.settings.load_full();
+        if settings.limits != old.limits
+            || settings.client.connect_timeout != old.client.connect_timeout
+        {
+            tracing::warn!("changed limits and the connect timeout take effect at the next start");
+            settings.limits = old.limits.clone();
+        }
+        if settings.policy.definition() != old.policy.definition() {
+            self.dispatcher.set_policy(&settings.policy);
+        }
+        let added = self.registry.replace_all(&settings);
+        tracing::info!(
+            workers = settings.workers.len(),
+            policy = settings.policy.name(),
+            "settings reloaded"
+        );
+        self.settings.store(Arc::new(settings));
+        probe::all(self, &added).await;
+        Ok(())
+    }
+
+    /// Takes a reading for every worker that has GPUs.
+    pub fn sample_gpus(&self, gpus: &crate::gpu::Gpus) {
+        for worker in self.registry.all() {
+            let group = worker.state.lock().gpus.clone();
+            let reading = group.map(|group| gpus.read(&group)).unwrap_or_default();
+            worker.state.lock().gpu = reading;
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! The workers that the proxy knows, kept in step with the routing core's list.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use dashmap::DashMap;
+use http::HeaderValue;
+use parking_lot::Mutex;
+
+use super::catalog::Catalog;
+use super::dispatcher::Dispatcher;
+use super::health::Health;
+use super::metrics::WorkerCounts;
+use super::{Settings, WorkerSpec};
+use crate::gpu::{GpuGroup, Reading};
+use crate::routing::{Fact, Standing, WorkerId};
+use crate::wire::{EngineMetrics, Model};
+
+pub(super) struct Worker {
+    pub id: WorkerId,
+    pub index: usize,
+    pub index_header: HeaderValue,
+    pub spec: WorkerSpec,
+    pub counts: WorkerCounts,
+    pub state: Mutex<WorkerState>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct WorkerState {
+    health: Health,
+    /// What the routing core was last told.
+    announced: Option<(Standing, &'static str)>,
+    pub models: Option<Vec<Model>>,
+    pub engine: EngineMetrics,
+    pub warned_of_metrics: bool,
+    /// `None` while a probe is under way.
+    pub next_probe: Option<Duration>,
+    pub gpus: Option<GpuGroup>,
+    pub gpu: Reading,
+}
+
+impl WorkerState {
+    pub fn health(&self) -> &Health {
+        &self.health
+    }
+}
+
+pub(super) struct Registry {
+    workers: DashMap<WorkerId, Arc<Worker>, foldhash::fast::RandomState>,
+    pub catalog: ArcSwap<Catalog>,
+    dispatcher: Arc<Dispatcher>,
+    /// Held while the list or the catalog changes.
+    changing: Mutex<()>,
+}
+
+impl Registry {
+    pub fn new(dispatcher: Arc<Dispatcher>) -> Self {
+        Self {
+            workers: DashMap::default(),
+            catalog: ArcSwap::default(),
+            dispatcher,
+            changing: Mutex::new(()),
+        }
+    }
+
+    pub fn get(&self, id: WorkerId) -> Option<Arc<Worker>> {
+        self.workers.get(&id).map(|worker| worker.clone())
+    }
+
+    /// In index order.
+    pub fn all(&self) -> Vec<Arc<Worker>> {
+        let mut all: Vec<_> = self.workers.iter().map(|worker| worker.clone()).collect();
+        all.sort_by_key(|worker| worker.index);
+        all
+    }
+
+    /// Adds a worker, which is a last resort until its first probe. `None` if it is known already.
+    pub fn add(&self, spec: &WorkerSpec, kv_tokens: u32) -> Option<Arc<Worker>> {
+        let _changing = self.changing.lock();
+        let id = spec.id();
+        if self.workers.contains_key(&id) {
+            return None;
+        }
+        let index = self.dispatcher.with_router(|router, now| {
+            router.apply(now, Fact::WorkerAdded { worker: id, kv_tokens });
+            router.apply(now, Fact::WorkerStanding { worker: id, standing: Standing::Draining });
+            router.worker(id).map(|worker| worker.index())
+        })?;
+        let state = Mutex::new(WorkerState { gpus: spec.gpus.clone(), ..WorkerState::default() });
+        let worker = Arc::new(Worker {
+            id,
+            index,
+            index_header: index.into(),
+            spec: spec.clone(),
+            counts: WorkerCounts::default(),
+            state,
+        });
+        self.workers.insert(id, worker.clone());
+        self.update_health(&worker, |_, _| ());
+        Some(worker)
+    }
+
+    /// Forgets a worker. The replies that it is sending go on to their end.
+    pub fn remove(&self, id: WorkerId) {
+        let changing = self.changing.lock();
+        self.dispatcher.apply(Fact::WorkerRemoved { worker: id });
+        if let Some((_, worker)) = self.workers.remove(&id) {
+            tracing::info!(worker = %worker.spec, "worker removed");
+        }
+        drop(changing);
+        self.rebuild_catalog();
+    }
+
+    /// Makes the list that of the settings, and returns the workers that are new.
+    pub fn replace_all(&self, settings: &Settings) -> Vec<Arc<Worker>> {
+        let added =
+            settings.workers.iter().filter_map(|spec| self.add(spec, settings.kv_tokens)).collect();
+        let wanted: foldhash::HashMap<WorkerId, &WorkerSpec> =
+            settings.workers.iter().map(|spec| (spec.id(), spec)).collect();
+        for worker in self.all() {
+            match wanted.get(&worker.id) {
+                Some(spec) => worker.state.lock().gpus.clone_from(&spec.gpus),
+                None => self.remove(worker.id),
+            }
+        }
+        added
+    }
+
+    pub fn rebuild_catalog(&self) {
+        let _changing = self.changing.lock();
+        let lists: Vec<_> = self
+            .all()
+            .iter()
+            .map(|worker| (worker.id, worker.state.lock().models.clone()))
+            .collect();
+        self.catalog.store(Arc::new(Catalog::of(&lists)));
+    }
+
+    /// Passes on a fact about a worker, unless it has been removed meanwhile.
+    pub fn tell_router(&self, worker: &Arc<Worker>, fact: Fact) {
+        self.dispatcher.with_router(|router, now| {
+            let current =
+                self.workers.get(&worker.id).is_some_and(|known| Arc::ptr_eq(&known, worker));
+            if current && router.worker(worker.id).is_some() {
+                router.apply(now, fact);
+            }
+        });
+    }
+
+    /// Changes a worker's health, and tells the routing core if its standing has changed.
+    pub fn update_health<T>(
+        &self,
+        worker: &Arc<Worker>,
+        change: impl FnOnce(&mut Health, Duration) -> T,
+    ) -> T {
+        let now = self.dispatcher.now();
+        let mut state = worker.state.lock();
+        let result = change(&mut state.health, now);
+        let (standing, word) = state.health.standing(now);
+        if state.announced.replace((standing, word)) != Some((standing, word)) {
+            self.tell_router(worker, Fact::WorkerStanding { worker: worker.id, standing });
+            match word {
+                "starting" => {}
+                "down" | "ejected" => tracing::warn!(worker = %worker.spec, "worker is {word}"),
+                _ => tracing::info!(worker = %worker.spec, "worker is {word}"),
+            }
+        }
+        result
+    }
+}

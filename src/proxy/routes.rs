@@ -1,0 +1,226 @@
+//! The public port. Only the routes listed here exist, so a worker's control routes can't be reached.
+
+use std::sync::Arc;
+
+use axum::extract::{Path, Request, State};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderValue, StatusCode};
+use serde_json::json;
+
+use super::forward::{Inbound, forward};
+use super::refusal::Refusal;
+use super::{Proxy, Settings, headers, upload};
+use crate::prefix::{PrefixBuilder, hash_bytes};
+use crate::routing::{Allowed, Arrival, SessionId};
+use crate::transport::Client;
+use crate::wire::header::REQUEST_ID;
+use crate::wire::{Api, RequestView, ScanError, multipart_model};
+
+pub(super) const INFERENCE_ROUTES: [(&str, Api); 19] = [
+    ("/v1/completions", Api::Completions),
+    ("/v1/chat/completions", Api::Chat),
+    ("/v1/responses", Api::Responses),
+    ("/v1/messages", Api::Messages),
+    ("/v1/messages/count_tokens", Api::Other),
+    ("/v1/embeddings", Api::Pooling),
+    ("/v2/embed", Api::Pooling),
+    ("/score", Api::Pooling),
+    ("/v1/score", Api::Pooling),
+    ("/rerank", Api::Pooling),
+    ("/v1/rerank", Api::Pooling),
+    ("/v2/rerank", Api::Pooling),
+    ("/pooling", Api::Pooling),
+    ("/classify", Api::Pooling),
+    ("/v1/classify", Api::Pooling),
+    ("/v1/audio/transcriptions", Api::Other),
+    ("/v1/audio/translations", Api::Other),
+    ("/tokenize", Api::Other),
+    ("/detokenize", Api::Other),
+];
+const MAX_MODEL_CHARS_IN_MESSAGE: usize = 200;
+
+/// One serving thread's handle on the proxy, with its own connections to workers.
+pub(super) struct Lane {
+    pub proxy: Arc<Proxy>,
+    pub client: Client,
+}
+
+pub(super) fn app(proxy: Arc<Proxy>) -> Router {
+    let mut app = Router::new();
+    for (path, api) in INFERENCE_ROUTES {
+        app =
+            app.route(path, post(move |State(lane), request| inference(lane, api, None, request)));
+    }
+    let client = Client::new(&proxy.settings.load().client);
+    app.route("/v1/responses/{id}", get(stored_response))
+        .route("/v1/responses/{id}/cancel", post(stored_response))
+        .route("/v1/models", get(models))
+        .route("/health", get(StatusCode::OK))
+        .route("/liveness", get(StatusCode::OK))
+        .route("/readiness", get(readiness))
+        .fallback(|State(lane), request| refuse(lane, Refusal::UnknownRoute, request))
+        .method_not_allowed_fallback(|State(lane), request| {
+            refuse(lane, Refusal::WrongMethod, request)
+        })
+        .with_state(Arc::new(Lane { proxy, client }))
+}
+
+async fn refuse(lane: Arc<Lane>, refusal: Refusal, request: Request) -> Response {
+    upload::discard(request.into_body());
+    lane.proxy.refuse(&refusal, Api::Other)
+}
+
+async fn readiness(State(lane): State<Arc<Lane>>) -> Response {
+    let proxy = &lane.proxy;
+    let now = proxy.clock.now();
+    let ready = proxy
+        .registry
+        .all()
+        .iter()
+        .filter(|worker| worker.state.lock().health().is_ready(now))
+        .count();
+    match ready {
+        _ if proxy.admission.accepted.is_closed() => Refusal::ShuttingDown.response(Api::Other),
+        0 => Refusal::NoWorker.response(Api::Other),
+        _ => Json(json!({"status": "ready", "ready_workers": ready})).into_response(),
+    }
+}
+
+async fn models(State(lane): State<Arc<Lane>>, headers: HeaderMap) -> Response {
+    match headers::is_authorized(&headers, &lane.proxy.settings.load().keys.clients) {
+        true => Json(lane.proxy.registry.catalog.load().page()).into_response(),
+        false => lane.proxy.refuse(&Refusal::Unauthorized, Api::Other),
+    }
+}
+
+async fn stored_response(
+    State(lane): State<Arc<Lane>>,
+    Path(id): Path<String>,
+    request: Request,
+) -> Response {
+    // An id such as `../x` would name another route on the worker.
+    match id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte)) {
+        true => inference(lane, Api::Other, Some(id), request).await,
+        false => refuse(lane, Refusal::UnknownRoute, request).await,
+    }
+}
+
+async fn inference(
+    lane: Arc<Lane>,
+    api: Api,
+    response_id: Option<String>,
+    request: Request,
+) -> Response {
+    let proxy = &lane.proxy;
+    let settings = proxy.settings.load_full();
+    let arrived = proxy.clock.now();
+    let (mut head, mut body) = request.into_parts();
+    let request_id = headers::request_id(&head.headers, &settings.request_id_headers);
+    let handling = async {
+        if !headers::is_authorized(&head.headers, &settings.keys.clients) {
+            return Err(Refusal::Unauthorized);
+        }
+        let accepted = proxy.admission.accept()?;
+        let mut buffered = proxy.admission.buffer();
+        let bytes = upload::read(&mut body, &settings.limits, &mut buffered).await?;
+        let mut view = proxy.view(api, &head.headers, &bytes, &settings)?;
+        view.previous_response = view.previous_response.or(response_id);
+        let text_bytes = view.text_bytes;
+        let arrival = proxy.arrival(view, &head.headers)?;
+        let place = proxy.admission.enter(accepted).await?;
+        headers::prepare_for_workers(&mut head.headers, &settings.keys, request_id.clone());
+        forward(
+            &lane,
+            &settings,
+            Inbound { api, head: &head, body: bytes, arrival, text_bytes, arrived },
+            place,
+        )
+        .await
+    };
+    let mut response = match handling.await {
+        Ok(response) => response,
+        Err(refusal) => {
+            tracing::debug!(?request_id, "refused: {}", <&str>::from(&refusal));
+            if !matches!(refusal, Refusal::SlowUpload(_)) {
+                upload::discard(body);
+            }
+            proxy.refuse(&refusal, api)
+        }
+    };
+    response.headers_mut().insert(REQUEST_ID, request_id);
+    response
+}
+
+impl Proxy {
+    pub(super) fn refuse(&self, refusal: &Refusal, api: Api) -> Response {
+        self.metrics.refused(refusal.into());
+        refusal.response(api)
+    }
+
+    pub(super) fn view(
+        &self,
+        api: Api,
+        headers: &HeaderMap,
+        body: &[u8],
+        settings: &Settings,
+    ) -> Result<RequestView, Refusal> {
+        let content_type = headers
+            .get(CONTENT_TYPE)
+            .map(HeaderValue::to_str)
+            .and_then(Result::ok)
+            .unwrap_or_default();
+        if content_type.starts_with("multipart/") {
+            return Ok(RequestView {
+                model: multipart_model(content_type, body),
+                ..RequestView::default()
+            });
+        }
+        let depth = settings.limits.json_depth;
+        match RequestView::of(api, body, depth, PrefixBuilder::new(self.bytes_per_token.get())) {
+            Ok(view) => Ok(view),
+            // The worker knows best what is wrong with it.
+            Err(ScanError::Malformed) => Ok(RequestView::default()),
+            Err(ScanError::TooDeep) => Err(Refusal::TooDeep(depth)),
+            Err(ScanError::TooManyValues) => Err(Refusal::TooManyValues),
+        }
+    }
+
+    pub(super) fn arrival(
+        &self,
+        view: RequestView,
+        headers: &HeaderMap,
+    ) -> Result<Arrival, Refusal> {
+        let unknown = |_| {
+            Refusal::UnknownModel(
+                view.model
+                    .iter()
+                    .flat_map(|m| m.chars())
+                    .take(MAX_MODEL_CHARS_IN_MESSAGE)
+                    .collect(),
+            )
+        };
+        let mut only =
+            self.registry.catalog.load().serving(view.model.as_deref()).map_err(unknown)?;
+        let mut session = headers::session(headers)
+            .or_else(|| view.session.map(|name| SessionId::named(name.as_bytes())));
+        let holder = view
+            .previous_response
+            .and_then(|id| self.responses.lock().get(&hash_bytes(0, id.as_bytes())).copied());
+        if let Some((worker, its_session)) =
+            holder.filter(|&(worker, _)| self.registry.get(worker).is_some())
+        {
+            only = Some(Arc::new([worker].into_iter().collect()));
+            session = session.or(Some(its_session));
+        }
+        let arrival = Arrival::new(self.dispatcher.new_request(), Arc::new(view.prefix));
+        Ok(Arrival {
+            session,
+            streamed: view.stream,
+            allowed: Allowed { only, except: Vec::new() },
+            ..arrival
+        })
+    }
+}

@@ -1,0 +1,202 @@
+//! The proxy's validated settings.
+
+use std::fmt;
+use std::time::Duration;
+
+use http::HeaderName;
+use http::uri::PathAndQuery;
+use tower::retry::budget::TpsBudget;
+
+use crate::gpu::GpuGroup;
+use crate::routing::{PolicySpec, RouterSettings, WorkerId};
+use crate::transport::{Address, ClientSettings, Secret};
+
+#[derive(Debug, Clone)]
+pub(crate) struct Settings {
+    pub workers: Vec<WorkerSpec>,
+    /// The data-parallel ranks behind each URL that is added while running.
+    pub ranks: u32,
+    pub policy: PolicySpec,
+    pub router: RouterSettings,
+    /// The pool of a worker that doesn't publish its own.
+    pub kv_tokens: u32,
+    pub client: ClientSettings,
+    pub limits: Limits,
+    pub timeouts: Timeouts,
+    pub failover: Failover,
+    pub probes: Probes,
+    pub keys: Keys,
+    /// Where a request's id is looked for, besides `x-request-id`.
+    pub request_id_headers: Vec<HeaderName>,
+}
+
+impl Settings {
+    pub const KV_TOKENS: u32 = 262_144;
+
+    /// With no retries, ejection, shedding or timeouts, so that nothing colours an experiment.
+    pub fn for_experiment(
+        workers: Vec<WorkerSpec>,
+        policy: PolicySpec,
+        client: ClientSettings,
+    ) -> Self {
+        let never = Duration::from_secs(365 * 24 * 3600);
+        Self {
+            workers,
+            ranks: 1,
+            policy,
+            router: RouterSettings::default(),
+            kv_tokens: Self::KV_TOKENS,
+            client,
+            limits: Limits {
+                requests: Limits::MOST,
+                body_bytes: 1 << 30,
+                buffered_bytes: usize::MAX / 2,
+                upload: never,
+                ..Limits::DEFAULT
+            },
+            timeouts: Timeouts {
+                first_token: never,
+                idle: never,
+                request: never,
+                header_hold: Duration::ZERO,
+            },
+            failover: Failover {
+                retries: 0,
+                eject_after: None,
+                heed_retry_after: false,
+                ..Failover::DEFAULT
+            },
+            probes: Probes { interval: None, ..Probes::DEFAULT },
+            keys: Keys::default(),
+            request_id_headers: Vec::new(),
+        }
+    }
+}
+
+/// A server, or one data-parallel rank of it.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct WorkerSpec {
+    pub address: Address,
+    pub rank: Option<u32>,
+    pub gpus: Option<GpuGroup>,
+}
+
+impl WorkerSpec {
+    /// The workers behind one URL.
+    pub fn ranks_of(address: &Address, ranks: u32) -> impl Iterator<Item = Self> {
+        (0..ranks).map(move |rank| Self {
+            address: address.clone(),
+            rank: (ranks > 1).then_some(rank),
+            gpus: None,
+        })
+    }
+
+    pub fn id(&self) -> WorkerId {
+        WorkerId::of_address(&self.to_string())
+    }
+}
+
+impl fmt::Display for WorkerSpec {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.rank {
+            Some(rank) => write!(formatter, "{}@{rank}", self.address),
+            None => self.address.fmt(formatter),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Limits {
+    pub requests: usize,
+    pub queue: usize,
+    pub queue_wait: Duration,
+    pub body_bytes: usize,
+    pub json_depth: usize,
+    pub buffered_bytes: usize,
+    pub upload: Duration,
+}
+
+impl Limits {
+    pub const MOST: usize = 10_000_000;
+    pub const DEFAULT: Self = Self {
+        requests: 32_768,
+        queue: 100,
+        queue_wait: Duration::from_secs(60),
+        body_bytes: 128 << 20,
+        json_depth: 128,
+        buffered_bytes: 4 << 30,
+        upload: Duration::from_secs(120),
+    };
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Timeouts {
+    /// From dispatch to a stream's first token.
+    pub first_token: Duration,
+    /// Between the bytes of a reply that has begun.
+    pub idle: Duration,
+    /// From dispatch to the start of any reply, which for one that isn't streamed is its end.
+    pub request: Duration,
+    /// How long a stream's headers wait for its first event, during which it can still be retried.
+    pub header_hold: Duration,
+}
+
+impl Timeouts {
+    pub const DEFAULT: Self = Self {
+        first_token: Duration::from_secs(600),
+        idle: Duration::from_secs(120),
+        request: Duration::from_secs(1800),
+        header_hold: Duration::from_secs(50),
+    };
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Failover {
+    pub retries: u32,
+    /// Failures in a row that take a worker out.
+    pub eject_after: Option<u32>,
+    pub ejection: Duration,
+    pub heed_retry_after: bool,
+}
+
+impl Failover {
+    pub const DEFAULT: Self = Self {
+        retries: 3,
+        eject_after: Some(3),
+        ejection: Duration::from_secs(10),
+        heed_retry_after: true,
+    };
+
+    /// Retries after an error reply: a fifth of the requests of the last 10 s, and 10 a second.
+    pub(super) fn budget() -> TpsBudget {
+        TpsBudget::new(Duration::from_secs(10), 10, 0.2)
+    }
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Probes {
+    /// With none, workers are asked once what they serve and are always taken to be up.
+    pub interval: Option<Duration>,
+    pub timeout: Duration,
+    pub path: PathAndQuery,
+    pub down_after: u32,
+    pub up_after: u32,
+}
+
+impl Probes {
+    pub const INTERVAL: Duration = Duration::from_secs(5);
+    pub const DEFAULT: Self = Self {
+        interval: Some(Self::INTERVAL),
+        timeout: Duration::from_secs(5),
+        path: PathAndQuery::from_static("/health"),
+        down_after: 3,
+        up_after: 2,
+    };
+}
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Keys {
+    pub clients: Vec<Secret>,
+    pub worker: Option<Secret>,
+    pub admin: Option<Secret>,
+}

@@ -1,11 +1,19 @@
 //! Routes requests across vLLM workers, and shows which routing policy is best for a given traffic.
 
+pub mod cli;
 mod clock;
 mod engine;
+mod experiment;
+mod failure;
 mod gpu;
+mod load;
+mod mock;
 mod prefix;
 mod proxy;
+mod report;
 pub mod routing;
+mod run;
+mod sim;
 mod summary;
 mod trace;
 mod transport;

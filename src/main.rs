@@ -1,3 +1,5 @@
 //! The `warmlane` command.
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    warmlane::cli::main()
+}

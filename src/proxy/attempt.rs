@@ -146,7 +146,10 @@ pub(super) async fn attempt(
         match reply.relay.hold_until_first_event(timeouts.header_hold).await {
             Ok(()) => {}
             Err(Interruption::Broken(cause)) => {
-                return Err(Failure::Send(reply.relay.exchange().stamp(), SendError::Broken(cause)));
+                return Err(Failure::Send(
+                    reply.relay.exchange().stamp(),
+                    SendError::Broken(cause),
+                ));
             }
             Err(Interruption::Silent(wait, flag)) => {
                 return Err(Failure::Timeout(reply.relay.exchange().stamp(), wait, flag));

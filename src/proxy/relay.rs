@@ -45,7 +45,7 @@ pub(super) struct Relay {
     begin_by: Deadline,
     silent_since: Option<Instant>,
     timer: Option<Pin<Box<Sleep>>>,
-    place: Option<Place>,
+    _place: Option<Place>,
 }
 
 impl Relay {
@@ -66,7 +66,7 @@ impl Relay {
             begin_by,
             silent_since: None,
             timer: None,
-            place: None,
+            _place: None,
         };
         relay.end_if_complete();
         relay
@@ -78,7 +78,7 @@ impl Relay {
 
     /// Keeps the request's place in flight for as long as the reply lasts.
     pub fn holding(self, place: Place) -> Self {
-        Self { place: Some(place), ..self }
+        Self { _place: Some(place), ..self }
     }
 
     /// Reads ahead to the first event, or the first bytes of a plain reply, for at most `limit`.

@@ -160,9 +160,10 @@ pub(crate) struct Failover {
 }
 
 impl Failover {
+    pub const EJECT_AFTER: u32 = 3;
     pub const DEFAULT: Self = Self {
         retries: 3,
-        eject_after: Some(3),
+        eject_after: Some(Self::EJECT_AFTER),
         ejection: Duration::from_secs(10),
         heed_retry_after: true,
     };

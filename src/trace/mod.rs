@@ -15,7 +15,7 @@ use std::fmt;
 use std::sync::Arc;
 
 pub(crate) use prompt::{Prompts, TokenRange};
-pub(crate) use read::{ReadError, ReadOptions, TimeUnit, read, read_bundled};
+pub(crate) use read::{BUNDLED_NAME, ReadError, ReadOptions, TimeUnit, read, read_bundled};
 pub(crate) use schedule::{DispatchMode, Schedule};
 use serde::{Deserialize, Serialize};
 pub(crate) use shape::{ShapeError, Shaping};

@@ -42,6 +42,7 @@ impl TokenRange {
     }
 
     /// The id at `offset`, wrapping round.
+    #[expect(dead_code)]
     pub fn nth(self, offset: u64) -> u32 {
         self.first + (offset % self.len()) as u32
     }

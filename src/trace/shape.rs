@@ -36,6 +36,19 @@ pub(crate) struct Shaping {
 }
 
 impl Shaping {
+    /// The same, at a multiple of its load.
+    pub fn at_load(&self, factor: f64) -> Self {
+        if factor == 1.0 {
+            return self.clone();
+        }
+        let scaled = |sessions: usize| (sessions as f64 * factor).round().max(1.0) as usize;
+        Self {
+            load: Some(self.load.unwrap_or(1.0) * factor),
+            concurrent_sessions: self.concurrent_sessions.map(scaled),
+            ..self.clone()
+        }
+    }
+
     /// Shapes the trace, and gives it a common clock and no empty prompt or output.
     pub fn apply(&self, mut trace: Trace, seed: u64) -> Result<Trace, ShapeError> {
         let mut random = Pcg64Mcg::seed_from_u64(seed);

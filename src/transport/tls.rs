@@ -29,6 +29,11 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, TlsError> {
     }
 }
 
+#[allow(deprecated, reason = "the post-quantum provider takes minutes longer to build")]
+fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
 /// Trusts the authorities in `ca_file` or, given none, the public ones.
 pub(crate) fn client_tls(ca_file: Option<&Path>) -> Result<Arc<ClientConfig>, TlsError> {
     let mut roots = RootCertStore::empty();
@@ -39,7 +44,10 @@ pub(crate) fn client_tls(ca_file: Option<&Path>) -> Result<Arc<ClientConfig>, Tl
             .map_err(error_in(path))?,
         None => roots.extend(webpki_roots::TLS_SERVER_ROOTS.iter().cloned()),
     }
-    Ok(Arc::new(ClientConfig::builder().with_root_certificates(roots).with_no_client_auth()))
+    let builder =
+        ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+    let builder = builder.map_err(error_in(Path::new("TLS")))?;
+    Ok(Arc::new(builder.with_root_certificates(roots).with_no_client_auth()))
 }
 
 pub(crate) fn server_tls(
@@ -48,6 +56,9 @@ pub(crate) fn server_tls(
 ) -> Result<Arc<ServerConfig>, TlsError> {
     let chain = certificates(chain_file)?;
     let key = PrivateKeyDer::from_pem_file(key_file).map_err(error_in(key_file))?;
-    let config = ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key);
+    let builder =
+        ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+    let config =
+        builder.and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key));
     Ok(Arc::new(config.map_err(error_in(key_file))?))
 }

@@ -11,8 +11,8 @@ mod sse;
 mod view;
 
 pub(crate) use error::ApiError;
-pub(crate) use event::{Fault, fault_in};
-pub(crate) use models::{Model, parse_models};
+pub(crate) use event::fault_in;
+pub(crate) use models::{MOCK_ROOT, Model, parse_models};
 pub(crate) use multipart::multipart_model;
 pub(crate) use prometheus::EngineMetrics;
 pub(crate) use reply::{Progress, ReplyWatcher};

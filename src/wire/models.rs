@@ -2,6 +2,9 @@
 
 use serde_json::Value;
 
+/// The `root` by which our mock's model can be told from a real one.
+pub(crate) const MOCK_ROOT: &str = "warmlane/mock";
+
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Model {
     pub id: String,
@@ -13,6 +16,10 @@ pub(crate) struct Model {
 }
 
 impl Model {
+    pub fn is_mock(&self) -> bool {
+        self.entry["root"] == MOCK_ROOT
+    }
+
     pub fn names(&self) -> impl Iterator<Item = &str> {
         std::iter::once(&self.id).chain(&self.aliases).map(String::as_str)
     }

@@ -1,8 +1,15 @@
 //! The interface that policies implement, and the built-in rules, one to a file.
 
+mod cache_aware;
+mod consistent_hash;
+mod dynamo;
+mod formula;
 mod least_requests;
 mod leastwork;
+mod llmd;
 mod lmetric;
+mod power_of_two;
+mod random;
 mod round_robin;
 mod spec;
 mod sticky;

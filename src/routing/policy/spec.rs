@@ -6,9 +6,14 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use toml::{Table, Value};
 
-use super::{Policy, least_requests, leastwork, lmetric, round_robin, sticky, unified};
+use super::{
+    Policy, cache_aware, consistent_hash, dynamo, formula, least_requests, leastwork, llmd,
+    lmetric, power_of_two, random, round_robin, sticky, unified,
+};
 
 const FORMAT_VERSION: i64 = 1;
+/// The rule of a file that gives a `score` and names none.
+const FORMULA: &str = "formula";
 
 type Factory = Arc<dyn Fn() -> Box<dyn Policy> + Send + Sync>;
 type Rule = fn(Table) -> Result<Factory, toml::de::Error>;
@@ -20,6 +25,13 @@ const RULES: &[(&str, Rule)] = &[
     ("lmetric", rule::<lmetric::LMetric>),
     ("round_robin", rule::<round_robin::RoundRobin>),
     ("least_requests", rule::<least_requests::LeastRequests>),
+    ("cache_aware", rule::<cache_aware::CacheAware>),
+    ("dynamo", rule::<dynamo::Dynamo>),
+    ("llmd", rule::<llmd::Llmd>),
+    ("consistent_hash", rule::<consistent_hash::ConsistentHash>),
+    ("power_of_two", rule::<power_of_two::PowerOfTwo>),
+    ("random", rule::<random::Random>),
+    (FORMULA, rule::<formula::Formula>),
 ];
 
 macro_rules! presets {
@@ -36,8 +48,14 @@ const PRESETS: &[(&str, &str)] = presets![
     "sticky",
     "lmetric",
     "lmetric_paper",
-    "round_robin",
+    "cache_aware",
+    "dynamo",
+    "llmd",
+    "consistent_hash",
+    "power_of_two",
     "least_requests",
+    "round_robin",
+    "random",
 ];
 
 const ALIASES: &[(&str, &str)] = &[("lpwl", "leastwork"), ("unified", "unified_def")];
@@ -111,8 +129,12 @@ impl PolicySpec {
             Some(_) => return invalid("`description` must be a string".to_owned()),
             None => String::new(),
         };
-        let Some(rule_name) = parameters.remove("rule") else {
-            return invalid(format!("`rule` is missing; the rules are {}", names(RULES)));
+        let implied = parameters.contains_key("score").then(|| Value::from(FORMULA));
+        let Some(rule_name) = parameters.remove("rule").or(implied) else {
+            return invalid(format!(
+                "`rule` is missing: give a `score` formula, or one of {}",
+                names(RULES)
+            ));
         };
         let Some((_, rule)) = RULES.iter().find(|(known, _)| rule_name.as_str() == Some(known))
         else {
@@ -120,7 +142,8 @@ impl PolicySpec {
         };
         for (key, value) in &parameters {
             let number = value.as_float().or(value.as_integer().map(|integer| integer as f64));
-            if number.is_some_and(|number| !(number.is_finite() && number >= 0.0)) {
+            let may_be_negative = rule_name.as_str() == Some(FORMULA);
+            if number.is_some_and(|n| !(n.is_finite() && (n >= 0.0 || may_be_negative))) {
                 return invalid(format!(
                     "`{key}` must be a finite number of at least 0, not {value}"
                 ));
@@ -133,6 +156,13 @@ impl PolicySpec {
                 error.to_string().trim().replace('\n', " ")
             )),
         }
+    }
+
+    /// The same policy with one parameter changed.
+    pub fn with_parameter(&self, key: &str, value: f64) -> Result<Self, PolicyError> {
+        let mut definition = self.definition.clone();
+        definition.insert(key.to_owned(), Value::Float(value));
+        Self::from_table(&self.name, definition)
     }
 
     /// Its name in reports.
@@ -189,6 +219,11 @@ mod tests {
             ("rule = 'leastwork'\nkappa = -1", "`kappa` must be a finite number"),
             ("rule = 'sticky'\nversion = 2", "reads version 1"),
             ("rule = ", "line 1"),
+            ("score = 'uncachd + 1'", "`uncachd` in `uncachd + 1`; the signals are tokens, hit"),
+            ("score = 'maximum(hit, 1)'", "`maximum` is not a function"),
+            ("score = '(hit'", "is not a formula"),
+            ("score = 'hit'\ntie_braeks = ['index']", "unknown key `tie_braeks`"),
+            ("score = 'hit'\nhit = 1", "is a signal"),
         ] {
             let message = PolicySpec::from_toml("p", text).unwrap_err().to_string();
             assert!(message.contains(cause), "{text:?}: {message}");

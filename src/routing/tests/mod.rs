@@ -4,6 +4,7 @@ mod bookkeeping;
 mod holding;
 mod policies;
 mod properties;
+mod rivals;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -24,7 +24,7 @@ pub(crate) use times::TimeUnit;
 
 use super::{Format, MAX_REQUESTS, Trace};
 
-const BUNDLED_NAME: &str = "traces/study-synthetic.jsonl";
+pub(crate) const BUNDLED_NAME: &str = "traces/study-synthetic.jsonl";
 const BUNDLED: &[u8] = include_bytes!("../../../traces/study-synthetic.jsonl");
 
 /// Names the file, the line if there is one, and the cause.

@@ -1,0 +1,109 @@
+//! The flags of `compare`.
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum, ValueHint};
+
+use super::sweep::SweepFlag;
+use crate::cli::server_flags::{AccessFlags, GpuFlags, RestartFlags, SloFlags};
+use crate::cli::trace_flags::{ReadFlags, ShapeFlags};
+use crate::cli::values::{self, MAX_WORKERS, count, factor};
+use crate::engine::Profile;
+use crate::experiment::Arm;
+use crate::load::PromptFormat;
+use crate::routing::PolicySpec;
+use crate::trace::DispatchMode;
+use crate::transport::Address;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(super) enum FleetKind {
+    /// Modelled workers in virtual time
+    #[value(alias = "simulated")]
+    Sim,
+    /// Modelled workers behind the real proxy, replayer and sockets
+    Mock,
+}
+
+fn outside_router(text: &str) -> Result<Arm, &'static str> {
+    let (name, url) =
+        text.split_once('=').ok_or("expected NAME=URL, such as smg=http://127.0.0.1:30000")?;
+    Ok(Arm::Outside { name: name.to_owned(), address: url.parse()? })
+}
+
+#[derive(Debug, Args)]
+#[command(after_help = "\
+Examples:
+  warmlane compare --trace traffic.jsonl --policy leastdelay,leastwork,cache_aware
+  warmlane compare --sweep load=1,1.5,2 --slo-ttft-ms 10000
+  warmlane compare --fleet mock --speed 20 --dispatch-mode thinktime
+  warmlane compare --worker-urls http://127.0.0.1:8000 http://127.0.0.1:8001 --gpus 0,1")]
+pub(in crate::cli) struct Flags {
+    /// A file, a folder or - for standard input [default: the bundled synthetic trace]
+    #[arg(long, value_name = "PATH")]
+    pub(super) trace: Option<PathBuf>,
+    /// Policies, by name or file [default: leastdelay and the study's five]
+    #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = values::policy, value_hint = ValueHint::FilePath)]
+    pub(super) policy: Vec<PolicySpec>,
+    /// When later turns are sent
+    #[arg(long, value_name = "MODE", value_delimiter = ',', default_value = "thinktime,tracets")]
+    pub(super) dispatch_mode: Vec<DispatchMode>,
+    /// Runs of each policy in each mode [default: 10 in simulation, otherwise 1]
+    #[arg(long, value_name = "N", value_parser = count::<u32>(1..=10_000))]
+    pub(super) repeats: Option<u32>,
+    /// Seeds the shaping, and what repeats perturb
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub(super) seed: u64,
+    /// The folder to write [default: a new dated one under results/]
+    #[arg(long, value_name = "DIR")]
+    pub(super) out: Option<PathBuf>,
+    /// Go on with the experiment in --out, which must have the same settings
+    #[arg(long, requires = "out")]
+    pub(super) resume: bool,
+    /// A TOML file whose keys are these flags. Flags given here win
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Compare at several values of load, workers or a policy's parameter
+    #[arg(long, value_name = "NAME=A,B")]
+    pub(super) sweep: Option<SweepFlag>,
+
+    /// Modelled workers [default: 8]
+    #[arg(long, value_name = "N", value_parser = count::<usize>(1..=MAX_WORKERS), conflicts_with_all = ["worker_urls", "router"], help_heading = "Fleet")]
+    pub(super) workers: Option<usize>,
+    /// The workers' timing; several are taken in turn. For real workers it gives only the floor [default: h20]
+    #[arg(long, value_name = "NAME|FILE", value_delimiter = ',', value_parser = values::profile, value_hint = ValueHint::FilePath, help_heading = "Fleet")]
+    pub(super) profile: Vec<Profile>,
+    /// How workers are modelled [default: sim]
+    #[arg(long, value_name = "KIND", conflicts_with_all = ["worker_urls", "router"], help_heading = "Fleet")]
+    pub(super) fleet: Option<FleetKind>,
+    /// With --fleet mock, run the whole clock faster; otherwise, compress only the schedule
+    #[arg(long, value_name = "X", value_parser = factor, default_value_t = 1.0, help_heading = "Fleet")]
+    pub(super) speed: f64,
+    /// Run on these workers, through the real proxy
+    #[arg(long, value_name = "URL", num_args = 1.., value_delimiter = ',', help_heading = "Fleet")]
+    pub(super) worker_urls: Vec<Address>,
+    /// Add a router that is running already as an arm
+    #[arg(long, value_name = "NAME=URL", value_parser = outside_router, help_heading = "Fleet")]
+    pub(super) router: Vec<Arm>,
+    /// How prompts are sent
+    #[arg(long, value_name = "FORMAT", value_enum, default_value_t, help_heading = "Fleet")]
+    pub(super) prompt_format: PromptFormat,
+    /// The KV pool of a worker that doesn't publish its own [default: the profile's, or 262144]
+    #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(1..=1_000_000_000), help_heading = "Fleet")]
+    pub(super) kv_tokens: Option<u32>,
+
+    #[command(flatten)]
+    pub(super) slo: SloFlags,
+    /// Don't search for each policy's highest load and fewest workers
+    #[arg(long, help_heading = "Service-level objective")]
+    pub(super) skip_capacity: bool,
+    #[command(flatten)]
+    pub(super) shape: ShapeFlags,
+    #[command(flatten)]
+    pub(super) read: ReadFlags,
+    #[command(flatten)]
+    pub(super) access: AccessFlags,
+    #[command(flatten)]
+    pub(super) restart: RestartFlags,
+    #[command(flatten)]
+    pub(super) gpus: GpuFlags,
+}

@@ -1,0 +1,273 @@
+//! `warmlane compare`.
+
+mod flags;
+mod sweep;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use indexmap::IndexSet;
+use tokio_util::sync::CancellationToken;
+
+pub(super) use self::flags::Flags;
+use self::flags::FleetKind;
+use super::trace_flags::{Recipe, print_notes};
+use super::{console, signals, values};
+use crate::engine::Profile;
+use crate::experiment::{
+    Arm, Experiment, Fleet, Servers, Stored, Watch, claim_folder, search_capacity,
+};
+use crate::failure::Failure;
+use crate::gpu::Gpus;
+use crate::load::Served;
+use crate::run::{Axis, RunSettings};
+use crate::trace::{BUNDLED_NAME, Trace, read_bundled};
+
+const DEFAULT_POLICIES: [&str; 5] = ["leastwork", "unified_ab", "unified_def", "sticky", "lmetric"];
+const DEFAULT_WORKERS: usize = 8;
+const SIMULATED_REPEATS: u32 = 10;
+const MAX_NAME_BYTES: usize = 200;
+
+impl Flags {
+    pub(super) async fn run(self, command: Vec<String>) -> Result<(), Failure> {
+        let arms = self.arms()?;
+        let trace =
+            self.trace.as_ref().map_or_else(|| Ok(read_bundled()?), |path| self.read.read(path))?;
+        let fleet = self.fleet().await?;
+        let settings = self.settings(&arms, &fleet, command)?;
+        let recipe = Recipe {
+            name: Recipe::name_of(self.trace.as_deref().unwrap_or(Path::new(BUNDLED_NAME))),
+            shaping: self.shape.shaping(),
+            seed: self.seed,
+            longest_request: match &fleet {
+                Fleet::Running(servers) => servers.served.max_tokens,
+                _ => settings.profiles.iter().map(Profile::longest_request).min(),
+            },
+            modes: settings.modes.clone(),
+        };
+        let searches =
+            matches!(fleet, Fleet::Simulated) && self.sweep.is_none() && !self.skip_capacity;
+        let capacity = settings.slo.filter(|_| searches).map(|slo| (slo, trace.clone()));
+        let mut experiments = self.experiments(trace, &recipe, arms, fleet, settings)?;
+        let root = self.place(&mut experiments)?;
+        print_notes(&experiments[0].workload.trace);
+
+        let stop = signals::stop_token()?;
+        let stored = self.run_all(&experiments, &root, &stop).await?;
+        if let Some((slo, trace)) = capacity.filter(|_| !stop.is_cancelled()) {
+            tracing::info!("searching for each policy's capacity (--skip-capacity)");
+            let at_load = |load| recipe.workload(trace.clone(), load).ok();
+            search_capacity(&experiments[0], slo, &at_load, &stop)
+                .map(|found| found.save(&root))
+                .transpose()?;
+        }
+        conclude(stored, &root, &stop)
+    }
+
+    fn is_on_running_servers(&self) -> bool {
+        !(self.worker_urls.is_empty() && self.router.is_empty())
+    }
+
+    fn arms(&self) -> Result<Vec<Arm>, Failure> {
+        let only_routers = self.worker_urls.is_empty() && !self.router.is_empty();
+        let policies = match (self.policy.is_empty(), only_routers) {
+            (true, false) => DEFAULT_POLICIES
+                .map(values::policy)
+                .into_iter()
+                .collect::<Result<_, _>>()
+                .map_err(Failure::Input)?,
+            (false, true) => {
+                return Err(Failure::input(
+                    "--policy beside --router needs the workers too: give --worker-urls",
+                ));
+            }
+            _ => self.policy.clone(),
+        };
+        let arms: Vec<Arm> =
+            policies.into_iter().map(Arm::Policy).chain(self.router.clone()).collect();
+        let mut seen = IndexSet::new();
+        for name in arms.iter().map(Arm::name) {
+            let is_a_path = matches!(name, "" | "." | "..")
+                || name.contains(|c: char| c == '/' || c.is_control());
+            if is_a_path || name.len() > MAX_NAME_BYTES {
+                return Err(Failure::Input(format!(
+                    "`{name}` can't name an arm, since it can't name a folder"
+                )));
+            }
+            // Some file systems ignore case.
+            if !seen.insert(name.to_lowercase()) {
+                return Err(Failure::Input(format!(
+                    "two arms are named `{name}`: rename a file or a --router, or list it once"
+                )));
+            }
+        }
+        Ok(arms)
+    }
+
+    async fn fleet(&self) -> Result<Fleet, Failure> {
+        let groups = self.gpus.groups(self.worker_urls.len())?;
+        if !self.is_on_running_servers() {
+            if self.restart.restart().is_some() {
+                return Err(Failure::input(
+                    "--restart-command needs --worker-urls or --router: modelled workers always start afresh",
+                ));
+            }
+            return Ok(match self.fleet {
+                Some(FleetKind::Mock) => Fleet::Mock(self.access.servers(
+                    self.access.access()?,
+                    Served::default(),
+                    self.prompt_format,
+                )?),
+                _ => Fleet::Simulated,
+            });
+        }
+        values::refuse_repeated_workers(&self.worker_urls)?;
+        let routers = self.router.iter().filter_map(|arm| match arm {
+            Arm::Outside { address, .. } => Some(address.clone()),
+            Arm::Policy(_) => None,
+        });
+        let mut access = self.access.access()?;
+        let mut served = access.settle_model(&self.worker_urls).await?;
+        let behind_routers = access.settle_model(&routers.collect::<Vec<_>>()).await?;
+        if self.worker_urls.is_empty() {
+            served = behind_routers;
+        }
+        let servers = self.access.servers(access, served, self.prompt_format)?;
+        let gpus = Gpus::open(self.gpus.nvml_library.as_deref(), groups)?;
+        Ok(Fleet::Running(Servers {
+            workers: self.worker_urls.clone(),
+            gpus: gpus.map(|gpus| (Arc::new(gpus), groups.to_vec())),
+            restart: self.restart.restart(),
+            kv_tokens: self
+                .kv_tokens
+                .or(self.profile.first().map(|p| p.kv_tokens))
+                .unwrap_or(servers.kv_tokens),
+            ..servers
+        }))
+    }
+
+    fn settings(
+        &self,
+        arms: &[Arm],
+        fleet: &Fleet,
+        command: Vec<String>,
+    ) -> Result<RunSettings, Failure> {
+        let mut profiles = self.profile.clone();
+        if profiles.is_empty() && !self.is_on_running_servers() {
+            profiles.push(values::profile(Profile::DEFAULT_NAME).map_err(Failure::Input)?);
+        }
+        let (workers, repeats, prompts) = match fleet {
+            Fleet::Simulated => (DEFAULT_WORKERS, SIMULATED_REPEATS, None),
+            Fleet::Mock(servers) => (DEFAULT_WORKERS, 1, Some(servers.prompt_settings())),
+            Fleet::Running(servers) => (servers.workers.len(), 1, Some(servers.prompt_settings())),
+        };
+        Ok(RunSettings {
+            policies: arms.iter().map(|arm| arm.name().to_owned()).collect(),
+            modes: self
+                .dispatch_mode
+                .iter()
+                .copied()
+                .collect::<IndexSet<_>>()
+                .into_iter()
+                .collect(),
+            repeats: self.repeats.unwrap_or(repeats),
+            workers: self.workers.unwrap_or(workers),
+            worker_urls: self.worker_urls.iter().map(ToString::to_string).collect(),
+            profiles,
+            speed: self.speed,
+            scaled_clock: matches!(fleet, Fleet::Mock(_)),
+            prompts,
+            slo: self.slo.slo(),
+            sweep: None,
+            command,
+        })
+    }
+
+    /// One for each point of the sweep, or just one. All are checked before any is run.
+    fn experiments(
+        &self,
+        trace: Trace,
+        recipe: &Recipe,
+        arms: Vec<Arm>,
+        fleet: Fleet,
+        settings: RunSettings,
+    ) -> Result<Vec<Experiment>, Failure> {
+        let on = |workload| Experiment {
+            workload,
+            arms: arms.clone(),
+            fleet: fleet.clone(),
+            settings: settings.clone(),
+            seed: self.seed,
+            folder: PathBuf::new(),
+        };
+        let Some(points) = &self.sweep else {
+            return Ok(vec![on(Arc::new(recipe.workload(trace, 1.0)?))]);
+        };
+        let mut experiments: Vec<Experiment> = Vec::new();
+        for point in &points.0 {
+            let mut experiment = on(match (&point.axis, experiments.first()) {
+                (Axis::Load, _) => Arc::new(recipe.workload(trace.clone(), point.value)?),
+                (_, None) => Arc::new(recipe.workload(trace.clone(), 1.0)?),
+                (_, Some(first)) => first.workload.clone(),
+            });
+            sweep::move_to(&mut experiment, point)?;
+            experiments.push(experiment);
+        }
+        Ok(experiments)
+    }
+
+    /// Gives each experiment its folder, and returns the one that holds them.
+    fn place(&self, experiments: &mut [Experiment]) -> Result<PathBuf, Failure> {
+        let resumed = self.out.clone().filter(|_| self.resume);
+        let root = resumed.map_or_else(|| claim_folder(self.out.as_deref(), "compare"), Ok)?;
+        for experiment in experiments.iter_mut() {
+            let point = experiment.settings.sweep.as_ref();
+            experiment.folder =
+                point.map_or_else(|| root.clone(), |point| root.join(point.folder_name()));
+        }
+        if self.resume {
+            Experiment::check_resumable(experiments, &root)?;
+        }
+        Ok(root)
+    }
+
+    async fn run_all(
+        &self,
+        experiments: &[Experiment],
+        root: &Path,
+        stop: &CancellationToken,
+    ) -> Result<Stored, Failure> {
+        let bar = console::progress_bar(experiments.iter().map(Experiment::size).sum());
+        let watch = Watch { stop, progress: &|requests| bar.inc(requests as u64) };
+        let mut finished = Vec::new();
+        for experiment in experiments {
+            let comparison = experiment.run(watch).await.inspect_err(|_| {
+                tracing::info!("what had finished is in {}: go on with --resume", root.display());
+            });
+            finished.extend(comparison?.map(|comparison| (experiment.folder.clone(), comparison)));
+        }
+        match self.sweep {
+            Some(_) if !finished.is_empty() => Ok(Stored::Sweep(finished)),
+            _ => finished
+                .pop()
+                .map(|(_, comparison)| Stored::Comparison(comparison))
+                .ok_or(Failure::Interrupted),
+        }
+    }
+}
+
+/// Writes and prints the results, and gives the outcome that they call for.
+pub(super) fn conclude(
+    stored: Stored,
+    folder: &Path,
+    stop: &CancellationToken,
+) -> Result<(), Failure> {
+    let failed = stored.failed_requests();
+    let (findings, _) = stored.write(folder)?;
+    console::show(&findings, Some(&folder.join("index.html")))?;
+    match failed {
+        _ if stop.is_cancelled() => Err(Failure::Interrupted),
+        0 => Ok(()),
+        _ => Err(Failure::Server(format!("{failed} requests failed"))),
+    }
+}

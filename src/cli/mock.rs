@@ -1,0 +1,59 @@
+//! `warmlane mock`.
+
+use clap::{Args, ValueHint};
+use tokio::task::JoinSet;
+
+use super::values::{self, MAX_WORKERS, count, factor};
+use super::{console, signals};
+use crate::clock::Clock;
+use crate::engine::Profile;
+use crate::failure::Failure;
+use crate::mock;
+use crate::transport::{Address, bind};
+
+#[derive(Debug, Args)]
+#[command(after_help = "\
+Prints each worker's URL once all are listening.
+
+Example:
+  warmlane mock --workers 2 --port 8000")]
+pub(super) struct Flags {
+    /// How many, on consecutive ports
+    #[arg(long, value_name = "N", value_parser = count::<usize>(1..=MAX_WORKERS), default_value_t = 8)]
+    workers: usize,
+    /// The first worker's port; 0 takes any that are free
+    #[arg(long, default_value_t = 8000)]
+    port: u16,
+    /// The address to listen on
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    /// Run the workers' clock faster
+    #[arg(long, value_name = "X", value_parser = factor, default_value_t = 1.0)]
+    speed: f64,
+    /// The workers' timing; several are taken in turn
+    #[arg(long, value_name = "NAME|FILE", value_delimiter = ',', value_parser = values::profile, value_hint = ValueHint::FilePath, default_value = Profile::DEFAULT_NAME)]
+    profile: Vec<Profile>,
+    /// The name of the model that they serve
+    #[arg(long, value_name = "NAME", default_value = mock::DEFAULT_MODEL)]
+    model: String,
+}
+
+impl Flags {
+    pub async fn run(self) -> Result<(), Failure> {
+        let (mut stops, clock) = (signals::Stops::catch()?, Clock::start(self.speed));
+        let (mut workers, mut urls) = (JoinSet::new(), String::new());
+        for (index, profile) in self.profile.iter().cycle().take(self.workers).enumerate() {
+            let port =
+                if self.port == 0 { Ok(0) } else { u16::try_from(usize::from(self.port) + index) };
+            let port = port.map_err(|_| {
+                Failure::input("the workers' ports would run past 65535: lower --port")
+            })?;
+            let (listener, socket) = bind(&self.host, port)?;
+            workers.spawn(mock::serve(listener, profile.clone(), self.model.clone(), clock));
+            urls += &format!("{}\n", Address::of_socket(socket));
+        }
+        console::print(urls)?;
+        stops.next().await;
+        Ok(())
+    }
+}

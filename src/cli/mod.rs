@@ -1,0 +1,133 @@
+//! Flags to validated settings, progress and exit statuses.
+
+mod compare;
+mod config;
+mod console;
+mod mock;
+mod policies;
+mod replay;
+mod report;
+mod serve;
+mod server_flags;
+mod signals;
+mod trace;
+mod trace_flags;
+mod values;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use crate::failure::Failure;
+
+#[derive(Debug, Parser)]
+#[command(
+    version,
+    about,
+    max_term_width = 100,
+    after_help = "\
+Examples:
+  warmlane compare                         compare policies on the bundled trace, in simulation
+  warmlane compare --trace traffic.jsonl   the same on your own
+  warmlane serve --worker-urls http://127.0.0.1:8000 http://127.0.0.1:8001
+
+Exit status: 0 done; 1 anything a server caused; 2 wrong flags or files; 130 interrupted."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Replay a trace under several policies and say which is best
+    Compare(Box<compare::Flags>),
+    /// Route requests across workers
+    Serve(Box<serve::Flags>),
+    /// Replay a trace against any server or router
+    Replay(Box<replay::Flags>),
+    /// Rebuild a run's reports and figures from its records
+    Report(report::Flags),
+    /// Serve modelled vLLM workers, which need no GPU
+    Mock(mock::Flags),
+    /// Describe, convert or make a trace
+    #[command(subcommand)]
+    Trace(Box<trace::Command>),
+    /// List the built-in policies and their rules
+    Policies,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+/// A command line, with its config file's settings written out as flags.
+struct Invocation {
+    command: Command,
+    words: Vec<OsString>,
+}
+
+impl Invocation {
+    fn parse(words: &[OsString]) -> Result<Self, clap::Error> {
+        let mut definition = Cli::command();
+        let words = config::expand(&definition, serve::as_subcommand(words))?;
+        let matches =
+            definition.try_get_matches_from_mut(&words).map_err(serve::explain_peer_flag)?;
+        Ok(Self { command: Cli::from_arg_matches(&matches)?.command, words })
+    }
+
+    async fn run(self, typed: Vec<OsString>) -> Result<(), Failure> {
+        let repeatable = || config::repeatable(&Cli::command(), &self.words);
+        if !matches!(self.command, Command::Serve(_)) {
+            console::log_for_people();
+        }
+        match self.command {
+            Command::Compare(flags) => flags.run(repeatable()).await,
+            Command::Serve(flags) => flags.run(typed).await,
+            Command::Replay(flags) => flags.run(repeatable()).await,
+            Command::Report(flags) => flags.run(),
+            Command::Mock(flags) => flags.run().await,
+            Command::Trace(command) => command.run(),
+            Command::Policies => policies::list(),
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "warmlane", &mut script);
+                console::print(String::from_utf8_lossy(&script))
+            }
+        }
+    }
+}
+
+/// Runs the `warmlane` command on the process's arguments.
+pub fn main() -> ExitCode {
+    let typed: Vec<OsString> = std::env::args_os().collect();
+    let invocation = Invocation::parse(&typed).unwrap_or_else(|error| error.exit());
+    // Each stream is two sockets, and the usual soft limit is 1,024.
+    let _ = rlimit::increase_nofile_limit(u64::MAX);
+    let runtime = match invocation.command {
+        // Requests have threads of their own there, and this one only keeps house.
+        Command::Serve(_) => tokio::runtime::Builder::new_current_thread().enable_all().build(),
+        _ => tokio::runtime::Runtime::new(),
+    };
+    let outcome = runtime.map_err(Failure::cannot_start).and_then(|runtime| {
+        let outcome = runtime.block_on(invocation.run(typed));
+        runtime.shutdown_background();
+        outcome
+    });
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            console::note(format_args!("error: {failure}"));
+            ExitCode::from(failure.exit_status())
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_flags_are_consistent() {
+        Cli::command().debug_assert();
+    }
+}

@@ -1,0 +1,110 @@
+//! `warmlane replay`.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use clap::{Args, ValueHint};
+
+use super::compare::conclude;
+use super::server_flags::{AccessFlags, SloFlags};
+use super::trace_flags::{ReadFlags, Recipe, ShapeFlags, print_notes};
+use super::values::{self, factor};
+use super::{console, signals};
+use crate::engine::Profile;
+use crate::experiment::{Arm, Experiment, Fleet, Stored, Watch, claim_folder};
+use crate::failure::Failure;
+use crate::load::PromptFormat;
+use crate::run::RunSettings;
+use crate::trace::{BUNDLED_NAME, DispatchMode, read_bundled};
+use crate::transport::Address;
+
+/// What the one arm is called in tables and figures.
+const ARM: &str = "server";
+
+#[derive(Debug, Args)]
+#[command(after_help = "\
+Examples:
+  warmlane replay --url http://127.0.0.1:30000 --trace traffic.jsonl
+  warmlane replay --url http://127.0.0.1:8000 --trace traffic.jsonl --fit-tokens 4096 --prompt-format text")]
+pub(super) struct Flags {
+    /// The server or router
+    #[arg(long, value_name = "URL")]
+    url: Address,
+    /// A file, a folder or - for standard input [default: the bundled synthetic trace]
+    #[arg(long, value_name = "PATH")]
+    trace: Option<PathBuf>,
+    /// When later turns are sent
+    #[arg(long, value_name = "MODE", default_value = "thinktime")]
+    dispatch_mode: DispatchMode,
+    /// Compress the schedule. Latencies are not rescaled
+    #[arg(long, value_name = "X", value_parser = factor, default_value_t = 1.0)]
+    speed: f64,
+    /// The folder to write [default: a new dated one under results/]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// How prompts are sent
+    #[arg(long, value_name = "FORMAT", value_enum, default_value_t)]
+    prompt_format: PromptFormat,
+    /// The workers' timing, for the report's floor
+    #[arg(long, value_name = "NAME|FILE", value_parser = values::profile, value_hint = ValueHint::FilePath)]
+    profile: Option<Profile>,
+    /// Seeds the shaping
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    #[command(flatten)]
+    slo: SloFlags,
+    #[command(flatten)]
+    shape: ShapeFlags,
+    #[command(flatten)]
+    read: ReadFlags,
+    #[command(flatten)]
+    access: AccessFlags,
+}
+
+impl Flags {
+    pub async fn run(self, command: Vec<String>) -> Result<(), Failure> {
+        let trace =
+            self.trace.as_ref().map_or_else(|| Ok(read_bundled()?), |path| self.read.read(path))?;
+        let mut access = self.access.access()?;
+        let served = access.settle_model(std::slice::from_ref(&self.url)).await?;
+        let servers = self.access.servers(access, served, self.prompt_format)?;
+        let recipe = Recipe {
+            name: Recipe::name_of(self.trace.as_deref().unwrap_or(Path::new(BUNDLED_NAME))),
+            shaping: self.shape.shaping(),
+            seed: self.seed,
+            longest_request: servers.served.max_tokens,
+            modes: vec![self.dispatch_mode],
+        };
+        let experiment = Experiment {
+            workload: Arc::new(recipe.workload(trace, 1.0)?),
+            arms: vec![Arm::Outside { name: ARM.to_owned(), address: self.url }],
+            fleet: Fleet::Running(servers.clone()),
+            settings: RunSettings {
+                policies: vec![ARM.to_owned()],
+                modes: recipe.modes,
+                repeats: 1,
+                workers: 0,
+                worker_urls: Vec::new(),
+                profiles: self.profile.into_iter().collect(),
+                speed: self.speed,
+                scaled_clock: false,
+                prompts: Some(servers.prompt_settings()),
+                slo: self.slo.slo(),
+                sweep: None,
+                command,
+            },
+            seed: self.seed,
+            folder: claim_folder(self.out.as_deref(), "replay")?,
+        };
+        print_notes(&experiment.workload.trace);
+        let (stop, bar) = (signals::stop_token()?, console::progress_bar(experiment.size()));
+        let run = experiment
+            .run_single(
+                &servers,
+                Watch { stop: &stop, progress: &|requests| bar.inc(requests as u64) },
+            )
+            .await?;
+        drop(bar);
+        conclude(Stored::Single(run.ok_or(Failure::Interrupted)?), &experiment.folder, &stop)
+    }
+}

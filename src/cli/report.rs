@@ -1,0 +1,51 @@
+//! `warmlane report`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::console;
+use crate::experiment::Stored;
+use crate::failure::Failure;
+use crate::report::agreement;
+
+#[derive(Debug, Args)]
+#[command(after_help = "\
+Examples:
+  warmlane report results/live
+  warmlane report results/live results/simulated    also shows the simulator's error")]
+pub(super) struct Flags {
+    /// Folders that compare or replay wrote
+    #[arg(value_name = "DIR", required = true)]
+    folders: Vec<PathBuf>,
+}
+
+impl Flags {
+    pub fn run(self) -> Result<(), Failure> {
+        let mut comparisons = Vec::new();
+        for (place, folder) in self.folders.iter().enumerate() {
+            let (findings, comparison) = Stored::load(folder)?.write(folder)?;
+            console::print(if place > 0 { "\n" } else { "" })?;
+            console::show(&findings, Some(&folder.join("index.html")))?;
+            comparisons.extend(comparison.map(|comparison| (folder, comparison)));
+        }
+        let mut matched = false;
+        for (folder, measured) in &comparisons {
+            if let Some(findings) =
+                comparisons.iter().find_map(|(_, simulated)| agreement(measured, simulated))
+            {
+                let path = folder.join("agreement.md");
+                findings.save_markdown(&path)?;
+                console::print("\n")?;
+                console::show(&findings, Some(&path))?;
+                matched = true;
+            }
+        }
+        if comparisons.len() > 1 && !matched {
+            tracing::info!(
+                "note: a run is set beside a simulation only if they share a trace, its shaping, a mode and a policy"
+            );
+        }
+        Ok(())
+    }
+}

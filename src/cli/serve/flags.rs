@@ -1,0 +1,233 @@
+//! The flags of `serve`. Where vllm-router has the same setting, it has vllm-router's name.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, ValueEnum, ValueHint};
+use http::HeaderName;
+use http::uri::PathAndQuery;
+
+use crate::cli::server_flags::GpuFlags;
+use crate::cli::values::{self, count, in_seconds, seconds, within};
+use crate::proxy::{Failover, Limits, Probes, Settings, Timeouts};
+use crate::routing::{PolicySpec, RouterSettings};
+use crate::transport::Address;
+
+const MOST: u64 = Limits::MOST as u64;
+const MOST_BYTES: u64 = 1 << 40;
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+pub(super) enum LogLevel {
+    Debug,
+    Info,
+    #[value(alias = "warn")]
+    Warning,
+    #[value(alias = "critical")]
+    Error,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(super) enum LogFormat {
+    Text,
+    Json,
+}
+
+fn route(text: &str) -> Result<PathAndQuery, &'static str> {
+    text.parse().ok().filter(|_| text.starts_with('/')).ok_or("expected a path such as /health")
+}
+
+#[derive(Debug, Args)]
+#[command(after_help = "\
+SIGHUP reloads the workers, the policy, keys and timeouts. SIGTERM drains.
+
+Examples:
+  warmlane serve --worker-urls http://127.0.0.1:8000 http://127.0.0.1:8001
+  warmlane serve --config warmlane.toml --record traffic.jsonl")]
+pub(in crate::cli) struct Flags {
+    /// The workers. More can be added while running
+    #[arg(long, value_name = "URL", num_args = 0.., value_delimiter = ',')]
+    pub(super) worker_urls: Option<Vec<Address>>,
+    /// The policy, by name or file [default: leastdelay]
+    #[arg(long, value_name = "NAME|FILE", value_parser = values::policy, value_hint = ValueHint::FilePath)]
+    pub(super) policy: Option<PolicySpec>,
+    /// The address for clients
+    #[arg(long, default_value = "127.0.0.1")]
+    pub(super) host: String,
+    /// The port for clients
+    #[arg(long, default_value_t = 30000)]
+    pub(super) port: u16,
+    /// The address for /metrics and the admin routes
+    #[arg(long, value_name = "HOST", default_value = "127.0.0.1")]
+    pub(super) prometheus_host: String,
+    /// The port for /metrics and the admin routes
+    #[arg(long, value_name = "PORT", default_value_t = 29000)]
+    pub(super) prometheus_port: u16,
+    /// A TOML file whose keys are these flags. Flags given here win
+    #[arg(long, value_name = "FILE")]
+    pub(super) config: Option<PathBuf>,
+    /// Add the traffic to this trace, with no text and no names
+    #[arg(long, value_name = "FILE")]
+    pub(super) record: Option<PathBuf>,
+    /// Tokens to a block id in the recording
+    #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(16..=4096), default_value_t = 64)]
+    pub(super) record_block_size: u32,
+
+    #[command(flatten)]
+    pub(super) routing: RoutingFlags,
+    #[command(flatten)]
+    pub(super) security: SecurityFlags,
+    #[command(flatten)]
+    pub(super) timeouts: TimeoutFlags,
+    #[command(flatten)]
+    pub(super) failure: FailureFlags,
+    #[command(flatten)]
+    pub(super) limits: LimitFlags,
+    #[command(flatten)]
+    pub(super) gpus: GpuFlags,
+
+    /// The least grave level that is logged
+    #[arg(long, value_name = "LEVEL", default_value = "info", help_heading = "Operation")]
+    pub(super) log_level: LogLevel,
+    /// How logs are written, to standard error
+    #[arg(long, value_name = "FORMAT", default_value = "text", help_heading = "Operation")]
+    pub(super) log_format: LogFormat,
+    /// Where a request's id is looked for, besides x-request-id
+    #[arg(long, value_name = "NAME", num_args = 0.., value_delimiter = ',', help_heading = "Operation")]
+    pub(super) request_id_headers: Vec<HeaderName>,
+    /// Threads that serve requests [default: one a core, up to 16]
+    #[arg(long, value_name = "N", value_parser = count::<usize>(1..=1024), help_heading = "Operation")]
+    pub(super) threads: Option<usize>,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Routing")]
+pub(super) struct RoutingFlags {
+    /// The KV pool of a worker that doesn't publish its own
+    #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(1..=1_000_000_000), default_value_t = Settings::KV_TOKENS)]
+    pub kv_tokens: u32,
+    /// Data-parallel ranks behind each URL, routed as separate workers
+    #[arg(long, value_name = "N", value_parser = count::<u32>(1..=1024), default_value_t = 1)]
+    pub intra_node_data_parallel_size: u32,
+    /// The longest that a policy may hold a request
+    #[arg(long, value_name = "SECS", value_parser = within(0.0..=1e6), default_value_t = RouterSettings::default().max_hold.as_secs_f64())]
+    pub max_hold_secs: f64,
+    /// Sessions remembered; the least recently used is forgotten first
+    #[arg(long, value_name = "N", value_parser = count::<usize>(1..=MOST), default_value_t = RouterSettings::default().max_sessions)]
+    pub max_sessions: usize,
+    /// For cache_aware: the share of a prompt that must match
+    #[arg(long, value_name = "SHARE", value_parser = within(0.0..=1.0))]
+    pub cache_threshold: Option<f64>,
+    /// For cache_aware: the gap in requests that counts as imbalance
+    #[arg(long, value_name = "N", value_parser = within(0.0..=1e9))]
+    pub balance_abs_threshold: Option<f64>,
+    /// For cache_aware: the ratio of requests that counts as imbalance
+    #[arg(long, value_name = "X", value_parser = within(0.0..=1e9))]
+    pub balance_rel_threshold: Option<f64>,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Security")]
+pub(super) struct SecurityFlags {
+    /// The key that workers want. It replaces the client's
+    #[arg(long, value_name = "KEY", env = "WARMLANE_API_KEY", hide_env_values = true)]
+    pub api_key: Option<String>,
+    /// Keys, of which a client must give one
+    #[arg(long, value_name = "KEY", num_args = 1.., value_delimiter = ',', env = "WARMLANE_CLIENT_API_KEYS", hide_env_values = true)]
+    pub client_api_keys: Vec<String>,
+    /// The token for admin routes. Required unless --prometheus-host is loopback
+    #[arg(long, value_name = "KEY", env = "WARMLANE_ADMIN_TOKEN", hide_env_values = true)]
+    pub admin_token: Option<String>,
+    /// Serve clients over TLS with this certificate chain (PEM)
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// The chain's private key (PEM)
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+    /// Trust these authorities (PEM) for https workers, instead of the public ones
+    #[arg(long, value_name = "FILE")]
+    pub ca_cert: Option<PathBuf>,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Timeouts")]
+pub(super) struct TimeoutFlags {
+    /// To connect to a worker
+    #[arg(long, value_name = "SECS", value_parser = seconds, default_value = "5")]
+    pub connect_timeout_secs: Duration,
+    /// From dispatch to a stream's first token
+    #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Timeouts::DEFAULT.first_token))]
+    pub first_token_timeout_secs: Duration,
+    /// Between the bytes of a reply that has begun
+    #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Timeouts::DEFAULT.idle))]
+    pub idle_timeout_secs: Duration,
+    /// For a reply that isn't streamed. It never cuts a steady stream
+    #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Timeouts::DEFAULT.request))]
+    pub request_timeout_secs: Duration,
+    /// How long a stream's headers wait for its first event, during which it can still be retried
+    #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Timeouts::DEFAULT.header_hold))]
+    pub header_hold_secs: Duration,
+    /// How long requests get to finish after SIGTERM
+    #[arg(long, value_name = "SECS", value_parser = seconds, default_value = "300")]
+    pub shutdown_timeout_secs: Duration,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Failure")]
+pub(super) struct FailureFlags {
+    /// Other workers to try, before the first byte reaches the client
+    #[arg(long, value_name = "N", value_parser = count::<u32>(0..=100), default_value_t = Failover::DEFAULT.retries)]
+    pub retry_max_retries: u32,
+    /// Never try another worker
+    #[arg(long)]
+    pub disable_retries: bool,
+    /// Failures in a row that take a worker out
+    #[arg(long, value_name = "N", value_parser = count::<u32>(1..=MOST), default_value_t = Failover::EJECT_AFTER)]
+    pub cb_failure_threshold: u32,
+    /// How long it first stays out
+    #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Failover::DEFAULT.ejection))]
+    pub cb_timeout_duration_secs: Duration,
+    /// Never take a worker out for failed requests
+    #[arg(long)]
+    pub disable_circuit_breaker: bool,
+    /// The path that is probed
+    #[arg(long, value_name = "PATH", value_parser = route, default_value_t = Probes::DEFAULT.path)]
+    pub health_check_endpoint: PathAndQuery,
+    /// Between probes
+    #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Probes::INTERVAL))]
+    pub health_check_interval_secs: Duration,
+    /// For a probe's answer
+    #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Probes::DEFAULT.timeout))]
+    pub health_check_timeout_secs: Duration,
+    /// Missed probes in a row that make a worker down
+    #[arg(long, value_name = "N", value_parser = count::<u32>(1..=MOST), default_value_t = Probes::DEFAULT.down_after)]
+    pub health_failure_threshold: u32,
+    /// Passed probes in a row that bring it back
+    #[arg(long, value_name = "N", value_parser = count::<u32>(1..=MOST), default_value_t = Probes::DEFAULT.up_after)]
+    pub health_success_threshold: u32,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Overload")]
+pub(super) struct LimitFlags {
+    /// Requests in flight, held ones included
+    #[arg(long, value_name = "N", value_parser = count::<usize>(1..=MOST), default_value_t = Limits::DEFAULT.requests)]
+    pub max_concurrent_requests: usize,
+    /// Requests that may wait beyond that
+    #[arg(long, value_name = "N", value_parser = count::<usize>(0..=MOST), default_value_t = Limits::DEFAULT.queue)]
+    pub queue_size: usize,
+    /// How long they may wait
+    #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Limits::DEFAULT.queue_wait))]
+    pub queue_timeout_secs: Duration,
+    /// One request's body
+    #[arg(long, value_name = "BYTES", value_parser = count::<usize>(1..=MOST_BYTES), default_value_t = Limits::DEFAULT.body_bytes)]
+    pub max_payload_size: usize,
+    /// All bodies together
+    #[arg(long, value_name = "BYTES", value_parser = count::<usize>(1..=MOST_BYTES), default_value_t = Limits::DEFAULT.buffered_bytes)]
+    pub max_buffered_bytes: usize,
+    /// Nesting in a body
+    #[arg(long, value_name = "N", value_parser = count::<usize>(1..=512), default_value_t = Limits::DEFAULT.json_depth)]
+    pub max_json_depth: usize,
+    /// For a client to send its headers, and again for its body
+    #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Limits::DEFAULT.upload))]
+    pub upload_timeout_secs: Duration,
+}

@@ -1,0 +1,118 @@
+//! `warmlane serve`.
+
+mod flags;
+mod migration;
+mod settings;
+
+use std::ffi::OsString;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tracing::Level;
+
+pub(super) use self::flags::Flags;
+use self::flags::{LogFormat, LogLevel};
+pub(super) use self::migration::{as_subcommand, explain_peer_flag};
+use super::signals::{self, Stops};
+use super::{Command, Invocation, console};
+use crate::clock::Clock;
+use crate::failure::Failure;
+use crate::gpu::{Gpus, Sampler};
+use crate::proxy::{Listeners, Proxy, Recorder, Reloader, Running};
+use crate::run::FileError;
+use crate::transport::{bind, server_tls};
+
+/// Beyond this, threads would only wait for the routing state.
+const MOST_DEFAULT_THREADS: usize = 16;
+
+impl Flags {
+    /// `typed` is the command line, which a reload parses again with the files that it names.
+    pub(super) async fn run(self, typed: Vec<OsString>) -> Result<(), Failure> {
+        let level = match self.log_level {
+            LogLevel::Debug => Level::DEBUG,
+            LogLevel::Info => Level::INFO,
+            LogLevel::Warning => Level::WARN,
+            LogLevel::Error => Level::ERROR,
+        };
+        console::log_for_operators(level, self.log_format == LogFormat::Json);
+        let (mut stops, mut hangups) = (Stops::catch()?, signals::hangups()?);
+
+        let naming = |flag: &'static str| move |error| Failure::Input(format!("{error} ({flag})"));
+        let (admin, admin_address) = bind(&self.prometheus_host, self.prometheus_port)
+            .map_err(naming("--prometheus-port"))?;
+        let admin_is_local = admin_address.ip().to_canonical().is_loopback();
+        let settings = self.settings(admin_is_local)?;
+        let (public, address) = bind(&self.host, self.port).map_err(naming("--port"))?;
+        let certificate = self.security.tls_cert.as_deref().zip(self.security.tls_key.as_deref());
+        let tls = certificate.map(|(chain, key)| server_tls(chain, key)).transpose()?;
+        let gpus = Gpus::open(
+            self.gpus.nvml_library.as_deref(),
+            settings.workers.iter().flat_map(|w| &w.gpus),
+        )?;
+        let clock = Clock::start(1.0);
+        let recorder = self.record.as_deref().map(|path| {
+            Recorder::start(path, self.record_block_size, clock)
+                .map_err(|error| FileError::new(path, format!("cannot --record: {error}")))
+        });
+
+        let (policy, workers) = (settings.policy.name().to_owned(), settings.workers.len());
+        let proxy = Proxy::new(
+            settings,
+            clock,
+            Some(reloader(typed, admin_is_local)),
+            recorder.transpose()?,
+        );
+        let _sampler = gpus.map(|gpus| sample_gpus(proxy.clone(), gpus));
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = self.threads.unwrap_or(cores.min(MOST_DEFAULT_THREADS));
+        let listeners = Listeners { public, admin: Some(admin), tls, threads };
+        let running =
+            Running::start(proxy.clone(), listeners).await.map_err(Failure::cannot_start)?;
+        tracing::info!(%address, admin = %admin_address, policy, workers, "listening");
+
+        loop {
+            tokio::select! {
+                () = stops.next() => break,
+                _ = hangups.recv() => {
+                    let proxy = proxy.clone();
+                    // It logs its own outcome, and may wait on new workers' probes.
+                    tokio::spawn(async move { proxy.reload().await });
+                }
+            }
+        }
+        shut_down(running, self.timeouts.shutdown_timeout_secs, stops).await
+    }
+}
+
+fn sample_gpus(proxy: Arc<Proxy>, gpus: Gpus) -> Sampler {
+    Sampler::start(move || proxy.sample_gpus(&gpus))
+}
+
+fn reloader(typed: Vec<OsString>, admin_is_local: bool) -> Reloader {
+    Box::new(move || match Invocation::parse(&typed).map(|invocation| invocation.command) {
+        Ok(Command::Serve(flags)) => {
+            flags.settings(admin_is_local).map_err(|failure| failure.to_string())
+        }
+        Ok(_) => Err("the command is not serve".to_owned()),
+        Err(error) => {
+            let text = error.to_string();
+            let cause = text.split("\n\n").next().unwrap_or_default();
+            Err(cause.trim_start_matches("error: ").trim().replace('\n', " "))
+        }
+    })
+}
+
+/// A second signal ends the wait.
+async fn shut_down(running: Running, patience: Duration, mut stops: Stops) -> Result<(), Failure> {
+    tracing::info!("draining");
+    tokio::select! {
+        _ = tokio::time::timeout(patience, running.drain()) => {}
+        () = stops.next() => {}
+    }
+    match running.stop().await {
+        0 => Ok(()),
+        cut_off => Err(Failure::Server(format!(
+            "{cut_off} requests were still running and were cut off (--shutdown-timeout-secs)"
+        ))),
+    }
+}

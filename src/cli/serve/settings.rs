@@ -1,0 +1,135 @@
+//! The flags of `serve`, checked against one another and turned into the proxy's settings.
+
+use std::time::Duration;
+
+use super::flags::{Flags, RoutingFlags};
+use crate::cli::values::{self, secret};
+use crate::failure::Failure;
+use crate::proxy::{Failover, Keys, Limits, Probes, Settings, Timeouts, WorkerSpec};
+use crate::routing::{PolicySpec, RouterSettings};
+use crate::transport::{ClientSettings, client_tls};
+
+const DEFAULT_POLICY: &str = "leastwork";
+const CACHE_AWARE: &str = "cache_aware";
+
+impl Flags {
+    /// `admin_is_local` is of the port as it was bound, which a reload doesn't change.
+    pub(super) fn settings(&self, admin_is_local: bool) -> Result<Settings, Failure> {
+        let Self { routing, timeouts, failure, limits, security, .. } = self;
+        Ok(Settings {
+            workers: self.workers()?,
+            ranks: routing.intra_node_data_parallel_size,
+            policy: self.policy()?,
+            router: RouterSettings {
+                seed: rand::random(),
+                max_sessions: routing.max_sessions,
+                max_hold: Duration::from_secs_f64(routing.max_hold_secs),
+                ..RouterSettings::default()
+            },
+            kv_tokens: routing.kv_tokens,
+            client: ClientSettings {
+                connect_timeout: timeouts.connect_timeout_secs,
+                tls: client_tls(security.ca_cert.as_deref())?,
+            },
+            limits: Limits {
+                requests: limits.max_concurrent_requests,
+                queue: limits.queue_size,
+                queue_wait: limits.queue_timeout_secs,
+                body_bytes: limits.max_payload_size,
+                json_depth: limits.max_json_depth,
+                buffered_bytes: limits.max_buffered_bytes,
+                upload: limits.upload_timeout_secs,
+            },
+            timeouts: Timeouts {
+                first_token: timeouts.first_token_timeout_secs,
+                idle: timeouts.idle_timeout_secs,
+                request: timeouts.request_timeout_secs,
+                header_hold: timeouts.header_hold_secs,
+            },
+            failover: Failover {
+                retries: if failure.disable_retries { 0 } else { failure.retry_max_retries },
+                eject_after: (!failure.disable_circuit_breaker)
+                    .then_some(failure.cb_failure_threshold),
+                ejection: failure.cb_timeout_duration_secs,
+                ..Failover::DEFAULT
+            },
+            probes: Probes {
+                interval: Some(failure.health_check_interval_secs),
+                timeout: failure.health_check_timeout_secs,
+                path: failure.health_check_endpoint.clone(),
+                down_after: failure.health_failure_threshold,
+                up_after: failure.health_success_threshold,
+            },
+            keys: self.keys(admin_is_local)?,
+            request_id_headers: self.request_id_headers.clone(),
+        })
+    }
+
+    fn workers(&self) -> Result<Vec<WorkerSpec>, Failure> {
+        // A file that an editor has just emptied must not empty the fleet.
+        let urls = self.worker_urls.as_deref().ok_or_else(|| {
+            Failure::input("give the workers with --worker-urls; to start with none, give that flag with no value")
+        })?;
+        values::refuse_repeated_workers(urls)?;
+        let ranks = self.routing.intra_node_data_parallel_size;
+        let mut workers: Vec<_> =
+            urls.iter().flat_map(|url| WorkerSpec::ranks_of(url, ranks)).collect();
+        let groups = self.gpus.groups(workers.len())?;
+        workers
+            .iter_mut()
+            .zip(groups)
+            .for_each(|(worker, group)| worker.gpus = Some(group.clone()));
+        Ok(workers)
+    }
+
+    /// Thresholds with no policy mean cache_aware, since that is vllm-router's default.
+    fn policy(&self) -> Result<PolicySpec, Failure> {
+        let RoutingFlags { cache_threshold, balance_abs_threshold, balance_rel_threshold, .. } =
+            self.routing;
+        let thresholds = [
+            ("cache_threshold", cache_threshold),
+            ("balance_abs_threshold", balance_abs_threshold),
+            ("balance_rel_threshold", balance_rel_threshold),
+        ];
+        let default = if thresholds.iter().any(|(_, value)| value.is_some()) {
+            CACHE_AWARE
+        } else {
+            DEFAULT_POLICY
+        };
+        let mut policy = self
+            .policy
+            .clone()
+            .map_or_else(|| PolicySpec::preset(default), Ok)
+            .map_err(Failure::input)?;
+        for (key, value) in thresholds.into_iter().filter_map(|(key, value)| Some((key, value?))) {
+            match policy.with_parameter(key, value) {
+                Ok(changed) => policy = changed,
+                Err(_) => tracing::warn!(
+                    "--{} is only for {CACHE_AWARE}, and has no effect",
+                    key.replace('_', "-")
+                ),
+            }
+        }
+        Ok(policy)
+    }
+
+    fn keys(&self, admin_is_local: bool) -> Result<Keys, Failure> {
+        let security = &self.security;
+        if !admin_is_local && security.admin_token.is_none() {
+            return Err(Failure::input(
+                "--prometheus-host is not loopback, so anyone who reaches it could change the workers: set --admin-token (/metrics needs none)",
+            ));
+        }
+        let optional =
+            |flag, key: &Option<String>| key.as_deref().map(|key| secret(flag, key)).transpose();
+        Ok(Keys {
+            clients: security
+                .client_api_keys
+                .iter()
+                .map(|key| secret("--client-api-keys", key))
+                .collect::<Result<_, _>>()?,
+            worker: optional("--api-key", &security.api_key)?,
+            admin: optional("--admin-token", &security.admin_token)?,
+        })
+    }
+}

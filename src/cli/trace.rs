@@ -1,0 +1,122 @@
+//! `warmlane trace`.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use clap::Subcommand;
+
+use super::console;
+use super::trace_flags::{ReadFlags, Recipe, ShapeFlags, print_notes};
+use super::values::count;
+use crate::failure::Failure;
+use crate::report::{trace_figure, trace_findings};
+use crate::run::write_file;
+use crate::trace::{self, STUDY_SESSIONS, Stats, Trace};
+
+#[derive(Debug, Subcommand)]
+pub(super) enum Command {
+    /// Show a trace's lengths, turns, think times and reuse
+    Stats {
+        /// A file, a folder or - for standard input
+        path: PathBuf,
+        /// Print JSON instead of tables
+        #[arg(long)]
+        json: bool,
+        /// Also draw them, as trace.svg and trace.png in this folder
+        #[arg(long, value_name = "DIR")]
+        plots: Option<PathBuf>,
+        #[command(flatten)]
+        read: ReadFlags,
+    },
+    /// Write a trace of any format in ours, shaped as asked
+    Convert {
+        /// A file, a folder or - for standard input
+        path: PathBuf,
+        /// The file to write, or - for standard output. A name ending in .gz or .zst compresses it
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+        /// Seeds the shaping
+        #[arg(long, value_name = "N", default_value_t = 0)]
+        seed: u64,
+        #[command(flatten)]
+        shape: ShapeFlags,
+        #[command(flatten)]
+        read: ReadFlags,
+    },
+    /// Make a synthetic trace with the agentic-kvc study's statistics
+    Synth {
+        /// The file to write, or - for standard output. A name ending in .gz or .zst compresses it
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+        /// Sessions, which all start within 600 s
+        #[arg(long, value_name = "N", value_parser = count::<u32>(1..=1_000_000), default_value_t = STUDY_SESSIONS)]
+        sessions: u32,
+        /// Seed 0 gives the bundled trace
+        #[arg(long, value_name = "N", default_value_t = 0)]
+        seed: u64,
+    },
+}
+
+impl Command {
+    pub fn run(self) -> Result<(), Failure> {
+        match self {
+            Self::Stats { path, json, plots, read } => {
+                let (name, stats) = (Recipe::name_of(&path), Stats::of(&read.read(&path)?));
+                stats.notes.iter().for_each(|note| tracing::info!("note: {note}"));
+                plots
+                    .map(|folder| trace_figure(&name, &stats).save(&folder, "trace"))
+                    .transpose()?;
+                match json {
+                    true => console::write_out(|out| {
+                        serde_json::to_writer_pretty(&mut *out, &stats)?;
+                        writeln!(out)
+                    }),
+                    false => console::print(trace_findings(&name, &stats)),
+                }
+            }
+            Self::Convert { path, out, seed, shape, read } => {
+                if out
+                    .canonicalize()
+                    .is_ok_and(|out| path.canonicalize().is_ok_and(|path| path == out))
+                {
+                    return Err(Failure::input(
+                        "--out is the trace being read, which would be lost: choose another name",
+                    ));
+                }
+                let trace = shape.shaping().apply(read.read(&path)?, seed)?;
+                print_notes(&trace);
+                save(&trace, &out)
+            }
+            Self::Synth { out, sessions, seed } => save(&trace::synthesize(sessions, seed), &out),
+        }
+    }
+}
+
+fn save(trace: &Trace, path: &Path) -> Result<(), Failure> {
+    if path == Path::new("-") {
+        return console::write_out(|out| trace::write(trace, out));
+    }
+    write_file(path, |out| match path.extension().and_then(|extension| extension.to_str()) {
+        Some("gz") => {
+            let mut packed = std::io::BufWriter::new(flate2::write::GzEncoder::new(
+                out,
+                flate2::Compression::default(),
+            ));
+            trace::write(trace, &mut packed)?;
+            packed.into_inner().map_err(std::io::IntoInnerError::into_error)?.finish().map(drop)
+        }
+        Some("zst") => {
+            let mut packed = zstd::Encoder::new(out, 0)?;
+            trace::write(trace, &mut packed)?;
+            packed.finish().map(drop)
+        }
+        _ => trace::write(trace, out),
+    })?;
+    tracing::info!(
+        "wrote {} requests in {} sessions to {}",
+        trace.requests.len(),
+        trace.sessions.len(),
+        path.display()
+    );
+    Ok(())
+}

@@ -1,0 +1,130 @@
+//! The flags that read and shape a trace, which are the same in every command.
+
+use std::path::Path;
+
+use clap::Args;
+
+use super::values::{count, factor, within};
+use crate::failure::Failure;
+use crate::run::Workload;
+use crate::trace::{self, DispatchMode, MAX_TOKENS, ReadOptions, Shaping, TimeUnit, Trace};
+
+const TOKENS: u64 = MAX_TOKENS as u64;
+const SESSIONS: u64 = 20_000_000;
+
+fn span(text: &str) -> Result<f64, String> {
+    within(0.0..=1e9)(text)
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Reading the trace")]
+pub(super) struct ReadFlags {
+    /// Tokens that a block id stands for, where the rows don't tell
+    #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(1..=TOKENS))]
+    block_size: Option<u32>,
+    /// The unit of the timestamps, where the format doesn't tell
+    #[arg(long, value_name = "UNIT")]
+    time_unit: Option<TimeUnit>,
+}
+
+impl ReadFlags {
+    pub fn read(&self, path: &Path) -> Result<Trace, Failure> {
+        Ok(trace::read(
+            path,
+            &ReadOptions { block_tokens: self.block_size, time_unit: self.time_unit },
+        )?)
+    }
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Shaping the trace (applied in this order)")]
+pub(super) struct ShapeFlags {
+    /// Multiply think times
+    #[arg(long, value_name = "X", value_parser = within(0.0..=1e6))]
+    think_scale: Option<f64>,
+    /// Cap think times [default: 60 where sessions share no clock]
+    #[arg(long, value_name = "SECS", value_parser = span)]
+    max_think: Option<f64>,
+    /// Start sessions at seeded times within this span [default: 600 where they share no clock]
+    #[arg(long, value_name = "SECS", value_parser = span)]
+    start_spread: Option<f64>,
+    /// Keep only requests from this time on
+    #[arg(long, value_name = "SECS", value_parser = span)]
+    window_start: Option<f64>,
+    /// Keep only requests before this time
+    #[arg(long, value_name = "SECS", value_parser = span)]
+    window_end: Option<f64>,
+    /// Sample or copy whole sessions to get this many
+    #[arg(long, value_name = "N", value_parser = count::<usize>(1..=SESSIONS))]
+    sessions: Option<usize>,
+    /// Sample or copy whole sessions to multiply the load
+    #[arg(long, value_name = "X", value_parser = factor)]
+    load: Option<f64>,
+    /// Assume that all prompts begin with the same system prefix
+    #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(1..=TOKENS))]
+    shared_prefix: Option<u32>,
+    /// Cap output lengths
+    #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(1..=TOKENS))]
+    max_output: Option<u32>,
+    /// Scale all lengths down to fit a smaller model, keeping the prefix structure
+    #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(32..=TOKENS))]
+    fit_tokens: Option<u32>,
+    /// End each session at its first request longer than this
+    #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(2..=TOKENS))]
+    cut_sessions_at: Option<u32>,
+    /// Keep this many sessions running, starting one as another ends
+    #[arg(long, value_name = "N", value_parser = count::<usize>(1..=SESSIONS))]
+    concurrent_sessions: Option<usize>,
+}
+
+impl ShapeFlags {
+    pub fn shaping(&self) -> Shaping {
+        Shaping {
+            think_scale: self.think_scale,
+            max_think: self.max_think,
+            start_spread: self.start_spread,
+            window_start: self.window_start,
+            window_end: self.window_end,
+            sessions: self.sessions,
+            load: self.load,
+            shared_prefix: self.shared_prefix,
+            max_output: self.max_output,
+            fit_tokens: self.fit_tokens,
+            cut_sessions_at: self.cut_sessions_at,
+            concurrent_sessions: self.concurrent_sessions,
+        }
+    }
+}
+
+/// How a trace as read becomes what is replayed.
+#[derive(Debug)]
+pub(super) struct Recipe {
+    pub name: String,
+    pub shaping: Shaping,
+    pub seed: u64,
+    pub longest_request: Option<u32>,
+    pub modes: Vec<DispatchMode>,
+}
+
+impl Recipe {
+    /// Only the last part of the path, since a report is passed on.
+    pub fn name_of(path: &Path) -> String {
+        match path.file_name() {
+            _ if path == Path::new("-") => "standard input".to_owned(),
+            name => name.unwrap_or(path.as_os_str()).to_string_lossy().into_owned(),
+        }
+    }
+
+    pub fn workload(&self, trace: Trace, load: f64) -> Result<Workload, Failure> {
+        let mut trace = self.shaping.at_load(load).apply(trace, self.seed)?;
+        self.longest_request.map_or(Ok(()), |limit| trace.fit_model(limit))?;
+        if self.modes.contains(&DispatchMode::Thinktime) {
+            trace.notes.extend(trace.thinktime_caveat());
+        }
+        Ok(Workload::new(self.name.clone(), trace))
+    }
+}
+
+pub(super) fn print_notes(trace: &Trace) {
+    trace.notes.iter().for_each(|note| tracing::info!("note: {note}"));
+}

@@ -1,0 +1,155 @@
+//! One run over real sockets: the replayer, through the proxy or an outside router, onto workers.
+
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+
+use tokio::task::JoinSet;
+
+use super::fleet::{LOOPBACK, Readings, start_mocks};
+use super::{Arm, Experiment, Fleet, Job, Servers, Watch};
+use crate::clock::Clock;
+use crate::failure::Failure;
+use crate::gpu::Sampler;
+use crate::load::Replay;
+use crate::proxy::{Listeners, Proxy, Running, Settings, WorkerSpec};
+use crate::routing::PolicySpec;
+use crate::run::{GpuSample, Run, RunInfo, RunWriter, seconds};
+use crate::transport::{Address, bind};
+
+const MEBIBYTE: f64 = (1 << 20) as f64;
+
+impl Experiment {
+    /// `None` if it was stopped before it began.
+    pub(super) async fn replay(
+        &self,
+        job: &Job<'_>,
+        servers: &Servers,
+        folder: &Path,
+        watch: Watch<'_>,
+    ) -> Result<Option<Run>, Failure> {
+        tracing::info!("running {} under {}, repeat {}", job.arm.name(), job.mode, job.repeat);
+        let speed = self.settings.speed;
+        let (clock_speed, schedule_speed) =
+            if self.settings.scaled_clock { (speed, 1.0) } else { (1.0, speed) };
+        let clock = Clock::start(clock_speed);
+        let mut mocks = JoinSet::new();
+        let workers = match self.fleet {
+            Fleet::Mock(_) => {
+                start_mocks(&self.settings.profiles, self.settings.workers, clock, &mut mocks)?
+            }
+            _ => servers.workers.clone(),
+        };
+        let Some(before) = watch
+            .stop
+            .run_until_cancelled(prepare(job.arm, servers, &workers))
+            .await
+            .transpose()?
+        else {
+            return Ok(None);
+        };
+
+        let order = job.worker_order(workers.len());
+        let (proxy, address) = match job.arm {
+            Arm::Outside { address, .. } => (None, address.clone()),
+            Arm::Policy(policy) => {
+                let ordered = order.iter().map(|&worker| &workers[worker]);
+                let (proxy, address) = start_proxy(job, policy, ordered, servers, clock).await?;
+                (Some(proxy), address)
+            }
+        };
+        let replay = Arc::new(Replay {
+            workload: self.workload.clone(),
+            target: servers.access.target(address),
+            format: servers.format,
+            tokens: servers.tokens,
+            salt: rand::random(),
+            profile: self.settings.profiles.first().cloned(),
+        });
+        let template_tokens =
+            watch.stop.run_until_cancelled(replay.template_tokens()).await.unwrap_or(0);
+        let by_counters = proxy.is_none() && !workers.is_empty();
+        // Taken after the request that measures the template, which is no part of the run.
+        let counters =
+            if by_counters { Some(Readings::take(&servers.access, &workers).await) } else { None };
+
+        let mut writer =
+            RunWriter::create(folder, RunInfo { started_idle: before.idle(), ..self.info(job) })?;
+        let schedule = job.schedule(&self.workload, schedule_speed);
+        let clock = clock.restarted_in(Replay::LEAD);
+        let (sampler, samples) = sample_gpus(servers, clock);
+        let replayed = replay.run(schedule, template_tokens, clock, watch.stop, |mut record| {
+            // A router's numbers for the workers are not the user's.
+            if !workers.is_empty() {
+                record.worker = record
+                    .worker
+                    .filter(|_| !by_counters)
+                    .and_then(|place| order.get(place).copied());
+            }
+            (watch.progress)(1);
+            writer.add_records(vec![record])?;
+            writer.add_gpu_samples(&samples.try_iter().collect::<Vec<_>>())
+        });
+        let replayed = replayed.await;
+        drop(sampler);
+        if let Some(proxy) = proxy {
+            proxy.stop().await;
+        }
+        replayed?;
+        if let Some(before) = counters {
+            writer.info_mut().worker_totals =
+                Some(Readings::take(&servers.access, &workers).await.since(&before));
+        }
+        Ok(Some(writer.finish()?))
+    }
+}
+
+async fn prepare(arm: &Arm, servers: &Servers, workers: &[Address]) -> Result<Readings, Failure> {
+    if let Some(restart) = &servers.restart {
+        let mut needed = workers.to_vec();
+        if let Arm::Outside { address, .. } = arm {
+            needed.push(address.clone());
+        }
+        restart.run(&servers.access, &needed).await?;
+    }
+    Ok(Readings::take_when_idle(&servers.access, workers).await)
+}
+
+async fn start_proxy(
+    job: &Job<'_>,
+    policy: &PolicySpec,
+    workers: impl Iterator<Item = &Address>,
+    servers: &Servers,
+    clock: Clock,
+) -> Result<(Running, Address), Failure> {
+    let workers = workers.flat_map(|address| WorkerSpec::ranks_of(address, 1)).collect();
+    let mut settings =
+        Settings::for_experiment(workers, policy.clone(), servers.access.settings.clone());
+    settings.router = job.router_settings();
+    settings.keys.worker = servers.access.key.clone();
+    settings.kv_tokens = servers.kv_tokens;
+    let (public, socket) = bind(LOOPBACK, 0)?;
+    // The other half of the cores are the replayer's.
+    let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
+    let listeners = Listeners { public, admin: None, tls: None, threads };
+    let running = Running::start(Proxy::new(settings, clock, None, None), listeners).await;
+    Ok((running.map_err(Failure::cannot_start)?, Address::of_socket(socket)))
+}
+
+fn sample_gpus(servers: &Servers, clock: Clock) -> (Option<Sampler>, mpsc::Receiver<GpuSample>) {
+    let (sender, samples) = mpsc::channel();
+    let sampler = servers.gpus.clone().map(|(gpus, groups)| {
+        Sampler::start(move || {
+            for (worker, group) in groups.iter().enumerate() {
+                let reading = gpus.read(group);
+                let mem_mb = reading.memory_bytes.map(|bytes| bytes as f64 / MEBIBYTE);
+                let _ = sender.send(GpuSample {
+                    t_s: seconds(clock.now()),
+                    worker,
+                    util: reading.utilization,
+                    mem_mb,
+                });
+            }
+        })
+    });
+    (sampler, samples)
+}

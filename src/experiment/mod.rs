@@ -1,0 +1,185 @@
+//! Arms, modes and repeats: which runs a comparison is made of, each from a fresh state.
+
+mod capacity;
+mod fleet;
+mod folder;
+mod live;
+mod simulated;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+pub(crate) use capacity::search_capacity;
+pub(crate) use fleet::{Restart, Servers};
+pub(crate) use folder::{Stored, claim_folder};
+use rand::SeedableRng;
+use rand::seq::SliceRandom;
+use rand_pcg::Pcg64Mcg;
+use tokio_util::sync::CancellationToken;
+
+use crate::failure::Failure;
+use crate::prefix::hash_pair;
+use crate::report::{Comparison, Digest};
+use crate::routing::{PolicySpec, RouterSettings};
+use crate::run::{FORMAT_VERSION, RunInfo, RunSettings, Source, Status, Workload};
+use crate::trace::{DispatchMode, Schedule};
+use crate::transport::Address;
+
+/// One of the things compared.
+#[derive(Debug, Clone)]
+pub(crate) enum Arm {
+    Policy(PolicySpec),
+    /// A router or a server that is running already.
+    Outside {
+        name: String,
+        address: Address,
+    },
+}
+
+impl Arm {
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Policy(policy) => policy.name(),
+            Self::Outside { name, .. } => name,
+        }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub(crate) enum Fleet {
+    Simulated,
+    /// Started afresh for each run, inside this process.
+    Mock(Servers),
+    Running(Servers),
+}
+
+/// How a caller follows an experiment and ends it early.
+#[derive(Clone, Copy)]
+pub(crate) struct Watch<'a> {
+    pub stop: &'a CancellationToken,
+    /// Told how many more requests have ended.
+    pub progress: &'a (dyn Fn(usize) + Sync),
+}
+
+/// One run. Everything arbitrary in it follows from the seed and the repeat, and not from the arm.
+#[derive(Debug, Clone, Copy)]
+struct Job<'a> {
+    mode: DispatchMode,
+    arm: &'a Arm,
+    repeat: u32,
+    seed: u64,
+}
+
+impl Job<'_> {
+    /// `None` for repeat 0, which is the trace as written.
+    fn perturbation(&self) -> Option<u64> {
+        (self.repeat > 0).then(|| hash_pair(self.seed, self.repeat.into()))
+    }
+
+    fn schedule<'a>(&self, workload: &'a Workload, speed: f64) -> Schedule<'a> {
+        Schedule::new(&workload.trace, self.mode, speed, self.perturbation())
+    }
+
+    fn router_settings(&self) -> RouterSettings {
+        RouterSettings {
+            seed: self.perturbation().unwrap_or(self.seed),
+            draw_ties: self.repeat > 0,
+            ..RouterSettings::default()
+        }
+    }
+
+    /// The order in which the router is told of the workers.
+    fn worker_order(&self, workers: usize) -> Vec<usize> {
+        let mut order: Vec<usize> = (0..workers).collect();
+        if let Some(seed) = self.perturbation() {
+            order.shuffle(&mut Pcg64Mcg::seed_from_u64(!seed));
+        }
+        order
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Experiment {
+    pub workload: Arc<Workload>,
+    pub arms: Vec<Arm>,
+    pub fleet: Fleet,
+    pub settings: RunSettings,
+    pub seed: u64,
+    pub folder: PathBuf,
+}
+
+impl Experiment {
+    /// In the order that they run. Arms take turns at going first, so that drift favours none.
+    fn jobs(&self) -> Vec<Job<'_>> {
+        let mut jobs = Vec::new();
+        for repeat in 0..self.settings.repeats {
+            for (place, &mode) in self.settings.modes.iter().enumerate() {
+                let rotated = self.arms.iter().cycle().skip(repeat as usize + place);
+                jobs.extend(rotated.take(self.arms.len()).map(|arm| Job {
+                    mode,
+                    arm,
+                    repeat,
+                    seed: self.seed,
+                }));
+            }
+        }
+        jobs
+    }
+
+    /// The number of requests in all runs.
+    pub fn size(&self) -> usize {
+        self.jobs().len() * self.workload.info.requests
+    }
+
+    fn info(&self, job: &Job<'_>) -> RunInfo {
+        RunInfo {
+            version: FORMAT_VERSION,
+            warmlane: env!("CARGO_PKG_VERSION").to_owned(),
+            status: Status::Partial,
+            source: match &self.fleet {
+                Fleet::Simulated => Source::Simulated,
+                Fleet::Running(servers) if !servers.served.is_mock => Source::Live,
+                Fleet::Mock(_) | Fleet::Running(_) => Source::Mock,
+            },
+            mode: job.mode,
+            policy: job.arm.name().to_owned(),
+            definition: match job.arm {
+                Arm::Policy(policy) => serde_json::json!(policy.definition()),
+                Arm::Outside { address, .. } => serde_json::json!({"url": address.to_string()}),
+            },
+            repeat: job.repeat,
+            seed: self.seed,
+            trace: self.workload.info.clone(),
+            settings: self.settings.clone(),
+            started_idle: None,
+            worker_totals: None,
+        }
+    }
+
+    /// Makes every run that the folder doesn't hold complete. `None` if stopped before the first.
+    pub async fn run(&self, watch: Watch<'_>) -> Result<Option<Comparison>, Failure> {
+        let (mut digests, jobs) = self.split_off_finished()?;
+        (watch.progress)(digests.len() * self.workload.info.requests);
+        match &self.fleet {
+            Fleet::Simulated => digests.extend(self.simulate_all(&jobs, watch)?),
+            Fleet::Mock(servers) | Fleet::Running(servers) => {
+                for job in jobs.iter().take_while(|_| !watch.stop.is_cancelled()) {
+                    let run = self.replay(job, servers, &self.folder_of(job), watch).await?;
+                    digests.extend(run.as_ref().map(Digest::of));
+                }
+            }
+        }
+        Ok(Comparison::new(digests))
+    }
+
+    /// Makes only the first run, in the folder itself.
+    pub async fn run_single(
+        &self,
+        servers: &Servers,
+        watch: Watch<'_>,
+    ) -> Result<Option<Comparison>, Failure> {
+        let Some(job) = self.jobs().first().copied() else { return Ok(None) };
+        let run = self.replay(&job, servers, &self.folder, watch).await?;
+        Ok(Comparison::new(run.iter().map(Digest::of).collect()))
+    }
+}

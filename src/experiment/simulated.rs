@@ -1,0 +1,41 @@
+//! Runs in virtual time, on all cores.
+
+use rayon::prelude::*;
+use tokio_util::sync::CancellationToken;
+
+use super::{Arm, Experiment, Job, Watch};
+use crate::report::Digest;
+use crate::run::{FileError, Record, RunWriter, Workload};
+use crate::sim::Simulation;
+
+impl Experiment {
+    pub(super) fn simulate(
+        &self,
+        job: &Job<'_>,
+        workload: &Workload,
+        workers: usize,
+        stop: &CancellationToken,
+    ) -> Vec<Record> {
+        let Arm::Policy(policy) = job.arm else { return Vec::new() };
+        let schedule = job.schedule(workload, self.settings.speed);
+        let (profiles, order) = (&self.settings.profiles, job.worker_order(workers));
+        Simulation::new(workload, schedule, policy.build(), job.router_settings(), profiles, &order)
+            .run(stop)
+    }
+
+    pub(super) fn simulate_all(
+        &self,
+        jobs: &[Job<'_>],
+        watch: Watch<'_>,
+    ) -> Result<Vec<Digest>, FileError> {
+        let run = |job: &Job<'_>| {
+            let mut writer = RunWriter::create(&self.folder_of(job), self.info(job))?;
+            let records = self.simulate(job, &self.workload, self.settings.workers, watch.stop);
+            (watch.progress)(records.len());
+            writer.add_records(records)?;
+            Ok(Digest::of(&writer.finish()?))
+        };
+        // Taken in order, so that an interruption leaves whole repeats.
+        jobs.iter().take_while(|_| !watch.stop.is_cancelled()).par_bridge().map(run).collect()
+    }
+}

@@ -1,0 +1,39 @@
+//! How to talk to servers, whichever they are.
+
+use std::time::Duration;
+
+use super::discover::discover;
+use super::{DiscoveryError, Served, Target};
+use crate::transport::{Address, Client, ClientSettings, Secret};
+
+#[derive(Debug, Clone)]
+pub(crate) struct Access {
+    pub settings: ClientSettings,
+    pub key: Option<Secret>,
+    pub model: Option<String>,
+    /// The longest that a reply may be silent.
+    pub patience: Duration,
+}
+
+impl Access {
+    /// With no connections yet.
+    pub fn client(&self) -> Client {
+        Client::new(&self.settings)
+    }
+
+    pub fn target(&self, address: Address) -> Target {
+        let Self { key, model, patience, .. } = self.clone();
+        Target { client: self.client(), address, key, model, patience }
+    }
+
+    pub async fn discover(&self, addresses: &[Address]) -> Result<Served, DiscoveryError> {
+        discover(&self.client(), addresses, self.key.as_ref(), self.model.as_deref()).await
+    }
+
+    /// Checks the servers and, if no model was named, takes theirs.
+    pub async fn settle_model(&mut self, addresses: &[Address]) -> Result<Served, DiscoveryError> {
+        let served = self.discover(addresses).await?;
+        self.model.clone_from(&served.model);
+        Ok(served)
+    }
+}

@@ -1,0 +1,77 @@
+//! Finds out, before a run, whether a server is there and what it serves.
+
+use std::time::Duration;
+
+use http::StatusCode;
+use http::uri::PathAndQuery;
+
+use crate::transport::{Address, Client, FetchError, Secret};
+use crate::wire::parse_models;
+
+const PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum DiscoveryError {
+    #[error("{0} is not ready: {1}")]
+    NotReady(Address, FetchError),
+    #[error("{0} answered {1}: give its key with --api-key")]
+    NeedsKey(Address, StatusCode),
+    #[error("{address} does not serve the model `{wanted}`: choose one of {served} with --model")]
+    UnknownModel { address: Address, wanted: String, served: String },
+}
+
+/// What some servers all serve. Anything that they didn't say is `None`.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Served {
+    pub model: Option<String>,
+    pub max_tokens: Option<u32>,
+    pub vocabulary: Option<u32>,
+    /// They are all warmlane's own mock.
+    pub is_mock: bool,
+}
+
+/// With no model wanted, the first server's first is taken.
+pub(crate) async fn discover(
+    client: &Client,
+    addresses: &[Address],
+    key: Option<&Secret>,
+    wanted: Option<&str>,
+) -> Result<Served, DiscoveryError> {
+    let path = PathAndQuery::from_static("/v1/models");
+    let pages = futures_util::future::join_all(
+        addresses.iter().map(|address| client.fetch(address, &path, key, PATIENCE)),
+    )
+    .await;
+    let mut served =
+        Served { model: wanted.map(str::to_owned), is_mock: true, ..Served::default() };
+    for (address, page) in addresses.iter().cloned().zip(pages) {
+        let models = match page {
+            Ok(page) => parse_models(&page),
+            Err(FetchError::Status(
+                StatusCode::NOT_FOUND
+                | StatusCode::METHOD_NOT_ALLOWED
+                | StatusCode::NOT_IMPLEMENTED,
+            )) => None,
+            Err(FetchError::Status(
+                status @ (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN),
+            )) => return Err(DiscoveryError::NeedsKey(address, status)),
+            Err(error) => return Err(DiscoveryError::NotReady(address, error)),
+        };
+        let Some(models) = models else {
+            served.is_mock = false;
+            continue;
+        };
+        let wanted = served.model.get_or_insert_with(|| models[0].id.clone()).clone();
+        let Some(model) = models.iter().find(|model| model.names().any(|name| name == wanted))
+        else {
+            let names: Vec<_> = models.iter().map(|model| format!("`{}`", model.id)).collect();
+            return Err(DiscoveryError::UnknownModel { address, wanted, served: names.join(", ") });
+        };
+        let least = |a: Option<u32>, b: Option<u32>| a.into_iter().chain(b).min();
+        // An adapter's entry has no limit of its own.
+        served.max_tokens = least(served.max_tokens, model.max_tokens.or(models[0].max_tokens));
+        served.vocabulary = least(served.vocabulary, model.vocabulary);
+        served.is_mock &= model.is_mock();
+    }
+    Ok(served)
+}

@@ -1,0 +1,207 @@
+//! Sends one streamed request, times its tokens and judges whether it succeeded.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::uri::PathAndQuery;
+use http::{HeaderMap, HeaderValue, Request};
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
+use tokio::time::timeout;
+
+use crate::clock::Clock;
+use crate::run::RequestError;
+use crate::transport::{Address, Client, Secret, SendError, root_cause};
+use crate::usage::Usage;
+use crate::wire::{Api, Progress, ReplyWatcher, fault_in, header};
+
+const MAX_ERROR_BYTES: usize = 1 << 20;
+const MAX_DECISION_BYTES: usize = 64;
+
+/// A server, and how to talk to it.
+#[derive(Debug, Clone)]
+pub(crate) struct Target {
+    pub client: Client,
+    pub address: Address,
+    pub key: Option<Secret>,
+    pub model: Option<String>,
+    /// The longest that a reply may be silent.
+    pub patience: Duration,
+}
+
+/// A request to measure.
+#[derive(Debug, Clone)]
+pub(crate) struct Probe {
+    pub api: Api,
+    pub body: Bytes,
+    pub headers: HeaderMap,
+    /// The output length that the body forces, if it does.
+    pub forced_tokens: Option<u32>,
+    /// Keep the answer's text and the time of every event with a token.
+    pub detailed: bool,
+}
+
+impl Probe {
+    pub fn forced(api: Api, body: Bytes, tokens: u32) -> Self {
+        Self { api, body, headers: HeaderMap::new(), forced_tokens: Some(tokens), detailed: false }
+    }
+}
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Measurement {
+    pub sent: Duration,
+    pub first_token: Option<Duration>,
+    pub last_token: Option<Duration>,
+    pub end: Duration,
+    pub usage: Usage,
+    /// What warmlane's headers said, if the server is warmlane.
+    pub worker: Option<usize>,
+    pub decision: Option<String>,
+    pub held: Duration,
+    pub token_times: Vec<Duration>,
+    #[expect(dead_code)]
+    pub text: Option<String>,
+    pub error: Option<RequestError>,
+}
+
+fn failure(cause: impl Into<String>, message: impl ToString) -> RequestError {
+    RequestError { cause: cause.into(), message: message.to_string() }
+}
+
+impl Target {
+    pub async fn measure(&self, probe: Probe, clock: Clock) -> Measurement {
+        let mut measurement = Measurement { sent: clock.now(), ..Measurement::default() };
+        let mut watcher = ReplyWatcher::reading(probe.detailed);
+        let (forced_tokens, detailed) = (probe.forced_tokens, probe.detailed);
+        let outcome = match self.open(probe, &mut measurement).await {
+            Ok(body) => self.follow(body, &mut watcher, &mut measurement, detailed, clock).await,
+            Err(error) => Err(error),
+        };
+        let progress = watcher.progress();
+        let reported = progress.fault.as_ref().map(|fault| failure("error_event", &fault.message));
+        Measurement {
+            end: if measurement.end.is_zero() { clock.now() } else { measurement.end },
+            usage: progress.usage,
+            text: progress.text.clone(),
+            error: reported.or(outcome.and_then(|()| judge(progress, forced_tokens)).err()),
+            ..measurement
+        }
+    }
+
+    fn silence(&self) -> RequestError {
+        failure(
+            "timeout",
+            format!("the server sent nothing for {:?} (--timeout-secs)", self.patience),
+        )
+    }
+
+    async fn open(
+        &self,
+        probe: Probe,
+        measurement: &mut Measurement,
+    ) -> Result<Incoming, RequestError> {
+        let path = PathAndQuery::from_static(if probe.api == Api::Chat {
+            "/v1/chat/completions"
+        } else {
+            "/v1/completions"
+        });
+        let request = || {
+            let mut request = Request::post(self.address.join(&path)?).body(probe.body.clone())?;
+            let headers = request.headers_mut();
+            headers.clone_from(&probe.headers);
+            headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+            headers.extend(self.key.as_ref().map(|key| (AUTHORIZATION, key.bearer())));
+            Ok(request)
+        };
+        let response =
+            timeout(self.patience, self.client.send(request)).await.map_err(|_| self.silence())?;
+        let cause = |error: &SendError| {
+            if matches!(error, SendError::Broken(_)) { "connection_broken" } else { "unreachable" }
+        };
+        let (head, body) = response.map_err(|error| failure(cause(&error), error))?.into_parts();
+
+        let text =
+            |name| head.headers.get(name).and_then(|value: &HeaderValue| value.to_str().ok());
+        measurement.worker =
+            text(header::WORKER).and_then(|index| index.parse::<u16>().ok()).map(usize::from);
+        measurement.decision = text(header::DECISION)
+            .filter(|word| word.len() <= MAX_DECISION_BYTES)
+            .map(str::to_owned);
+        measurement.held = Duration::from_millis(
+            text(header::HELD_MS).and_then(|millis| millis.parse().ok()).unwrap_or(0),
+        );
+        if head.status.is_success() {
+            return Ok(body);
+        }
+        let page = timeout(self.patience, Limited::new(body, MAX_ERROR_BYTES).collect()).await;
+        let message = page
+            .ok()
+            .and_then(Result::ok)
+            .map(|page| fault_in(&page.to_bytes()).message)
+            .filter(|text| !text.is_empty());
+        Err(failure(
+            format!("http_{}", head.status.as_u16()),
+            message.unwrap_or_else(|| head.status.to_string()),
+        ))
+    }
+
+    async fn follow(
+        &self,
+        mut body: Incoming,
+        watcher: &mut ReplyWatcher,
+        seen: &mut Measurement,
+        detailed: bool,
+        clock: Clock,
+    ) -> Result<(), RequestError> {
+        while !watcher.progress().stream_ended {
+            let Some(frame) =
+                timeout(self.patience, body.frame()).await.map_err(|_| self.silence())?
+            else {
+                watcher.finish();
+                return Ok(());
+            };
+            let now = clock.now();
+            let Ok(bytes) =
+                frame.map_err(|error| failure("cut_short", root_cause(&error)))?.into_data()
+            else {
+                continue;
+            };
+            let before = watcher.progress().token_events;
+            watcher.feed(&bytes);
+            let new_events = watcher.progress().token_events - before;
+            if new_events > 0 {
+                (seen.first_token, seen.last_token) = (seen.first_token.or(Some(now)), Some(now));
+                seen.token_times.extend(std::iter::repeat_n(
+                    now,
+                    if detailed { new_events as usize } else { 0 },
+                ));
+            }
+        }
+        seen.end = clock.now();
+        // Reading to the body's end lets the connection be used again.
+        tokio::spawn(timeout(Duration::from_secs(1), async move {
+            while let Some(Ok(_)) = body.frame().await {}
+        }));
+        Ok(())
+    }
+}
+
+/// Neither a 200 nor a `[DONE]` proves success.
+fn judge(progress: &Progress, forced_tokens: Option<u32>) -> Result<(), RequestError> {
+    let generated = progress.usage.output_tokens;
+    if progress.events == 0 {
+        Err(failure("not_streamed", "the reply had no server-sent events"))
+    } else if !(progress.stream_ended || progress.generation_ended && generated.is_some()) {
+        Err(failure("cut_short", "the stream stopped before its last event"))
+    } else if progress.token_events == 0 {
+        Err(failure("no_token", "the stream had no token"))
+    } else if let Some((generated, forced)) =
+        generated.zip(forced_tokens).filter(|(generated, forced)| generated != forced)
+    {
+        let cause = if generated < forced { "short_output" } else { "long_output" };
+        Err(failure(cause, format!("{generated} of {forced} forced tokens were generated")))
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,157 @@
+//! Sends a trace's requests to a server when its schedule says, and makes a record of each.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::HeaderValue;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use super::body::{PromptFormat, forced_chat, forced_completion};
+use super::{Probe, Target};
+use crate::clock::Clock;
+use crate::engine::Profile;
+use crate::run::{Record, Workload, seconds};
+use crate::trace::{Prompts, Schedule, TokenRange};
+use crate::wire::{Api, header};
+
+/// Real time by which a prompt is built before it is due, so that building never delays it.
+const LOOKAHEAD: Duration = Duration::from_millis(150);
+/// Real time behind schedule at which the client, not the server, may be what is measured.
+const WORRYING_LAG: Duration = Duration::from_millis(100);
+const TEMPLATE_PROBE_WORDS: u32 = 16;
+
+#[derive(Debug)]
+pub(crate) struct Replay {
+    pub workload: Arc<Workload>,
+    pub target: Target,
+    pub format: PromptFormat,
+    pub tokens: TokenRange,
+    /// Makes this run's prompts and names its own, so that it finds no cache from an earlier one.
+    pub salt: u64,
+    /// For the records' floors.
+    pub profile: Option<Profile>,
+}
+
+impl Replay {
+    /// Real time from a run's call to its time zero.
+    pub const LEAD: Duration = LOOKAHEAD;
+
+    /// The tokens that the server's chat template adds, which text prompts then leave room for.
+    pub async fn template_tokens(&self) -> u32 {
+        if self.format == PromptFormat::Ids {
+            return 0;
+        }
+        let body = forced_chat(
+            self.target.model.as_deref(),
+            std::iter::repeat("yes"),
+            TEMPLATE_PROBE_WORDS,
+            1,
+        );
+        let counted = self
+            .target
+            .measure(Probe::forced(Api::Chat, body, 1), Clock::start(1.0))
+            .await
+            .usage
+            .prompt_tokens;
+        counted.map_or(0, |tokens| tokens.saturating_sub(TEMPLATE_PROBE_WORDS))
+    }
+
+    /// Gives each record to `keep` as its request ends. Stopping drops the requests in flight.
+    pub async fn run<E>(
+        self: Arc<Self>,
+        mut schedule: Schedule<'_>,
+        template_tokens: u32,
+        clock: Clock,
+        stop: &CancellationToken,
+        mut keep: impl FnMut(Record) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let lookahead = LOOKAHEAD.mul_f64(clock.speed());
+        let mut in_flight = JoinSet::new();
+        let mut warned_of_lag = false;
+        loop {
+            while let Some((due, index)) = schedule.pop_due(clock.now() + lookahead) {
+                in_flight.spawn(self.clone().send(index, due, template_tokens, clock));
+            }
+            let next = schedule.next_due().map(|due| due.saturating_sub(lookahead));
+            if next.is_none() && in_flight.is_empty() {
+                return Ok(());
+            }
+            let (record, end) = tokio::select! {
+                biased;
+                Some(ended) = in_flight.join_next() => ended.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic())),
+                () = stop.cancelled() => return Ok(()),
+                () = clock.sleep_until(next) => continue,
+            };
+            let lag = (record.sent_s - record.due_s) / clock.speed();
+            if lag > WORRYING_LAG.as_secs_f64() && !std::mem::replace(&mut warned_of_lag, true) {
+                tracing::warn!(
+                    "the replayer is {:.0} ms behind schedule, which counts as latency: lower --speed or --load",
+                    lag * 1000.0
+                );
+            }
+            schedule.finished(record.index, end);
+            keep(record)?;
+            if stop.is_cancelled() {
+                return Ok(());
+            }
+        }
+    }
+
+    fn probe(&self, index: usize, template_tokens: u32) -> Probe {
+        let trace = &self.workload.trace;
+        let request = &trace.requests[index];
+        let (prompts, model) =
+            (Prompts::new(trace, self.salt, self.tokens), self.target.model.as_deref());
+        let (input, output) = (request.input_tokens, request.output_tokens);
+        let body = match self.format {
+            PromptFormat::Ids => forced_completion(model, prompts.tokens(index), input, output),
+            PromptFormat::Text => forced_chat(
+                model,
+                prompts.words(index),
+                input.saturating_sub(template_tokens).max(1),
+                output,
+            ),
+        };
+        // Numbers stand in for the trace's own names, which could be anything.
+        let name = |kind: char, number: usize| {
+            HeaderValue::try_from(format!("{:016x}-{kind}{number}", self.salt)).ok()
+        };
+        let mut probe = Probe::forced(self.format.api(), body, output);
+        probe.headers.extend(name('r', index).map(|id| (header::REQUEST_ID, id)));
+        probe.headers.extend(
+            name('s', request.session)
+                .filter(|_| trace.has_sessions)
+                .map(|id| (header::SESSION_ID, id)),
+        );
+        probe
+    }
+
+    async fn send(
+        self: Arc<Self>,
+        index: usize,
+        due: Duration,
+        template_tokens: u32,
+        clock: Clock,
+    ) -> (Record, Duration) {
+        let probe = self.probe(index, template_tokens);
+        clock.sleep_until(due).await;
+        let measured = self.target.measure(probe, clock).await;
+        let record = Record {
+            worker: measured.worker,
+            decision: measured.decision.map(Into::into),
+            due_s: seconds(due),
+            sent_s: seconds(measured.sent.max(due)),
+            held_s: seconds(measured.held),
+            first_token_s: measured.first_token.map(seconds),
+            last_token_s: measured.last_token.map(seconds),
+            end_s: seconds(measured.end),
+            prompt_tokens: measured.usage.prompt_tokens,
+            cached_tokens: measured.usage.cached_tokens,
+            output_tokens: measured.usage.output_tokens,
+            error: measured.error,
+            ..self.workload.blank_record(index, self.profile.as_ref())
+        };
+        (record, measured.end)
+    }
+}

@@ -1,0 +1,156 @@
+//! The runs of one comparison, arranged by mode, policy and repeat, and ranked.
+
+use std::collections::BTreeSet;
+
+use indexmap::IndexMap;
+
+use super::curves::Curves;
+use super::metric::{self, Metric};
+use super::schema::Report;
+use super::verdict::Ranking;
+use super::warnings::looks_saturated;
+use crate::run::{Run, RunInfo, Status};
+use crate::trace::DispatchMode;
+
+/// All that reports need of a run, in a size that doesn't grow with its trace.
+#[derive(Debug, Clone)]
+pub(crate) struct Digest {
+    pub info: RunInfo,
+    pub report: Report,
+    pub(super) saturated: bool,
+    /// Of repeat 0 only.
+    pub(super) curves: Curves,
+}
+
+impl Digest {
+    pub fn of(run: &Run) -> Self {
+        let report = Report::of(run);
+        let curves = (run.info.repeat == 0).then(|| Curves::of(run, report.gpu_captured));
+        Self {
+            info: run.info.clone(),
+            saturated: looks_saturated(&run.records),
+            curves: curves.unwrap_or_default(),
+            report,
+        }
+    }
+}
+
+/// The runs in one dispatch mode.
+#[derive(Debug)]
+pub(super) struct Mode {
+    pub name: DispatchMode,
+    /// Each policy's runs, of which there is at least one, in order of repeat.
+    pub runs: IndexMap<String, Vec<Digest>>,
+    /// The repeats that every policy completed. Only these can be compared.
+    pub paired: BTreeSet<u32>,
+    pub rankings: IndexMap<&'static str, Ranking>,
+}
+
+impl Mode {
+    fn new(name: DispatchMode, runs: IndexMap<String, Vec<Digest>>) -> Self {
+        let completed = |runs: &Vec<Digest>| -> BTreeSet<u32> {
+            let complete = runs.iter().filter(|run| run.info.status == Status::Complete);
+            complete.map(|run| run.info.repeat).collect()
+        };
+        let paired = runs.values().map(completed).reduce(|a, b| &a & &b).unwrap_or_default();
+        let mut mode = Self { name, runs, paired, rankings: IndexMap::new() };
+        let ranked = metric::ALL.into_iter().filter_map(|m| Some((m.key, mode.rank(m)?)));
+        mode.rankings = ranked.collect();
+        mode
+    }
+
+    /// The paired repeats of a policy or, if there are none, what there is of its first run.
+    pub fn counted(&self, policy: &str) -> impl Iterator<Item = &Digest> {
+        let runs = self.runs.get(policy).into_iter().flatten().enumerate();
+        let counts = |(place, run): &(usize, &Digest)| match self.paired.is_empty() {
+            true => *place == 0,
+            false => self.paired.contains(&run.info.repeat),
+        };
+        runs.filter(counts).map(|(_, run)| run)
+    }
+
+    fn rank(&self, metric: Metric) -> Option<Ranking> {
+        let values = self.runs.keys().filter_map(|policy| {
+            let values = self.counted(policy).map(|run| (metric.read)(&run.report));
+            Some((policy.as_str(), values.collect::<Option<Vec<f64>>>()?))
+        });
+        Ranking::of(&values.collect::<Vec<_>>(), metric.unit)
+    }
+
+    pub fn mean(&self, metric: Metric, policy: &str) -> Option<f64> {
+        Some(self.rankings.get(metric.key)?.policies.get(policy)?.mean)
+    }
+
+    pub fn first_runs(&self) -> impl Iterator<Item = (&str, &Digest)> {
+        self.runs.iter().map(|(policy, runs)| (policy.as_str(), &runs[0]))
+    }
+
+    /// The floor or ceiling of a metric, from the run that got furthest.
+    pub fn limit(&self, metric: Metric) -> Option<f64> {
+        metric.limit(&self.first_runs().max_by_key(|(_, run)| run.report.n_total)?.1.report)
+    }
+
+    pub fn failed(&self, policy: &str) -> usize {
+        self.runs.get(policy).into_iter().flatten().map(|run| run.report.failed()).sum()
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Comparison {
+    /// Of any one run, for what all have in common.
+    pub info: RunInfo,
+    pub(super) policies: Vec<String>,
+    pub(super) modes: Vec<Mode>,
+}
+
+impl Comparison {
+    /// `None` if there are no runs.
+    pub fn new(mut digests: Vec<Digest>) -> Option<Self> {
+        let settings = digests.first()?.info.settings.clone();
+        digests.sort_by_cached_key(|Digest { info, .. }| {
+            let mode = settings.modes.iter().position(|mode| *mode == info.mode);
+            let policy = settings.policies.iter().position(|policy| *policy == info.policy);
+            (mode, policy, info.repeat)
+        });
+        let info = digests[0].info.clone();
+        let mut policies: indexmap::IndexSet<String> = settings.policies.into_iter().collect();
+        let mut modes = IndexMap::<_, IndexMap<_, Vec<_>>>::new();
+        for digest in digests {
+            policies.insert(digest.info.policy.clone());
+            let runs = modes.entry(digest.info.mode).or_default();
+            runs.entry(digest.info.policy.clone()).or_default().push(digest);
+        }
+        let modes = modes.into_iter().map(|(name, runs)| Mode::new(name, runs)).collect();
+        Some(Self { info, policies: policies.into_iter().collect(), modes })
+    }
+
+    pub(super) fn runs(&self) -> impl Iterator<Item = &Digest> {
+        self.modes.iter().flat_map(|mode| mode.runs.values().flatten())
+    }
+
+    pub fn failed_requests(&self) -> usize {
+        self.runs().map(|run| run.report.failed()).sum()
+    }
+
+    pub(super) fn is_partial(&self) -> bool {
+        let settings = &self.info.settings;
+        let planned = settings.modes.len() * settings.policies.len() * settings.repeats as usize;
+        self.runs().filter(|run| run.info.status == Status::Complete).count() < planned
+    }
+
+    /// What ran where, in a line.
+    pub(super) fn headline(&self) -> String {
+        let RunInfo { source, trace, settings, .. } = &self.info;
+        let partial = if self.is_partial() { ", PARTIAL" } else { "" };
+        let synthetic = if trace.synthetic { "synthetic, " } else { "" };
+        let workers = match settings.workers {
+            0 => String::new(),
+            1 => " on 1 worker".to_owned(),
+            workers => format!(" on {workers} workers"),
+        };
+        format!(
+            "{source}{partial}: {} ({synthetic}{} requests, {} sessions){workers}",
+            trace.name, trace.requests, trace.sessions
+        )
+    }
+}

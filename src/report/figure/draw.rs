@@ -1,0 +1,158 @@
+//! Draws one panel.
+
+use plotters::coord::Shift;
+use plotters::element::DashedPathElement;
+use plotters::prelude::*;
+use plotters::style::text_anchor::{HPos, Pos, VPos};
+
+use super::axis::Axis;
+use super::{BarGroup, Chart, Line, Panel, Pen};
+use crate::report::table::printable;
+
+pub(super) type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
+pub(super) type Drawn<T = ()> = Result<T, DrawingAreaErrorKind<std::io::Error>>;
+type Plot<'a, 'b> = ChartContext<'a, SVGBackend<'b>, Cartesian2d<Axis, Axis>>;
+
+const INK: RGBColor = RGBColor(0x22, 0x22, 0x22);
+const GRID: RGBColor = RGBColor(0xe6, 0xe6, 0xe6);
+/// The share of a group's width that its bars take.
+const BARS_WIDTH: f64 = 0.84;
+/// Lines with no more points than this mark each.
+const MARKED_POINTS: usize = 24;
+const MAX_DOTS: usize = 64;
+const MAX_TITLE_CHARS: usize = 40;
+
+/// Plotters writes an SVG font size that is this much smaller than the one it is given.
+const FONT_CORRECTION: f64 = 1.24;
+
+pub(super) fn font(pixels: f64) -> TextStyle<'static> {
+    ("sans-serif", pixels * FONT_CORRECTION).into_font().color(&INK)
+}
+
+pub(super) fn swatch(area: &Area<'_>, pen: Pen, (x, y): (i32, i32)) -> Drawn {
+    match pen {
+        Pen::Series(_) => {
+            area.draw(&Rectangle::new([(x + 4, y - 7), (x + 18, y + 5)], pen.colour().filled()))
+        }
+        Pen::Limit => area.draw(&DashedPathElement::new([(x, y), (x + 19, y)], 5, 2, pen.colour())),
+    }
+}
+
+pub(super) fn panel(area: &Area<'_>, panel: &Panel) -> Drawn {
+    let (width, height) = area.dim_in_pixel();
+    let centred = |pixels| font(pixels).pos(Pos::new(HPos::Center, VPos::Center));
+    let title: String = printable(&panel.title).chars().take(MAX_TITLE_CHARS).collect();
+    area.draw_text(&title, &centred(14.0), (width as i32 / 2 + 18, 18))?;
+    if panel.is_empty() {
+        return area.draw_text(
+            "not measured",
+            &centred(12.0),
+            (width as i32 / 2 + 18, height as i32 / 2),
+        );
+    }
+    match &panel.chart {
+        Chart::Bars(groups) => {
+            let heights = groups.iter().flat_map(|group| {
+                let tops = group.bars.iter().flatten().flat_map(|bar| {
+                    bar.dots
+                        .iter()
+                        .copied()
+                        .chain([bar.value])
+                        .chain(bar.interval.map(|(_, high)| high))
+                });
+                tops.chain(group.limit)
+            });
+            let x = Axis::named(groups.iter().map(|group| printable(&group.label)));
+            let mut plot = axes(area, panel, x, Axis::from_zero(heights))?;
+            groups
+                .iter()
+                .enumerate()
+                .try_for_each(|(place, group)| bars(&mut plot, place as f64, group))
+        }
+        Chart::Lines(scale, lines) => {
+            let points = || lines.iter().flat_map(|line| &line.points);
+            let highs = lines.iter().flat_map(|line| &line.intervals).map(|&(_, _, high)| high);
+            let x = Axis::spanning(*scale, points().map(|&(x, _)| x));
+            let mut plot =
+                axes(area, panel, x, Axis::from_zero(points().map(|&(_, y)| y).chain(highs)))?;
+            lines.iter().rev().try_for_each(|each| line(&mut plot, each))
+        }
+        Chart::Shades { pen, rows, darkest, extent, x_end } => {
+            let mut plot =
+                axes(area, panel, Axis::linear(0.0, *x_end), Axis::linear(-0.5, extent.1 - 0.5))?;
+            let cells = rows.iter().enumerate().flat_map(|(row, values)| {
+                let corner = move |column: usize, row: usize| {
+                    (
+                        extent.0 * column as f64 / values.len() as f64,
+                        extent.1 * row as f64 / rows.len() as f64 - 0.5,
+                    )
+                };
+                values.iter().enumerate().filter_map(move |(column, value)| {
+                    let shade =
+                        (value.filter(|&value| value > 0.0)? / darkest * 100.0).round() / 100.0;
+                    Some(Rectangle::new(
+                        [corner(column, row), corner(column + 1, row + 1)],
+                        pen.colour().mix(shade).filled(),
+                    ))
+                })
+            });
+            plot.draw_series(cells).map(drop)
+        }
+    }
+}
+
+fn axes<'a, 'b>(area: &'a Area<'b>, panel: &Panel, x: Axis, y: Axis) -> Drawn<Plot<'a, 'b>> {
+    let mut plot = ChartBuilder::on(area)
+        .margin(8)
+        .margin_top(36)
+        .margin_right(18)
+        .x_label_area_size(if panel.x_label.is_empty() { 24 } else { 40 })
+        .y_label_area_size(54)
+        .build_cartesian_2d(x, y)?;
+    let mut mesh = plot.configure_mesh();
+    if !matches!(panel.chart, Chart::Lines(..)) {
+        mesh.disable_x_mesh();
+    }
+    if matches!(panel.chart, Chart::Shades { .. }) {
+        mesh.disable_y_mesh();
+    }
+    mesh.bold_line_style(GRID)
+        .light_line_style(TRANSPARENT)
+        .axis_style(INK.mix(0.6))
+        .label_style(font(11.0))
+        .axis_desc_style(font(11.0))
+        .x_desc(printable(&panel.x_label))
+        .y_desc(printable(&panel.y_label))
+        .draw()?;
+    Ok(plot)
+}
+
+fn bars(plot: &mut Plot<'_, '_>, start: f64, group: &BarGroup) -> Drawn {
+    let (first, width) = (start + (1.0 - BARS_WIDTH) / 2.0, BARS_WIDTH / group.bars.len() as f64);
+    for (index, bar) in group.bars.iter().enumerate() {
+        let Some(bar) = bar else { continue };
+        let middle = first + width * (index as f64 + 0.5);
+        let corners = [(middle - width * 0.44, 0.0), (middle + width * 0.44, bar.value)];
+        plot.draw_series([Rectangle::new(corners, Pen::Series(index).colour().filled())])?;
+        plot.draw_series(bar.interval.map(|(low, high)| {
+            ErrorBar::new_vertical(middle, low, bar.value, high, INK.filled(), 4)
+        }))?;
+        let dots = bar.dots.iter().step_by(bar.dots.len().div_ceil(MAX_DOTS).max(1));
+        plot.draw_series(dots.map(|&dot| Circle::new((middle, dot), 2, INK.mix(0.65).filled())))?;
+    }
+    let limit =
+        group.limit.map(|y| Line::new(Pen::Limit, vec![(start + 0.04, y), (start + 0.96, y)]));
+    limit.map_or(Ok(()), |limit| line(plot, &limit))
+}
+
+fn line(plot: &mut Plot<'_, '_>, line: &Line) -> Drawn {
+    let (colour, points) = (line.pen.colour(), line.points.iter().copied());
+    if line.pen == Pen::Limit {
+        return plot.draw_series(DashedLineSeries::new(points, 5, 3, colour.into())).map(drop);
+    }
+    let marks = if line.points.len() <= MARKED_POINTS { 3 } else { 0 };
+    plot.draw_series(LineSeries::new(points, colour.filled().stroke_width(2)).point_size(marks))?;
+    let whisker =
+        |&(x, low, high): &(f64, f64, f64)| PathElement::new([(x, low), (x, high)], colour);
+    plot.draw_series(line.intervals.iter().map(whisker)).map(drop)
+}

@@ -1,0 +1,29 @@
+//! Records to summaries, verdicts, tables, figures and a page. It never asks how they were made.
+
+mod agreement;
+mod capacity;
+mod comparison;
+mod curves;
+pub(crate) mod figure;
+mod metric;
+mod outputs;
+mod page;
+mod panels;
+mod schema;
+mod sentence;
+mod sweep;
+pub(crate) mod table;
+mod tables;
+#[cfg(test)]
+mod tests;
+mod traffic;
+mod verdict;
+mod warnings;
+mod workers;
+
+pub(crate) use agreement::agreement;
+pub(crate) use capacity::{Bound, Capacity, CapacityRow};
+pub(crate) use comparison::{Comparison, Digest};
+pub(crate) use outputs::{Findings, write_comparison, write_single, write_sweep};
+pub(crate) use sweep::Sweep;
+pub(crate) use traffic::{trace_figure, trace_findings};

@@ -1,0 +1,254 @@
+//! Writes every file of a comparison, a sweep or a single run, and says what they found.
+
+use std::fmt;
+use std::io::Write;
+use std::path::Path;
+
+use indexmap::{IndexMap, IndexSet};
+use rayon::prelude::*;
+use serde::Serialize;
+
+use super::capacity::Capacity;
+use super::comparison::Comparison;
+use super::figure::{Figure, Panel, Pen};
+use super::page::{self, Section};
+use super::table::{Table, markdown_text, printable};
+use super::verdict::Ranking;
+use super::{Sweep, sentence, tables, warnings};
+use crate::run::{FileError, write_file, write_json};
+use crate::trace::DispatchMode;
+
+const FIGURES: &str = "figs";
+
+/// What a user is told. Its `Display` is for a terminal, and leaves the warnings out.
+#[derive(Debug, Default, Serialize)]
+pub(crate) struct Findings {
+    pub headline: String,
+    pub verdict: Vec<String>,
+    pub coverage: Option<&'static str>,
+    pub tables: Vec<Table>,
+    pub warnings: Vec<String>,
+}
+
+impl Findings {
+    pub fn titled(headline: String) -> Self {
+        Self { headline, ..Self::default() }
+    }
+
+    fn of(comparison: &Comparison) -> Self {
+        let has_intervals = comparison.modes.iter().any(|mode| mode.paired.len() > 1);
+        Self {
+            headline: comparison.headline(),
+            verdict: sentence::verdict(comparison),
+            coverage: has_intervals.then_some(sentence::COVERAGE),
+            tables: comparison.modes.iter().map(|mode| tables::results(comparison, mode)).collect(),
+            warnings: warnings::warnings(comparison),
+        }
+    }
+
+    pub fn save_markdown(&self, path: &Path) -> Result<(), FileError> {
+        let warnings = self.warnings.iter().map(|warning| format!("Warning: {warning}"));
+        let text =
+            self.verdict.iter().cloned().chain(self.coverage.map(str::to_owned)).chain(warnings);
+        write_file(path, |out| {
+            writeln!(out, "# {}", markdown_text(&self.headline))?;
+            text.into_iter()
+                .try_for_each(|paragraph| writeln!(out, "\n{}", markdown_text(&paragraph)))?;
+            self.tables.iter().try_for_each(|table| write!(out, "\n{}", table.markdown()))
+        })
+    }
+
+    fn save_tables(&self, folder: &Path, estimates: &Table) -> Result<(), FileError> {
+        self.save_markdown(&folder.join("summary.md"))?;
+        write_file(&folder.join("summary.csv"), |out| estimates.write_csv(out))
+    }
+}
+
+impl fmt::Display for Findings {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(formatter, "{}", printable(&self.headline))?;
+        self.tables.iter().try_for_each(|table| writeln!(formatter, "\n{table}"))?;
+        let mut text = self.verdict.iter().map(String::as_str).chain(self.coverage).peekable();
+        if text.peek().is_some() {
+            writeln!(formatter)?;
+        }
+        text.try_for_each(|sentence| writeln!(formatter, "{}", printable(sentence)))
+    }
+}
+
+pub(super) fn verdict_json(
+    comparison: &Comparison,
+) -> IndexMap<DispatchMode, &IndexMap<&'static str, Ranking>> {
+    comparison.modes.iter().map(|mode| (mode.name, &mode.rankings)).collect()
+}
+
+/// A figure, with its file's name and its words on the page.
+struct Exhibit {
+    file: String,
+    section: Section,
+    figure: Figure,
+}
+
+fn exhibits(comparison: &Comparison) -> Vec<Exhibit> {
+    let has_floor = comparison.runs().any(|run| run.report.floor.is_some());
+    let floor = has_floor.then_some("floor");
+    let exhibit = |file: &str, section, limit: Option<&str>, mut panels: Vec<Panel>| {
+        let mut legend = comparison.legend();
+        legend.extend(limit.map(|name| (Pen::Limit, name.to_owned())));
+        // The study's figure keeps its six places even where one wasn't measured.
+        panels.retain(|panel| file == "comparison" || !panel.is_empty());
+        Exhibit {
+            file: file.to_owned(),
+            section,
+            figure: Figure { title: comparison.headline(), legend, panels },
+        }
+    };
+    let mut all = vec![
+        exhibit(
+            "comparison",
+            Section::new(
+                "Latency and throughput",
+                "Bars are means across repeats, with 95% intervals. The floor is each request alone on a worker that forgot nothing.",
+            ),
+            floor,
+            comparison.six_panels(),
+        ),
+        exhibit(
+            "distributions",
+            Section::new(
+                "Latency distributions",
+                "From the trace as written (repeat 0). Further left is better.",
+            ),
+            floor,
+            comparison.distribution_panels(),
+        ),
+        exhibit(
+            "classes",
+            Section::new("By prompt length", "Each class of prompt on its own scale.")
+                .with_tables(comparison.modes.iter().map(tables::classes).collect()),
+            None,
+            comparison.class_panels(),
+        ),
+        exhibit(
+            "limits",
+            Section::new(
+                "Distance from the best possible",
+                "The ceiling is the hit rate of one cache that forgot nothing. A session's time includes its think time.",
+            ),
+            Some("ceiling"),
+            comparison.limit_panels(),
+        ),
+    ];
+    for (place, mode) in comparison.modes.iter().enumerate() {
+        let (utilization, panels) = comparison.utilization_panels(mode);
+        for (file, name, panels) in
+            [("load", "Load", comparison.load_panels(mode)), ("utilisation", utilization, panels)]
+        {
+            let section = Section::new(
+                format!("{name} of each worker over time, {}", mode.name),
+                "From repeat 0.",
+            );
+            let section = if place == 0 { section } else { section.folded() };
+            all.push(exhibit(&format!("{file}-{}", mode.name), section, None, panels));
+        }
+    }
+    all.retain(|exhibit| !exhibit.figure.panels.is_empty());
+    all
+}
+
+/// Saves the figures, and the page that shows them with `after_first` after the first.
+fn publish(
+    folder: &Path,
+    comparison: &Comparison,
+    findings: &Findings,
+    exhibits: Vec<Exhibit>,
+    after_first: Section,
+) -> Result<(), FileError> {
+    exhibits
+        .par_iter()
+        .try_for_each(|exhibit| exhibit.figure.save(&folder.join(FIGURES), &exhibit.file))?;
+    page::write(folder, findings, &comparison.info, || {
+        let sections =
+            exhibits.into_iter().map(|exhibit| exhibit.section.with_figure(&exhibit.figure));
+        let mut sections = sections.collect::<Result<Vec<_>, _>>()?;
+        sections.insert(sections.len().min(1), after_first);
+        Ok(sections)
+    })
+}
+
+fn write_summaries(
+    folder: &Path,
+    comparison: &Comparison,
+    findings: &Findings,
+) -> Result<(), FileError> {
+    findings.save_tables(folder, &tables::estimates(comparison))?;
+    let results = Section::new("Results", "").with_tables(findings.tables.clone());
+    publish(folder, comparison, findings, exhibits(comparison), results)
+}
+
+pub(crate) fn write_comparison(
+    folder: &Path,
+    comparison: &Comparison,
+) -> Result<Findings, FileError> {
+    for mode in &comparison.modes {
+        let as_written = mode.first_runs().filter(|(_, run)| run.info.repeat == 0);
+        let reports: IndexMap<_, _> =
+            as_written.map(|(policy, run)| (policy, &run.report)).collect();
+        write_json(&folder.join(format!("{}.json", mode.name)), &reports)?;
+    }
+    write_json(&folder.join("verdict.json"), &verdict_json(comparison))?;
+    let mut findings = Findings::of(comparison);
+    findings.tables.extend(Capacity::load(folder)?.map(|capacity| capacity.table()));
+    write_summaries(folder, comparison, &findings)?;
+    Ok(findings)
+}
+
+/// For a folder that holds one run itself.
+pub(crate) fn write_single(folder: &Path, comparison: &Comparison) -> Result<Findings, FileError> {
+    comparison.runs().try_for_each(|run| write_json(&folder.join("report.json"), &run.report))?;
+    let findings = Findings::of(comparison);
+    write_summaries(folder, comparison, &findings)?;
+    Ok(findings)
+}
+
+/// Each point's own files are [`write_comparison`]'s to write.
+pub(crate) fn write_sweep(folder: &Path, sweep: &Sweep) -> Result<Findings, FileError> {
+    let first = sweep.first();
+    let warnings = sweep.points.iter().flat_map(|(value, comparison)| {
+        warnings::warnings(comparison)
+            .into_iter()
+            .map(move |text| format!("at {} {value}, {text}", sweep.axis))
+    });
+    let findings = Findings {
+        headline: format!(
+            "{}: {}, sweeping {}",
+            first.info.source, first.info.trace.name, sweep.axis
+        ),
+        verdict: sweep.verdict(),
+        tables: sweep.tables(),
+        warnings: warnings.collect::<IndexSet<_>>().into_iter().collect(),
+        ..Findings::of(first)
+    };
+    write_json(&folder.join("sweep.json"), &sweep.json())?;
+    findings.save_tables(folder, &sweep.estimates())?;
+    let curves = sweep.modes().iter().map(|&mode| Exhibit {
+        file: format!("sweep-{mode}"),
+        section: Section::new(
+            format!("Sweep of {}, {mode}", sweep.axis),
+            "Points are means across repeats, with 95% intervals.",
+        ),
+        figure: Figure {
+            title: findings.headline.clone(),
+            legend: first.legend(),
+            panels: sweep.panels(mode),
+        },
+    });
+    let points = sweep
+        .points
+        .iter()
+        .filter_map(|(_, c)| Some(c.info.settings.sweep.as_ref()?.folder_name()));
+    let results = Section::new("Results", "Each point has a full report of its own, linked below.");
+    let results = results.with_tables(findings.tables.clone()).with_links(points.collect());
+    publish(folder, first, &findings, curves.collect(), results)?;
+    Ok(findings)
+}

@@ -1,0 +1,174 @@
+//! What each figure shows.
+
+use super::comparison::{Comparison, Digest, Mode};
+use super::curves::{Curves, Grid};
+use super::figure::{Bar, BarGroup, Chart, Line, Panel, Pen, Scale};
+use super::metric::{self, Metric, Unit};
+use super::schema::CLASSES;
+use super::tables::class_ttft_ms;
+use crate::run::Source;
+use crate::summary::Samples;
+
+type Curve = fn(&Curves) -> &Vec<(f64, f64)>;
+
+/// What to divide a metric by for drawing, and the name of the result's unit.
+pub(super) fn drawn_unit(metric: Metric) -> (f64, &'static str) {
+    match metric.unit {
+        Unit::Milliseconds => (1000.0, "seconds"),
+        Unit::Share => (0.01, "%"),
+        Unit::PerSecond => (1.0, "per second"),
+    }
+}
+
+pub(super) fn panel(title: impl ToString, x_label: &str, y_label: &str, chart: Chart) -> Panel {
+    Panel {
+        title: title.to_string(),
+        x_label: x_label.to_owned(),
+        y_label: y_label.to_owned(),
+        chart,
+    }
+}
+
+impl Comparison {
+    /// A policy's colour follows from its place in the comparison.
+    fn pen(&self, policy: &str) -> Pen {
+        Pen::Series(self.policies.iter().position(|name| name == policy).unwrap_or_default())
+    }
+
+    pub(super) fn legend(&self) -> Vec<(Pen, String)> {
+        self.policies.iter().map(|policy| (self.pen(policy), policy.clone())).collect()
+    }
+
+    fn by_mode(
+        &self,
+        bar: impl Fn(&Mode, &str) -> Option<Bar>,
+        limit: impl Fn(&Mode) -> Option<f64>,
+    ) -> Chart {
+        let group = |mode: &Mode| BarGroup {
+            label: mode.name.to_string(),
+            bars: self.policies.iter().map(|policy| bar(mode, policy)).collect(),
+            limit: limit(mode),
+        };
+        Chart::Bars(self.modes.iter().map(group).collect())
+    }
+
+    fn bars(&self, title: &str, metric: Metric, baseline: impl Fn(&Mode) -> Option<f64>) -> Panel {
+        let (divisor, unit) = drawn_unit(metric);
+        let bar = |mode: &Mode, policy: &str| {
+            let estimate = mode.rankings.get(metric.key)?.policies.get(policy)?;
+            let baseline = baseline(mode)?;
+            let drawn = |value: f64| (value - baseline) / divisor;
+            let interval = estimate.interval().map(|(low, high)| (drawn(low), drawn(high)));
+            Some(Bar { value: drawn(estimate.mean), interval, dots: Vec::new() })
+        };
+        let limit = |mode: &Mode| {
+            Some((mode.limit(metric)? - baseline(mode)?) / divisor).filter(|&y| y > 0.0)
+        };
+        panel(title, "", unit, self.by_mode(bar, limit))
+    }
+
+    fn plain_bars(&self, title: &str, metric: Metric) -> Panel {
+        self.bars(title, metric, |_| Some(0.0))
+    }
+
+    fn has_gpu_readings(&self) -> bool {
+        self.runs().any(|run| run.report.gpu_captured)
+    }
+
+    fn utilization(&self) -> Panel {
+        let from_gpus = self.has_gpu_readings() || self.info.source == Source::Live;
+        let bar = |mode: &Mode, policy: &str| {
+            let workers = mode.runs.get(policy)?[0].report.per_worker.values();
+            let percent = |worker: &super::workers::WorkerReport| match from_gpus {
+                true => worker.gpu_util_mean,
+                false => worker.busy_share.map(|share| 100.0 * share),
+            };
+            let dots: Vec<f64> = workers.filter_map(percent).collect();
+            Some(Bar { value: Samples::from_iter(dots.clone()).mean()?, interval: None, dots })
+        };
+        let title = if from_gpus {
+            "GPU utilisation, a dot a worker"
+        } else {
+            "Busy share, a dot a worker"
+        };
+        panel(title, "", "%", self.by_mode(bar, |_| None))
+    }
+
+    /// The study's figure.
+    pub(super) fn six_panels(&self) -> Vec<Panel> {
+        let latencies = [metric::TTFT_MEAN, metric::TTFT_P90, metric::E2E_MEAN, metric::E2E_P90];
+        let latencies = latencies.map(|metric| self.plain_bars(metric.label, metric));
+        let others = [self.plain_bars("Decode tokens", metric::DECODE_TPS), self.utilization()];
+        latencies.into_iter().chain(others).collect()
+    }
+
+    pub(super) fn limit_panels(&self) -> Vec<Panel> {
+        let above_floor =
+            |title, metric| self.bars(title, metric, move |mode: &Mode| mode.limit(metric));
+        vec![
+            self.plain_bars("Hit rate (APC) and its ceiling", metric::APC),
+            above_floor("TTFT mean above the floor", metric::TTFT_MEAN),
+            above_floor("E2E mean above the floor", metric::E2E_MEAN),
+            self.plain_bars("Session completion, mean", metric::SESSION_MEAN),
+        ]
+    }
+
+    pub(super) fn distribution_panels(&self) -> Vec<Panel> {
+        let distribution = |mode: &Mode, name: &str, own: Curve, floor: Curve| {
+            let line = |pen, points: &[(f64, f64)]| {
+                Line::new(pen, points.iter().map(|&(ms, percent)| (ms / 1000.0, percent)).collect())
+            };
+            let floor =
+                mode.first_runs().take(1).map(|(_, run)| line(Pen::Limit, floor(&run.curves)));
+            let lines =
+                mode.first_runs().map(|(policy, run)| line(self.pen(policy), own(&run.curves)));
+            let chart = Chart::Lines(Scale::Log, lines.chain(floor).collect());
+            panel(format!("{name}, {}", mode.name), "seconds", "% of requests", chart)
+        };
+        let both = |mode| {
+            [
+                distribution(mode, "TTFT", |c| &c.ttft_ms, |c| &c.floor_ttft_ms),
+                distribution(mode, "E2E", |c| &c.e2e_ms, |c| &c.floor_e2e_ms),
+            ]
+        };
+        self.modes.iter().flat_map(both).collect()
+    }
+
+    pub(super) fn class_panels(&self) -> Vec<Panel> {
+        let of_class = |(class, _): (&str, u32)| {
+            let bar = |mode: &Mode, policy: &str| {
+                Some(Bar::new(class_ttft_ms(mode, policy, class)? / 1000.0))
+            };
+            panel(format!("TTFT mean, {class}"), "", "seconds", self.by_mode(bar, |_| None))
+        };
+        CLASSES.map(of_class).into()
+    }
+
+    /// A panel a policy, on one scale of time and one of shade.
+    fn timelines(&self, mode: &Mode, what: &str, grid: fn(&Digest) -> &Grid) -> Vec<Panel> {
+        let cells = mode.first_runs().flat_map(|(_, run)| grid(run).iter().flatten().flatten());
+        let darkest = cells.copied().fold(1.0, f64::max).round();
+        let window = |run: &Digest| run.report.window_s.unwrap_or_default();
+        let longest = mode.first_runs().map(|(_, run)| window(run)).fold(0.0, f64::max);
+        let timeline = |(policy, run): (&str, &Digest)| {
+            let chart = Chart::Shades {
+                pen: self.pen(policy),
+                rows: grid(run).clone(),
+                darkest,
+                extent: (window(run), run.report.per_worker.len() as f64),
+                x_end: longest,
+            };
+            panel(policy, &format!("seconds (darkest: {darkest}{what})"), "worker", chart)
+        };
+        mode.first_runs().map(timeline).collect()
+    }
+
+    pub(super) fn load_panels(&self, mode: &Mode) -> Vec<Panel> {
+        self.timelines(mode, " requests in flight", |run| &run.curves.requests_in_flight)
+    }
+
+    pub(super) fn utilization_panels(&self, mode: &Mode) -> (&'static str, Vec<Panel>) {
+        let name = if self.has_gpu_readings() { "GPU utilisation" } else { "Busy share" };
+        (name, self.timelines(mode, "%", |run| &run.curves.utilization))
+    }
+}

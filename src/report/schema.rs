@@ -1,0 +1,259 @@
+//! One run's report: the agentic-kvc study's schema, and our additions.
+
+use std::collections::BTreeMap;
+
+use indexmap::IndexMap;
+use serde::Serialize;
+
+use super::workers::{Spread, WorkerReport, per_worker};
+use crate::run::{Record, Run, Slo, Source, Status, TraceInfo};
+use crate::summary::Summary;
+
+/// Each class's name and the input length that it stops short of.
+pub(super) const CLASSES: [(&str, u32); 4] =
+    [("WARM<5k", 5_000), ("MED5-20k", 20_000), ("HEAVY20-50k", 50_000), ("HEAVY+>50k", u32::MAX)];
+/// A chat template's opening is cached whatever the salt.
+const COLD_HIT_TOKENS: u32 = 64;
+
+/// Latencies and tokens are those of the requests that succeeded. What wasn't measured is `None`.
+#[derive(Debug, Clone, Serialize)]
+pub(crate) struct Report {
+    pub source: Source,
+    pub status: Status,
+    pub n_total: usize,
+    pub n_ok: usize,
+    pub window_s: Option<f64>,
+    pub ttft_ms: Summary,
+    pub tpot_ms: Summary,
+    pub e2e_ms: Summary,
+    pub throughput: Throughput,
+    pub apc: Option<f64>,
+    pub apc_ceiling: Option<f64>,
+    pub per_worker: BTreeMap<usize, WorkerReport>,
+    pub decisions: BTreeMap<String, usize>,
+    pub gpu_captured: bool,
+    pub spread: Spread,
+    pub per_class: IndexMap<&'static str, ClassReport>,
+    pub errors: BTreeMap<String, usize>,
+    /// The first message of each cause.
+    pub error_examples: BTreeMap<String, String>,
+    pub floor: Option<Floor>,
+    pub session_ms: Summary,
+    pub held_ms: Summary,
+    pub lag_ms: Summary,
+    pub prompt_drift: Option<PromptDrift>,
+    pub slo: Option<SloReport>,
+    pub started_idle: Option<bool>,
+    pub started_cold: Option<bool>,
+    pub trace: TraceInfo,
+}
+
+#[derive(Debug, Clone, Copy, Serialize)]
+pub(crate) struct Throughput {
+    pub decode_tps: Option<f64>,
+    pub prefill_tps: Option<f64>,
+    pub total_tps: Option<f64>,
+    pub total_output_tokens: Option<u64>,
+    pub total_new_prefill_tokens: Option<u64>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub(crate) struct ClassReport {
+    pub n: usize,
+    pub ttft_ms: Summary,
+    pub e2e_ms: Summary,
+}
+
+#[derive(Debug, Clone, Copy, Serialize)]
+pub(crate) struct Floor {
+    pub ttft_ms: Summary,
+    pub e2e_ms: Summary,
+}
+
+/// How far the server's count of prompt tokens was from the trace's.
+#[derive(Debug, Clone, Copy, Serialize)]
+pub(crate) struct PromptDrift {
+    pub requests_that_differ: usize,
+    pub mean_relative_error: f64,
+    pub max_tokens: u32,
+}
+
+#[derive(Debug, Clone, Copy, Serialize)]
+pub(crate) struct SloReport {
+    #[serde(flatten)]
+    pub slo: Slo,
+    pub passed: usize,
+    /// Failed requests count against it.
+    pub pass_rate: Option<f64>,
+    pub goodput_rps: Option<f64>,
+}
+
+/// From the first dispatch to the last finish, in seconds of the run.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Window {
+    pub start: f64,
+    pub end: f64,
+}
+
+impl Window {
+    pub fn of(records: &[Record]) -> Option<Self> {
+        let start = records.iter().map(|record| record.due_s).reduce(f64::min)?;
+        let end = records.iter().map(|record| record.end_s).reduce(f64::max)?;
+        Some(Self { start, end })
+    }
+
+    pub fn seconds(self) -> f64 {
+        self.end - self.start
+    }
+
+    pub fn rate(self, count: f64) -> Option<f64> {
+        ratio(count, self.seconds())
+    }
+}
+
+pub(super) fn ratio(part: f64, whole: f64) -> Option<f64> {
+    (whole > 0.0).then(|| part / whole)
+}
+
+impl Throughput {
+    /// A total is unknown if any request's part of it is.
+    pub(super) fn of(succeeded: &[&Record], window: Option<Window>) -> Self {
+        let total = |tokens: fn(&Record) -> Option<u32>| -> Option<u64> {
+            succeeded.iter().map(|record| tokens(record).map(u64::from)).sum()
+        };
+        let output = total(|record| record.output_tokens);
+        let prefill = total(|r| Some(r.input_tokens().saturating_sub(r.cached_tokens?)));
+        let rate = |tokens: Option<u64>| window?.rate(tokens? as f64);
+        Self {
+            decode_tps: rate(output),
+            prefill_tps: rate(prefill),
+            total_tps: rate(output).zip(rate(prefill)).map(|(decode, prefill)| decode + prefill),
+            total_output_tokens: output,
+            total_new_prefill_tokens: prefill,
+        }
+    }
+}
+
+impl Report {
+    pub fn of(run: &Run) -> Self {
+        let Run { info, records, .. } = run;
+        let succeeded: Vec<&Record> = records.iter().filter(|record| record.is_ok()).collect();
+        let window = Window::of(records);
+        let per_worker = per_worker(run, window);
+        let errors = || records.iter().filter_map(|record| record.error.as_ref());
+        let hit_rate = |hits: &mut dyn Iterator<Item = (u32, u32)>| {
+            let add = |(hit, all), (more, of)| (hit + f64::from(more), all + f64::from(of));
+            let (hit, all) = hits.fold((0.0, 0.0), add);
+            ratio(hit, all)
+        };
+        Self {
+            source: info.source,
+            status: info.status,
+            n_total: records.len(),
+            n_ok: succeeded.len(),
+            window_s: window.map(Window::seconds),
+            ttft_ms: succeeded.iter().filter_map(|record| record.ttft_ms()).collect(),
+            tpot_ms: succeeded.iter().filter_map(|record| record.tpot_ms()).collect(),
+            e2e_ms: succeeded.iter().map(|record| record.e2e_ms()).collect(),
+            throughput: Throughput::of(&succeeded, window),
+            apc: hit_rate(
+                &mut succeeded.iter().filter_map(|r| Some((r.cached_tokens?, r.input_tokens()))),
+            ),
+            apc_ceiling: hit_rate(
+                &mut records.iter().map(|r| (r.best_cached_tokens, r.input_length)),
+            ),
+            gpu_captured: per_worker
+                .values()
+                .any(|worker| worker.gpu_util_mean.or(worker.gpu_mem_max_mb).is_some()),
+            spread: Spread::of(&per_worker),
+            per_worker,
+            decisions: counts(records.iter().filter_map(|record| record.decision.as_deref())),
+            per_class: per_class(&succeeded),
+            errors: counts(errors().map(|error| error.cause.as_str())),
+            error_examples: errors().rev().map(|e| (e.cause.clone(), e.message.clone())).collect(),
+            floor: floor(records),
+            session_ms: match info.status {
+                Status::Complete => session_ms(records),
+                Status::Partial => Summary::default(),
+            },
+            held_ms: records.iter().map(|record| record.held_s * 1000.0).collect(),
+            lag_ms: records.iter().map(|record| (record.sent_s - record.due_s) * 1000.0).collect(),
+            prompt_drift: prompt_drift(&succeeded),
+            slo: info.settings.slo.map(|slo| {
+                let passed = records.iter().filter(|record| record.meets(slo)).count();
+                SloReport {
+                    slo,
+                    passed,
+                    pass_rate: ratio(passed as f64, records.len() as f64),
+                    goodput_rps: window.and_then(|window| window.rate(passed as f64)),
+                }
+            }),
+            started_idle: info.started_idle,
+            started_cold: started_cold(&succeeded),
+            trace: info.trace.clone(),
+        }
+    }
+
+    pub fn failed(&self) -> usize {
+        self.n_total - self.n_ok
+    }
+}
+
+fn counts<'a>(words: impl Iterator<Item = &'a str>) -> BTreeMap<String, usize> {
+    let mut counts = BTreeMap::<&str, usize>::new();
+    words.for_each(|word| *counts.entry(word).or_default() += 1);
+    counts.into_iter().map(|(word, count)| (word.to_owned(), count)).collect()
+}
+
+fn per_class(succeeded: &[&Record]) -> IndexMap<&'static str, ClassReport> {
+    let starts = std::iter::once(0).chain(CLASSES.map(|(_, end)| end));
+    let class = |((name, end), start)| {
+        let members = || succeeded.iter().filter(|r| (start..end).contains(&r.input_length));
+        let report = ClassReport {
+            n: members().count(),
+            ttft_ms: members().filter_map(|record| record.ttft_ms()).collect(),
+            e2e_ms: members().map(|record| record.e2e_ms()).collect(),
+        };
+        (name, report)
+    };
+    CLASSES.into_iter().zip(starts).map(class).collect()
+}
+
+fn floor(records: &[Record]) -> Option<Floor> {
+    let floor = Floor {
+        ttft_ms: records.iter().filter_map(|record| record.floor_ttft_ms).collect(),
+        e2e_ms: records.iter().filter_map(|record| record.floor_e2e_ms).collect(),
+    };
+    (floor.e2e_ms.n > 0).then_some(floor)
+}
+
+/// From a session's first due time to its last end, think time included, if none of it failed.
+fn session_ms(records: &[Record]) -> Summary {
+    let mut sessions = foldhash::HashMap::<usize, (f64, f64, bool)>::default();
+    for record in records {
+        let (start, end, whole) = sessions.entry(record.session).or_insert((f64::MAX, 0.0, true));
+        (*start, *end) = (start.min(record.due_s), end.max(record.end_s));
+        *whole &= record.is_ok();
+    }
+    let whole = sessions.values().filter(|(_, _, whole)| *whole);
+    whole.map(|(start, end, _)| (end - start) * 1000.0).collect()
+}
+
+fn prompt_drift(succeeded: &[&Record]) -> Option<PromptDrift> {
+    let counted = || succeeded.iter().filter_map(|r| Some((r.prompt_tokens?, r.input_length)));
+    let gaps = || counted().map(|(counted, traced)| counted.abs_diff(traced));
+    let relative = counted()
+        .map(|(counted, traced)| f64::from(counted.abs_diff(traced)) / f64::from(traced.max(1)));
+    Some(PromptDrift {
+        max_tokens: gaps().max()?,
+        requests_that_differ: gaps().filter(|&gap| gap > 0).count(),
+        mean_relative_error: relative.sum::<f64>() / gaps().count() as f64,
+    })
+}
+
+/// Of the requests sent before any token came, one at least can have found nothing of this run's.
+fn started_cold(succeeded: &[&Record]) -> Option<bool> {
+    let first_token = succeeded.iter().filter_map(|r| r.first_token_s).reduce(f64::min)?;
+    let opening = succeeded.iter().filter(|record| record.sent_s <= first_token);
+    Some(opening.filter_map(|record| record.cached_tokens).min()? <= COLD_HIT_TOKENS)
+}

@@ -1,0 +1,136 @@
+//! A table, and its forms for a terminal, a spreadsheet and Markdown. Cells stay text in each.
+
+use std::fmt;
+use std::io::{self, Write};
+
+use comfy_table::{CellAlignment, presets};
+use serde::Serialize;
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum Cell {
+    Text(String),
+    /// With the decimals to show. A spreadsheet gets them all.
+    Number(f64, usize),
+    Unknown,
+}
+
+impl Cell {
+    pub fn text(text: impl ToString) -> Self {
+        Self::Text(text.to_string())
+    }
+
+    pub fn count(count: usize) -> Self {
+        Self::Number(count as f64, 0)
+    }
+
+    pub fn fixed(value: Option<f64>, decimals: usize) -> Self {
+        value.map_or(Self::Unknown, |value| Self::Number(value, decimals))
+    }
+
+    /// With decimals enough for three digits.
+    pub fn number(value: Option<f64>) -> Self {
+        let size = value.unwrap_or_default().abs();
+        Self::fixed(value, usize::from(size < 100.0) + usize::from(size < 10.0))
+    }
+}
+
+impl fmt::Display for Cell {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Text(text) => formatter.write_str(&printable(text)),
+            Self::Number(value, decimals) => write!(formatter, "{value:.decimals$}"),
+            Self::Unknown => formatter.write_str("-"),
+        }
+    }
+}
+
+impl Serialize for Cell {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+/// Without the characters that a terminal would obey or XML would refuse.
+pub(crate) fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}'), "\u{fffd}")
+}
+
+pub(crate) fn markdown_text(text: &str) -> String {
+    let mut escaped = String::new();
+    let characters: Vec<char> = printable(text).chars().collect();
+    for (place, &character) in characters.iter().enumerate() {
+        let in_word = |place: usize| characters.get(place).is_some_and(|c| c.is_alphanumeric());
+        let plain_underscore =
+            character == '_' && in_word(place.wrapping_sub(1)) && in_word(place + 1);
+        if "\\`*_[]<>|&~#$".contains(character) && !plain_underscore {
+            escaped.push('\\');
+        }
+        escaped.push(character);
+    }
+    escaped
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub(crate) struct Table {
+    pub title: String,
+    pub header: Vec<String>,
+    pub rows: Vec<Vec<Cell>>,
+}
+
+impl Table {
+    pub fn new(title: impl ToString, header: impl IntoIterator<Item: ToString>) -> Self {
+        let header = header.into_iter().map(|name| name.to_string()).collect();
+        Self { title: title.to_string(), header, rows: Vec::new() }
+    }
+
+    pub fn push(&mut self, name: impl ToString, cells: impl IntoIterator<Item = Cell>) {
+        self.rows.push([Cell::text(name)].into_iter().chain(cells).collect());
+    }
+
+    fn is_numeric(&self, column: usize) -> bool {
+        self.rows.iter().any(|row| matches!(row.get(column), Some(Cell::Number(..))))
+    }
+
+    pub fn markdown(&self) -> String {
+        let line = |cells: Vec<String>| format!("| {} |\n", cells.join(" | "));
+        let rule = (0..self.header.len()).map(|c| if self.is_numeric(c) { "--:" } else { "---" });
+        let mut text = format!("{}\n\n", markdown_text(&self.title));
+        text += &line(self.header.iter().map(|name| markdown_text(name)).collect());
+        text += &line(rule.map(str::to_owned).collect());
+        for row in &self.rows {
+            text += &line(row.iter().map(|cell| markdown_text(&cell.to_string())).collect());
+        }
+        text
+    }
+
+    pub fn write_csv(&self, out: impl Write) -> io::Result<()> {
+        let mut out = csv::Writer::from_writer(out);
+        out.write_record(&self.header)?;
+        for row in &self.rows {
+            out.write_record(row.iter().map(|cell| match cell {
+                // A spreadsheet would take it for a formula.
+                Cell::Text(text) if text.trim_start().starts_with(['=', '+', '-', '@']) => {
+                    format!("'{cell}")
+                }
+                Cell::Text(_) => cell.to_string(),
+                Cell::Number(value, _) => value.to_string(),
+                Cell::Unknown => String::new(),
+            }))?;
+        }
+        out.flush()
+    }
+}
+
+impl fmt::Display for Table {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut table = comfy_table::Table::new();
+        table.load_style(presets::NOTHING).set_header(&self.header).add_rows(&self.rows);
+        for (index, column) in table.column_iter_mut().enumerate() {
+            column.set_padding((0, 2));
+            if self.is_numeric(index) {
+                column.set_cell_alignment(CellAlignment::Right);
+            }
+        }
+        write!(formatter, "{}\n{}", printable(&self.title), table.trim_fmt())
+    }
+}

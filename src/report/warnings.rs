@@ -1,0 +1,116 @@
+//! Reasons to doubt a result, each with its fix.
+
+use std::collections::BTreeMap;
+
+use super::comparison::{Comparison, Digest};
+use super::schema::ratio;
+use crate::run::{Record, Status};
+
+/// TTFT this many times what it would be without queues, for a quarter of a run, is saturation.
+const SATURATED_SLOWDOWN: f64 = 4.0;
+const SATURATED_TTFT_MS: f64 = 1000.0;
+/// Send lag matters once it is this share of mean TTFT, and more than a timer's tick.
+const NOTICEABLE_LAG_SHARE: f64 = 0.05;
+const TIMER_TICK_MS: f64 = 5.0;
+/// With fewer, the 99th percentile is the largest sample.
+const SAMPLES_FOR_P99: usize = 100;
+
+/// With no floor, the run's opening quarter stands in for the time without queues.
+pub(super) fn looks_saturated(records: &[Record]) -> bool {
+    let mut by_due: Vec<&Record> = records.iter().filter(|record| record.is_ok()).collect();
+    by_due.sort_unstable_by(|a, b| a.due_s.total_cmp(&b.due_s));
+    let mean = |quarter: &[&Record], latency: fn(&Record) -> Option<f64>| {
+        ratio(quarter.iter().map(|r| latency(r)).sum::<Option<f64>>()?, quarter.len() as f64)
+    };
+    let quarters = || by_due.chunks_exact((by_due.len() / 4).max(1));
+    let opening = quarters().next().and_then(|quarter| mean(quarter, Record::ttft_ms));
+    quarters().any(|quarter| {
+        let unqueued = mean(quarter, |record| record.floor_ttft_ms).or(opening);
+        let threshold = unqueued.map(|ttft| (SATURATED_SLOWDOWN * ttft).max(SATURATED_TTFT_MS));
+        mean(quarter, Record::ttft_ms).zip(threshold).is_some_and(|(ttft, most)| ttft > most)
+    })
+}
+
+pub(super) fn warnings(comparison: &Comparison) -> Vec<String> {
+    let any = |test: &dyn Fn(&Digest) -> bool| comparison.runs().any(test);
+    let unless = |holds: bool, text: &str| holds.then(|| text.to_owned());
+    let saturated =
+        comparison.modes.iter().filter(|mode| mode.first_runs().all(|(_, r)| r.saturated));
+    let saturated = saturated.map(|mode| {
+        format!(
+            "the fleet is saturated under {} whatever the policy, so latencies mostly measure queues: \
+             add workers, or lower --load",
+            mode.name
+        )
+    });
+    let others = [
+        unless(
+            comparison.is_partial(),
+            "this is partial, since some runs didn't finish: a comparison goes on from here with --resume",
+        ),
+        lagging(comparison),
+        unless(
+            any(&|run| {
+                run.info.status == Status::Complete
+                    && (1..SAMPLES_FOR_P99).contains(&run.report.n_ok)
+            }),
+            "with under 100 requests a p99 is only the slowest one: use a longer trace, or raise --load",
+        ),
+        unless(
+            any(&|run| {
+                run.report.n_ok > 0 && run.report.throughput.total_new_prefill_tokens.is_none()
+            }),
+            "replies had no cached-token counts, so the hit rate is unknown: start vLLM with --enable-prompt-tokens-details",
+        ),
+        drifting(comparison),
+        unless(
+            any(&|run| run.report.started_idle == Some(false)),
+            "workers were busy when a run began: stop other traffic, or restart them with --restart-command",
+        ),
+        unless(
+            any(&|run| run.report.started_cold == Some(false)),
+            "a run's first prompts were cached already: restart the workers between runs with --restart-command",
+        ),
+    ];
+    failures(comparison).chain(saturated).chain(others.into_iter().flatten()).collect()
+}
+
+fn failures(comparison: &Comparison) -> impl Iterator<Item = String> {
+    let mut causes = BTreeMap::<&str, (usize, &str)>::new();
+    for Digest { report, .. } in comparison.runs() {
+        for (cause, count) in &report.errors {
+            causes.entry(cause).or_insert((0, &report.error_examples[cause])).0 += count;
+        }
+    }
+    causes.into_iter().map(|(cause, (count, example))| {
+        format!(
+            "{count} requests failed with {cause} and are left out of the latencies (requests.jsonl \
+             has each; check the server's log): {example}"
+        )
+    })
+}
+
+fn lagging(comparison: &Comparison) -> Option<String> {
+    let noticeable = |Digest { report, info, .. }: &Digest| {
+        let (lag, ttft) = (report.lag_ms.mean?, report.ttft_ms.mean?);
+        let real_lag = if info.settings.scaled_clock { lag / info.settings.speed } else { lag };
+        (lag > NOTICEABLE_LAG_SHARE * ttft && real_lag > TIMER_TICK_MS).then_some(lag)
+    };
+    let lag = comparison.runs().filter_map(noticeable).reduce(f64::max)?;
+    Some(format!(
+        "the client sent requests {lag:.0} ms late on average, which counts as latency: lower --speed \
+         or --load, or give it more cores"
+    ))
+}
+
+fn drifting(comparison: &Comparison) -> Option<String> {
+    let drifts = comparison.runs().filter_map(|run| run.report.prompt_drift);
+    let worst = drifts.max_by_key(|drift| drift.max_tokens).filter(|drift| drift.max_tokens > 0)?;
+    Some(format!(
+        "the server's prompt lengths differ from the trace's in {} requests, by {:.2}% on average and \
+         {} tokens at most: --prompt-format ids is exact where a server takes it",
+        worst.requests_that_differ,
+        100.0 * worst.mean_relative_error,
+        worst.max_tokens
+    ))
+}

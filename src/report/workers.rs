@@ -1,0 +1,139 @@
+//! A run's figures for each worker, and how unevenly they are spread.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::schema::{Throughput, Window, ratio};
+use crate::run::{GpuSample, Record, Run, Source, WorkerTotals};
+use crate::summary::Samples;
+
+#[derive(Debug, Clone, Default, Serialize)]
+pub(crate) struct WorkerReport {
+    pub n: Option<usize>,
+    pub decode_tps: Option<f64>,
+    pub prefill_tps: Option<f64>,
+    pub ttft_p90_ms: Option<f64>,
+    pub gpu_util_mean: Option<f64>,
+    pub gpu_util_max: Option<f64>,
+    pub gpu_mem_max_mb: Option<f64>,
+    /// For a modelled worker, the share of the window in which it had a request.
+    pub busy_share: Option<f64>,
+}
+
+/// Ratios are of the most to the least, and `None` if the least is 0.
+#[derive(Debug, Clone, Serialize)]
+pub(crate) struct Spread {
+    pub n_ratio: Option<f64>,
+    pub ttft_p90_ratio: Option<f64>,
+    pub gpu_util_ratio: Option<f64>,
+    pub gpu_util_min: Option<f64>,
+    pub gpu_util_max: Option<f64>,
+}
+
+impl Spread {
+    pub(super) fn of(workers: &BTreeMap<usize, WorkerReport>) -> Self {
+        let across = |figure: fn(&WorkerReport) -> Option<f64>| -> Samples {
+            workers.values().filter_map(figure).collect()
+        };
+        let most_to_least = |samples: &Samples| ratio(samples.max()?, samples.min()?);
+        let utilization = across(|worker| worker.gpu_util_mean);
+        Self {
+            n_ratio: most_to_least(&across(|worker| worker.n.map(|n| n as f64))),
+            ttft_p90_ratio: most_to_least(&across(|worker| worker.ttft_p90_ms)),
+            gpu_util_ratio: most_to_least(&utilization),
+            gpu_util_min: utilization.min(),
+            gpu_util_max: utilization.max(),
+        }
+    }
+}
+
+/// What a run shows of one worker.
+#[derive(Debug, Default)]
+pub(super) struct Share<'a> {
+    pub records: Vec<&'a Record>,
+    pub gpu: Vec<&'a GpuSample>,
+}
+
+/// Every worker, idle ones included, with its GPU readings inside the window.
+pub(super) fn shares(run: &Run, window: Option<Window>) -> BTreeMap<usize, Share<'_>> {
+    let mut shares: BTreeMap<usize, Share<'_>> =
+        (0..run.info.settings.workers).map(|worker| (worker, Share::default())).collect();
+    for record in &run.records {
+        if let Some(worker) = record.worker {
+            shares.entry(worker).or_default().records.push(record);
+        }
+    }
+    let inside =
+        |sample: &&GpuSample| window.is_some_and(|w| (w.start..=w.end).contains(&sample.t_s));
+    for sample in run.gpu.iter().filter(inside) {
+        shares.entry(sample.worker).or_default().gpu.push(sample);
+    }
+    shares
+}
+
+impl Share<'_> {
+    /// When each request was with the worker.
+    pub fn stays(&self) -> impl Iterator<Item = (f64, f64)> {
+        self.records.iter().map(|r| ((r.sent_s + r.held_s).min(r.end_s), r.end_s))
+    }
+
+    /// The stays, with those that overlap joined.
+    pub fn busy_spells(&self) -> Vec<(f64, f64)> {
+        let mut spells: Vec<_> = self.stays().collect();
+        spells.sort_unstable_by(|a, b| a.0.total_cmp(&b.0));
+        spells.dedup_by(|next, spell| {
+            let overlaps = next.0 <= spell.1;
+            if overlaps {
+                spell.1 = spell.1.max(next.1);
+            }
+            overlaps
+        });
+        spells
+    }
+
+    fn traffic(&self, window: Option<Window>, source: Source) -> WorkerReport {
+        let succeeded: Vec<_> = self.records.iter().copied().filter(|r| r.is_ok()).collect();
+        let throughput = Throughput::of(&succeeded, window);
+        let ttft: Samples = succeeded.iter().filter_map(|record| record.ttft_ms()).collect();
+        let busy = self.busy_spells().iter().fold(0.0, |sum, (from, to)| sum + to - from);
+        WorkerReport {
+            n: Some(succeeded.len()),
+            decode_tps: throughput.decode_tps,
+            prefill_tps: throughput.prefill_tps,
+            ttft_p90_ms: ttft.percentile(90),
+            busy_share: window.filter(|_| source != Source::Live).and_then(|w| w.rate(busy)),
+            ..WorkerReport::default()
+        }
+    }
+}
+
+fn traffic_from_counters(totals: WorkerTotals, window: Option<Window>) -> WorkerReport {
+    let rate = |tokens: Option<f64>| window?.rate(tokens?);
+    WorkerReport {
+        n: totals.requests.map(|requests| requests as usize),
+        decode_tps: rate(totals.output_tokens),
+        prefill_tps: rate(totals.new_prefill_tokens),
+        ..WorkerReport::default()
+    }
+}
+
+pub(super) fn per_worker(run: &Run, window: Option<Window>) -> BTreeMap<usize, WorkerReport> {
+    let report = |(index, share): (usize, Share<'_>)| {
+        let traffic = match &run.info.worker_totals {
+            Some(totals) => {
+                traffic_from_counters(totals.get(index).copied().unwrap_or_default(), window)
+            }
+            None => share.traffic(window, run.info.source),
+        };
+        let utilization: Samples = share.gpu.iter().filter_map(|sample| sample.util).collect();
+        let report = WorkerReport {
+            gpu_util_mean: utilization.mean(),
+            gpu_util_max: utilization.max(),
+            gpu_mem_max_mb: share.gpu.iter().filter_map(|sample| sample.mem_mb).reduce(f64::max),
+            ..traffic
+        };
+        (index, report)
+    };
+    shares(run, window).into_iter().map(report).collect()
+}

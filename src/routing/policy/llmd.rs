@@ -1,0 +1,33 @@
+//! llm-d's weighted scorers: a prefix match, a short queue and free KV space, each from 0 to 1.
+
+use serde::Deserialize;
+
+use crate::routing::{Candidate, Policy, Scene, Score};
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Llmd {
+    prefix_weight: f64,
+    queue_weight: f64,
+    kv_weight: f64,
+}
+
+impl Default for Llmd {
+    fn default() -> Self {
+        Self { prefix_weight: 2.0, queue_weight: 1.0, kv_weight: 1.0 }
+    }
+}
+
+impl Policy for Llmd {
+    fn score(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Score {
+        let (worker, (shortest, longest)) = (candidate.worker, scene.queue_range());
+        let short_queue =
+            1.0 - f64::from(worker.queued() - shortest) / f64::from((longest - shortest).max(1));
+        let free =
+            (1.0 - worker.live_tokens() as f64 / f64::from(worker.kv_tokens().max(1))).max(0.0);
+        let merit = self.prefix_weight * candidate.hit_share()
+            + self.queue_weight * short_queue
+            + self.kv_weight * free;
+        Score::new(-merit)
+    }
+}

@@ -1,0 +1,75 @@
+use super::*;
+
+fn from_toml(text: &str, workers: u64) -> Rig {
+    Rig::with(PolicySpec::from_toml("p", text).unwrap().build(), RouterSettings::default(), workers)
+}
+
+#[test]
+fn cache_aware_follows_a_good_match_until_the_load_is_out_of_balance() {
+    for (tokens, others, expected) in [
+        (9000, 64, (0, "prefix_match")),
+        (9000, 65, (1, "rebalance")),
+        (30_000, 1, (1, "least_loaded")),
+    ] {
+        let mut rig = Rig::new("cache_aware", 2);
+        rig.served(0, 1, prompt(1, 8192));
+        for other in 10..10 + others {
+            rig.decoding(0, other, prompt(other, 100));
+        }
+        assert_eq!(rig.route(1, prompt(1, tokens)), expected);
+    }
+}
+
+#[test]
+fn dynamo_weighs_a_hit_against_the_tokens_that_are_live() {
+    for (scale, live, expected) in [(1, 8000, 0), (1, 8400, 1), (8, 60_000, 0)] {
+        let mut rig = from_toml(&format!("rule = 'dynamo'\nscale = {scale}"), 2);
+        rig.served(0, 1, prompt(1, 8192));
+        rig.decoding(0, 2, prompt(2, live));
+        assert_eq!(rig.route(1, prompt(1, 9000)).0, expected, "{scale} {live}");
+    }
+}
+
+#[test]
+fn llmd_leaves_the_longest_queue_unless_over_half_the_prompt_matches_there() {
+    for (tokens, expected) in [(15_000, 0), (17_000, 1)] {
+        let mut rig = Rig::new("llmd", 2);
+        rig.served(0, 1, prompt(1, 8192));
+        rig.prefilling(0, 2, prompt(2, 100));
+        assert_eq!(rig.route(1, prompt(1, tokens)).0, expected);
+    }
+}
+
+#[test]
+fn consistent_hash_moves_only_the_sessions_of_a_worker_that_leaves() {
+    let mut rig = Rig::new("consistent_hash", 4);
+    let homes =
+        |rig: &mut Rig| -> Vec<u64> { (0..200).map(|s| rig.route(s, prompt(s, 10)).0).collect() };
+    let before = homes(&mut rig);
+    rig.apply(Fact::WorkerRemoved { worker: WorkerId(2) });
+    assert!((0..4).all(|worker| before.iter().filter(|&&home| home == worker).count() > 30));
+    assert!(before.iter().zip(homes(&mut rig)).all(|(&old, new)| (old == 2) != (old == new)));
+}
+
+#[test]
+fn power_of_two_never_takes_the_one_busiest_worker_and_random_does() {
+    for (policy, expected) in [("power_of_two", vec![1, 2]), ("random", vec![0, 1, 2])] {
+        let mut rig = Rig::new(policy, 3);
+        for other in 100..200 {
+            rig.decoding(0, other, prompt(other, 10));
+        }
+        let used: std::collections::BTreeSet<_> =
+            (0..50).map(|s| rig.route(s, prompt(s, 10)).0).collect();
+        assert_eq!(Vec::from_iter(used), expected, "{policy}");
+    }
+}
+
+#[test]
+fn a_formula_decides_as_the_rule_that_it_spells_out() {
+    let formula = "score = '(pending_prefill + uncached) * (requests + own)'\ntie_breaks = ['index']\nown = 1";
+    let choices = |mut rig: Rig| -> Vec<u64> {
+        (1..60).map(|n| rig.route(n, prompt(n % 7, 700 * n as u32 % 9000)).0).collect()
+    };
+    assert_eq!(choices(from_toml(formula, 4)), choices(Rig::new("lmetric_paper", 4)));
+    assert_ne!(choices(from_toml(formula, 4)), choices(Rig::new("lmetric", 4)));
+}

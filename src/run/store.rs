@@ -1,0 +1,216 @@
+//! A run's folder, written so that an interrupted run leaves what had finished.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, BufWriter, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{FORMAT_VERSION, GpuSample, Record, Run, RunInfo, Status};
+
+const INFO: &str = "run.json";
+const RECORDS: &str = "requests.jsonl";
+const GPU: &str = "gpu.jsonl";
+
+#[derive(Debug, thiserror::Error)]
+#[error("{path}: {cause}")]
+pub(crate) struct FileError {
+    path: String,
+    cause: String,
+}
+
+impl FileError {
+    pub fn new(path: &Path, cause: impl ToString) -> Self {
+        Self { path: path.display().to_string(), cause: cause.to_string() }
+    }
+
+    fn writing<E: std::fmt::Display>(path: &Path) -> impl Fn(E) -> Self {
+        move |cause| Self::new(path, format!("cannot write: {cause}"))
+    }
+}
+
+/// Writes a file whole or not at all, and makes its folder if need be.
+pub(crate) fn write_file(
+    path: &Path,
+    write: impl FnOnce(&mut BufWriter<File>) -> std::io::Result<()>,
+) -> Result<(), FileError> {
+    // A pipe, a device or a link is written through, not replaced.
+    let replaceable = fs::symlink_metadata(path).map_or(true, |existing| existing.is_file());
+    let draft = if replaceable { path.with_added_extension("partial") } else { path.to_owned() };
+    let attempt = || {
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        let mut out = BufWriter::new(File::create(&draft)?);
+        write(&mut out)?;
+        out.flush()?;
+        if replaceable { fs::rename(&draft, path) } else { Ok(()) }
+    };
+    attempt()
+        .inspect_err(|_| drop(replaceable.then(|| fs::remove_file(&draft))))
+        .map_err(FileError::writing(path))
+}
+
+pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> Result<(), FileError> {
+    write_file(path, |out| {
+        serde_json::to_writer_pretty(&mut *out, value)?;
+        out.write_all(b"\n")
+    })
+}
+
+/// Reads a file of ours that has a `version`.
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, FileError> {
+    let bytes = fs::read(path).map_err(|error| FileError::new(path, error))?;
+    let value: serde_json::Value =
+        serde_json::from_slice(&bytes).map_err(|error| FileError::new(path, error))?;
+    if value["version"] != FORMAT_VERSION {
+        return Err(FileError::new(
+            path,
+            format!(
+                "`version` is {}, but this warmlane reads version {FORMAT_VERSION}",
+                value["version"]
+            ),
+        ));
+    }
+    serde_json::from_value(value).map_err(|error| FileError::new(path, error))
+}
+
+/// A file of JSON lines that grows as a run goes on.
+#[derive(Debug)]
+pub(crate) struct LineWriter {
+    path: PathBuf,
+    out: BufWriter<File>,
+}
+
+impl LineWriter {
+    pub fn create(path: PathBuf) -> Result<Self, FileError> {
+        let out = BufWriter::with_capacity(
+            1 << 16,
+            File::create(&path).map_err(FileError::writing(&path))?,
+        );
+        Ok(Self { path, out })
+    }
+
+    /// The lines are in the file when this returns.
+    pub fn append<T: Serialize>(&mut self, items: &[T]) -> Result<(), FileError> {
+        let mut write = || {
+            for item in items {
+                serde_json::to_writer(&mut self.out, item)?;
+                self.out.write_all(b"\n")?;
+            }
+            self.out.flush()
+        };
+        write().map_err(FileError::writing(&self.path))
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct RunWriter {
+    folder: PathBuf,
+    run: Run,
+    records: LineWriter,
+    gpu: LineWriter,
+}
+
+impl RunWriter {
+    pub fn create(folder: &Path, info: RunInfo) -> Result<Self, FileError> {
+        let info = RunInfo { status: Status::Partial, ..info };
+        write_json(&folder.join(INFO), &info)?;
+        Ok(Self {
+            folder: folder.to_owned(),
+            run: Run { info, records: Vec::new(), gpu: Vec::new() },
+            records: LineWriter::create(folder.join(RECORDS))?,
+            gpu: LineWriter::create(folder.join(GPU))?,
+        })
+    }
+
+    pub fn info_mut(&mut self) -> &mut RunInfo {
+        &mut self.run.info
+    }
+
+    pub fn add_records(&mut self, mut records: Vec<Record>) -> Result<(), FileError> {
+        self.records.append(&records)?;
+        if self.run.records.is_empty() {
+            self.run.records = records;
+        } else {
+            self.run.records.append(&mut records);
+        }
+        Ok(())
+    }
+
+    pub fn add_gpu_samples(&mut self, samples: &[GpuSample]) -> Result<(), FileError> {
+        self.run.gpu.extend(samples);
+        self.gpu.append(samples)
+    }
+
+    /// The run is complete if every request of its trace has a record.
+    pub fn finish(mut self) -> Result<Run, FileError> {
+        if self.run.records.len() == self.run.info.trace.requests {
+            self.run.info.status = Status::Complete;
+        }
+        write_json(&self.folder.join(INFO), &self.run.info)?;
+        self.run.records.sort_unstable_by_key(|record| record.index);
+        Ok(self.run)
+    }
+}
+
+impl RunInfo {
+    const MAX_WORKERS: usize = 1_000_000;
+
+    pub fn load(folder: &Path) -> Result<Self, FileError> {
+        let path = folder.join(INFO);
+        let info: Self = read_json(&path)?;
+        if info.settings.workers > Self::MAX_WORKERS {
+            return Err(FileError::new(
+                &path,
+                format!("`workers` is over the limit of {}", Self::MAX_WORKERS),
+            ));
+        }
+        Ok(info)
+    }
+}
+
+impl Run {
+    pub fn is_in(folder: &Path) -> bool {
+        folder.join(INFO).is_file()
+    }
+
+    pub fn load(folder: &Path) -> Result<Self, FileError> {
+        let mut info = RunInfo::load(folder)?;
+        let records_path = folder.join(RECORDS);
+        let mut records: Vec<Record> = read_lines(&records_path)?;
+        records.sort_unstable_by_key(|record| record.index);
+        if info.status == Status::Complete && records.len() != info.trace.requests {
+            tracing::warn!(
+                "{}: it has {} records of {}, so the run counts as partial",
+                records_path.display(),
+                records.len(),
+                info.trace.requests
+            );
+            info.status = Status::Partial;
+        }
+        Ok(Self { info, records, gpu: read_lines(&folder.join(GPU))? })
+    }
+}
+
+/// A run that was killed may have no such file yet, or half a last line.
+fn read_lines<T: DeserializeOwned>(path: &Path) -> Result<Vec<T>, FileError> {
+    let mut file = match File::open(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        opened => BufReader::new(opened.map_err(|error| FileError::new(path, error))?),
+    };
+    let (mut items, mut line, mut number) = (Vec::new(), Vec::new(), 0);
+    while file.read_until(b'\n', &mut line).map_err(|error| FileError::new(path, error))? > 0 {
+        number += 1;
+        match serde_json::from_slice(&line) {
+            Ok(item) => items.push(item),
+            Err(_) if line.trim_ascii().is_empty() => {}
+            Err(_) if !line.ends_with(b"\n") => tracing::warn!(
+                "{}, line {number}: the line was cut off, and is left out",
+                path.display()
+            ),
+            Err(error) => return Err(FileError::new(path, format!("line {number}: {error}"))),
+        }
+        line.clear();
+    }
+    Ok(items)
+}

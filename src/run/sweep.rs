@@ -1,0 +1,55 @@
+//! Where in a sweep a run stands.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// The setting that a sweep varies.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
+pub(crate) enum Axis {
+    Load,
+    Workers,
+    /// A key of a policy file, alone or as `POLICY.KEY`.
+    Parameter(String),
+}
+
+impl From<String> for Axis {
+    fn from(name: String) -> Self {
+        match name.as_str() {
+            "load" => Self::Load,
+            "workers" => Self::Workers,
+            _ => Self::Parameter(name),
+        }
+    }
+}
+
+impl From<Axis> for String {
+    fn from(axis: Axis) -> Self {
+        axis.to_string()
+    }
+}
+
+impl fmt::Display for Axis {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Load => "load",
+            Self::Workers => "workers",
+            Self::Parameter(name) => name,
+        })
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct SweepPoint {
+    pub axis: Axis,
+    pub value: f64,
+}
+
+impl SweepPoint {
+    /// Safe in a path and in a link, whatever a policy is called.
+    pub fn folder_name(&self) -> String {
+        let axis = self.axis.to_string().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+        format!("{axis}-{}", self.value)
+    }
+}

@@ -1,0 +1,64 @@
+//! A trace, with what every run of it needs worked out once.
+
+use super::{Record, TraceInfo};
+use crate::engine::Profile;
+use crate::trace::{PromptTree, Trace};
+
+#[derive(Debug)]
+pub(crate) struct Workload {
+    pub trace: Trace,
+    pub tree: PromptTree,
+    pub info: TraceInfo,
+    best_hits: Vec<u32>,
+}
+
+impl Workload {
+    pub fn new(name: String, trace: Trace) -> Self {
+        let tree = PromptTree::new(&trace);
+        let info = TraceInfo {
+            name,
+            digest: trace.digest(),
+            requests: trace.requests.len(),
+            sessions: trace.sessions.len(),
+            synthetic: trace.is_synthetic(),
+            notes: trace.notes.clone(),
+        };
+        Self {
+            best_hits: tree.reuse(&trace).iter().map(|reuse| reuse.tokens).collect(),
+            trace,
+            tree,
+            info,
+        }
+    }
+
+    /// A request's record, with only what is known before it is sent.
+    pub fn blank_record(&self, index: usize, profile: Option<&Profile>) -> Record {
+        let request = &self.trace.requests[index];
+        let floor = profile.map(|profile| {
+            profile.alone(request.input_tokens, self.best_hits[index], request.output_tokens)
+        });
+        let millis = |seconds: f64| (seconds * 1e6).round() / 1e3;
+        Record {
+            index,
+            chat_id: request.chat_id.clone(),
+            session: request.session,
+            turn: request.turn,
+            worker: None,
+            decision: None,
+            due_s: 0.0,
+            sent_s: 0.0,
+            held_s: 0.0,
+            first_token_s: None,
+            last_token_s: None,
+            end_s: 0.0,
+            input_length: request.input_tokens,
+            prompt_tokens: None,
+            cached_tokens: None,
+            output_tokens: None,
+            best_cached_tokens: self.best_hits[index],
+            floor_ttft_ms: floor.map(|floor| millis(floor.ttft)),
+            floor_e2e_ms: floor.map(|floor| millis(floor.e2e)),
+            error: None,
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! The schedule, the routing core and a fleet of engines, driven in virtual time.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use tokio_util::sync::CancellationToken;
+
+use crate::engine::{Engine, Event, Profile};
+use crate::prefix::hash_pair;
+use crate::routing::{
+    Answer, Arrival, Fact, Outcome, Policy, RequestId, Router, RouterSettings, SessionId, Usage,
+    WorkerId,
+};
+use crate::run::{Record, Workload, seconds};
+use crate::trace::Schedule;
+
+/// The stop signal is looked at once in this many events.
+const EVENTS_BETWEEN_CHECKS: u64 = 4096;
+
+pub(crate) struct Simulation<'a> {
+    workload: &'a Workload,
+    schedule: Schedule<'a>,
+    router: Router,
+    profiles: &'a [Profile],
+    engines: Vec<Engine>,
+    /// Each engine's entry in `wakes`.
+    wake_of: Vec<Option<Duration>>,
+    wakes: BTreeSet<(Duration, usize)>,
+    index_of: HashMap<WorkerId, usize>,
+    in_flight: HashMap<usize, Record>,
+    finished: Vec<Record>,
+    seed: u64,
+}
+
+impl<'a> Simulation<'a> {
+    /// Workers take the `profiles` in turn, and floors come from the first. Every request must
+    /// fit them all. `order` has every worker's index, as the router is to learn of them.
+    pub fn new(
+        workload: &'a Workload,
+        schedule: Schedule<'a>,
+        policy: Box<dyn Policy>,
+        settings: RouterSettings,
+        profiles: &'a [Profile],
+        order: &[usize],
+    ) -> Self {
+        let seed = settings.seed;
+        let mut router = Router::new(policy, settings);
+        let mut index_of = HashMap::default();
+        for &index in order {
+            let worker = WorkerId(hash_pair(seed, index as u64));
+            let kv_tokens = profiles[index % profiles.len()].kv_tokens;
+            router.apply(Duration::ZERO, Fact::WorkerAdded { worker, kv_tokens });
+            index_of.insert(worker, index);
+        }
+        let engines = profiles.iter().cycle().take(order.len()).cloned().map(Engine::new).collect();
+        Self {
+            workload,
+            schedule,
+            router,
+            profiles,
+            engines,
+            wake_of: vec![None; order.len()],
+            wakes: BTreeSet::new(),
+            index_of,
+            in_flight: HashMap::default(),
+            finished: Vec::with_capacity(workload.trace.requests.len()),
+            seed,
+        }
+    }
+
+    /// Runs to the end or until stopped, and returns the records in the order that they ended.
+    pub fn run(mut self, stop: &CancellationToken) -> Vec<Record> {
+        let mut now = Duration::ZERO;
+        let mut events = Vec::new();
+        for step in 0_u64.. {
+            let engine_wake = self.wakes.first().map(|&(wake, _)| wake);
+            let router_wake = self.router.next_wake();
+            let Some(next) =
+                [engine_wake, router_wake, self.schedule.next_due()].into_iter().flatten().min()
+            else {
+                break;
+            };
+            if step.is_multiple_of(EVENTS_BETWEEN_CHECKS) && stop.is_cancelled() {
+                break;
+            }
+            now = now.max(next);
+            // At one instant, the router hears what has happened before it decides anything.
+            if engine_wake == Some(next) {
+                self.advance_engine(now, &mut events);
+            } else if router_wake == Some(next) {
+                for (request, answer) in self.router.poll(now) {
+                    self.dispatch(now, request, answer);
+                }
+            } else if let Some((due, index)) = self.schedule.pop_due(now) {
+                self.arrive(now, due, index);
+            }
+        }
+        self.finished
+    }
+
+    fn arrive(&mut self, now: Duration, due: Duration, index: usize) {
+        let Workload { trace, tree, .. } = self.workload;
+        let blank = self.workload.blank_record(index, self.profiles.first());
+        self.in_flight.insert(index, Record { due_s: seconds(due), sent_s: seconds(now), ..blank });
+        let request = RequestId(index as u64);
+        let session = trace
+            .has_sessions
+            .then(|| SessionId(hash_pair(!self.seed, trace.requests[index].session as u64)));
+        let answer = self.router.arrive(
+            now,
+            Arrival { session, ..Arrival::new(request, Arc::new(tree.router_prefix(index))) },
+        );
+        self.dispatch(now, request, answer);
+    }
+
+    fn dispatch(&mut self, now: Duration, request: RequestId, answer: Answer) {
+        let index = request.0 as usize;
+        let (Answer::Send(dispatch), Some(record)) = (answer, self.in_flight.get_mut(&index))
+        else {
+            return;
+        };
+        let worker = self.index_of[&dispatch.worker];
+        (record.worker, record.decision, record.held_s) =
+            (Some(worker), Some(dispatch.decision.into()), seconds(dispatch.held_for));
+        let prefix = self
+            .workload
+            .tree
+            .engine_prefix(index, self.profiles[worker % self.profiles.len()].page_tokens);
+        self.engines[worker].submit(
+            now,
+            request.0,
+            prefix,
+            self.workload.trace.requests[index].output_tokens,
+        );
+        self.reschedule(worker);
+    }
+
+    fn advance_engine(&mut self, now: Duration, events: &mut Vec<Event>) {
+        let Some(&(_, worker)) = self.wakes.first() else { return };
+        self.engines[worker].advance(now, events);
+        self.reschedule(worker);
+        for event in events.drain(..) {
+            match event {
+                Event::FirstToken { request, at, cached_tokens } => {
+                    if let Some(record) = self.in_flight.get_mut(&(request as usize)) {
+                        (record.first_token_s, record.cached_tokens) =
+                            (Some(seconds(at)), Some(cached_tokens));
+                    }
+                    self.router.apply(now, Fact::FirstToken { request: RequestId(request) });
+                }
+                Event::Finished { request, at } => self.finish(now, request as usize, at),
+            }
+        }
+    }
+
+    fn finish(&mut self, now: Duration, index: usize, at: Duration) {
+        let Some(record) = self.in_flight.remove(&index) else { return };
+        let request = &self.workload.trace.requests[index];
+        let (prompt_tokens, output_tokens) =
+            (Some(request.input_tokens), Some(request.output_tokens));
+        let usage = Usage { prompt_tokens, cached_tokens: record.cached_tokens, output_tokens };
+        self.router.apply(
+            now,
+            Fact::Ended { request: RequestId(index as u64), outcome: Outcome::Completed, usage },
+        );
+        self.schedule.finished(index, at);
+        self.finished.push(Record {
+            last_token_s: Some(seconds(at)),
+            end_s: seconds(at),
+            prompt_tokens,
+            output_tokens,
+            ..record
+        });
+    }
+
+    fn reschedule(&mut self, worker: usize) {
+        let wake = self.engines[worker].next_wake();
+        if let Some(old) = std::mem::replace(&mut self.wake_of[worker], wake) {
+            self.wakes.remove(&(old, worker));
+        }
+        self.wakes.extend(wake.map(|wake| (wake, worker)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::routing::PolicySpec;
+    use crate::trace::{DispatchMode, synthesize};
+
+    fn simulate(policy: &str, workload: &Workload, workers: usize) -> Vec<Record> {
+        let schedule = Schedule::new(&workload.trace, DispatchMode::Thinktime, 1.0, None);
+        let (policy, profiles) =
+            (PolicySpec::preset(policy).unwrap().build(), [Profile::preset("h20").unwrap()]);
+        Simulation::new(
+            workload,
+            schedule,
+            policy,
+            RouterSettings::default(),
+            &profiles,
+            &Vec::from_iter(0..workers),
+        )
+        .run(&CancellationToken::new())
+    }
+
+    #[test]
+    fn every_policy_serves_every_request_the_same_way_each_time() {
+        let workload = Workload::new(String::new(), synthesize(40, 3));
+        for policy in PolicySpec::preset_names() {
+            let records = simulate(policy, &workload, 2);
+            assert_eq!(records.len(), workload.trace.requests.len(), "{policy}");
+            assert_eq!(records, simulate(policy, &workload, 2), "{policy}");
+        }
+    }
+
+    #[test]
+    fn a_lone_session_on_one_worker_runs_at_its_floor() {
+        let trace = crate::trace::parse(
+            r#"{"chat_id":1,"timestamp":0,"input_length":1100,"output_length":40,"hash_ids":[1,2,3]}
+               {"chat_id":2,"parent_chat_id":1,"timestamp":9,"time_to_parent_chat":2,"input_length":2000,"output_length":9,"hash_ids":[1,2,4,5]}"#,
+        );
+        let records = simulate("leastwork", &Workload::new(String::new(), trace), 1);
+        assert_eq!(records[1].cached_tokens, Some(1024));
+        assert!((records[1].due_s - records[0].end_s - 2.0).abs() < 1e-5);
+        assert!(
+            records
+                .iter()
+                .all(|record| (record.e2e_ms() - record.floor_e2e_ms.unwrap()).abs() < 0.01)
+        );
+    }
+}

@@ -1,0 +1,10 @@
+//! The `warmlane` binary, used as a user would, over real sockets on loopback.
+#![expect(clippy::unwrap_used, reason = "a helper that fails should fail its test")]
+
+mod compare;
+
+mod serve;
+
+mod support;
+
+mod traces;

@@ -26,6 +26,10 @@ fn push_event(out: &mut String, event: &Value) {
     let _ = write!(out, "data: {event}\n\n");
 }
 
+fn output_text(text: &str) -> Value {
+    json!({"annotations": [], "text": text, "type": "output_text"})
+}
+
 impl Reply {
     fn text(&self) -> String {
         GENERATED.repeat(self.output_tokens as usize)
@@ -80,6 +84,16 @@ impl Reply {
         })
     }
 
+    /// An event of the Responses API about the reply's one piece of text.
+    fn part_event(&self, kind: &str, sequence_number: u32, mut event: Value) -> Value {
+        event["type"] = kind.into();
+        event["sequence_number"] = sequence_number.into();
+        event["output_index"] = 0.into();
+        event["content_index"] = 0.into();
+        event["item_id"] = format!("msg_{}", self.id).into();
+        event
+    }
+
     /// The reply when it isn't streamed.
     pub fn whole(&self, cached: u32) -> Value {
         let (text, usage) = (self.text(), self.usage(cached));
@@ -92,10 +106,7 @@ impl Reply {
                 );
             }
             Api::Responses => {
-                let item = self.output_item(
-                    json!([{"annotations": [], "text": text, "type": "output_text"}]),
-                    "completed",
-                );
+                let item = self.output_item(json!([output_text(&text)]), "completed");
                 return self.response(json!([item]), "incomplete", usage);
             }
             Api::Chat => ("message", json!({"role": "assistant", "content": text})),
@@ -138,8 +149,9 @@ impl Reply {
             ],
             Api::Responses => vec![
                 json!({"type": "response.created", "sequence_number": 0, "response": self.response(json!([]), "in_progress", Value::Null)}),
-                json!({"type": "response.output_item.added", "sequence_number": 1, "output_index": 0, "item": self.output_item(json!([]), "in_progress")}),
-                json!({"type": "response.content_part.added", "sequence_number": 2, "output_index": 0, "content_index": 0, "item_id": format!("msg_{}", self.id), "part": {"annotations": [], "text": "", "type": "output_text"}}),
+                json!({"type": "response.in_progress", "sequence_number": 1, "response": self.response(json!([]), "in_progress", Value::Null)}),
+                json!({"type": "response.output_item.added", "sequence_number": 2, "output_index": 0, "item": self.output_item(json!([]), "in_progress")}),
+                self.part_event("response.content_part.added", 3, json!({"part": output_text("")})),
             ],
             _ => Vec::new(),
         }
@@ -150,10 +162,11 @@ impl Reply {
             Api::Messages => {
                 json!({"type": "content_block_delta", "delta": {"type": "text_delta", "text": GENERATED}, "index": 0})
             }
-            Api::Responses => json!({
-                "type": "response.output_text.delta", "sequence_number": number + 2, "output_index": 0, "content_index": 0,
-                "item_id": format!("msg_{}", self.id), "delta": GENERATED, "logprobs": [],
-            }),
+            Api::Responses => self.part_event(
+                "response.output_text.delta",
+                number + 3,
+                json!({"delta": GENERATED, "logprobs": []}),
+            ),
             _ => self.chunk(
                 json!({"content": GENERATED}),
                 (number == self.output_tokens).then_some("length"),
@@ -168,9 +181,24 @@ impl Reply {
                 json!({"type": "message_delta", "delta": {"stop_reason": "max_tokens", "stop_sequence": null}, "usage": self.usage(cached)}),
                 json!({"type": "message_stop"}),
             ],
-            Api::Responses => vec![
-                json!({"type": "response.completed", "sequence_number": self.output_tokens + 3, "response": self.whole(cached)}),
-            ],
+            Api::Responses => {
+                let (text, next) = (self.text(), self.output_tokens + 4);
+                let item = self.output_item(json!([output_text(&text)]), "completed");
+                vec![
+                    self.part_event(
+                        "response.output_text.done",
+                        next,
+                        json!({"text": text, "logprobs": []}),
+                    ),
+                    self.part_event(
+                        "response.content_part.done",
+                        next + 1,
+                        json!({"part": output_text(&text)}),
+                    ),
+                    json!({"type": "response.output_item.done", "sequence_number": next + 2, "output_index": 0, "item": item}),
+                    json!({"type": "response.completed", "sequence_number": next + 3, "response": self.whole(cached)}),
+                ]
+            }
             _ if self.wants_usage => {
                 let mut chunk = self.completion("chat.completion.chunk", json!([]));
                 chunk["usage"] = self.usage(cached);

@@ -58,6 +58,7 @@ pub(super) fn app(proxy: Arc<Proxy>) -> Router {
             }),
         )
         .fallback(async || Refusal::UnknownRoute.response(Api::Other))
+        .method_not_allowed_fallback(async || Refusal::WrongMethod.response(Api::Other))
         .with_state(proxy)
 }
 
@@ -86,6 +87,7 @@ pub(super) struct WorkerStatus {
     pub index: usize,
     pub url: String,
     pub state: &'static str,
+    pub trouble: Option<String>,
     pub models: Option<Vec<String>>,
     pub in_flight: u32,
     pub pending_prefill: u64,
@@ -117,6 +119,7 @@ impl Proxy {
                     index: worker.index,
                     url: worker.spec.to_string(),
                     state: word,
+                    trouble: state.trouble.clone(),
                     models,
                     in_flight: load.requests(),
                     pending_prefill: load.pending_prefill(),
@@ -158,6 +161,7 @@ async fn list(State(proxy): Shared) -> Json<Value> {
 
 async fn add(State(proxy): Shared, body: Bytes) -> Answer {
     #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
     struct NewWorker {
         url: String,
     }

@@ -69,6 +69,11 @@ impl fmt::Display for Failure {
 }
 
 impl Failure {
+    /// The worker never got the request.
+    pub fn is_unreachable(&self) -> bool {
+        matches!(self, Self::Send(_, SendError::Refused | SendError::Connect(_)))
+    }
+
     pub fn into_response(self, api: Api, place: Place) -> Response {
         let message = format!("the worker failed: {self}");
         let (stamp, status, kind) = match self {

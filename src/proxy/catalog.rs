@@ -53,8 +53,9 @@ impl Catalog {
         }
     }
 
-    /// The merged `/v1/models` page.
-    pub fn page(&self) -> Value {
-        json!({"object": "list", "data": self.entries.values().collect::<Vec<_>>()})
+    /// The merged `/v1/models` page, if any worker has said what it serves.
+    pub fn page(&self) -> Option<Value> {
+        let entries: Vec<_> = self.entries.values().collect();
+        (!entries.is_empty()).then(|| json!({"object": "list", "data": entries}))
     }
 }

@@ -9,7 +9,7 @@ use super::dispatcher::Ticket;
 use super::forward::Inbound;
 use super::record::Sighting;
 use super::registry::Worker;
-use super::{Proxy, Settings};
+use super::{Proxy, Settings, headers};
 use crate::prefix::hash_bytes;
 use crate::routing::{Outcome, Usage};
 use crate::wire::{Api, Progress, ReplyWatcher, header};
@@ -62,13 +62,14 @@ pub(super) struct Exchange {
     pub settings: Arc<Settings>,
     pub worker: Arc<Worker>,
     pub api: Api,
+    request_id: HeaderValue,
     ticket: Ticket,
     watcher: ReplyWatcher,
     text_bytes: Option<usize>,
     arrived: Duration,
     first_and_last_token: Option<(Duration, Duration)>,
     sighting: Option<Sighting>,
-    ended: bool,
+    ending: Option<Ending>,
 }
 
 impl Exchange {
@@ -88,13 +89,14 @@ impl Exchange {
             settings,
             worker,
             api: inbound.api,
+            request_id: inbound.head.headers[header::REQUEST_ID].clone(),
             ticket,
             watcher: ReplyWatcher::plain(),
             text_bytes: inbound.text_bytes,
             arrived: inbound.arrived,
             first_and_last_token: None,
             sighting,
-            ended: false,
+            ending: None,
         }
     }
 
@@ -116,7 +118,11 @@ impl Exchange {
     }
 
     pub fn has_ended(&self) -> bool {
-        self.ended
+        self.ending.is_some()
+    }
+
+    pub fn ending(&self) -> Option<Ending> {
+        self.ending
     }
 
     pub fn begin_reply(&mut self, status: StatusCode, is_stream: bool) {
@@ -130,7 +136,7 @@ impl Exchange {
     /// Looks at bytes on their way to the client. A stream's last event ends the exchange before
     /// it is passed on, so a client that answers at once finds the books closed.
     pub fn see(&mut self, bytes: &[u8]) {
-        if self.ended {
+        if self.has_ended() {
             return;
         }
         let (tokens_before, had_id) =
@@ -148,7 +154,7 @@ impl Exchange {
     }
 
     pub fn body_ended(&mut self) {
-        if !self.ended {
+        if !self.has_ended() {
             self.watcher.finish();
             self.remember_response();
             self.end(
@@ -160,8 +166,11 @@ impl Exchange {
         }
     }
 
-    /// Counts a failure after the reply began against the worker.
-    pub fn blame_worker(&self) {
+    /// Notes a failure that came too late for a retry, and counts it against the worker.
+    pub fn failed_midway(&self, cause: impl std::fmt::Display) {
+        let request_id = headers::shown(&self.request_id);
+        tracing::warn!(request_id, worker = %self.worker.spec, "{cause}");
+        self.proxy.metrics.failures.increment(1);
         self.proxy
             .registry
             .update_health(&self.worker, |health, now| health.strike(now, &self.settings.failover));
@@ -192,9 +201,10 @@ impl Exchange {
 
     /// Closes the books. Only the first call counts.
     pub fn end(&mut self, ending: Ending) {
-        if std::mem::replace(&mut self.ended, true) {
+        if self.has_ended() {
             return;
         }
+        self.ending = Some(ending);
         let progress = self.progress();
         // Most streams don't ask for usage, and nearly always have one token to an event.
         let events = Some(progress.token_events).filter(|&events| events > 0);
@@ -208,7 +218,7 @@ impl Exchange {
         self.ticket.end(outcome, usage);
         self.worker.counts.ended(ending);
         let now = self.proxy.clock.now();
-        tracing::debug!(worker = self.worker.index, outcome = <&str>::from(ending), elapsed = ?now.saturating_sub(self.arrived), "attempt ended");
+        tracing::debug!(request_id = headers::shown(&self.request_id), worker = %self.worker.spec, decision = self.ticket.dispatch.decision, outcome = <&str>::from(ending), elapsed = ?now.saturating_sub(self.arrived), "attempt ended");
         if ending == Ending::Ok {
             self.note_success(now, usage);
         }

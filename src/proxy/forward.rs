@@ -60,7 +60,7 @@ pub(super) async fn forward(
             ticket.end(Outcome::Failed, Default::default());
             continue;
         };
-        if last_failure.take().is_some() {
+        if last_failure.is_some() {
             proxy.metrics.retries.increment(1);
         }
         let exchange =
@@ -75,17 +75,23 @@ pub(super) async fn forward(
                 return Ok(reply.into_response(place));
             }
             Err(failure) => {
-                tracing::warn!(request_id = ?inbound.head.headers[REQUEST_ID], worker = %worker.spec, "attempt failed: {failure}");
+                tracing::warn!(request_id = headers::shown(&inbound.head.headers[REQUEST_ID]), worker = %worker.spec, "attempt failed: {failure}");
                 history.assign_blame(proxy, settings, worker, &failure);
                 let retry = history.may_retry(proxy, settings, &failure);
-                last_failure = Some(failure);
+                // What a worker said tells the client more than that another was not there.
+                if last_failure.is_none() || !failure.is_unreachable() {
+                    last_failure = Some(failure);
+                }
                 if !retry {
                     break;
                 }
+                inbound.arrival.allowed.except.extend(proxy.registry.resting());
             }
         }
     }
-    last_failure.map(|failure| failure.into_response(inbound.api, place)).ok_or(Refusal::NoWorker)
+    let failure = last_failure.ok_or(Refusal::NoWorker)?;
+    proxy.metrics.failures.increment(1);
+    Ok(failure.into_response(inbound.api, place))
 }
 
 impl History {
@@ -104,6 +110,7 @@ impl History {
                     registry.tell_router(&worker, Fact::CacheCleared { worker: worker.id });
                 }
                 if probes.interval.is_some() {
+                    worker.state.lock().trouble = Some(error.to_string());
                     registry.update_health(&worker, |health, now| health.unreachable(now, probes));
                 }
             }
@@ -127,9 +134,7 @@ impl History {
 
     fn may_retry(&mut self, proxy: &Proxy, settings: &Settings, failure: &Failure) -> bool {
         let limit = settings.failover.retries;
-        if matches!(failure, Failure::Send(_, SendError::Refused | SendError::Connect(_)))
-            && self.connect_failures < FREE_CONNECT_FAILURES
-        {
+        if failure.is_unreachable() && self.connect_failures < FREE_CONNECT_FAILURES {
             self.connect_failures += 1;
             return limit > 0;
         }

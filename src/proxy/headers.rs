@@ -96,12 +96,19 @@ pub(super) fn session(headers: &HeaderMap) -> Option<SessionId> {
 /// The client's id for its request, or a new one.
 pub(super) fn request_id(headers: &HeaderMap, also_in: &[HeaderName]) -> HeaderValue {
     let usable = |name| {
-        headers.get(name).filter(|id| (1..=MAX_REQUEST_ID_BYTES).contains(&id.len())).cloned()
+        let id = headers.get(name).filter(|id| (1..=MAX_REQUEST_ID_BYTES).contains(&id.len()))?;
+        // A clone would keep the connection's whole read buffer alive.
+        HeaderValue::from_str(id.to_str().ok()?).ok()
     };
     also_in.iter().chain([&REQUEST_ID]).find_map(usable).unwrap_or_else(|| {
         HeaderValue::try_from(format!("{:032x}", rand::random::<u128>()))
             .unwrap_or_else(|_| 0.into())
     })
+}
+
+/// A request's id, for a log.
+pub(super) fn shown(request_id: &HeaderValue) -> &str {
+    request_id.to_str().unwrap_or_default()
 }
 
 /// Seconds, or a date.

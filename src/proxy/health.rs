@@ -69,6 +69,10 @@ impl Health {
         self.resting_until = now + wanted.min(LONGEST_REST);
     }
 
+    pub fn is_resting(&self, now: Duration) -> bool {
+        now < self.resting_until
+    }
+
     fn replied_lately(&self, now: Duration) -> bool {
         self.last_success.is_some_and(|at| now.saturating_sub(at) < REPLY_PROOF)
     }
@@ -88,7 +92,7 @@ impl Health {
             None => (Standing::Suspect, "starting"),
             Some(false) => (Standing::Suspect, "down"),
             _ if now < self.ejected_until => (Standing::Suspect, "ejected"),
-            _ if now < self.resting_until => (Standing::Suspect, "resting"),
+            _ if self.is_resting(now) => (Standing::Suspect, "resting"),
             _ => (Standing::Serving, "serving"),
         }
     }

@@ -8,10 +8,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use dashmap::DashMap;
 use metrics::{Counter, Histogram, Key, Label, Level, Metadata, Recorder};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusRecorder};
-use strum::VariantArray;
+use strum::{VariantArray, VariantNames};
 
 use super::Proxy;
 use super::exchange::Ending;
+use super::refusal::Refusal;
 use crate::routing::{Dispatch, Standing, Usage};
 
 const METADATA: Metadata<'static> = Metadata::new(module_path!(), Level::INFO, None);
@@ -62,6 +63,7 @@ pub(super) struct Metrics {
     pub e2e: Histogram,
     pub decision_seconds: Histogram,
     pub retries: Counter,
+    pub failures: Counter,
     hold: Histogram,
     decisions: DashMap<&'static str, Counter, foldhash::fast::RandomState>,
 }
@@ -82,6 +84,13 @@ impl Metrics {
                 )
             });
         let page = Page(builder.expect("the bucket lists are not empty").build_recorder());
+        // Prometheus sees no increase in a series that first appears at 1.
+        for reason in Refusal::VARIANTS {
+            page.counter(REFUSALS, &[Label::new("reason", *reason)]).increment(0);
+        }
+        for outcome in ["ok", "error"] {
+            page.counter(RELOADS, &[Label::new("outcome", outcome)]).increment(0);
+        }
         Self {
             ttft: page.histogram((
                 "warmlane_ttft_seconds",
@@ -105,6 +114,10 @@ impl Metrics {
             )),
             retries: page.counter(
                 ("warmlane_retries_total", "Attempts made after another had failed."),
+                &[],
+            ),
+            failures: page.counter(
+                ("warmlane_failures_total", "Requests whose client saw a worker's failure."),
                 &[],
             ),
             decisions: DashMap::default(),
@@ -156,7 +169,8 @@ impl WorkerCounts {
             (&self.prompt_tokens, usage.prompt_tokens),
             (&self.output_tokens, usage.output_tokens),
             (&self.cached_tokens, usage.cached_tokens),
-            (&self.predicted_cached_tokens, Some(predicted_hit)),
+            // Only where the prompt is counted too, so that one can be divided by the other.
+            (&self.predicted_cached_tokens, usage.prompt_tokens.and(Some(predicted_hit))),
         ] {
             total.fetch_add(tokens.unwrap_or(0).into(), Ordering::Relaxed);
         }

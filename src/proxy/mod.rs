@@ -105,12 +105,9 @@ impl Proxy {
         let mut settings = reloaded
             .inspect_err(|cause| tracing::error!("the old settings stay in force: {cause}"))?;
         let old = self.settings.load_full();
-        if settings.limits != old.limits
-            || settings.client.connect_timeout != old.client.connect_timeout
-        {
-            tracing::warn!("changed limits and the connect timeout take effect at the next start");
-            settings.limits = old.limits.clone();
-        }
+        // The bounds in force were sized at the start.
+        settings.limits = old.limits.clone();
+        settings.kv_tokens = old.kv_tokens;
         if settings.policy.definition() != old.policy.definition() {
             self.dispatcher.set_policy(&settings.policy);
         }

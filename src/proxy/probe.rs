@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::StatusCode;
 use http::uri::PathAndQuery;
 
 use super::Proxy;
@@ -52,16 +53,24 @@ async fn one(proxy: &Proxy, worker: &Arc<Worker>) {
     };
     let health = fetch(probes.path.clone()).await;
     let mut restarted = matches!(health, Err(FetchError::Send(SendError::Refused)));
-    if let Err(error) = &health {
-        tracing::debug!(worker = %worker.spec, "probe failed: {error}");
+    let trouble = health.as_ref().err().map(|error| format!("{}: {error}", probes.path));
+    if let Some(trouble) = &trouble {
+        tracing::debug!(worker = %worker.spec, "probe failed: {trouble}");
     }
+    worker.state.lock().trouble = trouble;
     if matches!(health, Ok(_) | Err(FetchError::Status(_))) {
         let (models, metrics) = tokio::join!(
             fetch(PathAndQuery::from_static("/v1/models")),
             fetch(PathAndQuery::from_static("/metrics"))
         );
-        if let Some(models) = models.ok().and_then(|page| parse_models(&page)) {
-            note_models(proxy, worker, models);
+        match models.map(|page| parse_models(&page)) {
+            Ok(Some(models)) => note_models(proxy, worker, models),
+            Err(FetchError::Status(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN))
+                if !std::mem::replace(&mut worker.state.lock().warned_of_models, true) =>
+            {
+                tracing::warn!(worker = %worker.spec, "it won't list its models without the right --api-key");
+            }
+            _ => {}
         }
         let metrics = metrics
             .map(|page| EngineMetrics::parse(&String::from_utf8_lossy(&page), worker.spec.rank));

@@ -5,11 +5,11 @@ use std::time::Duration;
 use axum::Json;
 use axum::response::{IntoResponse, Response};
 use http::StatusCode;
-use http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
+use http::header::{CONNECTION, RETRY_AFTER, WWW_AUTHENTICATE};
 
 use crate::wire::{Api, ApiError, MAX_VALUES};
 
-#[derive(Debug, Clone, PartialEq, thiserror::Error, strum::IntoStaticStr)]
+#[derive(Debug, Clone, PartialEq, thiserror::Error, strum::IntoStaticStr, strum::VariantNames)]
 #[strum(serialize_all = "snake_case")]
 pub(super) enum Refusal {
     #[error("a valid API key is needed, as a bearer token or in x-api-key")]
@@ -66,7 +66,12 @@ impl Refusal {
                 (StatusCode::SERVICE_UNAVAILABLE, "overloaded_error")
             }
         };
-        error_response(&ApiError::new(status, kind, self.to_string()), api)
+        let mut response = error_response(&ApiError::new(status, kind, self.to_string()), api);
+        // On the same connection, a client's retry would only come back to this router.
+        if *self == Self::ShuttingDown {
+            response.headers_mut().insert(CONNECTION, http::HeaderValue::from_static("close"));
+        }
+        response
     }
 }
 

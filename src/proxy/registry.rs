@@ -34,6 +34,9 @@ pub(super) struct WorkerState {
     pub models: Option<Vec<Model>>,
     pub engine: EngineMetrics,
     pub warned_of_metrics: bool,
+    pub warned_of_models: bool,
+    /// Why it last missed a probe or could not be reached, until it passes one.
+    pub trouble: Option<String>,
     /// `None` while a probe is under way.
     pub next_probe: Option<Duration>,
     pub gpus: Option<GpuGroup>,
@@ -73,6 +76,13 @@ impl Registry {
         let mut all: Vec<_> = self.workers.iter().map(|worker| worker.clone()).collect();
         all.sort_by_key(|worker| worker.index);
         all
+    }
+
+    /// The workers that have asked to be left alone for now.
+    pub fn resting(&self) -> impl Iterator<Item = WorkerId> {
+        let now = self.dispatcher.now();
+        let all = self.all().into_iter();
+        all.filter(move |worker| worker.state.lock().health.is_resting(now)).map(|worker| worker.id)
     }
 
     /// Adds a worker, which is a last resort until its first probe. `None` if it is known already.
@@ -162,7 +172,10 @@ impl Registry {
             self.tell_router(worker, Fact::WorkerStanding { worker: worker.id, standing });
             match word {
                 "starting" => {}
-                "down" | "ejected" => tracing::warn!(worker = %worker.spec, "worker is {word}"),
+                "down" => {
+                    tracing::warn!(worker = %worker.spec, cause = state.trouble, "worker is down")
+                }
+                "ejected" => tracing::warn!(worker = %worker.spec, "worker is ejected"),
                 _ => tracing::info!(worker = %worker.spec, "worker is {word}"),
             }
         }

@@ -176,8 +176,6 @@ impl Relay {
 
     /// Ends a stream with an error event. Anything else can only be cut off.
     fn report(&self, interruption: Interruption) -> Result<Frame<Bytes>, Interruption> {
-        tracing::warn!(worker = %self.exchange.worker.spec, "{interruption}");
-        self.exchange.blame_worker();
         let watcher = self.exchange.watcher();
         if !watcher.is_stream() || self.has_length {
             return Err(interruption);
@@ -205,7 +203,17 @@ impl Body for Relay {
         if let Some(bytes) = self.held.pop_front() {
             return Poll::Ready(Some(Ok(Frame::data(bytes))));
         }
-        Poll::Ready(match ready!(self.poll_upstream(context)) {
+        let was_open = !self.exchange.has_ended();
+        let next = ready!(self.poll_upstream(context));
+        match (&next, self.exchange.ending()) {
+            (Err(interruption), _) if was_open => self.exchange.failed_midway(interruption),
+            // Its message may quote the prompt.
+            (_, Some(Ending::WorkerError)) if was_open => {
+                self.exchange.failed_midway("the worker's stream ended in an error");
+            }
+            _ => {}
+        }
+        Poll::Ready(match next {
             Ok(bytes) => bytes.map(|bytes| Ok(Frame::data(bytes))),
             Err(interruption) => Some(self.report(interruption)),
         })

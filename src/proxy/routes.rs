@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Request, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
@@ -69,8 +70,10 @@ pub(super) fn app(proxy: Arc<Proxy>) -> Router {
 }
 
 async fn refuse(lane: Arc<Lane>, refusal: Refusal, request: Request) -> Response {
+    let settings = lane.proxy.settings.load();
+    let request_id = headers::request_id(request.headers(), &settings.request_id_headers);
     upload::discard(request.into_body());
-    lane.proxy.refuse(&refusal, Api::Other)
+    ([(REQUEST_ID, request_id)], lane.proxy.refuse(&refusal, Api::Other)).into_response()
 }
 
 async fn readiness(State(lane): State<Arc<Lane>>) -> Response {
@@ -89,22 +92,32 @@ async fn readiness(State(lane): State<Arc<Lane>>) -> Response {
     }
 }
 
-async fn models(State(lane): State<Arc<Lane>>, headers: HeaderMap) -> Response {
-    match headers::is_authorized(&headers, &lane.proxy.settings.load().keys.clients) {
-        true => Json(lane.proxy.registry.catalog.load().page()).into_response(),
-        false => lane.proxy.refuse(&Refusal::Unauthorized, Api::Other),
+async fn models(State(lane): State<Arc<Lane>>, request: Request) -> Response {
+    let settings = lane.proxy.settings.load_full();
+    if !headers::is_authorized(request.headers(), &settings.keys.clients) {
+        return refuse(lane, Refusal::Unauthorized, request).await;
     }
+    let page = lane.proxy.registry.catalog.load().page();
+    let Some(page) = page else {
+        // Workers that keep their lists from us may give them to the client's own key.
+        return inference(lane, Api::Other, None, request).await;
+    };
+    let request_id = headers::request_id(request.headers(), &settings.request_id_headers);
+    ([(REQUEST_ID, request_id)], Json(page)).into_response()
 }
 
 async fn stored_response(
     State(lane): State<Arc<Lane>>,
-    Path(id): Path<String>,
+    id: Result<Path<String>, PathRejection>,
     request: Request,
 ) -> Response {
     // An id such as `../x` would name another route on the worker.
-    match id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte)) {
-        true => inference(lane, Api::Other, Some(id), request).await,
-        false => refuse(lane, Refusal::UnknownRoute, request).await,
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
+    match id {
+        Ok(Path(id)) if id.bytes().all(is_plain) => {
+            inference(lane, Api::Other, Some(id), request).await
+        }
+        _ => refuse(lane, Refusal::UnknownRoute, request).await,
     }
 }
 
@@ -143,7 +156,11 @@ async fn inference(
     let mut response = match handling.await {
         Ok(response) => response,
         Err(refusal) => {
-            tracing::debug!(?request_id, "refused: {}", <&str>::from(&refusal));
+            tracing::debug!(
+                request_id = headers::shown(&request_id),
+                "refused: {}",
+                <&str>::from(&refusal)
+            );
             if !matches!(refusal, Refusal::SlowUpload(_)) {
                 upload::discard(body);
             }

@@ -11,7 +11,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
-use super::{Proxy, admin, probe, routes};
+use super::{Limits, Proxy, admin, probe, routes};
 use crate::transport::{Server, accept};
 
 /// How long the start waits for workers' first probes. Slower ones finish behind it.
@@ -39,14 +39,15 @@ impl Running {
     pub async fn start(proxy: Arc<Proxy>, listeners: Listeners) -> io::Result<Self> {
         let _ = tokio::time::timeout(FIRST_PROBES, probe::all(&proxy, &proxy.registry.all())).await;
         proxy.registry.rebuild_catalog();
-        let patience = proxy.settings.load().limits.upload;
+        let Limits { upload: patience, send, .. } = proxy.settings.load().limits;
         let (mut lanes, mut threads_done) = (Vec::new(), Vec::new());
         for index in 0..listeners.threads {
             let (lane, connections) = mpsc::channel(CONNECTIONS_AWAITING_A_THREAD);
             let (done, thread_done) = oneshot::channel();
             let runtime =
                 tokio::runtime::Builder::new_current_thread().enable_io().enable_time().build()?;
-            let server = Server::new(routes::app(proxy.clone()), listeners.tls.clone(), patience);
+            let server = Server::new(routes::app(proxy.clone()), listeners.tls.clone(), patience)
+                .with_write_limit(send);
             std::thread::Builder::new().name(format!("lane-{index}")).spawn(move || {
                 runtime.block_on(serve_lane(server, connections));
                 runtime.shutdown_background();

@@ -52,6 +52,7 @@ impl Settings {
                 body_bytes: 1 << 30,
                 buffered_bytes: usize::MAX / 2,
                 upload: never,
+                send: never,
                 ..Limits::DEFAULT
             },
             timeouts: Timeouts {
@@ -114,6 +115,7 @@ pub(crate) struct Limits {
     pub json_depth: usize,
     pub buffered_bytes: usize,
     pub upload: Duration,
+    pub send: Duration,
 }
 
 impl Limits {
@@ -126,6 +128,7 @@ impl Limits {
         json_depth: 128,
         buffered_bytes: 4 << 30,
         upload: Duration::from_secs(120),
+        send: Duration::from_secs(300),
     };
 }
 

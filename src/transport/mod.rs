@@ -4,12 +4,13 @@ mod address;
 mod client;
 mod reuse;
 mod server;
+mod stall;
 mod tls;
 
 pub(crate) use address::Address;
 pub(crate) use client::{Client, ClientSettings, FetchError, SendError, root_cause};
-pub(crate) use server::{BindError, Server, accept, bind};
-pub(crate) use tls::{TlsError, client_tls, server_tls};
+pub(crate) use server::{BindError, Server, accept, bind, resolve};
+pub(crate) use tls::{Identity, TlsError, client_tls};
 
 /// A bearer token, kept where it can't reach a log by accident.
 #[derive(Clone, PartialEq, Eq)]

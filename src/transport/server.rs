@@ -13,10 +13,16 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_rustls::TlsAcceptor;
 
+use super::stall::WriteLimited;
+
 /// Room for a burst of connections. The kernel lowers it to its own limit.
 const BACKLOG: u32 = 8192;
-/// Bounds a connection's buffers, and so also a request's headers.
-const BUFFER_BYTES: usize = 256 << 10;
+/// A connection keeps the buffer that its largest upload grew for as long as it is open. Large
+/// ones save reads, so a few connections may have them, but thousands would fill the memory.
+const LARGE_BUFFERS: usize = 32;
+const LARGE_BUFFER_BYTES: usize = 256 << 10;
+/// Also the limit on a request's headers, on every connection.
+const SMALL_BUFFER_BYTES: usize = 32 << 10;
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot listen on {host}:{port}: {source}")]
@@ -26,13 +32,17 @@ pub(crate) struct BindError {
     source: io::Error,
 }
 
+/// The address that [`bind`] would listen on.
+pub(crate) fn resolve(host: &str, port: u16) -> Result<SocketAddr, BindError> {
+    let addresses = (host.trim_matches(['[', ']']), port).to_socket_addrs();
+    let first = addresses.and_then(|all| all.min().ok_or(io::ErrorKind::AddrNotAvailable.into()));
+    first.map_err(|source| BindError { host: host.to_owned(), port, source })
+}
+
 /// A listener, and its address with the port that 0 turned out to mean.
 pub(crate) fn bind(host: &str, port: u16) -> Result<(TcpListener, SocketAddr), BindError> {
+    let address = resolve(host, port)?;
     let listen = || {
-        let address = (host.trim_matches(['[', ']']), port)
-            .to_socket_addrs()?
-            .min()
-            .ok_or(io::ErrorKind::AddrNotAvailable)?;
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(cfg!(unix))?;
         socket.bind(address)?;
@@ -68,6 +78,7 @@ pub(crate) struct Server {
     tls: Option<TlsAcceptor>,
     /// How long a connection may take over a handshake or a request's headers, or lie idle.
     patience: Duration,
+    write_limit: Option<Duration>,
     connections: GracefulShutdown,
 }
 
@@ -78,19 +89,30 @@ impl Server {
         patience: Duration,
     ) -> Self {
         let mut http = http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(patience).max_buf_size(BUFFER_BYTES);
+        http.timer(TokioTimer::new())
+            .header_read_timeout(patience)
+            .max_header_size(SMALL_BUFFER_BYTES);
         Self {
             app,
             http,
             tls: tls.map(TlsAcceptor::from),
             patience,
+            write_limit: None,
             connections: GracefulShutdown::new(),
         }
     }
 
+    /// Closes a connection whose client takes nothing of a waiting reply for this long.
+    pub fn with_write_limit(self, limit: Duration) -> Self {
+        Self { write_limit: Some(limit), ..self }
+    }
+
     pub fn spawn(&self, stream: TcpStream) {
-        let (app, http, watcher) =
+        let stream = WriteLimited::new(stream, self.write_limit);
+        let (app, mut http, watcher) =
             (self.app.clone(), self.http.clone(), self.connections.watcher());
+        let is_among_few = self.connections.count() <= LARGE_BUFFERS;
+        http.max_buf_size(if is_among_few { LARGE_BUFFER_BYTES } else { SMALL_BUFFER_BYTES });
         let Some(tls) = &self.tls else {
             tokio::spawn(serve(stream, app, http, watcher));
             return;

@@ -3,8 +3,11 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use rustls::pki_types::pem::PemObject;
+use arc_swap::ArcSwap;
+use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
 #[derive(Debug, thiserror::Error)]
@@ -50,15 +53,44 @@ pub(crate) fn client_tls(ca_file: Option<&Path>) -> Result<Arc<ClientConfig>, Tl
     Ok(Arc::new(builder.with_root_certificates(roots).with_no_client_auth()))
 }
 
-pub(crate) fn server_tls(
-    chain_file: &Path,
-    key_file: &Path,
-) -> Result<Arc<ServerConfig>, TlsError> {
+/// A server's certificate and key, which can be renewed while it serves.
+#[derive(Debug)]
+pub(crate) struct Identity(ArcSwap<CertifiedKey>);
+
+fn certified_key(chain_file: &Path, key_file: &Path) -> Result<CertifiedKey, TlsError> {
     let chain = certificates(chain_file)?;
-    let key = PrivateKeyDer::from_pem_file(key_file).map_err(error_in(key_file))?;
-    let builder =
-        ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
-    let config =
-        builder.and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key));
-    Ok(Arc::new(config.map_err(error_in(key_file))?))
+    let key = PrivateKeyDer::from_pem_file(key_file).map_err(|error| match error {
+        pem::Error::NoItemsFound => error_in(key_file)("it holds no private key in PEM form"),
+        error => error_in(key_file)(error),
+    })?;
+    CertifiedKey::from_der(chain, key, &provider()).map_err(|error| match error {
+        rustls::Error::InconsistentKeys(_) => {
+            error_in(key_file)(format!("it is not the key of {}", chain_file.display()))
+        }
+        error => error_in(key_file)(error),
+    })
+}
+
+impl Identity {
+    pub fn load(chain_file: &Path, key_file: &Path) -> Result<Arc<Self>, TlsError> {
+        Ok(Arc::new(Self(ArcSwap::from_pointee(certified_key(chain_file, key_file)?))))
+    }
+
+    /// Connections that are open keep the old certificate.
+    pub fn renew(&self, chain_file: &Path, key_file: &Path) -> Result<(), TlsError> {
+        certified_key(chain_file, key_file).map(|key| self.0.store(Arc::new(key)))
+    }
+
+    pub fn server_tls(self: Arc<Self>) -> Result<Arc<ServerConfig>, TlsError> {
+        let builder =
+            ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+        let builder = builder.map_err(error_in(Path::new("TLS")))?;
+        Ok(Arc::new(builder.with_no_client_auth().with_cert_resolver(self)))
+    }
+}
+
+impl ResolvesServerCert for Identity {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Some(self.0.load_full())
+    }
 }

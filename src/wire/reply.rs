@@ -158,7 +158,11 @@ impl Progress {
             self.token_events = self.token_events.saturating_add(1);
             return;
         }
-        let Ok(event) = serde_json::from_slice::<Event<'_>>(data) else { return };
+        let Ok(event) = serde_json::from_slice::<Event<'_>>(data) else {
+            // A proxy that took it for nothing would cut a steady stream off as one that never began.
+            self.token_events = self.token_events.saturating_add(skim.into());
+            return;
+        };
         // A reply of nothing but special tokens shows its first only by ending.
         let ended_unseen = event.ends_generation() && self.token_events == 0;
         self.token_events =

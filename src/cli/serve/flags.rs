@@ -38,7 +38,7 @@ fn route(text: &str) -> Result<PathAndQuery, &'static str> {
 
 #[derive(Debug, Args)]
 #[command(after_help = "\
-SIGHUP reloads the workers, the policy, keys and timeouts. SIGTERM drains.
+SIGHUP reloads the workers, the policy, keys, timeouts and the certificate. SIGTERM drains.
 
 Examples:
   warmlane serve --worker-urls http://127.0.0.1:8000 http://127.0.0.1:8001
@@ -164,8 +164,8 @@ pub(super) struct TimeoutFlags {
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Timeouts::DEFAULT.request))]
     pub request_timeout_secs: Duration,
     /// How long a stream's headers wait for its first event, during which it can still be retried
-    #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Timeouts::DEFAULT.header_hold))]
-    pub header_hold_secs: Duration,
+    #[arg(long, value_name = "SECS", value_parser = within(0.0..=1e8), default_value = in_seconds(Timeouts::DEFAULT.header_hold))]
+    pub header_hold_secs: f64,
     /// How long requests get to finish after SIGTERM
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = "300")]
     pub shutdown_timeout_secs: Duration,
@@ -230,4 +230,7 @@ pub(super) struct LimitFlags {
     /// For a client to send its headers, and again for its body
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Limits::DEFAULT.upload))]
     pub upload_timeout_secs: Duration,
+    /// For a client to take any more of a reply that is waiting for it
+    #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Limits::DEFAULT.send))]
+    pub send_timeout_secs: Duration,
 }

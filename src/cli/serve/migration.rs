@@ -15,6 +15,7 @@ const REFUSED: &str = "enable-program-scheduling program-scheduling-config-json 
     decode-selector vllm-discovery-address kv-connector retry-initial-backoff-ms \
     retry-max-backoff-ms retry-backoff-multiplier retry-jitter-factor cb-success-threshold \
     cb-window-duration-secs rate-limit-tokens-per-second cors-allowed-origins";
+const REFUSED_POLICIES: [&str; 2] = ["kv_aware", "sticky_least_loaded"];
 
 /// vllm-router has no subcommand, so flags with none before them are for `serve`.
 pub(in crate::cli) fn as_subcommand(words: &[OsString]) -> Vec<OsString> {
@@ -27,16 +28,24 @@ pub(in crate::cli) fn as_subcommand(words: &[OsString]) -> Vec<OsString> {
 }
 
 pub(in crate::cli) fn explain_peer_flag(error: clap::Error) -> clap::Error {
-    match error.get(ContextKind::InvalidArg) {
-        Some(ContextValue::String(flag))
-            if error.kind() == ErrorKind::UnknownArgument
-                && REFUSED.split(' ').any(|refused| flag.strip_prefix("--") == Some(refused)) =>
+    let context = |kind| match error.get(kind) {
+        Some(ContextValue::String(text)) => text.as_str(),
+        _ => "",
+    };
+    let (flag, value) = (context(ContextKind::InvalidArg), context(ContextKind::InvalidValue));
+    let cause = match error.kind() {
+        ErrorKind::UnknownArgument
+            if REFUSED.split(' ').any(|refused| flag.strip_prefix("--") == Some(refused)) =>
         {
-            let message = format!(
-                "{flag} is a flag of vllm-router that warmlane has no setting for: the table in docs/migration.md says what to do instead\n"
-            );
-            clap::Error::raw(ErrorKind::UnknownArgument, message)
+            format!("{flag} is a flag of vllm-router that warmlane has no setting for")
         }
-        _ => error,
-    }
+        ErrorKind::ValueValidation
+            if flag.starts_with("--policy ") && REFUSED_POLICIES.contains(&value) =>
+        {
+            format!("{value} is a policy of vllm-router that warmlane doesn't have")
+        }
+        _ => return error,
+    };
+    let message = format!("{cause}: the table in docs/migration.md says what to do instead\n");
+    clap::Error::raw(error.kind(), message)
 }

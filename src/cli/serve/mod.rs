@@ -2,6 +2,7 @@
 
 mod flags;
 mod migration;
+mod reload;
 mod settings;
 
 use std::ffi::OsString;
@@ -13,14 +14,14 @@ use tracing::Level;
 pub(super) use self::flags::Flags;
 use self::flags::{LogFormat, LogLevel};
 pub(super) use self::migration::{as_subcommand, explain_peer_flag};
+use super::console;
 use super::signals::{self, Stops};
-use super::{Command, Invocation, console};
 use crate::clock::Clock;
 use crate::failure::Failure;
 use crate::gpu::{Gpus, Sampler};
-use crate::proxy::{Listeners, Proxy, Recorder, Reloader, Running};
+use crate::proxy::{Listeners, Proxy, Recorder, Running};
 use crate::run::FileError;
-use crate::transport::{bind, server_tls};
+use crate::transport::{Identity, bind, resolve};
 
 /// Beyond this, threads would only wait for the routing state.
 const MOST_DEFAULT_THREADS: usize = 16;
@@ -38,13 +39,18 @@ impl Flags {
         let (mut stops, mut hangups) = (Stops::catch()?, signals::hangups()?);
 
         let naming = |flag: &'static str| move |error| Failure::Input(format!("{error} ({flag})"));
-        let (admin, admin_address) = bind(&self.prometheus_host, self.prometheus_port)
-            .map_err(naming("--prometheus-port"))?;
-        let admin_is_local = admin_address.ip().to_canonical().is_loopback();
+        let admin_is_local = resolve(&self.prometheus_host, self.prometheus_port)
+            .map_err(naming("--prometheus-host"))?
+            .ip()
+            .to_canonical()
+            .is_loopback();
         let settings = self.settings(admin_is_local)?;
-        let (public, address) = bind(&self.host, self.port).map_err(naming("--port"))?;
-        let certificate = self.security.tls_cert.as_deref().zip(self.security.tls_key.as_deref());
-        let tls = certificate.map(|(chain, key)| server_tls(chain, key)).transpose()?;
+        let identity = self.certificate().map(|(chain, key)| Identity::load(chain, key));
+        let identity = identity.transpose()?;
+        let tls = identity.clone().map(Identity::server_tls).transpose()?;
+        let (public, address) = bind(&self.host, self.port).map_err(naming("--host, --port"))?;
+        let (admin, admin_address) = bind(&self.prometheus_host, self.prometheus_port)
+            .map_err(naming("--prometheus-host, --prometheus-port"))?;
         let gpus = Gpus::open(
             self.gpus.nvml_library.as_deref(),
             settings.workers.iter().flat_map(|w| &w.gpus),
@@ -56,12 +62,8 @@ impl Flags {
         });
 
         let (policy, workers) = (settings.policy.name().to_owned(), settings.workers.len());
-        let proxy = Proxy::new(
-            settings,
-            clock,
-            Some(reloader(typed, admin_is_local)),
-            recorder.transpose()?,
-        );
+        let reloader = self.reloader(&settings, typed, admin_is_local, identity);
+        let proxy = Proxy::new(settings, clock, Some(reloader), recorder.transpose()?);
         let _sampler = gpus.map(|gpus| sample_gpus(proxy.clone(), gpus));
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let threads = self.threads.unwrap_or(cores.min(MOST_DEFAULT_THREADS));
@@ -86,20 +88,6 @@ impl Flags {
 
 fn sample_gpus(proxy: Arc<Proxy>, gpus: Gpus) -> Sampler {
     Sampler::start(move || proxy.sample_gpus(&gpus))
-}
-
-fn reloader(typed: Vec<OsString>, admin_is_local: bool) -> Reloader {
-    Box::new(move || match Invocation::parse(&typed).map(|invocation| invocation.command) {
-        Ok(Command::Serve(flags)) => {
-            flags.settings(admin_is_local).map_err(|failure| failure.to_string())
-        }
-        Ok(_) => Err("the command is not serve".to_owned()),
-        Err(error) => {
-            let text = error.to_string();
-            let cause = text.split("\n\n").next().unwrap_or_default();
-            Err(cause.trim_start_matches("error: ").trim().replace('\n', " "))
-        }
-    })
 }
 
 /// A second signal ends the wait.

@@ -1,5 +1,6 @@
 //! The flags of `serve`, checked against one another and turned into the proxy's settings.
 
+use std::path::Path;
 use std::time::Duration;
 
 use super::flags::{Flags, RoutingFlags};
@@ -39,12 +40,13 @@ impl Flags {
                 json_depth: limits.max_json_depth,
                 buffered_bytes: limits.max_buffered_bytes,
                 upload: limits.upload_timeout_secs,
+                send: limits.send_timeout_secs,
             },
             timeouts: Timeouts {
                 first_token: timeouts.first_token_timeout_secs,
                 idle: timeouts.idle_timeout_secs,
                 request: timeouts.request_timeout_secs,
-                header_hold: timeouts.header_hold_secs,
+                header_hold: Duration::from_secs_f64(timeouts.header_hold_secs),
             },
             failover: Failover {
                 retries: if failure.disable_retries { 0 } else { failure.retry_max_retries },
@@ -63,6 +65,11 @@ impl Flags {
             keys: self.keys(admin_is_local)?,
             request_id_headers: self.request_id_headers.clone(),
         })
+    }
+
+    /// The files of the chain and of its key.
+    pub(super) fn certificate(&self) -> Option<(&Path, &Path)> {
+        self.security.tls_cert.as_deref().zip(self.security.tls_key.as_deref())
     }
 
     fn workers(&self) -> Result<Vec<WorkerSpec>, Failure> {

@@ -1,0 +1,89 @@
+//! Reading the command line and its files again while serving.
+
+use std::ffi::OsString;
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use super::Flags;
+use crate::cli::{Command, Invocation};
+use crate::failure::Failure;
+use crate::proxy::{Reloader, Settings};
+use crate::transport::Identity;
+
+/// What the router started with, as far as a reload needs to know.
+struct Start {
+    typed: Vec<OsString>,
+    admin_is_local: bool,
+    identity: Option<Arc<Identity>>,
+    fixed: Vec<(&'static str, String)>,
+}
+
+impl Flags {
+    /// `typed` is the command line that these flags, and so `settings`, came from.
+    pub(super) fn reloader(
+        &self,
+        settings: &Settings,
+        typed: Vec<OsString>,
+        admin_is_local: bool,
+        identity: Option<Arc<Identity>>,
+    ) -> Reloader {
+        let start = Start { typed, admin_is_local, identity, fixed: self.fixed(settings) };
+        Box::new(move || match Invocation::parse(&start.typed).map(|parsed| parsed.command) {
+            Ok(Command::Serve(flags)) => start.adopt(&flags).map_err(|failure| failure.to_string()),
+            Ok(_) => Err("the command is not serve".to_owned()),
+            Err(error) => {
+                let text = error.to_string();
+                let cause = text.split("\n\n").next().unwrap_or_default();
+                Err(cause.trim_start_matches("error: ").trim().replace('\n', " "))
+            }
+        })
+    }
+
+    /// The flags that only a start puts in force, each with its value.
+    fn fixed(&self, settings: &Settings) -> Vec<(&'static str, String)> {
+        let Self { routing, security, timeouts, limits, .. } = self;
+        let values: &[(&'static str, &dyn Debug)] = &[
+            ("--host", &self.host),
+            ("--port", &self.port),
+            ("--prometheus-host", &self.prometheus_host),
+            ("--prometheus-port", &self.prometheus_port),
+            ("--record", &self.record),
+            ("--record-block-size", &self.record_block_size),
+            ("--log-level", &self.log_level),
+            ("--log-format", &self.log_format),
+            ("--threads", &self.threads),
+            ("--kv-tokens", &routing.kv_tokens),
+            ("--max-hold-secs", &routing.max_hold_secs),
+            ("--max-sessions", &routing.max_sessions),
+            ("--tls-cert", &security.tls_cert.is_some()),
+            ("--ca-cert", &security.ca_cert),
+            ("--connect-timeout-secs", &timeouts.connect_timeout_secs),
+            ("--shutdown-timeout-secs", &timeouts.shutdown_timeout_secs),
+            ("--max-concurrent-requests", &limits.max_concurrent_requests),
+            ("--queue-size", &limits.queue_size),
+            ("--queue-timeout-secs", &limits.queue_timeout_secs),
+            ("--max-payload-size", &limits.max_payload_size),
+            ("--max-buffered-bytes", &limits.max_buffered_bytes),
+            ("--max-json-depth", &limits.max_json_depth),
+            ("--upload-timeout-secs", &limits.upload_timeout_secs),
+            ("--send-timeout-secs", &limits.send_timeout_secs),
+            ("--gpus", &settings.workers.iter().any(|worker| worker.gpus.is_some())),
+            ("--nvml-library", &self.gpus.nvml_library),
+        ];
+        values.iter().map(|(flag, value)| (*flag, format!("{value:?}"))).collect()
+    }
+}
+
+impl Start {
+    fn adopt(&self, flags: &Flags) -> Result<Settings, Failure> {
+        let settings = flags.settings(self.admin_is_local)?;
+        // Last of all that can fail, so that a failed reload changes nothing.
+        if let Some((identity, (chain, key))) = self.identity.as_ref().zip(flags.certificate()) {
+            identity.renew(chain, key)?;
+        }
+        for (flag, _) in flags.fixed(&settings).iter().filter(|now| !self.fixed.contains(now)) {
+            tracing::warn!("{flag} has changed, which takes effect only at the next start");
+        }
+        Ok(settings)
+    }
+}

@@ -1,1 +1,22 @@
-//! `warmlane serve`.
+//! `warmlane serve`, and the mock worker.
+
+mod accounting;
+mod admin;
+mod deploy;
+mod failover;
+mod gpus;
+mod health;
+mod keys;
+mod logs;
+mod metrics;
+mod migration;
+mod mock;
+mod models;
+mod overload;
+mod placement;
+mod reload;
+mod rig;
+mod routes;
+mod shutdown;
+mod streams;
+mod tls;

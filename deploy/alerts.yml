@@ -1,0 +1,51 @@
+groups:
+  - name: warmlane
+    rules:
+      - alert: WarmlaneDown
+        expr: up{job="warmlane"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The router at {{ $labels.instance }} can't be scraped."
+
+      - alert: WarmlaneNoWorkerServing
+        expr: max by (instance) (warmlane_worker_serving) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The router at {{ $labels.instance }} has no worker in good standing."
+
+      - alert: WarmlaneWorkerOut
+        expr: avg_over_time(warmlane_worker_serving[5m]) < 0.5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.url }} is out most of the time. GET /workers says why."
+
+      - alert: WarmlaneRequestsFailing
+        expr: sum by (instance) (rate(warmlane_failures_total[5m])) > 0.02 * sum by (instance) (rate(warmlane_requests_total[5m]))
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Clients of {{ $labels.instance }} are seeing workers' failures despite retries."
+
+      - alert: WarmlaneShedding
+        expr: sum by (instance, reason) (rate(warmlane_refusals_total{reason=~"queue_full|queue_timeout|buffer_full|no_worker"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The router at {{ $labels.instance }} is refusing requests: {{ $labels.reason }}."
+
+      # Set the seconds to your own objective.
+      - alert: WarmlaneSlowFirstTokens
+        expr: histogram_quantile(0.9, sum by (le) (rate(warmlane_ttft_seconds_bucket[10m]))) > 20
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A tenth of streams wait over {{ $value | humanizeDuration }} for their first token."
+
+      - alert: WarmlaneReloadFailed
+        expr: increase(warmlane_reloads_total{outcome="error"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The router at {{ $labels.instance }} kept its old settings, and may not start with the new."

@@ -1,0 +1,190 @@
+//! Retries, and who is blamed for a failure.
+
+use super::rig::*;
+use crate::support::Scratch;
+
+/// `sticky` gives a new session on an idle fleet to the first worker that is serving.
+const FIRST_SERVING: &str = "--policy sticky --cb-timeout-duration-secs 1000";
+
+#[test]
+fn a_hundred_400s_pass_through_unretried_and_the_worker_stays_in() {
+    let fleet = Fleet::of(2);
+    fleet[0].script(|call| call.fail(400));
+    let router = Router::over(&fleet, FIRST_SERVING);
+    for session in 0..100 {
+        router.send(&chat("bad").session(session)).refused(400, "scripted");
+    }
+    assert_eq!(fleet.counts(), [100, 0]);
+    assert_eq!(router.each("state"), ["serving"; 2]);
+}
+
+#[test]
+fn a_request_that_every_worker_fails_takes_none_of_them_out() {
+    let fleet = Fleet::of(3);
+    for worker in fleet.iter() {
+        worker.script(|call| if call.mentions("poison") { call.fail(500) } else { call.succeed() });
+    }
+    let router = Router::over(&fleet, FIRST_SERVING);
+    for session in 0..10 {
+        router.send(&chat("poison").session(session)).refused(500, "scripted");
+    }
+    assert_eq!(fleet.counts(), [10; 3]);
+    assert_eq!(router.each("state"), ["serving"; 3]);
+    assert_eq!(router.metrics().sum("failures_total"), 10.0);
+}
+
+#[test]
+fn a_worker_that_alone_fails_before_the_first_byte_costs_no_request_and_is_taken_out() {
+    type Fault = fn(&Call);
+    let faults: [(&str, Fault); 5] = [
+        ("500", |call| call.fail(500)),
+        ("hangs up", Call::cut),
+        ("is not HTTP", |call| drop(call.write("nonsense\r\n\r\n"))),
+        ("dies in the prefill", |call| call.open_stream().cut()),
+        ("opens with an error", |call| {
+            call.open_stream().end("data: {\"error\": {\"code\": 500}}\n\ndata: [DONE]\n\n");
+        }),
+    ];
+    for (name, fault) in faults {
+        let fleet = Fleet::of(2);
+        fleet[0].script(fault);
+        let router = Router::over(&fleet, FIRST_SERVING);
+        for session in 0..6 {
+            let mut reply = router.send(&stream("hi").session(session));
+            assert_eq!((reply.worker(), reply.text()), (1, [TOKEN, DONE].concat()), "{name}");
+        }
+        assert_eq!(fleet.counts(), [3, 6], "{name}");
+        assert_eq!(router.each("state"), ["ejected", "serving"], "{name}");
+        router.await_idle();
+    }
+}
+
+#[test]
+fn a_worker_that_hangs_while_its_probes_pass_is_taken_out() {
+    for (request, flag) in [(stream("hi"), "first-token"), (chat("hi"), "request")] {
+        let fleet = Fleet::of(2);
+        fleet[0].script(|call| {
+            if call.mentions("stream") {
+                call.open_stream();
+            }
+        });
+        let flags = format!("{FIRST_SERVING} --{flag}-timeout-secs 2 --cb-failure-threshold 1");
+        let router = Router::over(&fleet, &flags);
+        assert_eq!(router.served_by(&request), 1);
+        assert_eq!(router.each("state"), ["ejected", "serving"]);
+        fleet[0].last_call().sees_close();
+    }
+}
+
+#[test]
+fn an_ejected_worker_is_tried_again_and_stays_in_once_it_works() {
+    let fleet = Fleet::of(2);
+    fleet[0].script(|call| call.fail(500));
+    let flags = "--policy sticky --cb-failure-threshold 1 --cb-timeout-duration-secs 0.2";
+    let router = Router::over(&fleet, flags);
+    assert_eq!(router.served_by(&chat("hi").session("a")), 1);
+    fleet[0].script(Call::succeed);
+    router.await_log("worker is ejected");
+    let mut sessions = 0..;
+    until("its return", || router.served_by(&chat("hi").session(sessions.next().unwrap())) == 0);
+    assert_eq!(router.each("state"), ["serving"; 2]);
+}
+
+#[test]
+fn when_the_warm_worker_fails_the_prefix_is_booked_where_it_was_served() {
+    let faults: [fn(&Fake); 2] = [Fake::stop, |worker| worker.script(|call| call.fail(503))];
+    for fault in faults {
+        let fleet = Fleet::of(2);
+        let router = Router::over(&fleet, &format!("--policy leastwork {NO_PROBES}"));
+        let warm = router.served_by(&chat(&text(0, 1024)));
+        fault(&fleet[warm]);
+        let longer = chat_body(&text(0, 4096));
+        assert_eq!(router.served_by(&post(CHAT, &longer)), 1 - warm);
+        let hits = router.hits(&longer);
+        assert!(hits[1 - warm] == 4100 && hits[warm] < 1100, "{hits:?}");
+        assert_eq!(router.metrics().sum("retries_total"), 1.0);
+    }
+}
+
+#[test]
+fn a_reused_connection_that_the_worker_closes_is_retried_once_with_no_penalty() {
+    let fleet = Fleet::of(1);
+    fleet[0].script(|call| if call.reused { call.cut() } else { call.succeed() });
+    let router = Router::over(&fleet, "--threads 1 --disable-retries --cb-failure-threshold 1");
+    for _ in 0..10 {
+        router.served_by(&chat("hi"));
+    }
+    let raced = fleet[0].calls().iter().filter(|call| call.reused).count();
+    assert!(raced > 0);
+    assert_eq!(fleet.counts(), [10 + raced]);
+    assert_eq!(router.each("state"), ["serving"]);
+    assert_eq!(router.metrics().sum("requests_total"), 10.0);
+}
+
+#[test]
+fn a_worker_that_says_retry_after_is_left_alone_even_by_retries() {
+    let fleet = Fleet::of(2);
+    fleet[0].script(|call| call.reply(429, "retry-after: 200\r\n", "{}"));
+    let router = Router::over(&fleet, FIRST_SERVING);
+    for session in 0..5 {
+        assert_eq!(router.served_by(&chat("hi").session(session)), 1);
+    }
+    assert_eq!(router.each("state"), ["resting", "serving"]);
+
+    fleet[1].script(|call| call.reply(503, "retry-after: 7\r\n", "{}"));
+    let reply = router.send(&chat("hi"));
+    assert_eq!((reply.status, reply.header("retry-after")), (503, Some("7")));
+    assert_eq!(fleet.counts(), [1, 6]);
+}
+
+#[test]
+fn a_workers_own_error_is_not_hidden_by_another_being_down() {
+    let fleet = Fleet::of(2);
+    fleet[0].script(|call| call.fail(500));
+    fleet[1].stop();
+    let router = Router::over(&fleet, "");
+    router.send(&chat("hi")).refused(500, "scripted");
+}
+
+#[test]
+fn retries_are_bounded_for_each_request_and_for_all_together() {
+    let fleet = Fleet::of(6);
+    fleet.iter().for_each(|worker| worker.script(|call| call.fail(503)));
+    let attempts = || fleet.counts().iter().sum::<usize>();
+    for (flags, expected) in [("--disable-retries", 1), ("--retry-max-retries 1", 2), ("", 4)] {
+        let before = attempts();
+        Router::over(&fleet, flags).send(&chat("hi")).refused(503, "scripted");
+        assert_eq!(attempts() - before, expected, "{flags}");
+    }
+
+    let router = Router::over(&fleet, "");
+    until("the budget to run out", || {
+        (0..20).any(|_| {
+            let before = attempts();
+            router.send(&chat("hi")).refused(503, "scripted");
+            attempts() - before == 1
+        })
+    });
+}
+
+#[test]
+fn inside_compare_a_failing_worker_is_neither_retried_nor_taken_out() {
+    let fleet = Fleet::of(2);
+    for worker in fleet.iter() {
+        worker.script(|call| match call.header("x-session-id") {
+            Some(_) => call.reply(503, "retry-after: 200\r\n", "{}"),
+            // What `compare` asks before the run.
+            None => call.succeed(),
+        });
+    }
+    let here = Scratch::new();
+    here.write("trace.jsonl", super::gpus::trace(20, 0.0));
+    let urls = format!("{} {}", fleet[0].url, fleet[1].url);
+    let flags = "--trace trace.jsonl --policy round_robin --dispatch-mode tracets --out out";
+    here.fails(&format!("compare --worker-urls {urls} {flags}"), 1, "");
+    assert_eq!(here.json("out/tracets.json")["round_robin"]["n_total"], 20);
+    for worker in fleet.iter() {
+        let calls = worker.calls();
+        assert_eq!(calls.iter().filter(|call| call.header("x-session-id").is_some()).count(), 10);
+    }
+}

@@ -1,0 +1,55 @@
+//! Command lines written for vllm-router, held against the table in the manual.
+
+use super::rig::*;
+use crate::support::Scratch;
+
+const MANUAL: &str = include_str!("../../../docs/migration.md");
+
+/// The flags in the first column of a section's table.
+fn flags_under(heading: &str) -> Vec<&'static str> {
+    let section = MANUAL.split("\n## ").find(|section| section.starts_with(heading)).unwrap();
+    let cells = section.lines().filter_map(|row| row.strip_prefix("| ")?.split('|').next());
+    cells.flat_map(|cell| cell.split('`')).filter(|word| word.starts_with("--")).collect()
+}
+
+#[test]
+fn a_command_line_with_every_shared_flag_runs_with_only_the_programs_name_changed() {
+    let worker = Fake::new();
+    let line = format!(
+        "--worker-urls {} --host 127.0.0.1 --policy cache_aware --cache-threshold 0.3 \
+        --balance-abs-threshold 64 --balance-rel-threshold 1.5 --max-payload-size 536870912 \
+        --intra-node-data-parallel-size 1 --api-key k --log-level info --prometheus-host 127.0.0.1 \
+        --request-id-headers x-request-id x-trace-id --request-timeout-secs 1800 \
+        --retry-max-retries 5 --disable-retries --cb-failure-threshold 10 \
+        --cb-timeout-duration-secs 60 --disable-circuit-breaker --health-failure-threshold 3 \
+        --health-success-threshold 2 --health-check-timeout-secs 5 --health-check-interval-secs 60 \
+        --health-check-endpoint /health --max-concurrent-requests 32768 --queue-size 0 \
+        --queue-timeout-secs 60",
+        worker.url
+    );
+    let mut given: Vec<_> = line.split(' ').filter(|word| word.starts_with("--")).collect();
+    given.extend(["--port", "--prometheus-port"]);
+    given.sort_unstable();
+    let mut listed = flags_under("Flags that are accepted");
+    listed.sort_unstable();
+    assert_eq!(given, listed);
+
+    let router = Router::start(Scratch::new(), &line);
+    assert_eq!(router.served_by(&chat("hi")), 0);
+    assert_eq!(router.admin(&get("/workers")).json()["policy"], "cache_aware");
+}
+
+#[test]
+fn every_other_flag_is_refused_with_a_pointer_to_the_table() {
+    let here = Scratch::new();
+    let refused = flags_under("Flags that are refused");
+    assert_eq!(refused.len(), 43);
+    for flag in refused.into_iter().chain([
+        "--log-dir=logs",
+        "--policy kv_aware",
+        "--policy sticky_least_loaded",
+    ]) {
+        here.fails(&format!("--port 0 {flag}"), 2, "docs/migration.md");
+    }
+    assert!(!here.fails("--port 0 --polcy x", 2, "--policy").stderr.contains("migration"));
+}

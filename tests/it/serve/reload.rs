@@ -1,0 +1,116 @@
+//! The settings file, at the start and read again.
+
+use rustix::process::Signal;
+
+use super::rig::*;
+use super::streams::begin;
+use crate::support::Scratch;
+
+fn file(worker: &Fake, rest: &str) -> String {
+    format!("worker_urls = [\"{}\"]\n{rest}", worker.url)
+}
+
+fn start(settings: &str, flags: &str) -> Router {
+    let here = Scratch::new();
+    here.write("w.toml", settings);
+    Router::start(here, &format!("serve --config w.toml {flags}"))
+}
+
+fn reload(router: &Router, settings: &str) -> Reply {
+    router.here.write("w.toml", settings);
+    router.admin(&post("/reload", ""))
+}
+
+fn policy(router: &Router) -> String {
+    router.admin(&get("/workers")).json()["policy"].as_str().unwrap().to_owned()
+}
+
+#[test]
+fn sighup_changes_workers_policy_and_keys_without_dropping_a_stream() {
+    let (old, new) = (Fleet::silent(1), Fake::new());
+    let router = start(&file(&old[0], "policy = \"sticky\""), "");
+    let (call, mut reply) = begin(&router, &old, &stream("hi"));
+    router.here.write("w.toml", file(&new, "policy = \"lmetric\"\nclient_api_keys = [\"k\"]"));
+    router.signal(Signal::HUP);
+    router.await_log("settings reloaded");
+
+    assert_eq!(policy(&router), "lmetric");
+    assert_eq!(router.each("url"), [&*new.url]);
+    router.send(&chat("hi")).refused(401, "API key");
+    router.served_by(&chat("hi").bearer("k"));
+    assert_eq!([old[0].count(), new.count()], [1, 1]);
+    call.end(DONE);
+    assert_eq!(reply.text(), DONE);
+    router.await_idle();
+}
+
+#[test]
+fn a_worker_that_stays_keeps_its_load_and_its_cache() {
+    let fleet = Fleet::silent(1);
+    let router = start(&file(&fleet[0], "policy = \"sticky\""), "");
+    let _open = begin(&router, &fleet, &stream(&text(0, 1000)));
+    reload(&router, &file(&fleet[0], "policy = \"leastwork\"")).ok();
+    assert_eq!(router.each("in_flight"), [1]);
+    assert_eq!(router.hits(&chat_body(&text(0, 1000))), [1004]);
+}
+
+#[test]
+fn a_bad_file_stops_a_start_and_leaves_a_running_router_as_it_was() {
+    let (worker, other) = (Fake::new(), Fake::new());
+    let router = start(&file(&worker, "policy = \"sticky\""), "");
+    let cases = [
+        (file(&other, "policy = "), "line 2"),
+        (file(&other, "polcy = \"sticky\""), "`polcy`"),
+        (file(&other, "policy = \"best\""), "leastwork"),
+        (file(&other, "idle_timeout_secs = -1"), "--idle-timeout-secs"),
+        (file(&other, "api_key = \"\""), "--api-key"),
+        (file(&other, "ca_cert = \"gone.pem\""), "gone.pem"),
+        (file(&other, "gpus = [0, 1]"), "--gpus has 2"),
+        (format!("worker_urls = [\"{0}\", \"{0}/\"]", other.url), "twice"),
+        (String::new(), "--worker-urls"),
+    ];
+    for (settings, cause) in &cases {
+        reload(&router, settings).refused(400, cause);
+        router.here.fails("serve --config w.toml --port 0 --prometheus-port 0", 2, cause);
+    }
+    std::fs::remove_file(router.here.path("w.toml")).unwrap();
+    router.signal(Signal::HUP);
+    router.await_metric("reloads_total outcome=error", cases.len() as f64 + 1.0);
+
+    assert_eq!(policy(&router), "sticky");
+    router.served_by(&chat("hi"));
+    assert_eq!([worker.count(), other.count()], [1, 0]);
+}
+
+#[test]
+fn flags_win_over_the_file_at_every_reading() {
+    let worker = Fake::new();
+    let router = start(&file(&worker, "policy = \"sticky\""), "--policy random");
+    assert_eq!(policy(&router), "random");
+    reload(&router, &file(&worker, "policy = \"lmetric\"")).ok();
+    assert_eq!(policy(&router), "random");
+}
+
+#[test]
+fn a_change_that_needs_a_restart_is_named() {
+    let worker = Fake::new();
+    let router = start(&file(&worker, ""), "");
+    reload(&router, &file(&worker, "idle_timeout_secs = 9")).ok();
+    assert!(!router.log().contains("next start"));
+    let changed = "max_payload_size = 1\nmax_sessions = 1\nlog_level = \"debug\"\ngpus = [0]";
+    reload(&router, &file(&worker, changed)).ok();
+    for flag in ["--max-payload-size", "--max-sessions", "--log-level", "--gpus"] {
+        assert!(router.log().contains(&format!("{flag} has changed")), "{flag}");
+    }
+    router.served_by(&chat("hi"));
+}
+
+#[test]
+fn a_port_that_is_taken_is_named_with_its_flag() {
+    let taken = Fake::new();
+    let port = taken.url.rsplit(':').next().unwrap();
+    for (flag, other) in [("--port", "--prometheus-port"), ("--prometheus-port", "--port")] {
+        let flags = format!("serve --worker-urls {flag} {port} {other} 0");
+        assert!(Scratch::new().fails(&flags, 2, port).stderr.contains(flag));
+    }
+}

@@ -1,0 +1,111 @@
+//! TLS to clients and to workers. The TLS worker is a second router in front of a plain one.
+
+use std::sync::Arc;
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
+use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
+
+use super::rig::*;
+use crate::support::Scratch;
+
+struct Authority(CertifiedIssuer<'static, KeyPair>);
+
+impl Authority {
+    fn new() -> Self {
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+    }
+
+    /// Writes `cert.pem` and `key.pem`.
+    fn certify(&self, name: &str, here: &Scratch) {
+        let key = KeyPair::generate().unwrap();
+        let params = CertificateParams::new([name.to_owned()]).unwrap();
+        here.write("cert.pem", params.signed_by(&key, &self.0).unwrap().pem());
+        here.write("key.pem", key.serialize_pem());
+    }
+
+    fn router(&self, name: &str, worker: &Fake) -> Router {
+        let here = Scratch::new();
+        self.certify(name, &here);
+        let flags = "--tls-cert cert.pem --tls-key key.pem";
+        Router::start(here, &format!("serve --worker-urls {} {flags}", worker.url))
+    }
+
+    /// A connection that trusts only this authority.
+    fn connect(&self, router: &Router) -> Connection {
+        let mut roots = RootCertStore::empty();
+        roots.add(self.0.der().clone()).unwrap();
+        #[allow(deprecated, reason = "it is the provider that the binary is built with")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let config = ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(roots)
+            .with_no_client_auth();
+        let tls = ClientConnection::new(config.into(), "127.0.0.1".try_into().unwrap()).unwrap();
+        Connection::over(StreamOwned::new(tls, Connection::socket(&router.address)))
+    }
+}
+
+#[test]
+fn clients_are_served_over_tls_and_a_reload_renews_the_certificate() {
+    let (old, new, worker) = (Authority::new(), Authority::new(), Fake::new());
+    let router = old.router("127.0.0.1", &worker);
+    // Neither a silent connection nor one in plain text gets in the way.
+    let _others = (Connection::to(&router.address), router.open(&chat("plain")));
+    let mut reply = old.connect(&router).send(&stream("hi")).reply();
+    assert_eq!(reply.text(), [TOKEN, DONE].concat());
+
+    router.here.write("key.pem", "half written");
+    router.admin(&post("/reload", "")).refused(400, "key.pem");
+    old.connect(&router).send(&chat("hi")).reply().ok();
+
+    new.certify("127.0.0.1", &router.here);
+    router.admin(&post("/reload", "")).ok();
+    new.connect(&router).send(&chat("hi")).reply().ok();
+    reply.reuse().send(&chat("hi")).reply().ok();
+    assert_eq!(worker.count(), 4);
+}
+
+#[test]
+fn a_worker_is_used_only_if_a_trusted_authority_vouches_for_its_name() {
+    let (authority, worker) = (Authority::new(), Fake::new());
+    for (name, flags, fault) in [
+        ("127.0.0.1", "--ca-cert ca.pem", None),
+        ("127.0.0.1", "", Some("UnknownIssuer")),
+        ("other.test", "--ca-cert ca.pem", Some("not valid for name")),
+    ] {
+        let secure = authority.router(name, &worker);
+        let here = Scratch::new();
+        here.write("ca.pem", authority.0.pem());
+        let flags = format!("serve --worker-urls https://{} {flags}", secure.address);
+        let router = Router::start(here, &flags);
+        let mut reply = router.send(&stream("hi"));
+        match fault {
+            None => assert_eq!(reply.text(), [TOKEN, DONE].concat()),
+            Some(cause) => {
+                reply.refused(503, cause);
+                router.await_log(cause);
+            }
+        }
+    }
+    assert_eq!(worker.count(), 1);
+}
+
+#[test]
+fn a_wrong_file_is_named_at_the_start() {
+    let here = Scratch::new();
+    Authority::new().certify("127.0.0.1", &here);
+    here.write("other.pem", KeyPair::generate().unwrap().serialize_pem());
+    for (flags, cause) in [
+        ("--tls-cert cert.pem", "--tls-key"),
+        ("--tls-cert gone.pem --tls-key key.pem", "gone.pem"),
+        ("--tls-cert key.pem --tls-key key.pem", "key.pem: it holds no certificate"),
+        ("--tls-cert cert.pem --tls-key cert.pem", "cert.pem: it holds no private key"),
+        ("--tls-cert cert.pem --tls-key other.pem", "other.pem: it is not the key of cert.pem"),
+        ("--ca-cert key.pem", "key.pem: it holds no certificate"),
+    ] {
+        here.fails(&format!("serve --worker-urls --port 0 --prometheus-port 0 {flags}"), 2, cause);
+    }
+}

@@ -1,0 +1,244 @@
+#!/usr/bin/env python3
+"""Keeps thousands of streams open through the router while its mock workers are killed and hung.
+
+Everything is on loopback and bounded in requests and time. It needs Linux, for memory readings.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import itertools
+import math
+import random
+import resource
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from harness import WARMLANE, Word, expect, free_port, get, running, wait_for
+
+# Slow steps keep streams open at little cost, and a large pool keeps them from queueing.
+PROFILE = """
+kv_tokens = 4000000
+max_model_len = 200000
+step_tokens = 4000000
+max_sequences = 4096
+front = 0.001
+front_per_token = 0
+step = 0.5
+decode_per_request = 0
+decode_per_context_token = 0
+prefill_per_token = 1e-7
+prefill_per_token_squared = 0
+"""
+WORKERS = 8
+OUTPUT_TOKENS = 6
+LEAVING_SHARE = 0.05
+TIMEOUT_SECONDS = 15
+MEMORY_LIMIT_MB = 200
+COUNTS = (
+    "in_flight_requests pending_prefill_tokens decoding_tokens admitted_requests "
+    "queued_requests held_requests buffered_bytes"
+)
+
+Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+class Worker:
+    """A mock in a process of its own, which comes back on the same port."""
+
+    def __init__(self, profile: Path) -> None:
+        # Bound but not listening, this keeps the port ours while the worker is dead.
+        self.reservation = socket.socket()
+        self.reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self.reservation.bind(("127.0.0.1", 0))
+        port = str(self.reservation.getsockname()[1])
+        self.url = f"http://127.0.0.1:{port}"
+        self.words = [WARMLANE, "mock", "--workers", "1", "--port", port, "--profile", profile]
+        self.outages: list[tuple[float, float]] = []
+        self.start()
+
+    def start(self) -> None:
+        self.process = subprocess.Popen(list(map(str, self.words)), stdout=subprocess.DEVNULL)
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    async def suffer(self, fault: str) -> None:
+        began = time.monotonic()
+        self.outages.append((began, math.inf))
+        if "hang" in fault:
+            self.process.send_signal(signal.SIGSTOP)
+            await asyncio.sleep(TIMEOUT_SECONDS + 5)
+            self.process.send_signal(signal.SIGCONT if fault == "hang" else signal.SIGKILL)
+        if "kill" in fault:
+            self.kill()
+            await asyncio.sleep(3)
+            self.start()
+        self.outages[-1] = (began, time.monotonic())
+
+    def was_out_since(self, moment: float) -> bool:
+        return any(end >= moment for _, end in self.outages)
+
+
+@dataclass
+class Soak:
+    port: int
+    metrics_url: str
+    router_pid: int
+    workers: list[Worker]
+    numbers: Iterator[int]
+    filler: str
+    outcomes: Counter[str] = field(default_factory=Counter)
+    faults: Counter[str] = field(default_factory=Counter)
+    # Requests ended, and the router's resident megabytes at that moment.
+    memory: list[tuple[int, float]] = field(default_factory=list)
+    most_in_flight: float = 0
+
+    def metric(self, names: str) -> float:
+        wanted = {f"warmlane_{name}" for name in names.split()}
+        lines = (line.rsplit(" ", 1) for line in get(self.metrics_url).splitlines())
+        values = [float(line[1]) for line in lines if line[0].split("{")[0] in wanted]
+        assert values, names
+        return sum(values)
+
+    def megabytes(self, name: str) -> float:
+        status = Path(f"/proc/{self.router_pid}/status").read_text()
+        return int(status.split(f"{name}:")[1].split()[0]) * 1024 / 1e6
+
+    def request(self, number: int) -> bytes:
+        messages = f'[{{"role":"user","content":"{number} {self.filler}"}}]'
+        body = f'{{"stream":true,"max_tokens":{OUTPUT_TOKENS},"messages":{messages}}}'
+        head = "POST /v1/chat/completions HTTP/1.1\r\nhost: soak\r\ncontent-type: application/json"
+        return f"{head}\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
+
+    async def exchange(self, connection: Connection, number: int) -> str:
+        reader, writer = connection
+        sent = time.monotonic()
+        writer.write(self.request(number))
+        head = await reader.readuntil(b"\r\n\r\n")
+        if not head.startswith(b"HTTP/1.1 200"):
+            return f"WRONG: status {head[9:12].decode()}"
+        body = await reader.readuntil(b"\r\n0\r\n\r\n")
+        tokens = body.count(b'" tok"')
+        if tokens == OUTPUT_TOKENS and b"[DONE]" in body and b'"error"' not in body:
+            return "completed"
+        worker = self.workers[int(head.split(b"x-warmlane-worker: ")[1].split()[0])]
+        if tokens and b'"error"' in body and worker.was_out_since(sent):
+            return "had begun on a worker that died or hung, and ended in an error event"
+        return f"WRONG: {tokens} tokens from a sound worker, or no error event"
+
+    async def client(self, draw: random.Random) -> None:
+        await asyncio.sleep(draw.uniform(0, 4))
+        connection = None
+        for number in self.numbers:
+            leaves = draw.random() < LEAVING_SHARE
+            try:
+                connection = connection or await asyncio.open_connection("127.0.0.1", self.port)
+                patience = draw.uniform(0, 2) if leaves else 10 * TIMEOUT_SECONDS
+                outcome = await asyncio.wait_for(self.exchange(connection, number), patience)
+            except TimeoutError:
+                outcome = "the client left" if leaves else "WRONG: no end"
+            except (OSError, asyncio.IncompleteReadError) as error:
+                outcome = f"WRONG: {type(error).__name__}"
+            self.outcomes[outcome] += 1
+            if connection and outcome != "completed":
+                connection[1].close()
+                connection = None
+        if connection:
+            connection[1].close()
+
+    async def make_trouble(self) -> None:
+        faults = itertools.cycle(["kill", "hang", "kill", "hang, then kill"])
+        for fault, worker in zip(faults, itertools.cycle(self.workers), strict=False):
+            await asyncio.sleep(10)
+            self.faults[fault] += 1
+            await worker.suffer(fault)
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            self.memory.append((self.outcomes.total(), self.megabytes("VmRSS")))
+            in_flight = await asyncio.to_thread(self.metric, "in_flight_requests")
+            self.most_in_flight = max(self.most_in_flight, in_flight)
+
+    async def run(self, streams: int, seconds: float) -> None:
+        beside = [asyncio.create_task(job) for job in (self.make_trouble(), self.watch())]
+        clients = asyncio.gather(*(self.client(random.Random(seed)) for seed in range(streams)))
+        await asyncio.wait_for(clients, seconds)
+        for task in beside:
+            if not task.cancel():
+                task.result()
+
+    def memory_between(self, first: float, last: float) -> float:
+        return max((size for ended, size in self.memory if first <= ended <= last), default=0)
+
+
+def judge(soak: Soak, streams: int, requests: int) -> None:
+    print("faults:", dict(soak.faults))
+    for outcome, count in soak.outcomes.most_common():
+        print(f"{count:9,} {outcome}")
+    print(f"{soak.metric('retries_total'):9,.0f} retries")
+    sixths = [soak.memory_between(n * requests / 6, (n + 1) * requests / 6) for n in range(6)]
+    print("most resident MB in each sixth of the requests:", *(f"{size:.0f}" for size in sixths))
+
+    deadline = time.monotonic() + 10
+    while soak.metric(COUNTS) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    peak = soak.megabytes("VmHWM")
+    expect(soak.outcomes.total() == requests, "every request ended within --seconds")
+    expect(soak.most_in_flight >= 0.95 * streams, f"{soak.most_in_flight:.0f} were open at once")
+    wrong = [outcome for outcome in soak.outcomes if outcome.startswith("WRONG")]
+    expect(not wrong, "no request failed but those that had begun on a failing worker")
+    expect(soak.metric(COUNTS) == 0, "every count ended at zero")
+    expect(peak < MEMORY_LIMIT_MB, f"memory peaked at {peak:.0f} MB")
+    expect(sixths[5] <= 1.1 * max(sixths[:4]), "memory grew by under a tenth in the last third")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--streams", type=int, default=2000, help="clients, each with one request")
+    parser.add_argument("--requests", type=int, default=150_000, help="each with its own prompt")
+    parser.add_argument("--prompt-bytes", type=int, default=32_768)
+    parser.add_argument("--seconds", type=float, default=1200, help="fail if it takes longer")
+    parser.add_argument("--policy", help="the router's default if not given")
+    options = parser.parse_args()
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+    with contextlib.ExitStack() as stack:
+        profile = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "soak.toml"
+        profile.write_text(PROFILE)
+        workers = []
+        for _ in range(WORKERS):
+            workers.append(Worker(profile))
+            stack.callback(workers[-1].kill)
+            wait_for(f"{workers[-1].url}/health")
+        port, admin_port = free_port(), free_port()
+        words: list[Word] = [WARMLANE, "serve", "--port", port, "--prometheus-port", admin_port]
+        words += ["--worker-urls", *(worker.url for worker in workers), "--log-level", "error"]
+        words += ["--first-token-timeout-secs", TIMEOUT_SECONDS]
+        words += ["--idle-timeout-secs", TIMEOUT_SECONDS]
+        words += ["--policy", options.policy] if options.policy else []
+        router = stack.enter_context(running(words))
+        wait_for(f"http://127.0.0.1:{port}/readiness")
+
+        metrics_url = f"http://127.0.0.1:{admin_port}/metrics"
+        filler = "word " * (options.prompt_bytes // 5)
+        soak = Soak(port, metrics_url, router.pid, workers, iter(range(options.requests)), filler)
+        started = time.monotonic()
+        with contextlib.suppress(TimeoutError):
+            asyncio.run(soak.run(options.streams, options.seconds))
+        print(f"{soak.outcomes.total():,} requests in {time.monotonic() - started:.0f} s")
+        judge(soak, options.streams, options.requests)
+
+
+if __name__ == "__main__":
+    main()

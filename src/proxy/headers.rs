@@ -56,6 +56,19 @@ pub(super) fn drop_hop_by_hop(headers: &mut HeaderMap) {
     }
 }
 
+/// Copies a request's head out of the read buffer that it was parsed in, so that a request that
+/// waits doesn't keep that buffer as well as the one that replaced it.
+pub(super) fn detach(head: &mut http::request::Parts) {
+    for value in head.headers.values_mut() {
+        if let Ok(copy) = HeaderValue::from_bytes(value.as_bytes()) {
+            *value = copy;
+        }
+    }
+    if let Ok(copy) = head.uri.to_string().parse() {
+        head.uri = copy;
+    }
+}
+
 /// Turns a client's headers into those that workers get.
 pub(super) fn prepare_for_workers(headers: &mut HeaderMap, keys: &Keys, request_id: HeaderValue) {
     drop_hop_by_hop(headers);

@@ -9,6 +9,7 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, StatusCode};
+use http_body::Body as _;
 use serde_json::json;
 
 use super::forward::{Inbound, forward};
@@ -41,6 +42,8 @@ pub(super) const INFERENCE_ROUTES: [(&str, Api); 19] = [
     ("/tokenize", Api::Other),
     ("/detokenize", Api::Other),
 ];
+/// A body up to this size usually comes in the same read as its head.
+const SHARES_ITS_HEADS_BUFFER: u64 = 4 << 10;
 const MAX_MODEL_CHARS_IN_MESSAGE: usize = 200;
 
 /// One serving thread's handle on the proxy, with its own connections to workers.
@@ -137,6 +140,9 @@ async fn inference(
             return Err(Refusal::Unauthorized);
         }
         let accepted = proxy.admission.accept()?;
+        if body.size_hint().upper().is_none_or(|bytes| bytes > SHARES_ITS_HEADS_BUFFER) {
+            headers::detach(&mut head);
+        }
         let mut buffered = proxy.admission.buffer();
         let bytes = upload::read(&mut body, &settings.limits, &mut buffered).await?;
         let mut view = proxy.view(api, &head.headers, &bytes, &settings)?;

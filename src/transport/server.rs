@@ -22,7 +22,7 @@ const BACKLOG: u32 = 8192;
 const LARGE_BUFFERS: usize = 32;
 const LARGE_BUFFER_BYTES: usize = 256 << 10;
 /// Also the limit on a request's headers, on every connection.
-const SMALL_BUFFER_BYTES: usize = 32 << 10;
+const SMALL_BUFFER_BYTES: usize = 16 << 10;
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot listen on {host}:{port}: {source}")]

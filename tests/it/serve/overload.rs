@@ -117,8 +117,8 @@ fn headers_have_the_same_limit_however_many_connections_are_open() {
     for others in [0, 100] {
         let _open: Vec<_> = (0..others).map(|_| Connection::to(&router.address)).collect();
         let with_cookie = |bytes| chat("hi").header("cookie", "c".repeat(bytes));
-        router.served_by(&with_cookie(32_000));
-        assert_eq!(router.send(&with_cookie(32_768)).status, 431);
+        router.served_by(&with_cookie(16_000));
+        assert_eq!(router.send(&with_cookie(16_384)).status, 431);
     }
 }
 

@@ -33,12 +33,16 @@ pub(super) struct DecodeStart {
 pub struct Booking {
     pub(super) worker: WorkerId,
     pub(super) slot: usize,
+    pub(super) kv_tokens: u32,
     pub(super) prefix: Arc<Prefix>,
     pub(super) session: SessionId,
     pub(super) session_inferred: bool,
     pub(super) hit: u32,
     pub(super) dispatched_at: Duration,
     pub(super) prefill_seconds: f64,
+    /// The part of its prefill that keeps the engine busy, and one step of its decoding alone.
+    pub(super) compute_seconds: f64,
+    pub(super) step_seconds: f64,
     pub(super) queued_seconds: f64,
     /// It fitted beside the requests in flight, so its timing includes no wait for KV space.
     pub(super) fitted: bool,

@@ -61,6 +61,12 @@ impl CostModel {
         self.seconds(Work::prefill(tokens.into(), cached.min(tokens).into()))
     }
 
+    /// The part of that which grows with the prompt, and during which the engine does little else.
+    pub fn compute_seconds(&self, tokens: u32, cached: u32) -> f64 {
+        let [_, new_tokens, pairs, ..] = Work::prefill(tokens.into(), cached.min(tokens).into()).0;
+        self.rates[1] * new_tokens + self.rates[2] * pairs
+    }
+
     /// Seconds for one decode step of `batch` requests holding `context_tokens` in all.
     pub fn step_seconds(&self, batch: u32, context_tokens: u64) -> f64 {
         self.seconds(Work::decode(1.0, batch.into(), context_tokens as f64))

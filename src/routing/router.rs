@@ -253,6 +253,9 @@ impl Router {
             }
             Choice::Hold { until, rank } if may_hold => {
                 let until = until.max(now + SHORTEST_HOLD).min(deadline);
+                let session = scene.session;
+                drop(scene);
+                self.policy.observe_hold(now, session);
                 self.held.insert(Held { arrival, since, until, rank });
                 return Answer::Held;
             }
@@ -307,6 +310,7 @@ impl Router {
             tokens: prefix.tokens(),
             session,
             candidates,
+            held: self.held.len(),
             seed,
             rotation: if self.settings.draw_ties { seed } else { self.rotation },
             tied: false.into(),

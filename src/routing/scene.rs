@@ -42,6 +42,7 @@ pub struct Scene<'a> {
     pub(super) tokens: u32,
     pub(super) session: SessionId,
     pub(super) candidates: Vec<Candidate<'a>>,
+    pub(super) held: usize,
     pub(super) seed: u64,
     pub(super) rotation: u64,
     /// A tie was broken, so the rotation moves on if this choice is booked.
@@ -59,6 +60,11 @@ impl<'a> Scene<'a> {
     /// How long the request has been held so far.
     pub fn waited(&self) -> Duration {
         self.waited
+    }
+
+    /// How many other requests are being held.
+    pub fn held(&self) -> usize {
+        self.held
     }
 
     /// The length of the prompt.

@@ -109,6 +109,8 @@ impl Worker {
         }
         booking.queued_seconds = self.backlog_seconds(now);
         booking.prefill_seconds = self.costs.prefill_seconds(booking.tokens(), booking.hit);
+        booking.compute_seconds = self.costs.compute_seconds(booking.tokens(), booking.hit);
+        booking.step_seconds = self.costs.step_seconds(1, booking.tokens().into());
         self.requests += 1;
         self.queued += 1;
         self.pending_prefill += u64::from(booking.uncached());

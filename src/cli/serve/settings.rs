@@ -10,7 +10,7 @@ use crate::proxy::{Failover, Keys, Limits, Probes, Settings, Timeouts, WorkerSpe
 use crate::routing::{PolicySpec, RouterSettings};
 use crate::transport::{ClientSettings, client_tls};
 
-const DEFAULT_POLICY: &str = "leastwork";
+const DEFAULT_POLICY: &str = "leastdelay";
 const CACHE_AWARE: &str = "cache_aware";
 
 impl Flags {

@@ -5,6 +5,7 @@ mod consistent_hash;
 mod dynamo;
 mod formula;
 mod least_requests;
+mod leastdelay;
 mod leastwork;
 mod llmd;
 mod lmetric;
@@ -19,7 +20,7 @@ use std::time::Duration;
 
 pub use spec::{PolicyError, PolicySpec};
 
-use super::{Booking, Candidate, Milestone, Scene, WorkerId};
+use super::{Booking, Candidate, Milestone, Scene, SessionId, WorkerId};
 
 /// A rule for placing requests.
 ///
@@ -35,6 +36,9 @@ pub trait Policy: Send {
 
     /// Told of each step in each booked request's life, for a policy that keeps its own state.
     fn observe(&mut self, _now: Duration, _milestone: Milestone, _booking: &Booking) {}
+
+    /// Told each time that it has held a request of this session.
+    fn observe_hold(&mut self, _now: Duration, _session: SessionId) {}
 
     /// Told that a worker has left or has lost its cache.
     fn forget(&mut self, _worker: WorkerId) {}

@@ -7,8 +7,8 @@ use serde::de::DeserializeOwned;
 use toml::{Table, Value};
 
 use super::{
-    Policy, cache_aware, consistent_hash, dynamo, formula, least_requests, leastwork, llmd,
-    lmetric, power_of_two, random, round_robin, sticky, unified,
+    Policy, cache_aware, consistent_hash, dynamo, formula, least_requests, leastdelay, leastwork,
+    llmd, lmetric, power_of_two, random, round_robin, sticky, unified,
 };
 
 const FORMAT_VERSION: i64 = 1;
@@ -19,6 +19,7 @@ type Factory = Arc<dyn Fn() -> Box<dyn Policy> + Send + Sync>;
 type Rule = fn(Table) -> Result<Factory, toml::de::Error>;
 
 const RULES: &[(&str, Rule)] = &[
+    ("leastdelay", rule::<leastdelay::LeastDelay>),
     ("leastwork", rule::<leastwork::LeastWork>),
     ("unified", rule::<unified::Unified>),
     ("sticky", rule::<sticky::Sticky>),
@@ -41,6 +42,7 @@ macro_rules! presets {
 }
 
 const PRESETS: &[(&str, &str)] = presets![
+    "leastdelay",
     "leastwork",
     "leastwork_kappa",
     "unified_ab",

@@ -2,6 +2,7 @@
 
 mod bookkeeping;
 mod holding;
+mod leastdelay;
 mod policies;
 mod properties;
 mod rivals;

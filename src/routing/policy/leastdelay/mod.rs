@@ -1,0 +1,218 @@
+//! Sends a request where it adds the least delay, to itself and to others, and spaces long
+//! prefills out so that a worker's sessions can run between them.
+//!
+//! An engine runs prefills one after another, and a decode beside one barely moves. So a long
+//! prefill costs its own time again for everyone who is on that worker or comes back meanwhile.
+//! `docs/leastdelay.md` has the rule and what each term is worth.
+
+mod delay;
+mod residents;
+mod returns;
+
+use std::time::Duration;
+
+use foldhash::HashMap;
+use serde::Deserialize;
+
+use self::delay::{Delay, Outlook};
+use self::residents::{Residents, State};
+use self::returns::Returns;
+use crate::routing::{
+    Booking, Candidate, Choice, Milestone, Policy, Scene, Score, SessionId, WorkerId,
+};
+
+/// A prefill is long if it takes this share of a typical reply's decoding, and at least this time.
+const LONG_SHARE: f64 = 0.7;
+const LEAST_LONG_SECONDS: f64 = 0.25;
+/// A long prefill is sent when the worker has this much prefill left, so that it never runs dry.
+const SLACK_SECONDS: f64 = 0.2;
+/// Between long prefills a worker gets a pause: these shares of the harm that the next would do to
+/// running requests and to resting sessions, up to this many times its own length.
+const PAUSE_FOR_RUNNING: f64 = 0.8;
+const PAUSE_FOR_RESTING: f64 = 0.4;
+const LONGEST_PAUSE: f64 = 4.0;
+/// A long prefill also waits this share of the stall that it would cause, in case the running
+/// requests end, but no longer than this many typical replies take.
+const PATIENCE: f64 = 0.3;
+const PATIENCE_REPLIES: f64 = 3.0;
+/// Held requests go shortest first: each second of prefill ranks as arriving this much later.
+const SECONDS_LATER: f64 = 8.0;
+/// In a larger fleet, only this many of the most promising workers are weighed in full.
+const SHORTLIST: usize = 32;
+
+/// The mean output starts as if from a few replies of this length, and follows the latest 500.
+const FIRST_GUESS_OUTPUT: (f64, f64) = (200.0, 5.0);
+const OUTPUT_MEMORY: f64 = 500.0;
+
+/// It has none.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Settings {}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(from = "Settings")]
+pub(super) struct LeastDelay {
+    returns: Returns,
+    workers: HashMap<WorkerId, Residents>,
+    /// Stands in for a worker that has had no request.
+    nobody: Residents,
+    mean_output: f64,
+    replies: f64,
+}
+
+impl From<Settings> for LeastDelay {
+    fn from(_: Settings) -> Self {
+        let (mean_output, replies) = FIRST_GUESS_OUTPUT;
+        Self {
+            returns: Returns::default(),
+            workers: HashMap::default(),
+            nobody: Residents::default(),
+            mean_output,
+            replies,
+        }
+    }
+}
+
+fn duration(seconds: f64) -> Duration {
+    Duration::try_from_secs_f64(seconds.clamp(0.0, 1e9)).unwrap_or_default()
+}
+
+impl LeastDelay {
+    fn residents(&self, candidate: &Candidate<'_>) -> &Residents {
+        self.workers.get(&candidate.worker.id()).unwrap_or(&self.nobody)
+    }
+
+    fn delay(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Delay {
+        let outlook = Outlook { residents: self.residents(candidate), returns: &self.returns };
+        Delay::direct(scene, candidate, self.mean_output)
+            .with_harm_to_sessions(scene, candidate, outlook)
+    }
+
+    fn best<'a, 'b>(&self, scene: &'a Scene<'b>) -> &'a Candidate<'b> {
+        if scene.candidates().len() <= SHORTLIST {
+            return scene.lowest(|candidate| self.score(scene, candidate));
+        }
+        // Drawing among equals keeps idle workers from being tried always in the same order.
+        let promise = |(place, candidate): (usize, &Candidate<'_>)| {
+            (
+                Delay::direct(scene, candidate, self.mean_output).total(),
+                scene.random(candidate),
+                place,
+            )
+        };
+        let mut ranked: Vec<_> = scene.candidates().iter().enumerate().map(promise).collect();
+        ranked.select_nth_unstable_by(SHORTLIST, |a, b| {
+            a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1))
+        });
+        let weighed = ranked[..SHORTLIST].iter().map(|&(_, draw, place)| {
+            (self.delay(scene, &scene.candidates()[place]).total(), draw, place)
+        });
+        let best = weighed.min_by(|a, b| a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1)));
+        &scene.candidates()[best.map_or(0, |(.., place)| place)]
+    }
+
+    fn is_long(&self, prefill_seconds: f64, step_seconds: f64) -> bool {
+        prefill_seconds > (LONG_SHARE * self.mean_output * step_seconds).max(LEAST_LONG_SECONDS)
+    }
+
+    /// How much longer a long prefill should wait for this worker.
+    fn seconds_to_hold(
+        &self,
+        scene: &Scene<'_>,
+        candidate: &Candidate<'_>,
+        delay: Delay,
+        step_seconds: f64,
+    ) -> f64 {
+        // A pause delays every held request, so it shrinks as they pile up.
+        let crowding = 1.0 + scene.held() as f64 / scene.candidates().len() as f64;
+        let pause = PAUSE_FOR_RUNNING * delay.stalled / crowding
+            + PAUSE_FOR_RESTING * (delay.blocked + delay.evicted);
+        let since_last = self
+            .residents(candidate)
+            .long_prefill_ended
+            .map(|ended| scene.now().saturating_sub(ended));
+        let pause_left = since_last
+            .map_or(0.0, |since| pause.min(LONGEST_PAUSE * delay.prefill) - since.as_secs_f64());
+        let patience =
+            (PATIENCE * delay.stalled).min(PATIENCE_REPLIES * self.mean_output * step_seconds);
+        pause_left.max(patience - scene.waited().as_secs_f64()).max(delay.queue - SLACK_SECONDS)
+    }
+
+    fn set_state_at_home(&mut self, session: SessionId, state: State) {
+        if let Some(residents) =
+            self.returns.home(session).and_then(|home| self.workers.get_mut(&home))
+        {
+            residents.set_state(session, state);
+        }
+    }
+}
+
+impl Policy for LeastDelay {
+    fn score(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Score {
+        Score::new(self.delay(scene, candidate).total())
+    }
+
+    fn choose(&self, scene: &Scene<'_>) -> Choice {
+        let best = self.best(scene);
+        let step_seconds = best.worker.costs().step_seconds(1, scene.tokens().into());
+        if !self
+            .is_long(best.worker.costs().compute_seconds(scene.tokens(), best.hit), step_seconds)
+        {
+            return Choice::send(best, "short_prefill");
+        }
+        let delay = self.delay(scene, best);
+        let left = self.seconds_to_hold(scene, best, delay, step_seconds);
+        if left <= 0.0 {
+            return Choice::send(best, "long_prefill");
+        }
+        // Resting sessions grow less likely to return with no event to say so. Looking less often
+        // at a request that has waited long keeps a large backlog cheap.
+        let look_again = duration(left.min(1.0)).max(scene.waited() / 8);
+        let arrived = scene.now().saturating_sub(scene.waited());
+        Choice::Hold {
+            until: scene.now() + look_again,
+            rank: arrived + duration(SECONDS_LATER * delay.prefill),
+        }
+    }
+
+    fn observe_hold(&mut self, now: Duration, session: SessionId) {
+        self.returns.wake(now, session);
+        self.set_state_at_home(session, State::Held { seen: now });
+    }
+
+    fn observe(&mut self, now: Duration, milestone: Milestone, booking: &Booking) {
+        let (session, worker) = (booking.session(), booking.worker());
+        match milestone {
+            Milestone::Dispatched => {
+                self.returns.wake(now, session);
+                if self.returns.home(session) != Some(worker) {
+                    self.set_state_at_home(session, State::Gone);
+                    self.returns.settle(session, worker);
+                }
+                self.workers.entry(worker).or_default().begin(booking);
+            }
+            Milestone::FirstToken
+                if self.is_long(booking.compute_seconds, booking.step_seconds) =>
+            {
+                self.workers.entry(worker).or_default().long_prefill_ended = Some(now);
+            }
+            Milestone::FirstToken => {}
+            Milestone::Ended(_, usage) => {
+                if let Some(tokens) = usage.output_tokens.filter(|&tokens| tokens > 0) {
+                    self.replies = (self.replies + 1.0).min(OUTPUT_MEMORY);
+                    self.mean_output += (f64::from(tokens) - self.mean_output) / self.replies;
+                }
+                let state = State::Resting { since: now, kind: self.returns.rest(now, session) };
+                self.workers.entry(worker).or_default().end(
+                    booking,
+                    state,
+                    usage.output_tokens.unwrap_or(0),
+                );
+            }
+        }
+    }
+
+    fn forget(&mut self, worker: WorkerId) {
+        self.workers.remove(&worker);
+    }
+}

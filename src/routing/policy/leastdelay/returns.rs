@@ -1,0 +1,183 @@
+//! When sessions come back after a reply, learned as a life table.
+//!
+//! A session that has ended looks like one that is still thinking, so every rest counts for as
+//! long as it has lasted, whether or not it has ended (as in a Kaplan-Meier estimate).
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use hashlink::LruCache;
+
+use crate::routing::{SessionId, WorkerId};
+
+/// Rests are counted in spans that double, from under half a second to about 17 minutes.
+const SPANS: usize = 12;
+const FIRST_SPAN_SECONDS: f64 = 0.5;
+/// Sessions after their first turn, their second, their third or fourth, and any later one.
+const KINDS: usize = 4;
+/// Before anything is seen, this share of resting sessions is taken to return in each span.
+const PRIOR_HAZARD: f64 = 0.15;
+const PRIOR_RESTS: f64 = 2.0;
+/// A span's counts are halved when they reach this, so that the table follows the traffic.
+const MEMORY_RESTS: f64 = 2000.0;
+const MAX_SESSIONS: usize = 25_000;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Kind(usize);
+
+#[derive(Debug, Clone, Copy, Default)]
+struct History {
+    home: Option<WorkerId>,
+    turns: u32,
+    resting_since: Option<Duration>,
+}
+
+impl History {
+    fn kind(self) -> Kind {
+        Kind((self.turns.max(1).next_power_of_two().ilog2() as usize).min(KINDS - 1))
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+struct Tally {
+    rests: f64,
+    returns: f64,
+}
+
+#[derive(Debug, Clone)]
+pub(super) struct Returns {
+    sessions: LruCache<SessionId, History>,
+    /// The rests that are in each span now, oldest first.
+    watched: [VecDeque<(SessionId, Duration)>; SPANS],
+    tallies: [[Tally; SPANS]; KINDS],
+    /// The share of sessions still away at the start of each span, and after the last.
+    away: [[f64; SPANS + 1]; KINDS],
+}
+
+fn end_of(span: usize) -> f64 {
+    FIRST_SPAN_SECONDS * f64::from(1 << span)
+}
+
+fn span_of(seconds: f64) -> usize {
+    ((seconds / FIRST_SPAN_SECONDS) as u32).checked_ilog2().map_or(0, |power| power as usize + 1)
+}
+
+impl Default for Returns {
+    fn default() -> Self {
+        Self {
+            sessions: LruCache::new(MAX_SESSIONS),
+            watched: Default::default(),
+            tallies: Default::default(),
+            away: [std::array::from_fn(|span| (1.0 - PRIOR_HAZARD).powi(span as i32)); KINDS],
+        }
+    }
+}
+
+impl Returns {
+    fn history(&self, session: SessionId) -> History {
+        self.sessions.peek(&session).copied().unwrap_or_default()
+    }
+
+    /// Where its last request went.
+    pub fn home(&self, session: SessionId) -> Option<WorkerId> {
+        self.history(session).home
+    }
+
+    pub fn settle(&mut self, session: SessionId, worker: WorkerId) {
+        self.sessions.insert(session, History { home: Some(worker), ..self.history(session) });
+    }
+
+    /// Notes that a session's reply has ended, and says what kind of session it is by now.
+    pub fn rest(&mut self, now: Duration, session: SessionId) -> Kind {
+        self.age(now);
+        let before = self.history(session);
+        let history = History {
+            turns: (before.turns + 1).min(1 << KINDS),
+            resting_since: Some(now),
+            ..before
+        };
+        self.sessions.insert(session, history);
+        self.watch(0, (session, now));
+        history.kind()
+    }
+
+    /// Notes that a session has sent a request.
+    pub fn wake(&mut self, now: Duration, session: SessionId) {
+        self.age(now);
+        let Some(history) = self.sessions.get_mut(&session) else { return };
+        if let Some(since) = history.resting_since.take() {
+            let kind = history.kind();
+            self.count(kind, span_of(now.saturating_sub(since).as_secs_f64()), true);
+        }
+    }
+
+    /// The share of sessions of a kind that are still away this long after a reply.
+    pub fn away(&self, kind: Kind, seconds: f64) -> f64 {
+        let (table, span) = (&self.away[kind.0], span_of(seconds));
+        if span >= SPANS {
+            return table[SPANS];
+        }
+        let start = if span == 0 { 0.0 } else { end_of(span - 1) };
+        table[span] + (table[span + 1] - table[span]) * (seconds - start) / (end_of(span) - start)
+    }
+
+    fn watch(&mut self, span: usize, rest: (SessionId, Duration)) {
+        if let Some(watched) = self.watched.get_mut(span).filter(|w| w.len() < MAX_SESSIONS) {
+            watched.push_back(rest);
+        }
+    }
+
+    /// Counts the rests that have outlasted their span, and moves them on to the next.
+    fn age(&mut self, now: Duration) {
+        for span in 0..SPANS {
+            let outlasted = |(_, since): &mut (_, Duration)| {
+                now.saturating_sub(*since).as_secs_f64() >= end_of(span)
+            };
+            while let Some((session, since)) = self.watched[span].pop_front_if(outlasted) {
+                if let Some(history) =
+                    self.sessions.peek(&session).filter(|h| h.resting_since == Some(since))
+                {
+                    self.count(history.kind(), span, false);
+                    self.watch(span + 1, (session, since));
+                }
+            }
+        }
+    }
+
+    fn count(&mut self, kind: Kind, span: usize, returned: bool) {
+        let (tallies, away) = (&mut self.tallies[kind.0], &mut self.away[kind.0]);
+        let Some(tally) = tallies.get_mut(span) else { return };
+        let kept = if tally.rests >= MEMORY_RESTS { 0.5 } else { 1.0 };
+        *tally = Tally {
+            rests: tally.rests * kept + 1.0,
+            returns: tally.returns * kept + f64::from(returned),
+        };
+        for (span, tally) in tallies.iter().enumerate().skip(span) {
+            let hazard = (tally.returns + PRIOR_HAZARD * PRIOR_RESTS) / (tally.rests + PRIOR_RESTS);
+            away[span + 1] = away[span] * (1.0 - hazard);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn learns_how_many_return_and_when_from_sessions_that_never_say_goodbye() {
+        let mut returns = Returns::default();
+        for session in 0..400 {
+            let ended = Duration::from_secs(session * 10);
+            returns.rest(ended, SessionId(session));
+            if session % 4 > 0 {
+                returns.wake(ended + Duration::from_secs(5), SessionId(session));
+            }
+        }
+        let away = [3.0, 9.0, 200.0].map(|seconds| returns.away(Kind(0), seconds));
+        assert!(
+            away[0] > 0.98 && away[1..].iter().all(|away| (away - 0.25).abs() < 0.01),
+            "{away:?}"
+        );
+        assert_eq!(returns.away(Kind(1), 9.0), Returns::default().away(Kind(1), 9.0));
+    }
+}

@@ -1,0 +1,79 @@
+use super::*;
+
+impl Rig {
+    /// Lets time pass until the router releases something.
+    fn next_release(&mut self) -> (RequestId, Dispatch) {
+        loop {
+            self.now = self.now.max(self.router.next_wake().unwrap());
+            if let Some(&(request, Answer::Send(dispatch))) = self.router.poll(self.now).first() {
+                return (request, dispatch);
+            }
+        }
+    }
+
+    fn hold(&mut self, prefix: Prefix) -> RequestId {
+        let arrival = self.arrival(prefix);
+        let request = arrival.request;
+        assert_eq!(self.router.arrive(self.now, arrival), Answer::Held);
+        request
+    }
+}
+
+#[test]
+fn knowing_nothing_it_spreads_short_requests_and_holds_none() {
+    let mut rig = Rig::new("leastdelay", 4);
+    for session in 0..40 {
+        assert_eq!(rig.route(session, prompt(session, 200)).1, "short_prefill");
+    }
+    assert!((0..4).all(|worker| rig.worker(worker).requests() == 10));
+}
+
+#[test]
+fn a_warm_turn_waits_behind_a_short_prefill_and_flees_a_long_one() {
+    for (in_the_way, expected) in [(4000, 0), (80_000, 1)] {
+        let mut rig = Rig::new("leastdelay", 2);
+        rig.served(0, 1, prompt(1, 16_384));
+        rig.prefilling(0, 2, prompt(2, in_the_way));
+        assert_eq!(rig.route(1, prompt(1, 17_000)).0, expected);
+    }
+}
+
+#[test]
+fn a_long_prefill_avoids_the_session_that_is_likelier_to_return_in_any_size_of_fleet() {
+    for workers in [2, 33] {
+        let mut rig = Rig::new("leastdelay", workers);
+        rig.served(0, 0, prompt(0, 30_000));
+        rig.served(1, 1, prompt(1, 30_000));
+        rig.now = Duration::from_secs(3000);
+        for worker in 2..workers {
+            rig.decoding(worker, worker, prompt(worker, 100));
+        }
+        rig.served(0, 0, prompt(0, 30_000));
+        assert_eq!(rig.route(99, prompt(99, 60_000)), (1, "long_prefill"));
+    }
+}
+
+#[test]
+fn held_prefills_go_shortest_first_and_wait_for_the_last_ones_reply() {
+    let mut rig = Rig::new("leastdelay", 1);
+    let first = rig.prefilling(0, 1, prompt(1, 40_000));
+    let (longer, shorter) = (rig.hold(prompt(2, 50_000)), rig.hold(prompt(3, 30_000)));
+    rig.now = Duration::from_secs(3);
+    rig.apply(Fact::FirstToken { request: first });
+    assert_eq!(rig.router.poll(rig.now), []);
+    rig.end(first, Outcome::Cancelled);
+    assert_eq!([rig.next_release().0, rig.next_release().0], [shorter, longer]);
+}
+
+#[test]
+fn a_worker_that_is_always_decoding_delays_a_long_prefill_by_a_bounded_time() {
+    let mut rig = Rig::new("leastdelay", 1);
+    for session in 0..200 {
+        rig.decoding(0, session, prompt(session, 100));
+    }
+    rig.decoding(0, 500, prompt(500, 40_000));
+    rig.hold(prompt(501, 40_000));
+    let prefill = rig.worker(0).costs().prefill_seconds(40_000, 0);
+    let (_, dispatch) = rig.next_release();
+    assert!(dispatch.decision == "long_prefill" && dispatch.held_for.as_secs_f64() < 5.0 * prefill);
+}

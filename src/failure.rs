@@ -27,6 +27,15 @@ impl Failure {
         Self::Server(format!("cannot start a thread or a runtime: {cause}"))
     }
 
+    /// How a command ends once its results are written.
+    pub fn unless_clean(failed_requests: usize, interrupted: bool) -> Result<(), Self> {
+        match failed_requests {
+            _ if interrupted => Err(Self::Interrupted),
+            0 => Ok(()),
+            _ => Err(Self::Server(format!("{failed_requests} requests failed"))),
+        }
+    }
+
     pub fn exit_status(&self) -> u8 {
         match self {
             Self::Server(_) => 1,

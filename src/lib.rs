@@ -1,5 +1,7 @@
 //! Routes requests across vLLM workers, and shows which routing policy is best for a given traffic.
 
+mod bench;
+mod calibrate;
 pub mod cli;
 mod clock;
 mod engine;

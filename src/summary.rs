@@ -12,6 +12,11 @@ pub(crate) struct Summary {
     pub p99: Option<f64>,
 }
 
+/// `None` where there is no whole to take a part of.
+pub(crate) fn ratio(part: f64, whole: f64) -> Option<f64> {
+    (whole > 0.0).then(|| part / whole)
+}
+
 /// Measurements in ascending order.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Samples(Vec<f64>);
@@ -32,6 +37,22 @@ impl Samples {
     /// The sample at rank ceil(percent · n / 100), in whole numbers so that no rank is off by one.
     pub fn percentile(&self, percent: usize) -> Option<f64> {
         self.0.get((percent * self.0.len()).div_ceil(100).saturating_sub(1)).copied()
+    }
+
+    /// A quantile from 0 to 1 on a line between the two nearest samples, as NumPy's is.
+    pub fn interpolated(&self, share: f64) -> Option<f64> {
+        let place = share * self.0.len().checked_sub(1)? as f64;
+        let (below, above) = (self.0[place as usize], self.0[place.ceil() as usize]);
+        Some(below + (above - below) * place.fract())
+    }
+
+    /// The population's standard deviation.
+    pub fn deviation(&self) -> Option<f64> {
+        (!self.0.is_empty()).then(|| statrs::statistics::Statistics::population_std_dev(&self.0))
+    }
+
+    pub fn values(&self) -> &[f64] {
+        &self.0
     }
 
     pub fn min(&self) -> Option<f64> {

@@ -8,7 +8,7 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command, ValueHint};
 use toml::{Table, Value};
 
-use super::values::read_text;
+use crate::run::read_text;
 
 const FORMAT_VERSION: i64 = 1;
 const CONFIG: &str = "config";
@@ -27,7 +27,7 @@ pub(super) fn expand(
     else {
         return Ok(words);
     };
-    let flags = read_text(path).and_then(|text| {
+    let flags = read_text(path).map_err(|error| error.to_string()).and_then(|text| {
         flags_in(&text, path.parent().unwrap_or(path), command, given)
             .map_err(|cause| format!("{}: {cause}", path.display()))
     });

@@ -1,5 +1,7 @@
 //! Flags to validated settings, progress and exit statuses.
 
+mod bench;
+mod calibrate;
 mod compare;
 mod config;
 mod console;
@@ -54,6 +56,10 @@ enum Command {
     /// Describe, convert or make a trace
     #[command(subcommand)]
     Trace(Box<trace::Command>),
+    /// Load-test any OpenAI-compatible server
+    Bench(Box<bench::Flags>),
+    /// Measure or estimate a worker's timing, as a profile for the simulator
+    Calibrate(Box<calibrate::Flags>),
     /// List the built-in policies and their rules
     Policies,
     /// Print a shell's completion script
@@ -87,6 +93,8 @@ impl Invocation {
             Command::Report(flags) => flags.run(),
             Command::Mock(flags) => flags.run().await,
             Command::Trace(command) => command.run(),
+            Command::Bench(flags) => flags.run(repeatable()).await,
+            Command::Calibrate(flags) => flags.run().await,
             Command::Policies => policies::list(),
             Command::Completions { shell } => {
                 let mut script = Vec::new();

@@ -9,10 +9,10 @@ use clap::builder::RangedU64ValueParser;
 use crate::engine::Profile;
 use crate::failure::Failure;
 use crate::routing::PolicySpec;
+use crate::run::read_text;
 use crate::transport::{Address, Secret};
 
 pub(super) const MAX_WORKERS: u64 = 10_000;
-const MAX_FILE_BYTES: u64 = 1 << 20;
 
 pub(super) fn within(range: RangeInclusive<f64>) -> impl Fn(&str) -> Result<f64, String> + Clone {
     move |text| {
@@ -48,23 +48,6 @@ pub(super) fn secret(flag: &str, key: &str) -> Result<Secret, Failure> {
     })
 }
 
-/// A small text file, in any encoding that a byte-order mark names.
-pub(super) fn read_text(path: &Path) -> Result<String, String> {
-    use std::io::Read;
-    let read = || {
-        let mut bytes = Vec::new();
-        std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
-        match encoding_rs::UTF_8.decode(&bytes) {
-            _ if bytes.len() as u64 > MAX_FILE_BYTES => {
-                Err(std::io::Error::other("it is over the limit of 1 MiB"))
-            }
-            (_, _, true) => Err(std::io::Error::other("it is not UTF-8 text")),
-            (text, ..) => Ok(text.into_owned()),
-        }
-    };
-    read().map_err(|error| format!("{}: {error}", path.display()))
-}
-
 fn names_a_file(text: &str) -> bool {
     text.contains('/') || text.ends_with(".toml") || Path::new(text).is_file()
 }
@@ -74,7 +57,8 @@ pub(super) fn policy(text: &str) -> Result<PolicySpec, String> {
         Err(_) if names_a_file(text) => {
             let path = Path::new(text);
             let name = path.file_stem().unwrap_or_default().to_string_lossy();
-            PolicySpec::from_toml(&name, &read_text(path)?).map_err(|error| error.to_string())
+            PolicySpec::from_toml(&name, &read_text(path).map_err(|error| error.to_string())?)
+                .map_err(|error| error.to_string())
         }
         preset => preset.map_err(|error| error.to_string()),
     }
@@ -84,7 +68,8 @@ pub(super) fn profile(text: &str) -> Result<Profile, String> {
     match Profile::preset(text) {
         Some(profile) => Ok(profile),
         None if names_a_file(text) => {
-            Profile::from_toml(&read_text(Path::new(text))?).map_err(|error| error.to_string())
+            Profile::from_toml(&read_text(Path::new(text)).map_err(|error| error.to_string())?)
+                .map_err(|error| error.to_string())
         }
         None => {
             let known: Vec<_> = Profile::preset_names().collect();

@@ -67,6 +67,40 @@ impl Profile {
         Ok(profile)
     }
 
+    /// A worker of this size on which everything takes no time.
+    pub fn untimed(
+        kv_tokens: u32,
+        max_model_len: u32,
+        step_tokens: u32,
+        max_sequences: u32,
+    ) -> Self {
+        Self {
+            version: FORMAT_VERSION,
+            description: String::new(),
+            kv_tokens,
+            max_model_len,
+            step_tokens,
+            max_sequences,
+            page_tokens: default_page_tokens(),
+            front: 0.0,
+            front_per_token: 0.0,
+            step: 0.0,
+            decode_per_request: 0.0,
+            decode_per_context_token: 0.0,
+            prefill_per_token: 0.0,
+            prefill_per_token_squared: 0.0,
+        }
+    }
+
+    /// The text of its file, with times to four digits.
+    pub fn to_toml(&self) -> String {
+        let line = |(key, value): (String, toml::Value)| match value.as_float() {
+            Some(seconds) => format!("{key} = {seconds:.3e}\n"),
+            None => format!("{key} = {value}\n"),
+        };
+        toml::Table::try_from(self).unwrap_or_default().into_iter().map(line).collect()
+    }
+
     fn check(&self) -> Result<(), String> {
         if self.version != FORMAT_VERSION {
             return Err(format!(
@@ -126,6 +160,13 @@ impl Profile {
         (end - start) * (self.prefill_per_token + self.prefill_per_token_squared * (end + start))
     }
 
+    /// One decode step of `requests` that hold `context_tokens` in all.
+    pub fn step_seconds(&self, requests: u32, context_tokens: f64) -> f64 {
+        self.step
+            + self.decode_per_request * f64::from(requests)
+            + self.decode_per_context_token * context_tokens
+    }
+
     /// A request's latencies with the worker to itself and `cached` tokens of its prompt there.
     pub fn alone(&self, tokens: u32, cached: u32, output_tokens: u32) -> Latency {
         let hit = self.usable_hit(tokens, cached);
@@ -134,9 +175,7 @@ impl Profile {
             self.front_seconds(tokens) + steps * self.step + self.prefill_seconds(hit, tokens);
         let decodes = f64::from(output_tokens.saturating_sub(1));
         let mean_context = f64::from(tokens) + (decodes + 1.0) / 2.0;
-        let each =
-            self.step + self.decode_per_request + self.decode_per_context_token * mean_context;
-        Latency { ttft, e2e: ttft + decodes * each }
+        Latency { ttft, e2e: ttft + decodes * self.step_seconds(1, mean_context) }
     }
 }
 

@@ -15,12 +15,11 @@ use crate::run::{FileError, Run, RunInfo, Status};
 const RUNS: &str = "runs";
 const DEFAULT_PARENT: &str = "results";
 /// Whatever is written last isn't listed, since it never stands without one of these.
-const OUR_FILES: [&str; 9] = [
+const OUR_FILES: [&str; 8] = [
     RUNS,
     "run.json",
     "requests.jsonl",
     "bench.json",
-    "rate-match.json",
     "sweep.json",
     "index.html",
     "summary.md",
@@ -33,7 +32,8 @@ pub(crate) fn claim_folder(given: Option<&Path>, kind: &str) -> Result<PathBuf, 
         |path: &Path, error| FileError::new(path, format!("cannot make the folder: {error}"));
     if let Some(folder) = given {
         let holds_a_run = OUR_FILES.iter().any(|name| folder.join(name).exists())
-            || !points_in(folder).is_empty();
+            || !points_in(folder).is_empty()
+            || below(folder, 3).any(|file| file.ends_with("trial-0/requests.jsonl"));
         if holds_a_run {
             let resume = if kind == "compare" { ", or go on with it by --resume" } else { "" };
             return Err(FileError::new(

@@ -37,11 +37,21 @@ pub(crate) async fn discover(
     key: Option<&Secret>,
     wanted: Option<&str>,
 ) -> Result<Served, DiscoveryError> {
-    let path = PathAndQuery::from_static("/v1/models");
-    let pages = futures_util::future::join_all(
-        addresses.iter().map(|address| client.fetch(address, &path, key, PATIENCE)),
-    )
-    .await;
+    let ask = async |address: &Address| {
+        let page = async |path| {
+            client.fetch(address, &PathAndQuery::from_static(path), key, PATIENCE).await
+        };
+        let models = page("/v1/models").await;
+        // A server may list its models while it is still loading them.
+        if models.is_ok()
+            && let Err(loading @ FetchError::Status(StatusCode::SERVICE_UNAVAILABLE)) =
+                page("/health").await
+        {
+            return Err(loading);
+        }
+        models
+    };
+    let pages = futures_util::future::join_all(addresses.iter().map(ask)).await;
     let mut served =
         Served { model: wanted.map(str::to_owned), is_mock: true, ..Served::default() };
     for (address, page) in addresses.iter().cloned().zip(pages) {

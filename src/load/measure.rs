@@ -10,6 +10,7 @@ use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use tokio::time::timeout;
 
+use super::body::forced_chat;
 use crate::clock::Clock;
 use crate::run::RequestError;
 use crate::transport::{Address, Client, Secret, SendError, root_cause};
@@ -17,6 +18,7 @@ use crate::usage::Usage;
 use crate::wire::{Api, Progress, ReplyWatcher, fault_in, header};
 
 const MAX_ERROR_BYTES: usize = 1 << 20;
+const TEMPLATE_PROBE_WORDS: u32 = 16;
 const MAX_DECISION_BYTES: usize = 64;
 
 /// A server, and how to talk to it.
@@ -60,7 +62,6 @@ pub(crate) struct Measurement {
     pub decision: Option<String>,
     pub held: Duration,
     pub token_times: Vec<Duration>,
-    #[expect(dead_code)]
     pub text: Option<String>,
     pub error: Option<RequestError>,
 }
@@ -87,6 +88,14 @@ impl Target {
             error: reported.or(outcome.and_then(|()| judge(progress, forced_tokens)).err()),
             ..measurement
         }
+    }
+
+    /// The tokens that the server's chat template adds to a message.
+    pub async fn template_tokens(&self) -> u32 {
+        let body =
+            forced_chat(self.model.as_deref(), std::iter::repeat("yes"), TEMPLATE_PROBE_WORDS, 1);
+        let measured = self.measure(Probe::forced(Api::Chat, body, 1), Clock::start(1.0)).await;
+        measured.usage.prompt_tokens.map_or(0, |tokens| tokens.saturating_sub(TEMPLATE_PROBE_WORDS))
     }
 
     fn silence(&self) -> RequestError {

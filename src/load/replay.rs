@@ -13,13 +13,12 @@ use crate::clock::Clock;
 use crate::engine::Profile;
 use crate::run::{Record, Workload, seconds};
 use crate::trace::{Prompts, Schedule, TokenRange};
-use crate::wire::{Api, header};
+use crate::wire::header;
 
 /// Real time by which a prompt is built before it is due, so that building never delays it.
 const LOOKAHEAD: Duration = Duration::from_millis(150);
 /// Real time behind schedule at which the client, not the server, may be what is measured.
 const WORRYING_LAG: Duration = Duration::from_millis(100);
-const TEMPLATE_PROBE_WORDS: u32 = 16;
 
 #[derive(Debug)]
 pub(crate) struct Replay {
@@ -37,24 +36,12 @@ impl Replay {
     /// Real time from a run's call to its time zero.
     pub const LEAD: Duration = LOOKAHEAD;
 
-    /// The tokens that the server's chat template adds, which text prompts then leave room for.
+    /// The tokens that text prompts leave room for.
     pub async fn template_tokens(&self) -> u32 {
-        if self.format == PromptFormat::Ids {
-            return 0;
+        match self.format {
+            PromptFormat::Ids => 0,
+            PromptFormat::Text => self.target.template_tokens().await,
         }
-        let body = forced_chat(
-            self.target.model.as_deref(),
-            std::iter::repeat("yes"),
-            TEMPLATE_PROBE_WORDS,
-            1,
-        );
-        let counted = self
-            .target
-            .measure(Probe::forced(Api::Chat, body, 1), Clock::start(1.0))
-            .await
-            .usage
-            .prompt_tokens;
-        counted.map_or(0, |tokens| tokens.saturating_sub(TEMPLATE_PROBE_WORDS))
     }
 
     /// Gives each record to `keep` as its request ends. Stopping drops the requests in flight.

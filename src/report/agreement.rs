@@ -3,10 +3,10 @@
 use super::comparison::{Comparison, Mode};
 use super::metric::{APC, E2E_MEAN, TTFT_MEAN};
 use super::outputs::Findings;
-use super::schema::ratio;
 use super::table::{Cell, Table};
 use super::tables::cell;
 use crate::run::Source;
+use crate::summary::ratio;
 
 const COMPARED: [super::metric::Metric; 3] = [TTFT_MEAN, E2E_MEAN, APC];
 

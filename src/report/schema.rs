@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::workers::{Spread, WorkerReport, per_worker};
 use crate::run::{Record, Run, Slo, Source, Status, TraceInfo};
-use crate::summary::Summary;
+use crate::summary::{Summary, ratio};
 
 /// Each class's name and the input length that it stops short of.
 pub(super) const CLASSES: [(&str, u32); 4] =
@@ -109,10 +109,6 @@ impl Window {
     pub fn rate(self, count: f64) -> Option<f64> {
         ratio(count, self.seconds())
     }
-}
-
-pub(super) fn ratio(part: f64, whole: f64) -> Option<f64> {
-    (whole > 0.0).then(|| part / whole)
 }
 
 impl Throughput {

@@ -1,1 +1,100 @@
+//! Reports of records written by hand, whose figures can be worked out on paper.
 
+use serde_json::{Value, json};
+
+use super::schema::Report;
+use super::{Comparison, Digest, sentence};
+use crate::run::{GpuSample, Record, RequestError, Run};
+
+fn record(
+    index: usize,
+    worker: usize,
+    [due_s, first_token_s, end_s]: [f64; 3],
+    [input, cached, output]: [u32; 3],
+) -> Record {
+    let fields = json!({
+        "index": index, "chat_id": index, "session": index / 2, "turn": 1, "worker": worker, "decision": "why",
+        "due_s": due_s, "sent_s": due_s, "held_s": 0.0, "first_token_s": first_token_s, "last_token_s": end_s, "end_s": end_s,
+        "input_length": input, "prompt_tokens": input, "cached_tokens": cached, "output_tokens": output, "best_cached_tokens": cached,
+    });
+    serde_json::from_value(fields).unwrap()
+}
+
+fn run(mode: &str, policy: &str, repeat: u32, records: Vec<Record>) -> Run {
+    let info = json!({
+        "version": 1, "warmlane": "0", "status": "complete", "source": "live", "mode": mode, "policy": policy,
+        "definition": {}, "repeat": repeat, "seed": 0,
+        "trace": {"name": "t", "digest": "0", "requests": records.len(), "sessions": 1, "synthetic": false, "notes": []},
+        "settings": {"policies": ["a", "b"], "modes": ["thinktime", "tracets"], "repeats": 4, "workers": 3, "worker_urls": [],
+            "profiles": [], "speed": 1.0, "scaled_clock": false, "command": []},
+    });
+    Run { info: serde_json::from_value(info).unwrap(), records, gpu: Vec::new() }
+}
+
+#[test]
+fn figures_mean_what_they_do_in_the_study() {
+    let error = Some(RequestError { cause: "timeout".to_owned(), message: String::new() });
+    let records = vec![
+        record(0, 0, [2.0, 3.0, 5.0], [4999, 0, 11]),
+        record(1, 0, [6.0, 9.0, 9.0], [5000, 4000, 1]),
+        record(2, 1, [2.0, 4.0, 8.0], [50_001, 2000, 8]),
+        Record { error, ..record(3, 1, [9.0, 10.0, 12.0], [100, 0, 5]) },
+    ];
+    let gpu = [(1.0, 0, 100.0), (3.0, 0, 20.0), (4.0, 0, 60.0), (4.0, 1, 10.0), (13.0, 1, 100.0)];
+    let gpu = gpu
+        .map(|(t_s, worker, util)| GpuSample { t_s, worker, util: Some(util), mem_mb: Some(util) })
+        .into();
+    let report = json!(Report::of(&Run { gpu, ..run("tracets", "a", 0, records) }));
+    for (pointer, expected) in [
+        ("/n_total", json!(4)),
+        ("/n_ok", json!(3)),
+        ("/errors", json!({"timeout": 1})),
+        ("/window_s", json!(10.0)),
+        ("/ttft_ms", json!({"n": 3, "mean": 2000.0, "p50": 2000.0, "p90": 3000.0, "p99": 3000.0})),
+        ("/tpot_ms/n", json!(2)),
+        ("/tpot_ms/p50", json!(200.0)),
+        ("/apc", json!(0.1)),
+        ("/throughput/total_tps", json!(5402.0)),
+        ("/per_worker/0/decode_tps", json!(1.2)),
+        ("/per_worker/0/gpu_util_mean", json!(40.0)),
+        ("/per_worker/0/busy_share", Value::Null),
+        ("/per_worker/2/n", json!(0)),
+        ("/per_worker/2/ttft_p90_ms", Value::Null),
+        ("/spread/n_ratio", Value::Null),
+        ("/spread/gpu_util_ratio", json!(4.0)),
+        ("/per_class/WARM<5k/n", json!(1)),
+        ("/per_class/MED5-20k/n", json!(1)),
+        ("/per_class/HEAVY20-50k/ttft_ms/mean", Value::Null),
+        ("/session_ms/n", json!(1)),
+        ("/session_ms/mean", json!(7000.0)),
+        ("/gpu_captured", json!(true)),
+    ] {
+        assert_eq!(report.pointer(pointer), Some(&expected), "{pointer}");
+    }
+}
+
+#[test]
+fn the_verdict_says_who_wins_and_whether_the_mode_changes_that() {
+    let verdict = |seconds: [f64; 4], repeats: u32| {
+        let arms = [("thinktime", "a"), ("thinktime", "b"), ("tracets", "a"), ("tracets", "b")];
+        let runs = arms.into_iter().zip(seconds).flat_map(|((mode, policy), end)| {
+            (0..repeats).map(move |repeat| {
+                Digest::of(&run(
+                    mode,
+                    policy,
+                    repeat,
+                    vec![record(0, 0, [0.0, 0.5, end], [9, 0, 2])],
+                ))
+            })
+        });
+        sentence::verdict(&Comparison::new(runs.collect()).unwrap()).join(" ")
+    };
+    assert!(
+        verdict([1.0, 4.0, 1.0, 2.0], 4)
+            .starts_with("Under thinktime, a wins: its mean E2E is 75.0% below")
+    );
+    assert!(verdict([1.0, 4.0, 1.0, 2.0], 4).ends_with("doesn't change the winner."));
+    assert!(verdict([1.0, 4.0, 3.0, 2.0], 4).ends_with("mode changes the winner."));
+    assert!(verdict([1.0, 4.0, 2.0, 2.0], 4).contains("tie between a and b"));
+    assert!(!verdict([1.0, 4.0, 1.0, 2.0], 1).contains("wins"));
+}

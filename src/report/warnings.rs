@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::comparison::{Comparison, Digest};
-use super::schema::ratio;
 use crate::run::{Record, Status};
+use crate::summary::ratio;
 
 /// TTFT this many times what it would be without queues, for a quarter of a run, is saturation.
 const SATURATED_SLOWDOWN: f64 = 4.0;

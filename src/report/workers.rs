@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::schema::{Throughput, Window, ratio};
+use super::schema::{Throughput, Window};
 use crate::run::{GpuSample, Record, Run, Source, WorkerTotals};
-use crate::summary::Samples;
+use crate::summary::{Samples, ratio};
 
 #[derive(Debug, Clone, Default, Serialize)]
 pub(crate) struct WorkerReport {

@@ -9,7 +9,9 @@ use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-pub(crate) use store::{FileError, RunWriter, read_json, write_file, write_json};
+pub(crate) use store::{
+    FileError, LineWriter, RunWriter, read_json, read_text, write_file, write_json,
+};
 pub(crate) use sweep::{Axis, SweepPoint};
 pub(crate) use workload::Workload;
 

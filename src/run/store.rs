@@ -1,7 +1,7 @@
 //! A run's folder, written so that an interrupted run leaves what had finished.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, BufWriter, ErrorKind, Write};
+use std::io::{BufRead, BufReader, BufWriter, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
@@ -12,6 +12,7 @@ use super::{FORMAT_VERSION, GpuSample, Record, Run, RunInfo, Status};
 const INFO: &str = "run.json";
 const RECORDS: &str = "requests.jsonl";
 const GPU: &str = "gpu.jsonl";
+const MAX_TEXT_BYTES: u64 = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{path}: {cause}")]
@@ -57,6 +58,20 @@ pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> Result<(), File
     })
 }
 
+/// A small text file, in any encoding that a byte-order mark names.
+pub(crate) fn read_text(path: &Path) -> Result<String, FileError> {
+    let mut bytes = Vec::new();
+    let read =
+        File::open(path).and_then(|file| file.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes));
+    if read.map_err(|error| FileError::new(path, error))? as u64 > MAX_TEXT_BYTES {
+        return Err(FileError::new(path, "it is over the limit of 1 MiB"));
+    }
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (_, _, true) => Err(FileError::new(path, "it is not UTF-8 text")),
+        (text, ..) => Ok(text.into_owned()),
+    }
+}
+
 /// Reads a file of ours that has a `version`.
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, FileError> {
     let bytes = fs::read(path).map_err(|error| FileError::new(path, error))?;
@@ -83,6 +98,7 @@ pub(crate) struct LineWriter {
 
 impl LineWriter {
     pub fn create(path: PathBuf) -> Result<Self, FileError> {
+        path.parent().map_or(Ok(()), fs::create_dir_all).map_err(FileError::writing(&path))?;
         let out = BufWriter::with_capacity(
             1 << 16,
             File::create(&path).map_err(FileError::writing(&path))?,

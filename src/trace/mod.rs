@@ -14,8 +14,8 @@ mod write;
 use std::fmt;
 use std::sync::Arc;
 
-pub(crate) use prompt::{Prompts, TokenRange};
-pub(crate) use read::{BUNDLED_NAME, ReadError, ReadOptions, TimeUnit, read, read_bundled};
+pub(crate) use prompt::{Prompts, TokenRange, word_of};
+pub(crate) use read::{BUNDLED_NAME, ReadError, ReadOptions, TimeUnit, decode, read, read_bundled};
 pub(crate) use schedule::{DispatchMode, Schedule};
 use serde::{Deserialize, Serialize};
 pub(crate) use shape::{ShapeError, Shaping};

@@ -18,6 +18,11 @@ const WORDS: [&str; 64] = [
     "hot", "job", "key", "law", "low", "map", "oil", "red", "run", "sea", "sun", "top",
 ];
 
+/// The word that stands for a token id in a prompt of text.
+pub(crate) fn word_of(token: u32) -> &'static str {
+    WORDS[token as usize % WORDS.len()]
+}
+
 /// The token ids that made-up prompts use, both ends included.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct TokenRange {
@@ -42,7 +47,6 @@ impl TokenRange {
     }
 
     /// The id at `offset`, wrapping round.
-    #[expect(dead_code)]
     pub fn nth(self, offset: u64) -> u32 {
         self.first + (offset % self.len()) as u32
     }
@@ -98,7 +102,7 @@ impl<'a> Prompts<'a> {
 
     /// The prompt as text, a word for each token.
     pub fn words(&self, request: usize) -> impl Iterator<Item = &'static str> {
-        self.tokens(request).map(|token| WORDS[token as usize % WORDS.len()])
+        self.tokens(request).map(word_of)
     }
 }
 

@@ -23,7 +23,8 @@ use crate::load::Served;
 use crate::run::{Axis, RunSettings};
 use crate::trace::{BUNDLED_NAME, Trace, read_bundled};
 
-const DEFAULT_POLICIES: [&str; 5] = ["leastwork", "unified_ab", "unified_def", "sticky", "lmetric"];
+const DEFAULT_POLICIES: [&str; 6] =
+    ["leastdelay", "leastwork", "unified_ab", "unified_def", "sticky", "lmetric"];
 const DEFAULT_WORKERS: usize = 8;
 const SIMULATED_REPEATS: u32 = 10;
 const MAX_NAME_BYTES: usize = 200;
@@ -265,9 +266,5 @@ pub(super) fn conclude(
     let failed = stored.failed_requests();
     let (findings, _) = stored.write(folder)?;
     console::show(&findings, Some(&folder.join("index.html")))?;
-    match failed {
-        _ if stop.is_cancelled() => Err(Failure::Interrupted),
-        0 => Ok(()),
-        _ => Err(Failure::Server(format!("{failed} requests failed"))),
-    }
+    Failure::unless_clean(failed, stop.is_cancelled())
 }

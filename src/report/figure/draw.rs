@@ -6,7 +6,7 @@ use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use super::axis::Axis;
-use super::{BarGroup, Chart, Line, Panel, Pen};
+use super::{BarGroup, Chart, Line, Panel, Pen, Scale};
 use crate::report::table::printable;
 
 pub(super) type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
@@ -76,6 +76,15 @@ pub(super) fn panel(area: &Area<'_>, panel: &Panel) -> Drawn {
             let mut plot =
                 axes(area, panel, x, Axis::from_zero(points().map(|&(_, y)| y).chain(highs)))?;
             lines.iter().rev().try_for_each(|each| line(&mut plot, each))
+        }
+        Chart::Histogram(bins) => {
+            let x =
+                Axis::spanning(Scale::Linear, bins.iter().flat_map(|&(from, to, _)| [from, to]));
+            let mut plot = axes(area, panel, x, Axis::from_zero(bins.iter().map(|bin| bin.2)))?;
+            let bar = |&(from, to, count): &(f64, f64, f64)| {
+                Rectangle::new([(from, 0.0), (to, count)], Pen::Series(0).colour().filled())
+            };
+            plot.draw_series(bins.iter().map(bar)).map(drop)
         }
         Chart::Shades { pen, rows, darkest, extent, x_end } => {
             let mut plot =

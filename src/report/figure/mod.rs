@@ -17,6 +17,7 @@ use super::table::printable;
 use crate::run::{FileError, write_file};
 
 const PANEL_SIZE: (u32, u32) = (380, 280);
+const HISTOGRAM_BINS: usize = 25;
 const TITLE_HEIGHT: u32 = 40;
 const LEGEND_ROW_HEIGHT: u32 = 22;
 /// Pixels of the PNG to one of the SVG, which is enough for print.
@@ -62,6 +63,8 @@ pub(crate) enum Chart {
     Bars(Vec<BarGroup>),
     /// With the scale of x.
     Lines(Scale, Vec<Line>),
+    /// Each bin's start, end and count.
+    Histogram(Vec<(f64, f64, f64)>),
     /// Cells that cover `extent`, shaded by their value.
     Shades {
         pen: Pen,
@@ -70,6 +73,26 @@ pub(crate) enum Chart {
         extent: (f64, f64),
         x_end: f64,
     },
+}
+
+impl Chart {
+    /// `sorted` is in ascending order.
+    pub fn histogram(sorted: &[f64]) -> Self {
+        let (Some(&least), Some(&most)) = (sorted.first(), sorted.last()) else {
+            return Self::Histogram(Vec::new());
+        };
+        // Equal values get a narrow bar around them, not one that fills the panel.
+        let margin = if most > least { 0.0 } else { least.abs().max(1.0) * 0.1 };
+        let (start, width) =
+            (least - margin, (most - least + 2.0 * margin) / HISTOGRAM_BINS as f64);
+        let edge = |bin: usize| start + width * bin as f64;
+        let mut bins: Vec<_> =
+            (0..HISTOGRAM_BINS).map(|bin| (edge(bin), edge(bin + 1), 0.0)).collect();
+        for value in sorted {
+            bins[(((value - start) / width) as usize).min(HISTOGRAM_BINS - 1)].2 += 1.0;
+        }
+        Self::Histogram(bins)
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -85,6 +108,7 @@ impl Panel {
         match &self.chart {
             Chart::Bars(groups) => groups.iter().flat_map(|group| &group.bars).all(Option::is_none),
             Chart::Lines(_, lines) => lines.iter().all(|line| line.points.is_empty()),
+            Chart::Histogram(bins) => bins.is_empty(),
             Chart::Shades { rows, .. } => rows.is_empty(),
         }
     }

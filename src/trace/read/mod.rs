@@ -20,6 +20,7 @@ use std::io::{BufRead, Read};
 use std::path::Path;
 
 use row::RawRow;
+pub(crate) use source::decode;
 pub(crate) use times::TimeUnit;
 
 use super::{Format, MAX_REQUESTS, Trace};

@@ -70,7 +70,7 @@ fn peek<R: Read>(mut reader: R, length: usize) -> io::Result<(Vec<u8>, impl Read
 
 /// Undoes compression and UTF-16, which are told from the bytes and not from the name.
 /// The result's first `fill_buf` gives a full buffer, so that the format can be told from it.
-pub(super) fn decode<'a>(bytes: impl Read + 'a) -> io::Result<BufReader<impl Read + 'a>> {
+pub(crate) fn decode<'a>(bytes: impl Read + 'a) -> io::Result<BufReader<impl Read + 'a>> {
     let (magic, bytes) = peek(bytes, 6)?;
     let unpacked: Box<dyn Read> = match magic[..] {
         [0x1f, 0x8b, ..] => Box::new(flate2::read::MultiGzDecoder::new(bytes)),

@@ -1,0 +1,76 @@
+//! Load tests of any OpenAI-compatible server, on the measuring client that replays use.
+
+mod arrivals;
+mod dataset;
+mod grade;
+mod output;
+mod prompts;
+mod rates;
+mod row;
+mod schemas;
+mod summary;
+mod trial;
+
+use std::path::PathBuf;
+
+pub(crate) use arrivals::{ArrivalKind, Arrivals};
+pub(crate) use dataset::Dataset;
+pub(crate) use prompts::{Content, Prompts};
+pub(crate) use rates::{Goal, OperatingPoint};
+pub(crate) use schemas::Schemas;
+
+use self::trial::Trial;
+use crate::experiment::{Restart, Watch};
+use crate::failure::Failure;
+use crate::load::Access;
+use crate::report::Findings;
+use crate::run::{Slo, Source};
+use crate::transport::Address;
+
+#[derive(Debug)]
+pub(crate) struct Bench {
+    pub access: Access,
+    pub address: Address,
+    pub source: Source,
+    pub prompts: Prompts,
+    pub arrivals: Arrivals,
+    pub requests: usize,
+    pub warm_ups: usize,
+    pub slo: Option<Slo>,
+    pub seed: u64,
+    pub restart: Option<Restart>,
+    pub folder: PathBuf,
+    pub command: Vec<String>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Outcome {
+    pub findings: Findings,
+    pub failed_requests: usize,
+    /// The rate that matched an operating point, if one was sought.
+    pub matched_rate: Option<f64>,
+}
+
+impl Bench {
+    pub async fn run(&self, goal: &Goal, watch: Watch<'_>) -> Result<Outcome, Failure> {
+        let trials = match goal {
+            Goal::Measure(rate) => Vec::from_iter(self.trial(*rate, 0, &self.folder, watch).await?),
+            Goal::Curve { rates, trials, .. } => self.curve(rates, *trials, watch).await?,
+            Goal::HighestFeasible { start } => self.search(*start, watch).await?,
+        };
+        let rows = || trials.iter().flat_map(|trial: &Trial| &trial.rows);
+        if !rows().any(|row| row.error.is_none()) {
+            let first = rows().find_map(|row| row.error.as_ref()).ok_or(Failure::Interrupted)?;
+            return Err(Failure::Server(format!(
+                "every request failed, the first with {}: {}",
+                first.cause, first.message
+            )));
+        }
+        let failed_requests = rows().filter(|row| row.error.is_some()).count();
+        let (findings, matched_rate) = match goal {
+            Goal::Measure(_) => (self.write_trial(&trials[0], &self.folder, true)?, None),
+            _ => self.write_rates(goal, &trials, watch.stop.is_cancelled())?,
+        };
+        Ok(Outcome { findings, failed_requests, matched_rate })
+    }
+}

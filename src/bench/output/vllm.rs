@@ -1,0 +1,95 @@
+//! A trial under the key names of `vllm bench serve`, and with their meanings: its clock starts
+//! when a request is sent, and its percentiles are interpolated.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use crate::bench::row::Row;
+use crate::bench::summary::Summary;
+use crate::bench::trial::Trial;
+use crate::bench::{ArrivalKind, Bench};
+use crate::summary::Samples;
+
+fn ttft_ms(row: &Row) -> Option<f64> {
+    Some(row.ttft_ms? - row.lag_ms)
+}
+
+/// Seconds from the run's start to each event with a token.
+fn token_times(row: &Row) -> impl Iterator<Item = f64> {
+    let steps = row.ttft_ms.into_iter().chain(row.itl_ms.iter().copied());
+    steps.scan(row.scheduled_s, |time, millis| {
+        *time += millis / 1000.0;
+        Some(*time)
+    })
+}
+
+fn busiest_second(seconds: impl Iterator<Item = u64>) -> usize {
+    let mut counts = BTreeMap::<u64, usize>::new();
+    seconds.for_each(|second| *counts.entry(second).or_default() += 1);
+    counts.into_values().max().unwrap_or(0)
+}
+
+impl Bench {
+    pub(super) fn as_vllm_has_it(&self, trial: &Trial, summary: &Summary) -> Value {
+        let each =
+            |field: &dyn Fn(&Row) -> Value| -> Value { trial.rows.iter().map(field).collect() };
+        let succeeded = || trial.rows.iter().filter(|row| row.error.is_none());
+        let backend = if self.prompts.api_name() == "chat" { "openai-chat" } else { "openai" };
+        let mut results = json!({
+            "date": jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S").to_string(),
+            "source": self.source,
+            "endpoint_type": backend,
+            "backend": backend,
+            "label": null,
+            "model_id": self.prompts.model,
+            "tokenizer_id": null,
+            "num_prompts": self.requests,
+            "request_rate": trial.rate.map_or(json!("inf"), Value::from),
+            "burstiness": if self.arrivals.kind == ArrivalKind::Even { json!("inf") } else { json!(self.arrivals.burstiness) },
+            "max_concurrency": self.arrivals.concurrency,
+            "duration": summary.duration_s,
+            "completed": summary.completed,
+            "failed": summary.failed,
+            "total_input_tokens": summary.total_input_tokens,
+            "total_output_tokens": summary.total_output_tokens,
+            "request_throughput": summary.requests_per_s,
+            "request_goodput": summary.slo.and_then(|slo| slo.goodput_rps),
+            "output_throughput": summary.output_tokens_per_s,
+            "total_token_throughput": summary.total_tokens_per_s,
+            "input_lens": each(&|row| json!(row.prompt_tokens)),
+            "output_lens": each(&|row| json!(row.output_tokens)),
+            "ttfts": each(&|row| json!(ttft_ms(row).map(|millis| millis / 1000.0))),
+            "itls": each(&|row| row.itl_ms.iter().map(|millis| millis / 1000.0).collect()),
+            "latencies": each(&|row| json!(row.generation_ms() / 1000.0)),
+            "start_times": each(&|row| json!(row.admitted_s)),
+            "queue_times": each(&|row| json!(row.lag_ms / 1000.0)),
+            "generated_texts": each(&|row| json!(row.text)),
+            "errors": each(&|row| json!(row.error.as_ref().map_or("", |error| &error.message))),
+            "max_output_tokens_per_s": busiest_second(succeeded().flat_map(token_times).map(|time| time as u64)),
+            "max_concurrent_requests": busiest_second(succeeded().flat_map(|row| row.admitted_s as u64..=row.end_s as u64)),
+            "rtfx": null,
+        });
+        let ttft: Samples = succeeded().filter_map(ttft_ms).collect();
+        let latencies = [
+            ("ttft", &ttft),
+            ("tpot", &summary.tpot_ms.samples),
+            ("itl", &summary.itl_ms.samples),
+            ("e2el", &summary.generation_ms.samples),
+        ];
+        for (name, samples) in latencies {
+            let [p50, p90, p99] = [0.5, 0.9, 0.99].map(|share| samples.interpolated(share));
+            for (figure, value) in [
+                ("mean", samples.mean()),
+                ("median", p50),
+                ("std", samples.deviation()),
+                ("p50", p50),
+                ("p90", p90),
+                ("p99", p99),
+            ] {
+                results[format!("{figure}_{name}_ms")] = json!(value);
+            }
+        }
+        results
+    }
+}

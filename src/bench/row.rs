@@ -1,0 +1,87 @@
+//! One request of a load test.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::Bench;
+use crate::load::Measurement;
+use crate::run::{RequestError, seconds};
+
+/// Latencies count from when it was due.
+#[derive(Debug, Clone, Serialize)]
+pub(super) struct Row {
+    pub index: usize,
+    pub scheduled_s: f64,
+    pub admitted_s: f64,
+    pub end_s: f64,
+    pub lag_ms: f64,
+    pub prompt_tokens: Option<u32>,
+    pub cached_tokens: Option<u32>,
+    pub output_tokens: Option<u32>,
+    pub ttft_ms: Option<f64>,
+    pub tpot_ms: Option<f64>,
+    pub e2e_ms: f64,
+    /// The gaps between its events with tokens.
+    pub itl_ms: Vec<f64>,
+    pub text: String,
+    /// Whether it met the SLO, gave the known answer and kept to its schema, where each applies.
+    pub pass: Option<bool>,
+    pub correct: Option<bool>,
+    pub schema: Option<String>,
+    pub valid: Option<bool>,
+    pub error: Option<RequestError>,
+}
+
+fn millis(from: Duration, to: Duration) -> f64 {
+    to.saturating_sub(from).as_micros() as f64 / 1e3
+}
+
+impl Row {
+    pub fn new(bench: &Bench, index: usize, due: Duration, measured: Measurement) -> Self {
+        let error = measured.error.clone().or_else(|| bench.prompts.wrong_shape(&measured));
+        let Measurement { sent, first_token, last_token, end, usage, token_times, text, .. } =
+            measured;
+        let text = text.unwrap_or_default();
+        let reply = error.is_none().then_some(text.as_str());
+        let ttft_ms = first_token.map(|first| millis(due, first));
+        let gaps =
+            usage.output_tokens.filter(|&tokens| tokens > 1).map(|tokens| f64::from(tokens - 1));
+        let tpot_ms = first_token
+            .zip(last_token)
+            .zip(gaps)
+            .map(|((first, last), gaps)| millis(first, last) / gaps);
+        // With no usage a reply of several events has a TPOT, but an unknown one.
+        let tpot_unknown = usage.output_tokens.is_none() && token_times.len() > 1;
+        let schema = bench.prompts.carried_schema(index);
+        Self {
+            index,
+            scheduled_s: seconds(due),
+            admitted_s: seconds(sent),
+            end_s: seconds(end),
+            lag_ms: millis(due, sent),
+            prompt_tokens: usage.prompt_tokens,
+            cached_tokens: usage.cached_tokens,
+            output_tokens: usage.output_tokens,
+            ttft_ms,
+            tpot_ms,
+            e2e_ms: millis(due, end),
+            itl_ms: token_times.windows(2).map(|pair| millis(pair[0], pair[1])).collect(),
+            pass: bench.slo.map(|slo| {
+                error.is_none()
+                    && slo.is_met(ttft_ms, tpot_ms)
+                    && !(tpot_unknown && slo.tpot_ms.is_some())
+            }),
+            correct: bench.prompts.is_correct(index, reply),
+            schema: schema.map(|schema| schema.name.clone()),
+            valid: schema.map(|schema| reply.is_some_and(|reply| schema.accepts(reply))),
+            error,
+            text,
+        }
+    }
+
+    /// From being sent to its end.
+    pub fn generation_ms(&self) -> f64 {
+        self.e2e_ms - self.lag_ms
+    }
+}

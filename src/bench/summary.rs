@@ -1,0 +1,162 @@
+//! The figures of one trial, or of several pooled.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::Bench;
+use super::row::Row;
+use super::trial::Trial;
+use crate::run::Slo;
+use crate::summary::{Samples, ratio};
+
+#[derive(Debug, Clone, Serialize)]
+pub(super) struct Spread {
+    pub n: usize,
+    pub mean: Option<f64>,
+    pub std: Option<f64>,
+    pub min: Option<f64>,
+    pub p25: Option<f64>,
+    pub p50: Option<f64>,
+    pub p75: Option<f64>,
+    pub p90: Option<f64>,
+    pub p95: Option<f64>,
+    pub p99: Option<f64>,
+    pub max: Option<f64>,
+    #[serde(skip)]
+    pub samples: Samples,
+}
+
+impl FromIterator<f64> for Spread {
+    fn from_iter<I: IntoIterator<Item = f64>>(values: I) -> Self {
+        let samples: Samples = values.into_iter().collect();
+        let [min, p25, p50, p75, p90, p95, p99, max] =
+            [0, 25, 50, 75, 90, 95, 99, 100].map(|p| samples.percentile(p));
+        let (n, mean, std) = (samples.values().len(), samples.mean(), samples.deviation());
+        Self { n, mean, std, min, p25, p50, p75, p90, p95, p99, max, samples }
+    }
+}
+
+/// Failed requests are among those judged, and count as wrong.
+#[derive(Debug, Clone, Copy, Serialize)]
+pub(super) struct Score {
+    pub judged: usize,
+    pub right: usize,
+    pub share: f64,
+}
+
+impl Score {
+    fn of(rows: &[&Row], verdict: fn(&Row) -> Option<bool>) -> Option<Self> {
+        let verdicts = || rows.iter().filter_map(|row| verdict(row));
+        let (judged, right) = (verdicts().count(), verdicts().filter(|&right| right).count());
+        Some(Self { judged, right, share: ratio(right as f64, judged as f64)? })
+    }
+}
+
+#[derive(Debug, Clone, Copy, Serialize)]
+pub(super) struct SloResult {
+    #[serde(flatten)]
+    pub slo: Slo,
+    pub passed: usize,
+    pub pass_rate: f64,
+    pub feasible: bool,
+    pub goodput_rps: Option<f64>,
+}
+
+/// Spreads and token totals are of the requests that succeeded.
+#[derive(Debug, Clone, Serialize)]
+pub(super) struct Summary {
+    pub completed: usize,
+    pub failed: usize,
+    pub errors: BTreeMap<String, usize>,
+    pub duration_s: f64,
+    pub total_input_tokens: Option<u64>,
+    pub total_cached_tokens: Option<u64>,
+    pub total_output_tokens: Option<u64>,
+    pub requests_per_s: Option<f64>,
+    pub output_tokens_per_s: Option<f64>,
+    pub total_tokens_per_s: Option<f64>,
+    pub output_tokens_per_s_per_client: Option<f64>,
+    pub max_lag_ms: Option<f64>,
+    pub slo: Option<SloResult>,
+    pub accuracy: Option<Score>,
+    pub schema_validity: Option<Score>,
+    pub ttft_ms: Spread,
+    pub tpot_ms: Spread,
+    pub itl_ms: Spread,
+    pub last_itl_ms: Spread,
+    pub longest_itl_ms: Spread,
+    pub generation_ms: Spread,
+    pub e2e_ms: Spread,
+    pub lag_ms: Spread,
+    pub input_tokens: Spread,
+    pub output_tokens: Spread,
+    pub request_tokens_per_s: Spread,
+    pub characters: Spread,
+}
+
+impl Summary {
+    pub fn of(bench: &Bench, trials: &[&Trial]) -> Self {
+        let rows: Vec<&Row> = trials.iter().flat_map(|trial| &trial.rows).collect();
+        let succeeded = || rows.iter().filter(|row| row.error.is_none());
+        let spread =
+            |figure: fn(&Row) -> Option<f64>| succeeded().filter_map(|row| figure(row)).collect();
+        let total = |tokens: fn(&Row) -> Option<u32>| {
+            succeeded().map(|row| tokens(row).map(u64::from)).sum::<Option<u64>>()
+        };
+        let duration_s = trials.iter().map(|trial| trial.duration()).sum();
+        let per_second = |count: Option<u64>| ratio(count? as f64, duration_s);
+        let (input, output) = (total(|row| row.prompt_tokens), total(|row| row.output_tokens));
+        let mut errors = BTreeMap::new();
+        for error in rows.iter().filter_map(|row| row.error.as_ref()) {
+            *errors.entry(error.cause.clone()).or_default() += 1;
+        }
+        let lag_ms: Spread = rows.iter().map(|row| row.lag_ms).collect();
+        let clients = bench.arrivals.concurrency.map(|clients| clients.min(bench.requests) as f64);
+        let whole = trials.iter().all(|trial| trial.rows.len() == bench.requests);
+        Self {
+            completed: succeeded().count(),
+            failed: errors.values().sum(),
+            errors,
+            duration_s,
+            total_input_tokens: input,
+            total_cached_tokens: total(|row| row.cached_tokens),
+            total_output_tokens: output,
+            requests_per_s: per_second(Some(succeeded().count() as u64)),
+            output_tokens_per_s: per_second(output),
+            total_tokens_per_s: per_second(input.zip(output).map(|(input, output)| input + output)),
+            output_tokens_per_s_per_client: per_second(output)
+                .zip(clients)
+                .map(|(rate, clients)| rate / clients),
+            max_lag_ms: lag_ms.max,
+            slo: bench.slo.zip(Score::of(&rows, |row| row.pass)).map(|(slo, score)| SloResult {
+                slo,
+                passed: score.right,
+                pass_rate: score.share,
+                // An interrupted trial lacks its slowest requests.
+                feasible: whole && score.share >= slo.target,
+                goodput_rps: per_second(Some(score.right as u64)),
+            }),
+            accuracy: Score::of(&rows, |row| row.correct),
+            schema_validity: Score::of(&rows, |row| row.valid),
+            ttft_ms: spread(|row| row.ttft_ms),
+            tpot_ms: spread(|row| row.tpot_ms),
+            itl_ms: succeeded().flat_map(|row| row.itl_ms.iter().copied()).collect(),
+            last_itl_ms: spread(|row| row.itl_ms.last().copied()),
+            longest_itl_ms: spread(|row| row.itl_ms.iter().copied().reduce(f64::max)),
+            generation_ms: spread(|row| Some(row.generation_ms())),
+            e2e_ms: spread(|row| Some(row.e2e_ms)),
+            lag_ms,
+            input_tokens: spread(|row| row.prompt_tokens.map(f64::from)),
+            output_tokens: spread(|row| row.output_tokens.map(f64::from)),
+            request_tokens_per_s: spread(|row| {
+                ratio(1000.0 * f64::from(row.output_tokens?), row.generation_ms())
+            }),
+            characters: spread(|row| Some(row.text.chars().count() as f64)),
+        }
+    }
+
+    pub fn is_feasible(&self) -> bool {
+        self.slo.is_some_and(|slo| slo.feasible)
+    }
+}

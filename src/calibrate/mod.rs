@@ -1,0 +1,129 @@
+//! A worker's profile: fitted to its measured timings, or estimated from published figures.
+
+mod estimate;
+mod fit;
+mod probes;
+
+pub(crate) use estimate::{Gpu, estimate};
+use http::uri::PathAndQuery;
+
+use self::fit::Observation;
+use self::probes::Prober;
+use crate::engine::Profile;
+use crate::failure::Failure;
+use crate::load::{Served, Target};
+use crate::report::Findings;
+use crate::report::table::{Cell, Table};
+use crate::summary::Samples;
+use crate::trace::TokenRange;
+use crate::wire::EngineMetrics;
+
+/// vLLM's own on large GPUs, for a server that doesn't tell.
+const DEFAULT_MAX_SEQUENCES: u32 = 1024;
+const DEFAULT_STEP_TOKENS: u32 = 8192;
+const SHORTEST_MODEL: u32 = 256;
+/// A mean error past this, in percent, means that the model doesn't describe the worker well.
+const POOR_FIT: f64 = 15.0;
+
+/// What the user says of a worker, in place of what would be found out.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Sizes {
+    pub kv_tokens: Option<u32>,
+    pub max_model_len: Option<u32>,
+    pub step_tokens: Option<u32>,
+    pub max_sequences: Option<u32>,
+}
+
+/// Prompts grow until one takes `probe_seconds`.
+pub(crate) async fn calibrate(
+    target: &Target,
+    served: &Served,
+    tokens: TokenRange,
+    given: Sizes,
+    probe_seconds: f64,
+) -> Result<(Profile, Findings), Failure> {
+    let mut profile = sized(target, served, given).await?;
+    let mut prober = Prober::new(target, tokens, profile.longest_request());
+    let longest = prober.prefills(probe_seconds).await?;
+    prober.batches(profile.max_sequences, profile.kv_tokens).await?;
+    profile.step_tokens = match given.step_tokens {
+        Some(tokens) => tokens,
+        None if profile.max_sequences < 2 => DEFAULT_STEP_TOKENS,
+        None => prober.step_tokens(longest).await?.unwrap_or(DEFAULT_STEP_TOKENS.max(longest)),
+    };
+    profile.page_tokens = prober.page_tokens().unwrap_or(profile.page_tokens);
+    let mut warnings = Vec::new();
+    if prober.page_tokens().is_none() {
+        warnings.push("no reply reported a cache hit: start vLLM with --enable-prefix-caching and --enable-prompt-tokens-details".to_owned());
+    }
+
+    let (fitted, checks): (Vec<Observation>, Vec<_>) =
+        prober.observations.iter().partition(|seen| !seen.is_check);
+    let mut profile = fit::fit(&profile, &fitted);
+    let error = |seen: &Observation| 100.0 * (seen.shape.seconds(&profile) / seen.seconds - 1.0);
+    let mut table = Table::new(
+        "Probes that were not fitted (times in ms)",
+        ["Probe", "Measured", "Profile", "Error %"],
+    );
+    for seen in &checks {
+        let millis =
+            [seen.seconds, seen.shape.seconds(&profile)].map(|s| Cell::number(Some(s * 1000.0)));
+        table.push(seen.shape, millis.into_iter().chain([Cell::Number(error(seen), 1)]));
+    }
+    let errors: Samples = checks.iter().map(|seen| error(seen).abs()).collect();
+    let (mean, worst) = (errors.mean().unwrap_or(f64::NAN), errors.max().unwrap_or(f64::NAN));
+    if mean > POOR_FIT {
+        warnings.push("the profile fits poorly: make sure that this is one worker, not a router, and that it has no other traffic".to_owned());
+    }
+    let source = if served.is_mock { "mock" } else { "live" };
+    let model = served.model.as_deref().unwrap_or("an unnamed model");
+    let verdict = format!(
+        "error {mean:.1}% on average and {worst:.1}% at worst on {} probes that were not fitted",
+        checks.len()
+    );
+    profile.description =
+        format!("Measured ({source}) on {model} with prompts up to {longest} tokens; {verdict}");
+    let findings = Findings {
+        tables: vec![table],
+        verdict: vec![format!("The profile has an {verdict}.")],
+        warnings,
+        ..Findings::titled(format!("{source}: {model} at {}", target.address))
+    };
+    Ok((profile, findings))
+}
+
+/// A profile with the worker's sizes and no times yet.
+async fn sized(target: &Target, served: &Served, given: Sizes) -> Result<Profile, Failure> {
+    let page = async |path| {
+        let path = PathAndQuery::from_static(path);
+        target
+            .client
+            .fetch(&target.address, &path, target.key.as_ref(), target.patience)
+            .await
+            .unwrap_or_default()
+    };
+    let metrics = EngineMetrics::parse(&String::from_utf8_lossy(&page("/metrics").await), None);
+    // llama.cpp has slots, each as long as the model may be.
+    let properties: serde_json::Value =
+        serde_json::from_slice(&page("/props").await).unwrap_or_default();
+    let slots = properties["total_slots"].as_u64().and_then(|slots| u32::try_from(slots).ok());
+    let unknown = |what: &str, flag: &str| {
+        Failure::Input(format!("{} doesn't publish {what}: give it with {flag}", target.address))
+    };
+    let max_model_len = given
+        .max_model_len
+        .or(served.max_tokens)
+        .ok_or_else(|| unknown("its longest request", "--max-model-len"))?;
+    let kv_tokens = given
+        .kv_tokens
+        .or(metrics.kv_tokens)
+        .or(slots.map(|slots| slots.saturating_mul(max_model_len)));
+    let kv_tokens = kv_tokens.ok_or_else(|| unknown("the size of its KV pool", "--kv-tokens"))?;
+    if max_model_len.min(kv_tokens) < SHORTEST_MODEL {
+        return Err(Failure::Input(format!(
+            "a worker must take at least {SHORTEST_MODEL} tokens to be calibrated"
+        )));
+    }
+    let max_sequences = given.max_sequences.or(slots).unwrap_or(DEFAULT_MAX_SEQUENCES);
+    Ok(Profile::untimed(kv_tokens, max_model_len, DEFAULT_STEP_TOKENS, max_sequences))
+}

@@ -1,0 +1,199 @@
+//! The requests that time one worker, sent so that none disturbs another.
+
+use futures_util::future::{join, try_join_all};
+
+use super::fit::{Observation, Shape};
+use crate::clock::Clock;
+use crate::failure::Failure;
+use crate::load::{Measurement, Probe, Target, forced_completion};
+use crate::summary::Samples;
+use crate::trace::TokenRange;
+use crate::wire::Api;
+
+const SHORTEST_PROMPT: u32 = 48;
+/// A probe is repeated up to this many times, while it has taken under [`REPEAT_SECONDS`] in all.
+const REPEATS: usize = 5;
+const REPEAT_SECONDS: f64 = 1.0;
+/// How long a decode is timed for, and bounds on its tokens.
+const DECODE_SECONDS: f64 = 0.8;
+const DECODE_TOKENS: (u32, u32) = (16, 256);
+/// Batch sizes, and whether each is kept out of the fit.
+const BATCHES: [(u32, bool); 7] =
+    [(2, false), (3, true), (4, false), (8, false), (16, false), (24, true), (32, false)];
+
+pub(super) struct Prober<'a> {
+    target: &'a Target,
+    tokens: TokenRange,
+    longest_request: u32,
+    clock: Clock,
+    decode_tokens: u32,
+    pub observations: Vec<Observation>,
+}
+
+fn seconds_to_first_token(measured: &Measurement) -> f64 {
+    measured.first_token.unwrap_or(measured.end).saturating_sub(measured.sent).as_secs_f64()
+}
+
+fn seconds_a_step(measured: &Measurement, tokens: u32) -> Option<f64> {
+    let decoding = measured.last_token?.saturating_sub(measured.first_token?);
+    Some(decoding.as_secs_f64() / f64::from(tokens - 1)).filter(|&seconds| seconds > 0.0)
+}
+
+impl<'a> Prober<'a> {
+    pub fn new(target: &'a Target, tokens: TokenRange, longest_request: u32) -> Self {
+        Self {
+            target,
+            tokens,
+            longest_request,
+            clock: Clock::start(1.0),
+            decode_tokens: DECODE_TOKENS.0,
+            observations: Vec::new(),
+        }
+    }
+
+    /// Prompts of one `seed` begin alike, and those of different seeds share nothing.
+    async fn send(&self, seed: u64, input: u32, output: u32) -> Result<Measurement, Failure> {
+        let body =
+            forced_completion(self.target.model.as_deref(), self.tokens.draw(seed), input, output);
+        let probe = Probe { detailed: true, ..Probe::forced(Api::Completions, body, output) };
+        let measured = self.target.measure(probe, self.clock).await;
+        match &measured.error {
+            Some(error) => Err(Failure::Server(format!(
+                "a probe of {input} tokens failed with {}: {}",
+                error.cause, error.message
+            ))),
+            None => Ok(measured),
+        }
+    }
+
+    /// The median of a few tries, each with the seed that `seed` gives. Returns the seconds.
+    async fn first_token(
+        &mut self,
+        tokens: u32,
+        is_check: bool,
+        mut seed: impl FnMut() -> u64,
+    ) -> Result<f64, Failure> {
+        let mut tries = Vec::<(f64, u32)>::new();
+        while tries.len() < REPEATS
+            && tries.iter().map(|(seconds, _)| seconds).sum::<f64>() < REPEAT_SECONDS
+        {
+            let measured = self.send(seed(), tokens, 1).await?;
+            tries.push((
+                seconds_to_first_token(&measured),
+                measured.usage.cached_tokens.unwrap_or(0),
+            ));
+        }
+        tries.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let (seconds, cached) = tries[(tries.len() - 1) / 2];
+        self.observations.push(Observation {
+            shape: Shape::FirstToken { tokens, cached },
+            seconds,
+            is_check,
+        });
+        Ok(seconds)
+    }
+
+    /// Times the request that began to decode last, since no prefill can have stalled it.
+    async fn decode(&mut self, seeds: &[u64], tokens: u32, is_check: bool) -> Result<(), Failure> {
+        let output = self.decode_tokens;
+        let replies =
+            try_join_all(seeds.iter().map(|&seed| self.send(seed, tokens, output))).await?;
+        let Some(last) = replies.iter().max_by_key(|reply| reply.first_token) else {
+            return Ok(());
+        };
+        // The server may have run fewer at once than it was sent.
+        let halfway = last.token_times.get(last.token_times.len() / 2).copied();
+        let requests = replies.iter().filter(|reply| reply.last_token >= halfway).count() as u32;
+        let shape = Shape::Step { requests, context_each: tokens + output / 2 };
+        self.observations.extend(seconds_a_step(last, output).map(|seconds| Observation {
+            shape,
+            seconds,
+            is_check,
+        }));
+        Ok(())
+    }
+
+    /// Times cold and warm prefills and lone decodes at growing lengths. Returns the longest.
+    pub async fn prefills(&mut self, probe_seconds: f64) -> Result<u32, Failure> {
+        // An engine's first request pays for its own start, so only the second is believed.
+        self.send(rand::random(), SHORTEST_PROMPT, DECODE_TOKENS.0).await?;
+        let opening = self.send(rand::random(), SHORTEST_PROMPT, DECODE_TOKENS.0).await?;
+        let wanted = seconds_a_step(&opening, DECODE_TOKENS.0)
+            .map_or(u32::MAX, |step| (DECODE_SECONDS / step) as u32);
+        self.decode_tokens =
+            wanted.clamp(DECODE_TOKENS.0, DECODE_TOKENS.1.min(self.longest_request / 4));
+        let room = self.longest_request - self.decode_tokens - 1;
+
+        let mut tokens = SHORTEST_PROMPT;
+        for round in 0.. {
+            tracing::info!("timing prompts of {tokens} tokens");
+            let seconds = self.length(tokens, false).await?;
+            if round % 2 == 1 {
+                self.length(tokens / 4 * 3 + 1, true).await?;
+            }
+            if tokens == room || (seconds >= probe_seconds && round >= 2) {
+                break;
+            }
+            // An odd step keeps lengths off page boundaries, which shows the page size.
+            tokens = (tokens * 2 + 7).min(room);
+        }
+        Ok(tokens)
+    }
+
+    async fn length(&mut self, tokens: u32, is_check: bool) -> Result<f64, Failure> {
+        let mut seed = 0;
+        let fresh = || {
+            seed = rand::random();
+            seed
+        };
+        let cold = self.first_token(tokens, is_check, fresh).await?;
+        self.first_token(tokens, is_check, || seed).await?;
+        self.decode(&[seed], tokens, is_check).await?;
+        Ok(cold)
+    }
+
+    pub async fn batches(&mut self, max_sequences: u32, kv_tokens: u32) -> Result<(), Failure> {
+        let most = max_sequences.min(kv_tokens / (2 * (SHORTEST_PROMPT + self.decode_tokens)));
+        for (requests, is_check) in BATCHES.into_iter().filter(|&(requests, _)| requests <= most) {
+            tracing::info!("timing {requests} decodes at once");
+            let seeds: Vec<u64> = (0..requests).map(|_| rand::random()).collect();
+            self.decode(&seeds, SHORTEST_PROMPT, is_check).await?;
+        }
+        Ok(())
+    }
+
+    /// A decode beside a long prefill gets one token a step, so its long gaps count the steps.
+    /// `None` if the prompt took only one.
+    pub async fn step_tokens(&self, tokens: u32) -> Result<Option<u32>, Failure> {
+        tracing::info!("counting the steps of a prefill");
+        let output =
+            (self.longest_request / 4).min(4 * DECODE_TOKENS.1).min(8 * self.decode_tokens);
+        let tokens = tokens.min(self.longest_request - output - 2 * SHORTEST_PROMPT);
+        let (beside, long) = join(self.send(rand::random(), SHORTEST_PROMPT, output), async {
+            // By when this ends, the other is decoding.
+            self.send(rand::random(), SHORTEST_PROMPT, 2).await?;
+            self.send(rand::random(), tokens, 1).await
+        })
+        .await;
+        let (beside, long) = (beside?, long?);
+        let during =
+            beside.token_times.windows(2).filter(|pair| pair[1] > long.sent && pair[0] < long.end);
+        let gaps: Vec<f64> = during.map(|pair| (pair[1] - pair[0]).as_secs_f64()).collect();
+        let usual = beside.token_times.windows(2).map(|pair| (pair[1] - pair[0]).as_secs_f64());
+        let usual = usual.collect::<Samples>().percentile(50).unwrap_or_default();
+        let longest = gaps.iter().copied().fold(0.0, f64::max);
+        let steps = gaps.iter().filter(|&&gap| gap > (3.0 * usual).max(longest / 20.0)).count();
+        // The last step is partly full, and budgets are nearly always powers of two.
+        let budget = f64::from(tokens) / (steps as f64 - 0.5);
+        Ok((steps > 1).then(|| budget.log2().round().exp2() as u32))
+    }
+
+    /// Hits are whole pages.
+    pub fn page_tokens(&self) -> Option<u32> {
+        let hits = self.observations.iter().filter_map(|seen| match seen.shape {
+            Shape::FirstToken { cached: cached @ 1.., .. } => Some(cached),
+            _ => None,
+        });
+        hits.map(|hit| 1 << hit.trailing_zeros()).min()
+    }
+}

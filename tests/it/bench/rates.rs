@@ -1,0 +1,54 @@
+use std::collections::HashSet;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use serde_json::json;
+
+use super::{against, results};
+use crate::scripted::{Reply, ScriptedServer};
+use crate::support::Scratch;
+
+const SHAPE: &str = "--requests 2 --input-tokens 8 --output-tokens 2";
+
+#[test]
+fn matching_rotates_the_rates_passes_over_any_with_a_failure_and_freezes_its_choice() {
+    let turn = AtomicUsize::new(0);
+    let server = ScriptedServer::new(move |_| match turn.fetch_add(1, Ordering::Relaxed) {
+        0 | 4 => Reply::status(500),
+        _ => Reply::tokens(2),
+    });
+    let here = Scratch::new();
+    let flags = "--rate 100,200,300 --gpu-count 2 --match-ttft-ms 5 --match-tpot-ms 5 --restart-command 'echo >> restarts'";
+    here.fails(&against(&server, &format!("{SHAPE} {flags}")), 1, "2 requests failed");
+    let found = here.json("out/bench.json");
+    assert_eq!(
+        found["order"],
+        json!([200.0, 400.0, 600.0, 400.0, 600.0, 200.0, 600.0, 200.0, 400.0])
+    );
+    assert_eq!(
+        (&found["matched_rate"], &found["rates"][1]["summary"]["completed"]),
+        (&json!(400.0), &json!(6))
+    );
+    assert_eq!(here.text("restarts").len(), 9);
+
+    here.succeeds(&format!("bench --url {} --config out/workload.toml --out frozen", server.url));
+    assert_eq!(here.json("frozen/bench.json")["workload"]["rate"], 400.0);
+    assert_eq!(
+        server.bodies().iter().map(|body| body["prompt"].to_string()).collect::<HashSet<_>>().len(),
+        20
+    );
+}
+
+#[test]
+fn a_search_says_when_no_rate_is_feasible() {
+    let server = ScriptedServer::new(|_| {
+        Reply::status(200).delta(5, json!({"content": "a"})).finished(0, 2)
+    });
+    let here = Scratch::new();
+    let found = results(
+        &here,
+        &against(&server, &format!("{SHAPE} --find-rate --rate 800 --slo-ttft-ms 4")),
+    );
+    assert_eq!((&found["highest_feasible_rate"], &found["order"][4]), (&json!(null), &json!(50.0)));
+    assert!(here.path("out/figs/rate-curve.png").is_file());
+    here.fails(&against(&server, "--find-rate"), 2, "--slo-ttft-ms");
+}

@@ -1,0 +1,47 @@
+use super::with_trace;
+
+const SMALL: &str = "compare --trace trace.jsonl --dispatch-mode thinktime --repeats 2";
+
+#[test]
+fn a_sweep_of_workers_finds_the_fewest_that_meet_the_slo_as_the_search_does() {
+    let here = with_trace(20);
+    let command = format!("{SMALL} --policy leastwork --slo-ttft-ms 150");
+    here.succeeds(&format!("{command} --out searched"));
+    let row = &here.json("searched/capacity.json")["rows"][0];
+    let fewest = row["fewest_workers"]["value"].as_f64().unwrap();
+    assert!(
+        (2.0..8.0).contains(&fewest) && row["highest_load"]["value"].as_f64().unwrap() >= 1.0,
+        "{row}"
+    );
+
+    let swept =
+        here.succeeds(&format!("{command} --sweep workers={},{fewest} --out swept", fewest - 1.0));
+    assert_eq!(
+        here.json("swept/sweep.json")["slo_limit"]["thinktime"]["leastwork"]["value"],
+        fewest
+    );
+    assert_eq!(here.succeeds("report swept").stdout, swept.stdout);
+    here.fails(&format!("{command} --out swept"), 2, "holds a run already");
+}
+
+#[test]
+fn a_sweep_of_load_multiplies_the_sessions() {
+    let here = with_trace(10);
+    here.succeeds(&format!("{SMALL} --policy sticky --sweep load=2,0.5 --out out"));
+    let requests = ["0.5", "2"].map(|load| {
+        here.json(&format!("out/load-{load}/thinktime.json"))["sticky"]["n_total"].clone()
+    });
+    assert_eq!(requests, [15, 60]);
+    assert!(here.path("out/figs/sweep-thinktime.png").is_file());
+}
+
+#[test]
+fn a_sweep_of_a_parameter_changes_only_the_policies_that_have_it() {
+    let here = with_trace(10);
+    here.succeeds(&format!("{SMALL} --policy unified_ab,sticky --sweep min_hit_share=1 --out out"));
+    let reports = here.json("out/min_hit_share-1/thinktime.json");
+    assert!(reports["unified_ab"]["decisions"]["affinity"].is_null());
+    assert_eq!(reports["sticky"]["decisions"]["affinity"], 20);
+    here.fails(&format!("{SMALL} --sweep unified_ab.overload=1"), 2, "overload_factor");
+    here.fails(&format!("{SMALL} --sweep wrokers=1"), 2, "cannot --sweep `wrokers`");
+}

@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use clap::Subcommand;
 
 use super::console;
-use super::trace_flags::{ReadFlags, Recipe, ShapeFlags, print_notes};
+use super::trace_flags::{ReadFlags, Recipe, ShapeFlags, print_note, print_notes};
 use super::values::count;
 use crate::failure::Failure;
 use crate::report::{trace_figure, trace_findings};
 use crate::run::write_file;
-use crate::trace::{self, STUDY_SESSIONS, Stats, Trace};
+use crate::trace::{self, STUDY_SESSIONS, Shaping, Stats, Trace};
 
 #[derive(Debug, Subcommand)]
 pub(super) enum Command {
@@ -62,7 +62,7 @@ impl Command {
         match self {
             Self::Stats { path, json, plots, read } => {
                 let (name, stats) = (Recipe::name_of(&path), Stats::of(&read.read(&path)?));
-                stats.notes.iter().for_each(|note| tracing::info!("note: {note}"));
+                stats.notes.iter().for_each(|note| print_note(note));
                 plots
                     .map(|folder| trace_figure(&name, &stats).save(&folder, "trace"))
                     .transpose()?;
@@ -77,13 +77,14 @@ impl Command {
             Self::Convert { path, out, seed, shape, read } => {
                 if out
                     .canonicalize()
-                    .is_ok_and(|out| path.canonicalize().is_ok_and(|path| path == out))
+                    .is_ok_and(|out| path.canonicalize().is_ok_and(|path| out.starts_with(path)))
                 {
                     return Err(Failure::input(
-                        "--out is the trace being read, which would be lost: choose another name",
+                        "--out is the trace being read, or a file of it, which would be lost: choose another name",
                     ));
                 }
-                let trace = shape.shaping().apply(read.read(&path)?, seed)?;
+                let shaping = Shaping { keep_empty: true, ..shape.shaping() };
+                let trace = shaping.apply(read.read(&path)?, seed)?;
                 print_notes(&trace);
                 save(&trace, &out)
             }
@@ -105,7 +106,7 @@ fn save(trace: &Trace, path: &Path) -> Result<(), Failure> {
             trace::write(trace, &mut packed)?;
             packed.into_inner().map_err(std::io::IntoInnerError::into_error)?.finish().map(drop)
         }
-        Some("zst") => {
+        Some("zst" | "zstd") => {
             let mut packed = zstd::Encoder::new(out, 0)?;
             trace::write(trace, &mut packed)?;
             packed.finish().map(drop)

@@ -7,7 +7,9 @@ use clap::Args;
 use super::values::{count, factor, within};
 use crate::failure::Failure;
 use crate::run::Workload;
-use crate::trace::{self, DispatchMode, MAX_TOKENS, ReadOptions, Shaping, TimeUnit, Trace};
+use crate::trace::{
+    self, DispatchMode, MAX_TOKENS, ReadOptions, Shaping, TimeUnit, Trace, WARNING,
+};
 
 const TOKENS: u64 = MAX_TOKENS as u64;
 const SESSIONS: u64 = 20_000_000;
@@ -87,6 +89,7 @@ impl ShapeFlags {
             window_end: self.window_end,
             sessions: self.sessions,
             load: self.load,
+            keep_empty: false,
             shared_prefix: self.shared_prefix,
             max_output: self.max_output,
             fit_tokens: self.fit_tokens,
@@ -126,5 +129,12 @@ impl Recipe {
 }
 
 pub(super) fn print_notes(trace: &Trace) {
-    trace.notes.iter().for_each(|note| tracing::info!("note: {note}"));
+    trace.notes.iter().for_each(|note| print_note(note));
+}
+
+pub(super) fn print_note(note: &str) {
+    match note.strip_prefix(WARNING) {
+        Some(fault) => tracing::warn!("{fault}"),
+        None => tracing::info!("note: {note}"),
+    }
 }

@@ -57,9 +57,11 @@ pub(crate) fn trace_figure(name: &str, stats: &Stats) -> Figure {
         bars: vec![Some(Bar::new(100.0 * share))],
         limit: None,
     };
-    let reuse = vec![
-        share("within sessions", stats.reuse_within_sessions),
-        share("across", stats.reuse_across_sessions),
+    let shares = vec![
+        share("own session", stats.reuse_within_sessions),
+        share("others", stats.reuse_across_sessions),
+        share("top 1%", stats.top_1_percent_session_share),
+        share("top 10%", stats.top_10_percent_session_share),
     ];
     let panels = vec![
         spread("Prompt length", "tokens", "requests", &stats.samples.input_length),
@@ -72,7 +74,7 @@ pub(crate) fn trace_figure(name: &str, stats: &Stats) -> Figure {
             "%",
             curve(hit_rates.collect()),
         ),
-        panel("Reuse", "", "% of input tokens", Chart::Bars(reuse)),
+        panel("Reuse, and the largest sessions", "", "% of input tokens", Chart::Bars(shares)),
     ];
     Figure { title: name.to_owned(), legend: Vec::new(), panels }
 }

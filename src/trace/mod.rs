@@ -32,6 +32,9 @@ const MAX_REQUESTS: usize = 20_000_000;
 pub(crate) const MAX_TOKENS: u32 = 10_000_000;
 const MAX_SECONDS: f64 = 1e9;
 
+/// Starts a note that tells of a fault in the file, as opposed to an assumption.
+pub(crate) const WARNING: &str = "warning: ";
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Format {

@@ -28,6 +28,8 @@ pub(crate) struct Shaping {
     pub window_end: Option<f64>,
     pub sessions: Option<usize>,
     pub load: Option<f64>,
+    /// Leaves lengths of 0 as they are, for a conversion that should lose nothing.
+    pub keep_empty: bool,
     pub shared_prefix: Option<u32>,
     pub max_output: Option<u32>,
     pub fit_tokens: Option<u32>,
@@ -49,10 +51,11 @@ impl Shaping {
         }
     }
 
-    /// Shapes the trace, and gives it a common clock and no empty prompt or output.
+    /// Shapes the trace, and gives it a common clock and, unless asked not to, no empty prompt or output.
     pub fn apply(&self, mut trace: Trace, seed: u64) -> Result<Trace, ShapeError> {
         let mut random = Pcg64Mcg::seed_from_u64(seed);
         let unless_clocked = |default| (!trace.has_common_clock).then_some(default);
+        let keep_empty = self.keep_empty && trace.has_common_clock;
         let max_think = self.max_think.or(unless_clocked(DEFAULT_MAX_THINK));
         let start_spread = self.start_spread.or(unless_clocked(DEFAULT_START_SPREAD));
 
@@ -73,7 +76,9 @@ impl Shaping {
             let wanted = (base as f64 * self.load.unwrap_or(1.0)).round().max(1.0);
             trace.resample_sessions(wanted as usize, &mut random)?;
         }
-        trace.fill_empty_lengths();
+        if !keep_empty {
+            trace.fill_empty_lengths();
+        }
         if let Some(tokens) = self.shared_prefix {
             trace.assume_shared_prefix(tokens);
         }
@@ -160,7 +165,7 @@ impl Trace {
             vec![Reverse(0_u64); sessions.min(self.sessions.len())].into();
         self.move_sessions(|duration| {
             let Reverse(start) = free_at_micros.pop().unwrap_or_default();
-            free_at_micros.push(Reverse(start + (duration * 1e6) as u64));
+            free_at_micros.push(Reverse(start.saturating_add((duration * 1e6) as u64)));
             start as f64 / 1e6
         });
         self.concurrent_sessions = Some(sessions);

@@ -29,6 +29,9 @@ pub(crate) struct Row {
     pub time_to_parent_chat: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub concurrent_sessions: Option<usize>,
+    /// Written only as false, so that a replay names no sessions where the source had none.
+    #[serde(skip_serializing_if = "Clone::clone")]
+    pub sessions_known: bool,
     pub block_size: u32,
     pub hash_ids: Vec<u64>,
 }
@@ -69,6 +72,7 @@ pub(crate) fn write(trace: &Trace, out: &mut impl Write) -> io::Result<()> {
             session_id: trace.has_sessions.then(|| trace.sessions[request.session].clone()),
             time_to_parent_chat: request.think,
             concurrent_sessions: trace.concurrent_sessions,
+            sessions_known: trace.has_sessions,
             block_size: trace.block_tokens,
             hash_ids: request.ids.iter().collect(),
         };

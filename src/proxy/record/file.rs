@@ -1,10 +1,51 @@
 //! A trace file that grows by whole rows.
 
 use std::fs::{File, OpenOptions};
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use crate::trace::Row;
+use crate::trace::{RECORDED, Row};
+
+/// How far into an existing file a whole row is looked for.
+const SEARCH_BYTES: u64 = 64 << 20;
+/// A recording's timestamps count from 1970, and a converted one's from 0.
+const EARLIEST_TIMESTAMP: f64 = 1e9;
+
+/// Refuses a file that could no longer be read once our rows were in it.
+fn check_continuable(file: &File, block_tokens: u32) -> io::Result<()> {
+    #[derive(serde::Deserialize)]
+    struct Recorded {
+        r#type: Option<String>,
+        timestamp: f64,
+        block_size: u32,
+    }
+    let foreign =
+        || io::Error::other("the file exists and is not a recording: choose another name");
+    let start = br#"{"version":"#;
+    for line in BufReader::new(file.take(SEARCH_BYTES)).split(b'\n') {
+        let line = line?;
+        // A crash can leave zeros, or any part of a row.
+        let line = line.split(|&byte| byte == 0).next().unwrap_or_default().trim_ascii();
+        if !line.starts_with(start) && !start.starts_with(line) {
+            return Err(foreign());
+        }
+        return match serde_json::from_slice(line) {
+            Err(_) => continue,
+            Ok(Recorded { r#type, timestamp, .. })
+                if r#type.as_deref() != Some(RECORDED) || timestamp < EARLIEST_TIMESTAMP =>
+            {
+                Err(foreign())
+            }
+            Ok(Recorded { block_size, .. }) if block_size != block_tokens => {
+                Err(io::Error::other(format!(
+                    "the file was recorded with --record-block-size {block_size}: give that, or choose another name"
+                )))
+            }
+            Ok(_) => Ok(()),
+        };
+    }
+    Ok(())
+}
 
 pub(super) struct TraceFile {
     path: PathBuf,
@@ -15,18 +56,13 @@ pub(super) struct TraceFile {
 }
 
 impl TraceFile {
-    pub fn open(path: &Path) -> io::Result<Self> {
+    pub fn open(path: &Path, block_tokens: u32) -> io::Result<Self> {
         let mut file = OpenOptions::new().read(true).append(true).create(true).open(path)?;
-        let (mut first, mut last) = ([b'{'], [b'\n']);
+        let mut last = [b'\n'];
         if file.metadata()?.len() > 0 {
-            file.read_exact(&mut first)?;
+            check_continuable(&file, block_tokens)?;
             file.seek(SeekFrom::End(-1))?;
             file.read_exact(&mut last)?;
-        }
-        if first != [b'{'] {
-            return Err(io::Error::other(
-                "the file exists and is not a trace that rows could be added to",
-            ));
         }
         Ok(Self { path: path.to_owned(), file, ragged: last != [b'\n'], failing: false })
     }

@@ -25,6 +25,9 @@ use crate::wire::Api;
 const MAX_QUEUED_REQUESTS: usize = 4096;
 /// Bodies are kept from a request's arrival until its row is written, up to this much in all.
 const MAX_KEPT_BYTES: usize = 512 << 20;
+/// How the request ends by which a text replay measures the chat template. It is not traffic.
+const TEMPLATE_PROBE_END: &[u8] =
+    br#"" yes yes yes yes yes yes yes yes yes yes yes yes yes yes yes yes"}]}"#;
 /// How long a shutdown waits for the last rows.
 const LAST_ROWS: Duration = Duration::from_secs(10);
 
@@ -33,6 +36,7 @@ struct Tally {
     written: AtomicU64,
     dropped: AtomicU64,
     failed: AtomicU64,
+    unreadable: AtomicU64,
     kept_bytes: AtomicUsize,
 }
 
@@ -66,7 +70,7 @@ pub(crate) struct Recorder {
 impl Recorder {
     /// Opens the file, to add to it if it exists.
     pub fn start(path: &Path, block_tokens: u32, clock: Clock) -> io::Result<Self> {
-        let mut file = TraceFile::open(path)?;
+        let mut file = TraceFile::open(path, block_tokens)?;
         let since_1970 =
             SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(clock.now());
         let mut rows = RowMaker::new(block_tokens, since_1970);
@@ -75,11 +79,10 @@ impl Recorder {
             while let Some(message) = messages.blocking_recv() {
                 match message {
                     Message::Ended(sighting, ended, usage) => {
-                        let Some(row) = rows.row(&sighting, ended, usage) else { continue };
-                        let count = if file.append(&row) {
-                            &sighting.tally.written
-                        } else {
-                            &sighting.tally.failed
+                        let count = match rows.row(&sighting, ended, usage) {
+                            Some(row) if file.append(&row) => &sighting.tally.written,
+                            Some(_) => &sighting.tally.failed,
+                            None => &sighting.tally.unreadable,
                         };
                         count.fetch_add(1, Ordering::Relaxed);
                     }
@@ -91,7 +94,7 @@ impl Recorder {
     }
 
     pub(super) fn sight(&self, inbound: &Inbound<'_>, session: SessionId) -> Option<Sighting> {
-        if !inbound.api.generates() {
+        if !inbound.api.generates() || inbound.body.ends_with(TEMPLATE_PROBE_END) {
             return None;
         }
         let kept_before = self.tally.kept_bytes.fetch_add(inbound.body.len(), Ordering::Relaxed);
@@ -123,9 +126,9 @@ impl Recorder {
         }
     }
 
-    pub(super) fn counts(&self) -> [(&'static str, u64); 3] {
-        let Tally { written, dropped, failed, .. } = &*self.tally;
-        [("written", written), ("dropped", dropped), ("failed", failed)]
+    pub(super) fn counts(&self) -> [(&'static str, u64); 4] {
+        let Tally { written, dropped, failed, unreadable, .. } = &*self.tally;
+        [("written", written), ("dropped", dropped), ("failed", failed), ("unreadable", unreadable)]
             .map(|(name, count)| (name, count.load(Ordering::Relaxed)))
     }
 

@@ -96,6 +96,7 @@ impl RowMaker {
             )),
             time_to_parent_chat: parent.map(|parent| seconds(sighting.arrived - parent.ended)),
             concurrent_sessions: None,
+            sessions_known: true,
             block_size: self.block_tokens,
             hash_ids: self.block_ids(&prefix, tokens),
         })

@@ -1,7 +1,7 @@
 //! How many tokens a block id stands for, and an id for every block.
 
 use super::row::RawRow;
-use super::{Files, ReadError};
+use super::{Files, ReadError, Tally};
 use crate::trace::Format;
 use crate::trace::ids::first_unused;
 
@@ -72,6 +72,9 @@ pub(super) fn settle(
         }));
     }
 
+    if has_ids {
+        notes.extend(mixed_conventions(rows, &shapes, block, files));
+    }
     if shapes.iter().any(|shape| !shape.fits_with_partial(block)) {
         let mut unused = first_unused(rows.iter_mut().filter_map(|row| row.ids.as_mut()));
         for (row, shape) in rows.iter_mut().zip(shapes) {
@@ -83,6 +86,23 @@ pub(super) fn settle(
         }
     }
     Ok(block)
+}
+
+/// Where some partial last blocks have an id and some don't, the fewer may be an id off.
+fn mixed_conventions(
+    rows: &[RawRow],
+    shapes: &[Shape],
+    block: u32,
+    files: &Files,
+) -> Option<String> {
+    let (mut with, mut without) = (Tally::default(), Tally::default());
+    for (row, shape) in rows.iter().zip(shapes).filter(|(_, shape)| shape.tokens % block != 0) {
+        if shape.fits_with_partial(block) { &mut with } else { &mut without }.add(row.place);
+    }
+    match without.count <= with.count {
+        true => files.warning(&without, "`hash_ids` has no id for the partial last block, unlike other rows, so that block is taken as new"),
+        false => files.warning(&with, "`hash_ids` has an id for the partial last block, unlike other rows"),
+    }
 }
 
 fn infer(shapes: &[Shape], notes: &mut Vec<String>) -> Result<u32, String> {
@@ -115,6 +135,11 @@ fn infer(shapes: &[Shape], notes: &mut Vec<String>) -> Result<u32, String> {
             "can't tell the block size, which could be {least} to {most} tokens: give --block-size"
         ))
     } else if rows_fitted * 2 >= rows {
+        if least < most {
+            notes.push(format!(
+                "the block size could be {least} to {most} tokens, and is taken as {usual} (--block-size)"
+            ));
+        }
         Ok(usual)
     } else {
         Err("can't tell the block size, since none fits the rows' `input_length` and `hash_ids`: give --block-size".to_owned())

@@ -9,6 +9,9 @@ use super::{ReadError, Reading};
 use crate::trace::ids::first_unused;
 use crate::trace::{Format, Label, MAX_TOKENS};
 
+/// Seconds that a sub-agent might take to send its first request.
+const LONGEST_START: f64 = 10.0;
+
 #[derive(Debug, Deserialize)]
 pub(super) struct Session<'a> {
     #[serde(default, borrow)]
@@ -36,6 +39,12 @@ struct Entry<'a> {
     requests: Option<Vec<Entry<'a>>>,
 }
 
+impl Entry<'_> {
+    fn seconds(&self) -> Option<f64> {
+        self.t.number().ok().flatten()
+    }
+}
+
 /// Where a chain of requests has got to.
 #[derive(Debug, Clone, Default)]
 struct Chain {
@@ -47,6 +56,8 @@ struct Chain {
 
 struct Rows {
     first_id: usize,
+    /// Some sub-agent counted its times from the session's start.
+    on_session_clock: bool,
     rows: Vec<RawRow>,
 }
 
@@ -55,16 +66,19 @@ pub(super) fn add(session: Session<'_>, line: u64, reading: &mut Reading) -> Res
         .block_size
         .count(MAX_TOKENS)
         .map_err(|cause| reading.error(line, format!("`block_size` {cause}")))?;
-    let mut collected = Rows { first_id: reading.rows.len(), rows: Vec::new() };
+    let mut collected =
+        Rows { first_id: reading.rows.len(), on_session_clock: false, rows: Vec::new() };
     collected
         .add_chain(session.requests, Chain::default())
         .map_err(|cause| reading.error(line, cause))?;
     let mut rows = collected.rows;
+    let place = reading.at(line);
     if rows.is_empty() {
-        reading.notes.push(format!(
-            "{}: the session has no requests",
-            reading.files.describe(reading.at(line))
-        ));
+        reading.empty.add(place);
+        return Ok(());
+    }
+    if collected.on_session_clock {
+        reading.session_clocks.add(place);
     }
 
     if session.hash_id_scope.as_deref() != Some("global") {
@@ -80,7 +94,7 @@ pub(super) fn add(session: Session<'_>, line: u64, reading: &mut Reading) -> Res
     while !reading.session_names.insert(name.clone()) {
         name = format!("{name}-{}", reading.session_names.len());
     }
-    let (name, place) = (Label::Text(name.into()), reading.at(line));
+    let name = Label::Text(name.into());
     for row in rows {
         let block_size = block_size.filter(|&size| size > 0);
         reading.push(
@@ -93,7 +107,15 @@ pub(super) fn add(session: Session<'_>, line: u64, reading: &mut Reading) -> Res
 
 impl Rows {
     fn add_chain(&mut self, entries: Vec<Entry<'_>>, mut chain: Chain) -> Result<(), String> {
+        // A marker with no time stays behind the entry before it.
+        let mut time = 0.0;
+        let mut timed = Vec::with_capacity(entries.len());
         for (index, entry) in entries.into_iter().enumerate() {
+            time = entry.seconds().unwrap_or(time);
+            timed.push((time, index, entry));
+        }
+        timed.sort_by(|a, b| a.0.total_cmp(&b.0));
+        for (_, index, entry) in timed {
             self.add_entry(entry, &mut chain)
                 .map_err(|cause| format!("entry {} of `requests`: {cause}", index + 1))?;
         }
@@ -102,12 +124,14 @@ impl Rows {
 
     fn add_entry(&mut self, entry: Entry<'_>, chain: &mut Chain) -> Result<(), String> {
         let at = named("t", duration(&entry.t, 1.0))?.map(|seconds| chain.origin + seconds);
-        if entry.kind.as_deref() == Some("subagent") {
-            let start = at.unwrap_or(chain.now);
-            return self.add_chain(
-                entry.requests.unwrap_or_default(),
-                Chain { origin: start, now: start, ..chain.clone() },
-            );
+        if entry.kind.is_some_and(|kind| kind.trim().eq_ignore_ascii_case("subagent")) {
+            let (start, entries) = (at.unwrap_or(chain.now), entry.requests.unwrap_or_default());
+            // Counted from its marker, a sub-agent would hardly wait exactly as long as the session had run.
+            let first = entries.iter().filter_map(Entry::seconds).reduce(f64::min);
+            let on_session_clock = start > LONGEST_START && first == Some(start);
+            self.on_session_clock |= on_session_clock;
+            let origin = if on_session_clock { 0.0 } else { start };
+            return self.add_chain(entries, Chain { origin, now: start, ..chain.clone() });
         }
         chain.now = at.ok_or("`t` is missing")?;
         let chat_id = Label::Number((self.first_id + self.rows.len()) as u64);

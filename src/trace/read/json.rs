@@ -11,22 +11,36 @@ use super::row::{Field, RowBuilder};
 use super::{ReadError, Reading, claude};
 use crate::trace::RECORDED;
 
+const UNKNOWN_FORMAT: &str = "not a trace in a known format: expected objects with `input_length` \
+    and `output_length`, one a line or in one array, or a Claude Code session with `requests`";
+
 pub(super) fn read(text: impl BufRead, reading: &mut Reading) -> Result<(), ReadError> {
     let mut records = Records::new(text);
+    let first_row = reading.rows.len();
     while let Some(record) = records.next().map_err(|(line, cause)| reading.error(line, cause))? {
-        // A recorder that was killed leaves half a row, at the end or before the next run's rows.
-        let recording =
-            reading.rows.last().is_some_and(|row| row.kind.as_deref() == Some(RECORDED));
-        if recording && (record.cut_short || !record.text.ends_with(b"}")) {
-            let place = reading.files.describe(reading.at(record.line));
-            reading
-                .notes
-                .push(format!("{place}: the recording was cut off in this row, which is left out"));
-        } else {
+        let is_whole = !record.cut_short && record.text.ends_with(b"}");
+        let after_recorded = reading.rows[first_row..]
+            .last()
+            .is_some_and(|row| row.kind.as_deref() == Some(RECORDED));
+        if is_whole || !(after_recorded || is_marked_recorded(record.text)) {
             add(&record, reading)?;
+            continue;
+        }
+        // A recorder that was killed leaves half a row, which can seem to hold the next run's first.
+        let lines = record.text.trim_ascii_end().split(|&byte| byte == b'\n');
+        for (line, text) in (record.line..).zip(lines.map(<[u8]>::trim_ascii)) {
+            if text.ends_with(b"}") {
+                add(&Record { line, text, cut_short: false }, reading)?;
+            } else if !text.is_empty() {
+                reading.cut_rows.add(reading.at(line));
+            }
         }
     }
     Ok(())
+}
+
+fn is_marked_recorded(text: &[u8]) -> bool {
+    memchr::memmem::find(text, format!(r#""type":"{RECORDED}""#).as_bytes()).is_some()
 }
 
 fn add(record: &Record<'_>, reading: &mut Reading) -> Result<(), ReadError> {
@@ -39,6 +53,9 @@ fn add(record: &Record<'_>, reading: &mut Reading) -> Result<(), ReadError> {
         return claude::add(session, record.line, reading);
     }
     parsed.map_err(|error| fault(record, &error, reading))?;
+    if reading.rows.is_empty() && !row.has_a_length() {
+        return Err(reading.error(record.line, UNKNOWN_FORMAT));
+    }
     let (format, mut row) =
         row.finish(reading.at(record.line)).map_err(|cause| reading.error(record.line, cause))?;
     // Rows mostly have the same type, which then needs storing only once.
@@ -108,7 +125,14 @@ impl<'de> Visitor<'de> for RowVisitor<'_> {
 
 fn named<E: de::Error>(name: &str, error: E) -> E {
     let message = error.to_string();
-    if message.starts_with("invalid type") || message.starts_with("a block id") {
+    if message.starts_with("invalid type: map") {
+        E::custom(format!(
+            "`{name}` is an object: if this is a data frame, save it with orient=\"records\""
+        ))
+    } else if ["invalid type", "a block id", "a list"]
+        .iter()
+        .any(|start| message.starts_with(start))
+    {
         E::custom(format!("`{name}`: {message}"))
     } else {
         error

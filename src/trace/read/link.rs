@@ -4,7 +4,7 @@ use foldhash::HashMap;
 
 use super::row::{Parent, RawRow};
 use super::times::Time;
-use super::{Files, ReadError};
+use super::{Files, ReadError, Tally};
 use crate::trace::{Format, Label, Request, Trace};
 
 fn seconds(row: &RawRow) -> Option<f64> {
@@ -25,7 +25,15 @@ pub(super) fn into_trace(
             "`parent_chat_id` leads back to this row, which makes a cycle",
         )
     })?;
-    let timestamps = settle_times(&rows, &parents, &order, files, &mut notes)?;
+    // Mooncake's sessions may be paced by their delays alone.
+    let only_delays = format == Format::Mooncake
+        && rows.iter().all(|row| row.time.is_none() && row.session.is_some())
+        && rows.iter().any(|row| row.think.is_some());
+    let timestamps = settle_times(&rows, &parents, &order, only_delays, files, &mut notes)?;
+    let concurrent_sessions = rows.iter().find_map(|row| row.concurrent_sessions);
+    notes.extend(concurrent_sessions.map(|count| {
+        format!("{count} sessions run at once, as the trace's `concurrent_sessions` says")
+    }));
     let (session_of, sessions) = name_sessions(&rows, &parents, &order);
     let mut depths = vec![1; rows.len()];
     for &index in &order {
@@ -40,14 +48,11 @@ pub(super) fn into_trace(
     let thinks: Vec<Option<f64>> = (0..rows.len()).map(think).collect();
 
     let mut trace = Trace {
-        has_sessions: rows
-            .iter()
-            .any(|row| row.session.is_some() || row.parent != Parent::Unstated),
-        has_common_clock: format != Format::ClaudeCode,
-        concurrent_sessions: rows
-            .iter()
-            .find_map(|row| row.concurrent_sessions)
-            .map(|count| count as usize),
+        has_sessions: rows.iter().any(|row| {
+            row.session.is_some() || (row.parent != Parent::Unstated && !row.sessions_unknown)
+        }),
+        has_common_clock: format != Format::ClaudeCode && !only_delays,
+        concurrent_sessions: concurrent_sessions.map(|count| count as usize),
         requests: (rows.into_iter().enumerate())
             .map(|(index, row)| Request {
                 chat_id: row.chat_id.unwrap_or(Label::Number(index as u64)),
@@ -82,29 +87,34 @@ fn find_parents(
         if let Some(id) = &row.chat_id
             && let Some(first) = by_id.insert(id, index)
         {
-            let cause = format!(
-                "duplicate `chat_id` {id}, first seen at {}",
-                files.describe(rows[first].place)
-            );
+            let first = rows[first].place;
+            let hint =
+                if first.file == row.place.file { "" } else { " (a folder is read as one trace)" };
+            let cause =
+                format!("duplicate `chat_id` {id}, first seen at {}{hint}", files.describe(first));
             return Err(files.error(row.place, cause));
         }
     }
     let mut parents = vec![None; rows.len()];
-    let mut orphans = Vec::new();
+    let (mut orphans, mut first_missing) = (Tally::default(), None);
     let mut unlinked: HashMap<&Label, Vec<usize>> = HashMap::default();
     for (index, row) in rows.iter().enumerate() {
         match (&row.parent, &row.session) {
             (Parent::Request(id), _) => {
                 parents[index] = by_id.get(id).copied();
-                orphans.extend(parents[index].is_none().then_some((row.place, id)));
+                if parents[index].is_none() {
+                    orphans.add(row.place);
+                    first_missing.get_or_insert(id);
+                }
             }
             (Parent::Unstated, Some(session)) => unlinked.entry(session).or_default().push(index),
             _ => {}
         }
     }
-    if let Some(&(place, id)) = orphans.first() {
-        let (place, count) = (files.describe(place), orphans.len());
-        notes.push(format!("{place}: its parent, `chat_id` {id}, is missing; rows like it ({count} in all) are taken as first turns"));
+    if let Some(id) = first_missing {
+        let what =
+            format!("its parent, `chat_id` {id}, is missing, so it is taken as a first turn");
+        notes.extend(files.warning(&orphans, what));
     }
     for mut turns in unlinked.into_values() {
         if turns.iter().all(|&index| rows[index].time.is_some()) {
@@ -144,11 +154,12 @@ fn settle_times(
     rows: &[RawRow],
     parents: &[Option<usize>],
     order: &[usize],
+    starts_at_zero: bool,
     files: &Files,
     notes: &mut Vec<String>,
 ) -> Result<Vec<f64>, ReadError> {
     let mut timestamps = vec![0.0; rows.len()];
-    let mut early = Vec::new();
+    let mut early = Tally::default();
     for &index in order {
         let row = &rows[index];
         let parent_time = parents[index].map(|parent| timestamps[parent]);
@@ -156,14 +167,17 @@ fn settle_times(
         let after_delay = || Some(parent_time? + row.think.filter(|_| row.chat_id.is_none())?);
         let time = seconds(row)
             .or_else(after_delay)
+            .or(starts_at_zero.then(|| parent_time.unwrap_or(0.0)))
             .ok_or_else(|| files.error(row.place, "`timestamp` is missing"))?;
         timestamps[index] = time.max(parent_time.unwrap_or(time));
-        early.extend((time < timestamps[index]).then_some(row.place));
+        if time < timestamps[index] {
+            early.add(row.place);
+        }
     }
-    if let Some(&place) = early.first() {
-        let (place, count) = (files.describe(place), early.len());
-        notes.push(format!("{place}: a turn is earlier than its parent; turns like it ({count} in all) take their parent's timestamp"));
-    }
+    notes.extend(
+        files
+            .warning(&early, "a turn is earlier than its parent, and takes its parent's timestamp"),
+    );
     Ok(timestamps)
 }
 

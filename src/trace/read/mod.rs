@@ -5,8 +5,10 @@
 
 mod blocks;
 mod claude;
+mod dates;
 mod json;
 mod link;
+mod numbers;
 mod records;
 mod row;
 mod source;
@@ -23,7 +25,7 @@ use row::RawRow;
 pub(crate) use source::decode;
 pub(crate) use times::TimeUnit;
 
-use super::{Format, MAX_REQUESTS, Trace};
+use super::{Format, MAX_REQUESTS, Trace, WARNING};
 
 pub(crate) const BUNDLED_NAME: &str = "traces/study-synthetic.jsonl";
 const BUNDLED: &[u8] = include_bytes!("../../../traces/study-synthetic.jsonl");
@@ -49,6 +51,20 @@ struct Place {
     line: u64,
 }
 
+/// Faults of one kind that the reader got past, which make one warning between them.
+#[derive(Debug, Default)]
+struct Tally {
+    first: Option<Place>,
+    count: usize,
+}
+
+impl Tally {
+    fn add(&mut self, place: Place) {
+        self.first.get_or_insert(place);
+        self.count += 1;
+    }
+}
+
 /// The files read so far, by which a [`Place`] becomes words.
 #[derive(Debug, Default)]
 struct Files(Vec<String>);
@@ -60,6 +76,16 @@ impl Files {
 
     fn error(&self, place: Place, cause: impl ToString) -> ReadError {
         ReadError { place: self.describe(place), cause: cause.to_string() }
+    }
+
+    /// Names the file without its folder, since it goes into reports that are passed on.
+    fn warning(&self, tally: &Tally, what: impl std::fmt::Display) -> Option<String> {
+        let Place { file, line } = tally.first?;
+        let path = Path::new(&self.0[file as usize]);
+        let name = path.file_name().unwrap_or(path.as_os_str()).display();
+        let others =
+            if tally.count > 1 { format!(" ({} such in all)", tally.count) } else { String::new() };
+        Some(format!("{WARNING}{name}, line {line}: {what}{others}"))
     }
 
     fn general_error(&self, cause: impl ToString) -> ReadError {
@@ -79,6 +105,9 @@ struct Reading {
     /// Above every block id so far, for formats whose ids restart in each session.
     next_block_id: u64,
     session_names: foldhash::HashSet<String>,
+    cut_rows: Tally,
+    empty: Tally,
+    session_clocks: Tally,
     notes: Vec<String>,
 }
 
@@ -104,7 +133,7 @@ impl Reading {
         if self.rows.len() == MAX_REQUESTS {
             return Err(self
                 .files
-                .error(row.place, format!("more than the limit of {MAX_REQUESTS} requests")));
+                .error(row.place, format!("more than the limit of {MAX_REQUESTS} requests: read a part, as `head` cuts one")));
         }
         self.rows.push(row);
         Ok(())
@@ -116,15 +145,32 @@ impl Reading {
             |error: std::io::Error| ReadError { place: name.clone(), cause: error.to_string() };
         let mut text = source::decode(bytes).map_err(unreadable)?;
         let start = text.fill_buf().map_err(unreadable)?;
-        match start.trim_ascii_start().first() {
-            None | Some(b'{' | b'[') => json::read(text, self),
-            Some(_) => table::read(text, self),
+        let before = (self.rows.len(), self.empty.count);
+        match records::looks_like_json(start) {
+            true => json::read(text, self)?,
+            false => table::read(text, self)?,
         }
+        if before == (self.rows.len(), self.empty.count) {
+            self.empty.add(self.at(1));
+        }
+        Ok(())
     }
 
     fn finish(self, options: &ReadOptions) -> Result<Trace, ReadError> {
-        let Self { files, mut rows, format, mut notes, .. } = self;
-        let format = format.ok_or_else(|| files.general_error("it holds no requests"))?;
+        let Self { files, mut rows, format, mut notes, cut_rows, empty, session_clocks, .. } = self;
+        let format = format.ok_or_else(|| match cut_rows.first {
+            Some(place) => files.error(place, "the recording was cut off in its first row"),
+            None => files.general_error("it holds no requests"),
+        })?;
+        let warnings = [
+            files.warning(&cut_rows, "the recording was cut off in this row, which is left out"),
+            files.warning(&empty, "the file or session has no requests"),
+            files.warning(
+                &session_clocks,
+                "a sub-agent's first `t` is its marker's, so its times are taken to count from the session's start",
+            ),
+        ];
+        notes.extend(warnings.into_iter().flatten());
         let block_tokens =
             blocks::settle(&mut rows, options.block_tokens, format, &files, &mut notes)?;
         times::to_seconds(&mut rows, options.time_unit, format, &files, &mut notes)?;

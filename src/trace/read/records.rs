@@ -5,8 +5,30 @@
 
 use std::io::BufRead;
 
-pub(super) const MAX_RECORD_BYTES: usize = 64 << 20;
+const MAX_RECORD_BYTES: usize = 64 << 20;
 const MAX_DEPTH: u32 = 32;
+/// An object of two bytes takes a hundred times that once parsed.
+const MAX_OBJECTS: u32 = 250_000;
+/// What starts a line that people put above or between records: comments, and Markdown's fences.
+const REMARK_STARTS: &[u8] = b"#/`";
+
+/// Whether the first thing in a text, remarks aside, is an object or an array of them.
+pub(super) fn looks_like_json(start: &[u8]) -> bool {
+    let mut rest = start.trim_ascii_start();
+    while rest.first().is_some_and(|byte| REMARK_STARTS.contains(byte)) {
+        let Some(end) = memchr::memchr2(b'\n', b'\r', rest) else { return false };
+        rest = rest[end..].trim_ascii_start();
+        if rest.is_empty() {
+            return false;
+        }
+    }
+    match rest {
+        [b'[', inside @ ..] => {
+            !inside.trim_ascii_start().first().is_some_and(u8::is_ascii_alphanumeric)
+        }
+        _ => matches!(rest.first(), None | Some(b'{')),
+    }
+}
 
 #[derive(Debug)]
 pub(super) struct Record<'a> {
@@ -19,6 +41,7 @@ pub(super) struct Record<'a> {
 #[derive(Debug, Default)]
 struct Nesting {
     depth: u32,
+    objects: u32,
     in_string: bool,
     escaped: bool,
     /// The last byte that was neither in a string nor white space.
@@ -29,6 +52,7 @@ enum Boundary {
     /// The record ends after this many bytes.
     After(usize),
     TooDeep,
+    TooManyObjects,
 }
 
 impl Nesting {
@@ -54,7 +78,15 @@ impl Nesting {
                     return Some(Boundary::After(index - 1));
                 }
                 b'{' | b'[' if self.depth == MAX_DEPTH => return Some(Boundary::TooDeep),
-                b'{' | b'[' => self.depth += 1,
+                b'{' if self.objects == MAX_OBJECTS => return Some(Boundary::TooManyObjects),
+                b'{' => (self.depth, self.objects) = (self.depth + 1, self.objects + 1),
+                b'[' => {
+                    self.depth += 1;
+                    let skipped = leading_numbers(&bytes[index..]);
+                    index += skipped;
+                    self.last = bytes[index - 1];
+                    continue;
+                }
                 b'}' | b']' if self.depth == 1 => return Some(Boundary::After(index)),
                 b'}' | b']' => self.depth -= 1,
                 _ => {}
@@ -63,6 +95,15 @@ impl Nesting {
         }
         None
     }
+}
+
+/// A length at the start that is only digits, commas and spaces, and doesn't end in a space.
+/// Lists of ids are nearly all of a trace, and fixed-size pieces let the compiler vectorise this.
+fn leading_numbers(bytes: &[u8]) -> usize {
+    let plain = |byte: &u8| byte.is_ascii_digit() | (*byte == b',') | (*byte == b' ');
+    let pieces = bytes.as_chunks::<32>().0.iter();
+    let whole = pieces.take_while(|piece| piece.iter().fold(true, |all, byte| all & plain(byte)));
+    bytes[..32 * whole.count()].trim_ascii_end().len()
 }
 
 #[derive(Debug)]
@@ -95,6 +136,12 @@ impl<R: BufRead> Records<R> {
                 Some(Boundary::TooDeep) => {
                     return Err((line, format!("nested deeper than the limit of {MAX_DEPTH}")));
                 }
+                Some(Boundary::TooManyObjects) => {
+                    return Err((
+                        line,
+                        format!("a record has more than the limit of {MAX_OBJECTS} objects"),
+                    ));
+                }
                 None if bytes.is_empty() => break true,
                 None => (bytes.len(), false),
             };
@@ -116,7 +163,7 @@ impl<R: BufRead> Records<R> {
 
     /// Passes over what may stand between records. False at the end of the input.
     fn skip_to_record(&mut self) -> Result<bool, Fault> {
-        let mut skipped = 0;
+        let (mut skipped, mut in_remark) = (0, false);
         while skipped <= MAX_RECORD_BYTES {
             let bytes = self.text.fill_buf().map_err(|error| (self.line, error.to_string()))?;
             if bytes.is_empty() {
@@ -125,12 +172,15 @@ impl<R: BufRead> Records<R> {
                     false => Ok(false),
                 };
             }
-            let length = bytes.iter().position(|&byte| byte == b'{').unwrap_or(bytes.len());
-            for &byte in &bytes[..length] {
+            let mut length = 0;
+            for &byte in bytes {
                 match byte {
-                    b'\n' => self.line += 1,
+                    b'\n' => (self.line, in_remark) = (self.line + 1, false),
+                    b'\r' => in_remark = false,
+                    _ if in_remark || REMARK_STARTS.contains(&byte) => in_remark = true,
+                    b'{' => break,
                     // Zeros are what a crash leaves, and joined files keep their byte-order marks.
-                    b' ' | b'\t' | b'\r' | b',' | 0 | 0x1a | 0xef | 0xbb | 0xbf => {}
+                    b' ' | b'\t' | b',' | 0 | 0x1a | 0xef | 0xbb | 0xbf => {}
                     b'[' if !self.in_array => self.in_array = true,
                     b']' if self.in_array => self.in_array = false,
                     _ => {
@@ -140,6 +190,7 @@ impl<R: BufRead> Records<R> {
                         ));
                     }
                 }
+                length += 1;
             }
             let found = length < bytes.len();
             self.text.consume(length);

@@ -27,6 +27,7 @@ pub(super) enum Field {
     Ids,
     BlockSize,
     ConcurrentSessions,
+    SessionsKnown,
     Version,
     /// Marks the record as a Claude Code session instead of a row.
     Requests,
@@ -56,6 +57,7 @@ impl Field {
             b"hashids" => Self::Ids,
             b"blocksize" => Self::BlockSize,
             b"concurrentsessions" => Self::ConcurrentSessions,
+            b"sessionsknown" => Self::SessionsKnown,
             b"version" => Self::Version,
             b"requests" => Self::Requests,
             _ => return None,
@@ -97,6 +99,8 @@ pub(super) struct RawRow {
     pub ids: Option<BlockIds>,
     pub block_size: Option<u32>,
     pub concurrent_sessions: Option<u32>,
+    /// It was converted from a format without sessions, so its lack of a parent says nothing.
+    pub sessions_unknown: bool,
 }
 
 /// A row whose fields are still coming in.
@@ -122,6 +126,12 @@ impl RowBuilder {
         self.seen & 1 << field as u32 != 0
     }
 
+    pub fn has_a_length(&self) -> bool {
+        [Field::Input, Field::AzureInput, Field::BurstInput, Field::Output]
+            .into_iter()
+            .any(|field| self.has(field))
+    }
+
     fn store(&mut self, field: Field, value: Value<'_>) -> Result<(), String> {
         let row = &mut self.row;
         match field {
@@ -145,6 +155,10 @@ impl RowBuilder {
             Field::BlockSize => row.block_size = at_least_one(value.count(MAX_TOKENS)?)?,
             Field::ConcurrentSessions => {
                 row.concurrent_sessions = at_least_one(value.count(MAX_REQUESTS as u32)?)?
+            }
+            Field::SessionsKnown => {
+                row.sessions_unknown =
+                    matches!(&value, Value::Text(text) if text.eq_ignore_ascii_case("false"))
             }
             Field::Version => {
                 if let Ok(Some(version)) = value.count(u32::MAX)
@@ -176,8 +190,8 @@ impl RowBuilder {
         let missing = |name| format!("`{name}` is missing");
         let input_tokens = self.input.ok_or_else(|| missing(input_name))?;
         let output_tokens = self.output.ok_or_else(|| missing(output_name))?;
-        // The tables log failed calls with no tokens.
-        if input_tokens == 0 && self.format.is_none() {
+        // The tables log failed calls with no tokens, and their conversions keep those.
+        if input_tokens == 0 && self.format.is_none() && !self.has(Field::Version) {
             return Err(format!("`{input_name}` is 0, and a prompt needs at least one token"));
         }
         if ours && self.row.chat_id.is_none() {

@@ -68,25 +68,53 @@ fn peek<R: Read>(mut reader: R, length: usize) -> io::Result<(Vec<u8>, impl Read
     Ok((start.clone(), Cursor::new(start).chain(reader)))
 }
 
+/// A decompressor, whose own errors don't mention compression.
+struct Unpacking<R>(R);
+
+impl<R: Read> Read for Unpacking<R> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        self.0.read(out).map_err(|error| {
+            io::Error::new(
+                error.kind(),
+                format!("the compressed data is cut short or damaged: {error}"),
+            )
+        })
+    }
+}
+
 /// Undoes compression and UTF-16, which are told from the bytes and not from the name.
 /// The result's first `fill_buf` gives a full buffer, so that the format can be told from it.
 pub(crate) fn decode<'a>(bytes: impl Read + 'a) -> io::Result<BufReader<impl Read + 'a>> {
     let (magic, bytes) = peek(bytes, 6)?;
     let unpacked: Box<dyn Read> = match magic[..] {
-        [0x1f, 0x8b, ..] => Box::new(flate2::read::MultiGzDecoder::new(bytes)),
+        [0x1f, 0x8b, ..] => Box::new(Unpacking(flate2::read::MultiGzDecoder::new(bytes))),
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
-            Box::new(zstd::Decoder::new(bytes)?)
+            Box::new(Unpacking(zstd::Decoder::new(bytes)?))
         }
-        [0xfd, b'7', b'z', b'X', b'Z', 0] | [b'B', b'Z', b'h', ..] | [b'P', b'K', 3, 4, ..] => {
+        [0xfd, b'7', b'z', b'X', b'Z', 0]
+        | [b'B', b'Z', b'h', ..]
+        | [b'P', b'K', 3, 4, ..]
+        | [0xd0, 0xcf, 0x11, 0xe0, ..] => {
             return Err(io::Error::other(
                 "xz, bzip2, zip and Excel files are not read: unpack it, or save it as CSV",
             ));
+        }
+        [b'P', b'A', b'R', b'1', ..] => {
+            return Err(io::Error::other("Parquet files are not read: save it as JSON Lines"));
         }
         _ => Box::new(bytes),
     };
     let (start, unpacked) = peek(unpacked, 262)?;
     if start.ends_with(b"ustar") {
         return Err(io::Error::other("this is a tar archive: unpack it and give the folder"));
+    }
+    if start.starts_with(b"version https://git-lfs") {
+        return Err(io::Error::other(
+            "this is a Git LFS pointer, not the trace: run `git lfs pull`",
+        ));
+    }
+    if start.starts_with(b"\xff\xfe\0\0") || start.starts_with(b"\0\0\xfe\xff") {
+        return Err(io::Error::other("UTF-32 text is not read: save it as UTF-8"));
     }
     let without_a_mark = match start[..] {
         [1..=127, 0, _, 0, ..] => Some(encoding_rs::UTF_16LE),

@@ -97,6 +97,7 @@ fn json_as_data_frames_save_it_reads_the_same() {
                 OURS.replace(":-1,", ":null,\"time_to_parent_chat\":null,\"session_id\":null,")
                     .into(),
             ),
+            ("remarks", format!("# March {{1}}\n```json\n{OURS}// done\n```").into()),
             ("NaN", OURS.replace(":-1,", ": NaN,").into()),
             ("letter case", OURS.replace("input_length", "Input_Length").into()),
             ("unsorted", OURS.lines().rev().collect::<Vec<_>>().join("\n").into()),
@@ -130,6 +131,7 @@ fn tables_as_spreadsheets_save_them_read_the_same() {
             ("points between thousands", european.replace("1472", "1.472").into()),
             ("commas between thousands", BURST.replace("1472", "\"1,472\"").into()),
             ("title", format!("Requests, March\n\n{BURST}").into()),
+            ("title in brackets", format!("[Export] March\n{BURST}").into()),
             ("empty cells", format!("{BURST},,,,,\n").into()),
             (
                 "index column",
@@ -137,10 +139,129 @@ fn tables_as_spreadsheets_save_them_read_the_same() {
             ),
         ],
     );
+}
+
+#[test]
+fn a_files_other_numbers_tell_thousands_from_decimals() {
+    let table = |rows: &str| {
+        format!("Timestamp\tRequest tokens\tResponse tokens\n0\t9\t1\n{}", rows.replace(' ', "\t"))
+    };
+    for (rows, seconds, tokens) in [
+        ("1,185 2,000 1\n2000,5 9 1", 1.185, 2),
+        ("1,185 2,000 1\n2000.5 9 1", 1185.0, 2000),
+        ("1.185 2.000 1\n2000 1.472 1", 1185.0, 2000),
+        ("1.185 2.000 1\n2000 1472.000 1", 1.185, 2),
+    ] {
+        let request = &parse(&table(rows)).requests[1];
+        assert_eq!((request.timestamp, request.input_tokens), (seconds, tokens), "{rows}");
+    }
     assert!(
-        refusal(european.replace("1472", "1.000"))
-            .contains("line 2: `Request tokens` is 1.000, which could be")
+        refusal(table("5 2.000 1")).contains("line 3: `Request tokens` is 2.000, which could be")
     );
+    assert!(refusal(table("1,185 9 1")).contains("line 3: `Timestamp` is 1,185, which could be"));
+}
+
+#[test]
+fn an_open_quote_does_not_swallow_rows() {
+    assert!(
+        refusal(BURST.replace("0,0,API", "0,0,\"API")).contains("line 3: a quote is not closed")
+    );
+    assert_same(BURST, [("a cell of two lines", BURST.replace("API log", "\"API,\nlog\"").into())]);
+}
+
+#[test]
+fn dates_are_read_in_any_order_that_can_be_told() {
+    let table =
+        |[a, b]: [&str; 2]| format!("TIMESTAMP;ContextTokens;GeneratedTokens\n{a};9;1\n{b};9;1");
+    for dates in [
+        ["12/03/2024 23:59:00", "13/03/2024 00:00:30,5"],
+        ["3/12/2024 11:59 PM", "3/13/2024 12:00:30.5 AM"],
+        ["03/04/2024 9:59", "03/04/2024 10:00:30.5"],
+        ["31 Jan 2024 23:59:00", "February 1, 2024, 00:00:30.5"],
+        ["31.01.2024 23:59", "2024/02/01 00:00:30.5"],
+    ] {
+        assert_eq!(parse(&table(dates)).duration(), 90.5, "{dates:?}");
+    }
+    for (dates, cause) in [
+        (["03/04/2024 23:59", "04/04/2024 00:00"], "can't tell whether the dates"),
+        (["13/04/2024 23:59", "04/14/2024 00:00"], "line 3: some dates give the day first"),
+        (["24/04/13 23:59", "24/04/14 00:00"], "line 2: `TIMESTAMP` must be"),
+    ] {
+        assert!(refusal(table(dates)).contains(cause), "{dates:?}");
+    }
+}
+
+#[test]
+fn ids_that_spell_numbers_stay_apart_and_rounded_ones_are_refused() {
+    let table = |names: &[&str]| {
+        let rows: String = names.iter().map(|name| format!("1,{name},9,1\n")).collect();
+        format!("Timestamp,Session ID,Request tokens,Response tokens\n{rows}")
+    };
+    let names = ["1234e056", "7", "007", "7.0", "12e3", "12000", "1.1", "1.10"];
+    assert_eq!(parse(&table(&names)).sessions.len(), 7);
+    assert!(refusal(table(&["1.79819E+15"])).contains("a spreadsheet has rounded"));
+}
+
+#[test]
+fn what_is_no_trace_is_told_what_it_is() {
+    for (text, cause) in [
+        (r#"{"question":"?"}"#, "not a trace in a known format"),
+        (r#"{"chat_id":{"0":1,"1":2}}"#, "orient=\"records\""),
+        ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("PAR1\0\0", "Parquet"),
+    ] {
+        assert!(refusal(text).contains(cause), "{text}");
+    }
+}
+
+#[test]
+fn a_row_that_is_one_id_short_is_reported() {
+    let notes = parse(&OURS.replace("[1,9]", "[1]")).notes;
+    assert!(notes.iter().any(|note| note.contains("line 2: `hash_ids` has no id")), "{notes:?}");
+    assert!(
+        parse(OURS)
+            .notes
+            .iter()
+            .any(|note| note.contains("425 to 566 tokens, and is taken as 512"))
+    );
+}
+
+#[test]
+fn sessions_with_only_delays_share_no_clock() {
+    let first = (r#""session_id":"a""#, 600, "[0,1]");
+    let trace = parse(&mooncake(&[first, (r#""session_id":"a","delay":2500"#, 900, "[0,3]")]));
+    assert_eq!((timestamps(&trace), trace.has_common_clock), (vec![0.0, 2.5], false));
+    assert!(refusal(mooncake(&[first])).contains("line 1: `timestamp` is missing"));
+}
+
+#[test]
+fn a_sessions_entries_may_be_unsorted_or_all_on_its_clock() {
+    let mut session: serde_json::Value = CLAUDE.parse().unwrap();
+    session["requests"].as_array_mut().unwrap().rotate_right(1);
+    assert_same(CLAUDE, [("unsorted", session.to_string().into())]);
+
+    let relative = CLAUDE.replace(r#""t":3,"#, r#""t":30,"#);
+    let absolute = relative.replace(r#"0,"type":"n","in":70"#, r#"30,"type":"n","in":70"#);
+    let trace = parse(&absolute.replace(r#""t":4,"#, r#""t":34,"#));
+    assert_eq!(trace.digest(), parse(&relative).digest());
+    assert!(trace.notes[0].contains("from the session's start"));
+}
+
+#[test]
+fn a_recording_cut_at_any_byte_and_continued_loses_only_that_row() {
+    let recording = OURS.replace("{\"chat_id", "{\"type\":\"recorded\",\"chat_id");
+    let [first, second, third] = recording.lines().collect::<Vec<_>>()[..] else { panic!() };
+    for end in 1..second.len() {
+        let cut = &second[..end];
+        let mut files =
+            vec![format!("{first}\n{cut}\n{third}\n"), format!("{first}\n{third}\n{cut}\0\0")];
+        files.extend(cut.contains("recorded\"").then(|| format!("{cut}\n{first}\n{third}")));
+        for file in files {
+            let trace = parse(&file);
+            assert_eq!(trace.requests.len(), 2, "{file}");
+            assert!(trace.notes[0].contains("the recording was cut off"), "{file}");
+        }
+    }
 }
 
 #[test]
@@ -197,7 +318,7 @@ fn a_broken_row_is_refused_with_its_line_and_cause() {
 fn a_missing_parent_is_reported_and_its_child_kept() {
     let trace = parse(&OURS.replace("parent_chat_id\":1", "parent_chat_id\":77"));
     assert_eq!(trace.sessions.len(), 3);
-    assert!(trace.notes[0].contains("line 3: its parent, `chat_id` 77, is missing"));
+    assert!(trace.notes.concat().contains("line 3: its parent, `chat_id` 77, is missing"));
 }
 
 fn mooncake(rows: &[(&str, u32, &str)]) -> String {
@@ -308,12 +429,14 @@ fn endless_or_deep_input_is_refused_at_its_limit() {
     for (start, filler, limit) in [
         ("{\"a\":", b'[', "limit of 32"),
         ("{\"a\":\"", b'x', "limit of 64 MiB"),
-        (BURST, b'x', "limit of 64 MiB"),
+        (BURST, b'x', "limit of 16 MiB"),
     ] {
         assert!(endless(start, filler).unwrap_err().to_string().contains(limit), "{start}");
     }
+    let crowded = format!("{{\"requests\":[{}{{}}]}}", "{},".repeat(250_000));
+    assert!(refusal(crowded).contains("limit of 250000 objects"));
     let packed = gzip(OURS.as_bytes());
-    assert!(try_read(&packed[..packed.len() - 12]).is_err());
+    assert!(refusal(&packed[..packed.len() - 12]).contains("compressed data is cut short"));
 }
 
 proptest! {

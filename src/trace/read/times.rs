@@ -1,8 +1,6 @@
 //! Timestamps: dates, epoch times or offsets in some unit, to seconds from the trace's start.
 
-use jiff::civil::DateTime;
-use jiff::tz::TimeZone;
-
+use super::dates::{self, Date};
 use super::row::RawRow;
 use super::value::Value;
 use super::{Files, ReadError};
@@ -10,8 +8,6 @@ use crate::trace::{Format, MAX_SECONDS};
 
 /// Seconds since 1970 in the years 2001 to 2100. No offset from a trace's start begins this high.
 const EPOCH_SECONDS: std::ops::Range<f64> = 1e9..4.1e9;
-const DATE_LAYOUTS: [&str; 4] =
-    ["%Y/%m/%d %H:%M:%S%.f", "%d.%m.%Y %H:%M:%S%.f", "%Y/%m/%d %H:%M", "%d.%m.%Y %H:%M"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub(crate) enum TimeUnit {
@@ -38,24 +34,19 @@ impl TimeUnit {
 pub(super) enum Time {
     /// In a unit that is yet to be told.
     Number(f64),
-    Date(jiff::Timestamp),
+    Date(Date),
     Seconds(f64),
 }
 
 impl Time {
     pub fn of(value: &Value<'_>) -> Result<Option<Self>, String> {
-        let Value::Text(text) = value else { return Ok(value.number()?.map(Self::Number)) };
-        let text = text.strip_suffix(" UTC").unwrap_or(text);
-        let without_zone = || {
-            let other_layout =
-                || DATE_LAYOUTS.iter().find_map(|layout| DateTime::strptime(layout, text).ok());
-            TimeZone::UTC.to_timestamp(text.parse().ok().or_else(other_layout)?).ok()
-        };
-        match text.parse().ok().or_else(without_zone) {
-            Some(date) => Ok(Some(Self::Date(date))),
-            None => Err(format!(
-                "must be a number or a date such as 2024-01-31 18:17:03, with the year first, not {value}"
-            )),
+        match (value.number(), value) {
+            (Err(_), Value::Text(text)) => {
+                Date::parse(text).map(Self::Date).map(Some).ok_or_else(|| {
+                    format!("must be a number or a date such as 2024-01-31 18:17:03, not {value}")
+                })
+            }
+            (number, _) => Ok(number?.map(Self::Number)),
         }
     }
 }
@@ -72,9 +63,15 @@ pub(super) fn to_seconds(
     let numbers: Vec<f64> = times()
         .filter_map(|(_, time)| if let Time::Number(n) = time { Some(n) } else { None })
         .collect();
-    let first_date = times()
-        .filter_map(|(_, time)| if let Time::Date(date) = time { Some(date) } else { None })
-        .min();
+    let dates = || {
+        times().filter_map(|(_, time)| if let Time::Date(date) = time { Some(date) } else { None })
+    };
+    let order = dates::order_of(dates()).ok_or_else(|| {
+        files.general_error(
+            "can't tell whether the dates give the day or the month first: write them as 2024-01-31",
+        )
+    })?;
+    let first_date = dates().filter_map(|date| date.timestamp(order)).min();
     let origin = numbers.iter().copied().fold(f64::INFINITY, f64::min);
 
     if let Some((_, first)) = times().next()
@@ -94,7 +91,12 @@ pub(super) fn to_seconds(
                 return Err(files.error(row.place, format!("`timestamp` is negative: {number}")));
             }
             (Some(Time::Number(number)), _) => (number - origin) / unit.in_a_second(),
-            (Some(Time::Date(date)), Some(first)) => date.duration_since(first).as_secs_f64(),
+            (Some(Time::Date(date)), Some(first)) => {
+                let mixed =
+                    "some dates give the day first and some the month: write them as 2024-01-31";
+                let time = date.timestamp(order).ok_or_else(|| files.error(row.place, mixed))?;
+                time.duration_since(first).as_secs_f64()
+            }
             _ => continue,
         };
         if seconds > MAX_SECONDS {
@@ -127,7 +129,8 @@ fn infer_unit(
         Format::Mooncake if fractional && mean_gap < 10.0 => Err(
             "can't tell whether the timestamps are seconds or, as in Mooncake's traces, milliseconds: give --time-unit",
         ),
-        Format::Mooncake if fractional => {
+        // Whole seconds, read as milliseconds, would come at a rate that few fleets see.
+        Format::Mooncake if fractional || (mean_gap > 0.0 && mean_gap < 10.0) => {
             notes.push(
                 "timestamps are read as milliseconds, as in Mooncake's traces (--time-unit)"
                     .to_owned(),

@@ -6,8 +6,8 @@ use std::fmt;
 use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
 
 use crate::prefix::hash_bytes;
-use crate::trace::Label;
 use crate::trace::ids::BlockIds;
+use crate::trace::{Label, MAX_TOKENS};
 
 /// Past this, a float no longer stands for one integer.
 const LARGEST_EXACT_FLOAT: f64 = (1_u64 << 53) as f64;
@@ -24,14 +24,13 @@ pub(super) enum Value<'a> {
 }
 
 impl<'a> Value<'a> {
-    /// Text that spells a number or a missing value is taken as that.
+    /// Text stays text, since the session `007` is not the session `7`.
     pub fn of_text(text: &'a str) -> Self {
         let text = text.trim();
-        if MISSING.iter().any(|word| text.eq_ignore_ascii_case(word)) {
-            return Self::Missing;
+        match MISSING.iter().any(|word| text.eq_ignore_ascii_case(word)) {
+            true => Self::Missing,
+            false => Self::Text(text.into()),
         }
-        let float = || text.parse().ok().filter(|number: &f64| number.is_finite()).map(Self::Float);
-        text.parse().ok().map(Self::Integer).or_else(float).unwrap_or(Self::Text(text.into()))
     }
 
     fn into_owned(self) -> Value<'static> {
@@ -44,21 +43,44 @@ impl<'a> Value<'a> {
         }
     }
 
-    fn as_integer(&self) -> Option<i128> {
+    /// The number that this is or spells.
+    fn spelled(&self) -> Option<Value<'static>> {
         match *self {
-            Self::Integer(number) => Some(number),
-            Self::Float(number) if number.fract() == 0.0 && number.abs() <= LARGEST_EXACT_FLOAT => {
+            Self::Integer(number) => Some(Value::Integer(number)),
+            Self::Float(number) => Some(Value::Float(number)),
+            Self::Text(ref text) => text.parse().ok().map(Value::Integer).or_else(|| {
+                text.parse().ok().filter(|number: &f64| number.is_finite()).map(Value::Float)
+            }),
+            Self::Missing | Self::Ids(_) => None,
+        }
+    }
+
+    fn as_integer(&self) -> Option<i128> {
+        match self.spelled()? {
+            Value::Integer(number) => Some(number),
+            Value::Float(number)
+                if number.fract() == 0.0 && number.abs() <= LARGEST_EXACT_FLOAT =>
+            {
                 Some(number as i128)
             }
             _ => None,
         }
     }
 
+    /// The number in an id. A hexadecimal id can happen to spell one, as `12e4` and `0012` do.
+    fn as_numeric_id(&self) -> Option<i128> {
+        let Self::Text(text) = self else { return self.as_integer() };
+        let digits = text.strip_prefix('-').unwrap_or(text);
+        let padded = digits.starts_with('0') && digits.bytes().nth(1).is_some_and(|b| b != b'.');
+        let hexadecimal = digits.contains(['e', 'E']) && !digits.contains(['.', '+']);
+        self.as_integer().filter(|_| !padded && !hexadecimal && !is_rounded(text))
+    }
+
     pub fn number(&self) -> Result<Option<f64>, String> {
-        match *self {
-            Self::Missing => Ok(None),
-            Self::Integer(number) => Ok(Some(number as f64)),
-            Self::Float(number) => Ok(Some(number)),
+        match self.spelled() {
+            Some(Value::Integer(number)) => Ok(Some(number as f64)),
+            Some(Value::Float(number)) => Ok(Some(number)),
+            _ if *self == Self::Missing => Ok(None),
             _ => Err(format!("must be a number, not {self}")),
         }
     }
@@ -75,11 +97,14 @@ impl<'a> Value<'a> {
     }
 
     pub fn label(&self) -> Result<Option<Label>, String> {
-        match (self, self.as_integer()) {
+        match (self, self.as_numeric_id()) {
             (Self::Missing, _) => Ok(None),
             (_, Some(number)) => Ok(Some(
                 u64::try_from(number)
                     .map_or_else(|_| Label::Text(number.to_string().into()), Label::Number),
+            )),
+            (Self::Text(text), _) if is_rounded(text) => Err(format!(
+                "is {text}, an id that a spreadsheet has rounded: save the column as text"
             )),
             (Self::Text(text), _) => Ok(Some(Label::Text(text.as_ref().into()))),
             _ => Err(format!("must be a whole number or text, not {self}")),
@@ -104,15 +129,23 @@ impl<'a> Value<'a> {
     }
 
     fn block_id(&self) -> Option<u64> {
-        match (self, self.as_integer()) {
-            // Python's hashes are signed.
-            (_, Some(id)) => {
-                u64::try_from(id).ok().or(i64::try_from(id).ok().map(i64::cast_unsigned))
-            }
-            (Self::Text(text), _) => Some(hash_bytes(0, text.as_bytes())),
+        // Python's hashes are signed.
+        let in_range =
+            |id| u64::try_from(id).ok().or(i64::try_from(id).ok().map(i64::cast_unsigned));
+        self.as_numeric_id().and_then(in_range).or_else(|| match self {
+            Self::Text(text) => Some(hash_bytes(0, text.as_bytes())),
             _ => None,
-        }
+        })
     }
+}
+
+/// Whether it is a long number as a spreadsheet shortens one, such as 1.79819E+15.
+fn is_rounded(text: &str) -> bool {
+    let Some((digits, exponent)) = text.split_once("E+").or_else(|| text.split_once("e+")) else {
+        return false;
+    };
+    digits.replace(',', ".").parse::<f64>().is_ok()
+        && exponent.parse().is_ok_and(|exponent: usize| exponent >= digits.len().max(10))
 }
 
 impl fmt::Display for Value<'_> {
@@ -121,6 +154,7 @@ impl fmt::Display for Value<'_> {
             Self::Missing => formatter.write_str("null"),
             Self::Integer(number) => number.fmt(formatter),
             Self::Float(number) => write!(formatter, "{number:?}"),
+            Self::Text(text) if text.len() <= 40 && self.spelled().is_some() => text.fmt(formatter),
             Self::Text(text) => {
                 write!(formatter, "{:?}", text.chars().take(40).collect::<String>())
             }
@@ -164,7 +198,11 @@ impl<'de> Visitor<'de> for ValueVisitor {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self::Value, A::Error> {
         let mut ids = BlockIds::default();
+        let mut room = MAX_TOKENS;
         while let Some(BlockId(id)) = items.next_element()? {
+            room = room.checked_sub(1).ok_or_else(|| {
+                de::Error::custom(format!("a list has more than the limit of {MAX_TOKENS} ids"))
+            })?;
             ids.push(id);
         }
         ids.shrink_to_fit();
@@ -211,8 +249,7 @@ impl Visitor<'_> for BlockIdVisitor {
     }
 
     fn visit_str<E: de::Error>(self, id: &str) -> Result<BlockId, E> {
-        // A hexadecimal digest can happen to spell a number, such as 12e45.
-        BlockId::of::<E>(Value::of_text(id)).or_else(|_| BlockId::of(Value::Text(id.into())))
+        BlockId::of(Value::Text(id.trim().into()))
     }
 }
 

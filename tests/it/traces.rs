@@ -1,1 +1,0 @@
-//! `warmlane trace`, and recording.

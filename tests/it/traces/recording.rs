@@ -1,0 +1,248 @@
+//! `serve --record`, fed by `replay`, in front of mock workers.
+
+use std::collections::HashMap;
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use super::{ceiling, conversations, rows, stats};
+use crate::support::{Mocks, Process, Scratch};
+
+/// Only a failing test waits the whole time.
+fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    loop {
+        if let Some(found) = attempt() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "never saw {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+fn exchange(address: &str, request: &str, headers: &str, body: &str) -> String {
+    let mut stream = TcpStream::connect(address).unwrap();
+    let head = format!("host: {address}\r\nconnection: close\r\ncontent-length: {}", body.len());
+    write!(stream, "{request} HTTP/1.1\r\n{headers}{head}\r\n\r\n{body}").unwrap();
+    let mut reply = String::new();
+    stream.read_to_string(&mut reply).unwrap();
+    reply
+}
+
+fn serve_command(workers: &Mocks, record: &str) -> String {
+    format!(
+        "serve --worker-urls {} --policy leastwork --port 0 --prometheus-port 0 --log-format json --record {record}",
+        workers.urls.join(" ")
+    )
+}
+
+struct Recording<'a> {
+    here: &'a Scratch,
+    address: String,
+    admin: String,
+    _process: Process,
+}
+
+impl<'a> Recording<'a> {
+    fn start(here: &'a Scratch, workers: &Mocks, record: &str) -> Self {
+        let log = std::fs::File::create(here.path("serve.log")).unwrap();
+        let process =
+            Process(here.command(&serve_command(workers, record)).stderr(log).spawn().unwrap());
+        let listening: Value = eventually("the proxy listen", || {
+            here.text("serve.log").lines().find(|line| line.contains("\"listening\""))?.parse().ok()
+        });
+        let [address, admin] =
+            ["address", "admin"].map(|key| listening[key].as_str().unwrap().to_owned());
+        eventually("the proxy ready", || {
+            exchange(&address, "GET /readiness", "", "").starts_with("HTTP/1.1 200").then_some(())
+        });
+        Self { here, address, admin, _process: process }
+    }
+
+    fn wait_for_rows(&self, outcome: &str, rows: usize) {
+        let line = format!("warmlane_recorded_requests_total{{outcome=\"{outcome}\"}} {rows}\n");
+        eventually(&line, || {
+            exchange(&self.admin, "GET /metrics", "", "").contains(&line).then_some(())
+        });
+    }
+
+    /// Replays the conversations, and returns what `replay` wrote to standard error.
+    fn replay(&self, flags: &str) -> String {
+        self.here.write("t.jsonl", conversations());
+        let url = format!("http://{}", self.address);
+        self.here
+            .succeeds(&format!("replay --url {url} --trace t.jsonl --speed 20 --out out {flags}"))
+            .stderr
+    }
+
+    fn chat(&self, headers: &str, messages: &[Value]) {
+        let body = json!({"messages": messages, "max_tokens": 3}).to_string();
+        let reply = exchange(&self.address, "POST /v1/chat/completions", headers, &body);
+        assert!(reply.starts_with("HTTP/1.1 200"), "{reply}");
+    }
+}
+
+fn message(role: &str, content: impl Into<String>) -> Value {
+    json!({"role": role, "content": content.into()})
+}
+
+/// Each session's prompt and output lengths, in a fixed order.
+fn lengths_by_session(trace: &str) -> Vec<Vec<(u64, u64)>> {
+    let mut sessions = HashMap::<_, Vec<_>>::new();
+    for row in rows(trace) {
+        let [input, output] =
+            ["input_length", "output_length"].map(|key| row[key].as_u64().unwrap());
+        sessions.entry(row["session_id"].to_string()).or_default().push((input, output));
+    }
+    let mut sessions: Vec<_> = sessions.into_values().collect();
+    sessions.iter_mut().for_each(|turns| turns.sort_unstable());
+    sessions.sort();
+    sessions
+}
+
+fn round_trip(format: &str) {
+    let here = Scratch::new();
+    let workers = here.mocks(2, "--profile quick.toml");
+    let proxy = Recording::start(&here, &workers, "recorded.jsonl");
+    let warnings = proxy.replay(&format!("--prompt-format {format}"));
+    proxy.wait_for_rows("written", 24);
+    drop(proxy);
+
+    let recorded = here.text("recorded.jsonl");
+    assert_eq!(lengths_by_session(&recorded), lengths_by_session(&conversations()));
+    let (before, after) = (ceiling(&here, "t.jsonl"), ceiling(&here, "recorded.jsonl"));
+    assert!(before > 0.5 && (before - after).abs() < 0.02, "{before} became {after}");
+    assert!(!warnings.contains("prompt lengths differ"), "{warnings}");
+    assert_eq!(stats(&here, "recorded.jsonl")["think_time_s"]["n"], 18);
+}
+
+#[test]
+fn a_replay_of_token_ids_is_recorded_as_it_was_sent() {
+    round_trip("ids");
+}
+
+#[test]
+fn a_replay_of_text_is_recorded_as_it_was_sent() {
+    round_trip("text");
+}
+
+#[test]
+fn a_replay_of_text_reports_how_far_its_lengths_drifted() {
+    let here = Scratch::new();
+    let workers = here.mocks(1, "--profile quick.toml");
+    // The mock's chat template alone has six tokens, and a message has at least one more.
+    here.write("t.csv", "timestamp,input_length,output_length\n0,2,1\n0,300,1\n");
+    let url = &workers.urls[0];
+    let outcome =
+        here.succeeds(&format!("replay --url {url} --trace t.csv --prompt-format text --out out"));
+    assert!(outcome.stderr.contains("prompt lengths differ"), "{}", outcome.stderr);
+    let drift = &here.json("out/report.json")["prompt_drift"];
+    assert_eq!((&drift["requests_that_differ"], &drift["max_tokens"]), (&json!(1), &json!(5)));
+}
+
+#[test]
+fn unnamed_conversations_are_told_apart_by_their_prefixes() {
+    let here = Scratch::new();
+    let workers = here.mocks(2, "--profile quick.toml");
+    let proxy = Recording::start(&here, &workers, "recorded.jsonl");
+    let mut chats = vec![vec![message("system", "Answer briefly. ".repeat(200))]; 3];
+    for turn in 0..3 {
+        for (number, chat) in chats.iter_mut().enumerate() {
+            chat.push(message("user", format!("Question {turn} of chat {number}. ").repeat(30)));
+            proxy.chat("", chat);
+            proxy.wait_for_rows("written", 3 * turn + number + 1);
+            chat.push(message("assistant", "So it is."));
+        }
+    }
+    let recorded = rows(&here.text("recorded.jsonl"));
+    for (earlier, later) in recorded.iter().zip(&recorded[3..]) {
+        assert_eq!(later["parent_chat_id"], earlier["chat_id"]);
+    }
+    let stats = stats(&here, "recorded.jsonl");
+    assert_eq!(stats["sessions"], 3);
+    assert!(stats["reuse_across_sessions"].as_f64().unwrap() > 0.1);
+}
+
+#[test]
+fn a_recording_has_no_text_and_no_id_that_a_guess_could_be_tested_against() {
+    let here = Scratch::new();
+    let workers = here.mocks(1, "--profile quick.toml");
+    let [one, other] = ["one.jsonl", "other.jsonl"].map(|name| {
+        let proxy = Recording::start(&here, &workers, name);
+        proxy.chat(
+            "x-session-id: marguerite\r\n",
+            &[message("user", "My password is swordfish. ".repeat(40))],
+        );
+        proxy.wait_for_rows("written", 1);
+        rows(&here.text(name)).remove(0)
+    });
+    let texts: Vec<&str> = one.as_object().unwrap().values().filter_map(Value::as_str).collect();
+    assert_eq!(texts, ["recorded", one["session_id"].as_str().unwrap()]);
+    assert!(!one.to_string().contains("marguerite") && !one.to_string().contains("swordfish"));
+    assert_ne!(one["session_id"], other["session_id"]);
+    let [ids, other_ids] = [&one, &other].map(|row| row["hash_ids"].as_array().unwrap());
+    assert!(ids.len() > 1 && ids.iter().all(|id| !other_ids.contains(id)));
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_full_disk_is_counted_and_logged_once_and_fails_no_request() {
+    let here = Scratch::new();
+    let workers = here.mocks(2, "--profile quick.toml");
+    let proxy = Recording::start(&here, &workers, "/dev/full");
+    proxy.replay("");
+    assert_eq!(here.json("out/report.json")["n_ok"], 24);
+    proxy.wait_for_rows("failed", 24);
+    assert_eq!(here.text("serve.log").matches("cannot record to /dev/full").count(), 1);
+}
+
+#[test]
+fn a_recording_cut_by_a_crash_loads_with_a_warning_and_can_go_on() {
+    let here = Scratch::new();
+    let workers = here.mocks(1, "--profile quick.toml");
+    let record_two_and_die = || {
+        let proxy = Recording::start(&here, &workers, "recorded.jsonl");
+        for text in ["One. ", "Two. "] {
+            proxy.chat("", &[message("user", text.repeat(200))]);
+        }
+        proxy.wait_for_rows("written", 2);
+    };
+    let expect_requests = |requests: usize| {
+        let warnings = here.succeeds("trace stats recorded.jsonl").stderr;
+        assert!(warnings.contains("warning: recorded.jsonl, line 2: the recording was cut off"));
+        assert_eq!(stats(&here, "recorded.jsonl")["requests"], requests);
+    };
+    record_two_and_die();
+    let whole = here.text("recorded.jsonl");
+    here.write("recorded.jsonl", &whole[..=whole.rfind(',').unwrap()]);
+    expect_requests(1);
+    record_two_and_die();
+    expect_requests(3);
+}
+
+#[test]
+fn a_file_that_new_rows_would_spoil_is_left_alone() {
+    let here = Scratch::new();
+    let workers = here.mocks(1, "--profile quick.toml");
+    let proxy = Recording::start(&here, &workers, "recorded.jsonl");
+    proxy.chat("", &[message("user", "Hello")]);
+    proxy.wait_for_rows("written", 1);
+    here.write("t.jsonl", conversations());
+    here.succeeds("trace convert recorded.jsonl --out converted.jsonl");
+    for (record, cause) in [
+        ("recorded.jsonl --record-block-size 32", "was recorded with --record-block-size"),
+        ("t.jsonl", "is not a recording"),
+        ("converted.jsonl", "is not a recording"),
+    ] {
+        let log = std::fs::File::create(here.path("refusal.log")).unwrap();
+        let mut serve =
+            Process(here.command(&serve_command(&workers, record)).stderr(log).spawn().unwrap());
+        assert_eq!(
+            eventually("serve refuse the file", || serve.0.try_wait().unwrap()).code(),
+            Some(2)
+        );
+        assert!(here.text("refusal.log").contains(cause), "{record}");
+    }
+}

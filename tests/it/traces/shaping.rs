@@ -1,0 +1,84 @@
+//! The shaping flags, alone and together.
+
+use std::collections::{HashMap, HashSet};
+
+use serde_json::Value;
+
+use super::{ceiling, conversations, rows, stats};
+use crate::support::Scratch;
+
+/// A folder with the conversations as `t.jsonl` and, shaped, as `shaped.jsonl`.
+fn shaped(flags: &str) -> (Scratch, Vec<Value>) {
+    let here = Scratch::new();
+    here.write("t.jsonl", conversations());
+    here.succeeds(&format!("trace convert t.jsonl --out shaped.jsonl {flags}"));
+    let rows = rows(&here.text("shaped.jsonl"));
+    (here, rows)
+}
+
+#[test]
+fn copies_share_no_block_with_their_originals() {
+    let (here, rows) = shaped("--load 3");
+    let first_blocks: HashSet<_> = rows.iter().map(|row| &row["hash_ids"][0]).collect();
+    assert_eq!((rows.len(), first_blocks.len()), (72, 3));
+    assert!((ceiling(&here, "shaped.jsonl") - ceiling(&here, "t.jsonl")).abs() < 1e-9);
+}
+
+#[test]
+fn the_seed_decides_which_sessions_are_sampled() {
+    let sample = |seed: u32| shaped(&format!("--sessions 3 --seed {seed}")).1;
+    assert_eq!(sample(1).len(), 12);
+    assert_eq!(sample(1), sample(1));
+    assert!((2..6).any(|seed| sample(seed) != sample(1)));
+}
+
+#[test]
+fn no_more_sessions_overlap_than_were_asked_for() {
+    let mut spans = HashMap::new();
+    for row in shaped("--concurrent-sessions 2").1 {
+        let time = row["timestamp"].as_f64().unwrap();
+        spans.entry(row["session_id"].to_string()).or_insert((time, time)).1 = time;
+    }
+    let running_at =
+        |time| spans.values().filter(|(from, to)| (*from..*to).contains(&time)).count();
+    assert_eq!(spans.values().map(|&(start, _)| running_at(start)).max(), Some(2));
+}
+
+#[test]
+fn every_flag_at_once_shapes_a_comparison_as_it_does_a_conversion() {
+    let flags = "--think-scale 2 --max-think 12 --start-spread 20 --window-start 1 --window-end 55 \
+        --sessions 4 --load 2.5 --shared-prefix 512 --max-output 3 --fit-tokens 1000 \
+        --cut-sessions-at 900 --concurrent-sessions 3 --seed 5";
+    let (here, rows) = shaped(flags);
+    let length = |row: &Value, key: &str| row[key].as_u64().unwrap();
+    assert!(
+        rows.iter().all(|row| length(row, "input_length") + length(row, "output_length") <= 900)
+    );
+    assert_eq!(stats(&here, "shaped.jsonl")["think_time_s"]["p99"], 12.0);
+
+    let compare = "compare --policy sticky --dispatch-mode tracets --repeats 1 --workers 2";
+    here.succeeds(&format!("{compare} --trace t.jsonl {flags} --out direct"));
+    here.succeeds(&format!("{compare} --trace shaped.jsonl --seed 5 --out converted"));
+    let report = |folder: &str| here.json(&format!("{folder}/tracets.json"))["sticky"].clone();
+    assert_eq!(report("direct")["n_total"], rows.len());
+    assert_eq!(report("direct")["ttft_ms"], report("converted")["ttft_ms"]);
+
+    let run = here.json("direct/runs/tracets/sticky/0/run.json");
+    let notes = run["trace"]["notes"].to_string();
+    for flag in flags.split(' ').filter(|word| word.starts_with("--") && *word != "--seed") {
+        assert!(notes.contains(flag), "{flag} is not in {notes}");
+    }
+}
+
+#[test]
+fn shaping_that_leaves_nothing_or_too_much_names_its_flag() {
+    let (here, _) = shaped("");
+    for (flags, cause) in [
+        ("--window-start 20 --window-end 10", "--window-start"),
+        ("--cut-sessions-at 100", "--fit-tokens 100"),
+        ("--load 1000000", "limit of 20000000 requests"),
+        ("--load 0", "--load"),
+    ] {
+        here.fails(&format!("trace convert t.jsonl --out - {flags}"), 2, cause);
+    }
+}

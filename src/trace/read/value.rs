@@ -71,7 +71,7 @@ impl<'a> Value<'a> {
     fn as_numeric_id(&self) -> Option<i128> {
         let Self::Text(text) = self else { return self.as_integer() };
         let digits = text.strip_prefix('-').unwrap_or(text);
-        let padded = digits.starts_with('0') && digits.bytes().nth(1).is_some_and(|b| b != b'.');
+        let padded = digits.starts_with('0') && digits != "0" && !digits.starts_with("0.");
         let hexadecimal = digits.contains(['e', 'E']) && !digits.contains(['.', '+']);
         self.as_integer().filter(|_| !padded && !hexadecimal && !is_rounded(text))
     }

@@ -46,6 +46,9 @@ fn flags_in(
         let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
         format!("line {}: {}", before.matches('\n').count() + 1, error.message())
     })?;
+    if settings.is_empty() {
+        return Err("it holds no settings".to_owned());
+    }
     if let Some(version) =
         settings.remove("version").filter(|v| *v != Value::Integer(FORMAT_VERSION))
     {
@@ -79,10 +82,31 @@ fn flags_in(
                 Value::Float(number) => number.to_string().into(),
                 _ => return Err(format!("`{key}` must be a string, a number or a list of them")),
             };
-            flags.push([OsString::from(format!("--{long}=")), text].into_iter().collect());
+            let word: OsString = [format!("--{long}=").into(), text].into_iter().collect();
+            check_value(command, &word).map_err(|cause| format!("`{key}`: {cause}"))?;
+            flags.push(word);
         }
     }
     Ok(flags)
+}
+
+/// Parses one flag alone, so that a wrong value can be blamed on the file.
+fn check_value(command: &Command, word: &OsString) -> Result<(), String> {
+    match command.clone().no_binary_name(true).try_get_matches_from([word]) {
+        Err(error)
+            if matches!(error.kind(), ErrorKind::InvalidValue | ErrorKind::ValueValidation) =>
+        {
+            Err(in_a_line(&error))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// An error's cause, without the usage that follows it.
+pub(super) fn in_a_line(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+    cause.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 /// A path in the file counts from the file's folder, so that the two can move together.

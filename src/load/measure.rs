@@ -94,7 +94,9 @@ impl Target {
     pub async fn template_tokens(&self) -> u32 {
         let body =
             forced_chat(self.model.as_deref(), std::iter::repeat("yes"), TEMPLATE_PROBE_WORDS, 1);
-        let measured = self.measure(Probe::forced(Api::Chat, body, 1), Clock::start(1.0)).await;
+        let mut probe = Probe::forced(Api::Chat, body, 1);
+        probe.headers.insert(header::UNRECORDED, HeaderValue::from_static("1"));
+        let measured = self.measure(probe, Clock::start(1.0)).await;
         measured.usage.prompt_tokens.map_or(0, |tokens| tokens.saturating_sub(TEMPLATE_PROBE_WORDS))
     }
 

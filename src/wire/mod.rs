@@ -38,13 +38,15 @@ impl Api {
     }
 }
 
-/// The headers that warmlane adds to a reply.
+/// The headers that warmlane gives a meaning.
 pub(crate) mod header {
     use http::HeaderName;
 
     pub const WORKER: HeaderName = HeaderName::from_static("x-warmlane-worker");
     pub const DECISION: HeaderName = HeaderName::from_static("x-warmlane-decision");
     pub const HELD_MS: HeaderName = HeaderName::from_static("x-warmlane-held-ms");
+    /// On a request that is no part of the traffic, and that `--record` leaves out.
+    pub const UNRECORDED: HeaderName = HeaderName::from_static("x-warmlane-unrecorded");
     pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
     pub const SESSION_ID: HeaderName = HeaderName::from_static("x-session-id");
 }

@@ -69,7 +69,7 @@ pub(in crate::cli) struct Flags {
     #[arg(long, value_name = "FILE")]
     pub(super) record: Option<PathBuf>,
     /// Tokens to a block id in the recording
-    #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(16..=4096), default_value_t = 64)]
+    #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(16..=4096), default_value_t = 32)]
     pub(super) record_block_size: u32,
 
     #[command(flatten)]

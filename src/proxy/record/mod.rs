@@ -20,14 +20,11 @@ use self::rows::RowMaker;
 use super::forward::Inbound;
 use crate::clock::Clock;
 use crate::routing::{SessionId, Usage};
-use crate::wire::Api;
+use crate::wire::{Api, header};
 
 const MAX_QUEUED_REQUESTS: usize = 4096;
 /// Bodies are kept from a request's arrival until its row is written, up to this much in all.
 const MAX_KEPT_BYTES: usize = 512 << 20;
-/// How the request ends by which a text replay measures the chat template. It is not traffic.
-const TEMPLATE_PROBE_END: &[u8] =
-    br#"" yes yes yes yes yes yes yes yes yes yes yes yes yes yes yes yes"}]}"#;
 /// How long a shutdown waits for the last rows.
 const LAST_ROWS: Duration = Duration::from_secs(10);
 
@@ -94,7 +91,7 @@ impl Recorder {
     }
 
     pub(super) fn sight(&self, inbound: &Inbound<'_>, session: SessionId) -> Option<Sighting> {
-        if !inbound.api.generates() || inbound.body.ends_with(TEMPLATE_PROBE_END) {
+        if !inbound.api.generates() || inbound.head.headers.contains_key(header::UNRECORDED) {
             return None;
         }
         let kept_before = self.tally.kept_bytes.fetch_add(inbound.body.len(), Ordering::Relaxed);

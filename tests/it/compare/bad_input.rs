@@ -11,6 +11,7 @@ fn wrong_flags_and_files_are_named_before_anything_is_written() {
     );
     here.write("typo.toml", "score = 'uncachd'");
     here.write("plan.toml", "wrokers = 2");
+    here.write("none.toml", "workers = 0");
     here.write("secret.toml", "api_key = hush");
     for (flags, cause) in [
         ("--trace broken.jsonl", "broken.jsonl, line 2"),
@@ -24,6 +25,7 @@ fn wrong_flags_and_files_are_named_before_anything_is_written() {
         ("--speed nan", "--speed"),
         ("--gpus 0", "--worker-urls"),
         ("--config plan.toml", "unknown setting `wrokers`"),
+        ("--config none.toml", "none.toml: `workers`: invalid value"),
         ("--config secret.toml", "secret.toml: line 1"),
         ("--resume --out nothing", "no run to --resume"),
         ("--out trace.jsonl/under", "cannot make the folder"),

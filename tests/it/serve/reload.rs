@@ -67,7 +67,8 @@ fn a_bad_file_stops_a_start_and_leaves_a_running_router_as_it_was() {
         (file(&other, "ca_cert = \"gone.pem\""), "gone.pem"),
         (file(&other, "gpus = [0, 1]"), "--gpus has 2"),
         (format!("worker_urls = [\"{0}\", \"{0}/\"]", other.url), "twice"),
-        (String::new(), "--worker-urls"),
+        (String::new(), "holds no settings"),
+        ("port = 1".to_owned(), "--worker-urls"),
     ];
     for (settings, cause) in &cases {
         reload(&router, settings).refused(400, cause);

@@ -232,7 +232,7 @@ fn a_file_that_new_rows_would_spoil_is_left_alone() {
     here.write("t.jsonl", conversations());
     here.succeeds("trace convert recorded.jsonl --out converted.jsonl");
     for (record, cause) in [
-        ("recorded.jsonl --record-block-size 32", "was recorded with --record-block-size"),
+        ("recorded.jsonl --record-block-size 64", "was recorded with --record-block-size"),
         ("t.jsonl", "is not a recording"),
         ("converted.jsonl", "is not a recording"),
     ] {

@@ -101,11 +101,7 @@ pub(super) async fn attempt(
     mut exchange: Exchange,
 ) -> Result<Reply, Failure> {
     let timeouts = &settings.timeouts;
-    let (patience, flag) =
-        match inbound.arrival.streamed && timeouts.first_token <= timeouts.request {
-            true => (timeouts.first_token, "--first-token-timeout-secs"),
-            false => (timeouts.request, "--request-timeout-secs"),
-        };
+    let (patience, flag) = timeouts.to_begin(inbound.arrival.streamed);
     let deadline = Instant::now() + patience;
     let spec = &exchange.worker.spec;
     let root = PathAndQuery::from_static("/");

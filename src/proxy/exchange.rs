@@ -66,7 +66,9 @@ pub(super) struct Exchange {
     ticket: Ticket,
     watcher: ReplyWatcher,
     text_bytes: Option<usize>,
+    streamed: bool,
     arrived: Duration,
+    dispatched: Duration,
     first_and_last_token: Option<(Duration, Duration)>,
     sighting: Option<Sighting>,
     ending: Option<Ending>,
@@ -85,6 +87,7 @@ impl Exchange {
         let sighting =
             proxy.recorder.as_ref().and_then(|recorder| recorder.sight(inbound, dispatch.session));
         Self {
+            dispatched: proxy.clock.now(),
             proxy,
             settings,
             worker,
@@ -93,6 +96,7 @@ impl Exchange {
             ticket,
             watcher: ReplyWatcher::plain(),
             text_bytes: inbound.text_bytes,
+            streamed: inbound.arrival.streamed,
             arrived: inbound.arrived,
             first_and_last_token: None,
             sighting,
@@ -183,6 +187,7 @@ impl Exchange {
             None => {
                 self.first_and_last_token = Some((now, now));
                 self.ticket.first_token();
+                self.proxy.registry.update_health(&self.worker, |health, _| health.produced());
                 self.proxy.metrics.ttft.record(now.saturating_sub(self.arrived));
             }
         }
@@ -221,12 +226,23 @@ impl Exchange {
         tracing::debug!(request_id = headers::shown(&self.request_id), worker = %self.worker.spec, decision = self.ticket.dispatch.decision, outcome = <&str>::from(ending), elapsed = ?now.saturating_sub(self.arrived), "attempt ended");
         if ending == Ending::Ok {
             self.note_success(now, usage);
+        } else if ending == Ending::Cancelled && self.first_and_last_token.is_none() {
+            self.note_abandoned();
         }
         if let Some((recorder, sighting)) = self.proxy.recorder.as_ref().zip(self.sighting.take())
             && outcome != Outcome::Failed
         {
             recorder.record(sighting, now, usage);
         }
+    }
+
+    fn note_abandoned(&self) {
+        let (patience, _) = self.settings.timeouts.to_begin(self.streamed);
+        self.proxy.registry.update_health(&self.worker, |health, now| {
+            if health.abandoned(now, self.dispatched) >= patience {
+                health.strike(now, &self.settings.failover);
+            }
+        });
     }
 
     fn note_success(&self, now: Duration, usage: Usage) {

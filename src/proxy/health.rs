@@ -24,6 +24,10 @@ pub(super) struct Health {
     ejected_until: Duration,
     resting_until: Duration,
     last_success: Option<Duration>,
+    /// Since its last output: the time for which some client waited on it and then left, and when
+    /// the last of them left.
+    waited_in_vain: Duration,
+    last_abandoned: Duration,
 }
 
 impl Health {
@@ -46,9 +50,23 @@ impl Health {
     pub fn succeeded(&mut self, now: Duration) {
         self.last_success = Some(now);
         self.strikes = 0;
+        self.produced();
         if now >= self.ejected_until {
             self.ejections = 0;
         }
+    }
+
+    /// Notes a first token, which shows that the engine is turning.
+    pub fn produced(&mut self) {
+        self.waited_in_vain = Duration::ZERO;
+    }
+
+    /// Notes that a client left with nothing, and returns how long such clients have waited in all.
+    /// Where they give up before our timeout, a hung worker would otherwise look idle for ever.
+    pub fn abandoned(&mut self, now: Duration, dispatched: Duration) -> Duration {
+        self.waited_in_vain += now.saturating_sub(dispatched.max(self.last_abandoned));
+        self.last_abandoned = now;
+        self.waited_in_vain
     }
 
     /// Notes a failure that was the worker's own. Once back, it has one chance, and then is out
@@ -126,6 +144,16 @@ mod tests {
                 "returned"
             ]
         );
+    }
+
+    #[test]
+    fn waits_in_vain_add_up_without_their_overlaps_or_gaps_until_a_token_comes() {
+        let mut health = up();
+        let waits =
+            [(0, 5), (2, 6), (100, 101)].map(|(from, to)| health.abandoned(at(to), at(from)));
+        assert_eq!(waits, [at(5), at(6), at(7)]);
+        health.produced();
+        assert_eq!(health.abandoned(at(103), at(102)), at(1));
     }
 
     #[test]

@@ -151,6 +151,14 @@ impl Timeouts {
         request: Duration::from_secs(1800),
         header_hold: Duration::from_secs(50),
     };
+
+    /// How long a reply may take to begin, and the flag that says so.
+    pub(super) fn to_begin(&self, streamed: bool) -> (Duration, &'static str) {
+        match streamed && self.first_token <= self.request {
+            true => (self.first_token, "--first-token-timeout-secs"),
+            false => (self.request, "--request-timeout-secs"),
+        }
+    }
 }
 
 #[derive(Debug, Clone)]

@@ -23,6 +23,9 @@ use super::{Address, Secret};
 
 /// vLLM closes a connection that has been idle for 5 s, and doesn't say so.
 const POOL_IDLE: Duration = Duration::from_secs(4);
+/// A reply can be silent for many minutes, in which a host that has vanished would go unnoticed
+/// and a NAT would forget the connection.
+const KEEPALIVE: Duration = Duration::from_secs(15);
 const MAX_PAGE_BYTES: usize = 16 << 20;
 
 type Stream = MaybeHttpsStream<TokioIo<TcpStream>>;
@@ -91,6 +94,9 @@ impl Client {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
+        tcp.set_keepalive(Some(KEEPALIVE));
+        tcp.set_keepalive_interval(Some(KEEPALIVE));
+        tcp.set_keepalive_retries(Some(3));
         tcp.set_connect_timeout(Some(settings.connect_timeout));
         let connector: Connector =
             HttpsConnector::from((tcp, settings.tls.clone())).map_response(Tracked::new as _);

@@ -77,6 +77,20 @@ fn a_worker_that_hangs_while_its_probes_pass_is_taken_out() {
 }
 
 #[test]
+fn a_hung_worker_is_taken_out_even_if_every_client_gives_up_before_our_timeout() {
+    let fleet = Fleet::silent(1);
+    let router = Router::over(&fleet, &format!("{FIRST_SERVING} --first-token-timeout-secs 2"));
+    until("its ejection", || {
+        let client = router.open(&stream("hi"));
+        let call = fleet[0].next_call();
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        drop(client);
+        call.sees_close();
+        router.each("state") == ["ejected"]
+    });
+}
+
+#[test]
 fn an_ejected_worker_is_tried_again_and_stays_in_once_it_works() {
     let fleet = Fleet::of(2);
     fleet[0].script(|call| call.fail(500));

@@ -4,7 +4,7 @@ mod address;
 mod client;
 mod reuse;
 mod server;
-mod stall;
+mod socket;
 mod tls;
 
 pub(crate) use address::Address;

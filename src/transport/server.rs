@@ -13,13 +13,10 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_rustls::TlsAcceptor;
 
-use super::stall::WriteLimited;
+use super::socket::Accepted;
 
 /// Room for a burst of connections. The kernel lowers it to its own limit.
 const BACKLOG: u32 = 8192;
-/// A connection keeps the buffer that its largest upload grew for as long as it is open. Large
-/// ones save reads, so a few connections may have them, but thousands would fill the memory.
-const LARGE_BUFFERS: usize = 32;
 const LARGE_BUFFER_BYTES: usize = 256 << 10;
 /// Also the limit on a request's headers, on every connection.
 const SMALL_BUFFER_BYTES: usize = 16 << 10;
@@ -108,11 +105,10 @@ impl Server {
     }
 
     pub fn spawn(&self, stream: TcpStream) {
-        let stream = WriteLimited::new(stream, self.write_limit);
+        let stream = Accepted::new(stream, self.write_limit);
         let (app, mut http, watcher) =
             (self.app.clone(), self.http.clone(), self.connections.watcher());
-        let is_among_few = self.connections.count() <= LARGE_BUFFERS;
-        http.max_buf_size(if is_among_few { LARGE_BUFFER_BYTES } else { SMALL_BUFFER_BYTES });
+        http.max_buf_size(if stream.is_roomy { LARGE_BUFFER_BYTES } else { SMALL_BUFFER_BYTES });
         let Some(tls) = &self.tls else {
             tokio::spawn(serve(stream, app, http, watcher));
             return;

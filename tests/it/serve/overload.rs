@@ -111,14 +111,17 @@ fn a_slow_upload_is_refused_and_unfinished_headers_are_hung_up_on() {
 }
 
 #[test]
-fn headers_have_the_same_limit_however_many_connections_are_open() {
+fn headers_and_bodies_are_read_alike_however_many_connections_are_open() {
     let fleet = Fleet::of(1);
-    let router = Router::over(&fleet, "--threads 1");
-    for others in [0, 100] {
+    let router = Router::over(&fleet, "");
+    for others in [0, 200] {
         let _open: Vec<_> = (0..others).map(|_| Connection::to(&router.address)).collect();
         let with_cookie = |bytes| chat("hi").header("cookie", "c".repeat(bytes));
         router.served_by(&with_cookie(16_000));
         assert_eq!(router.send(&with_cookie(16_384)).status, 431);
+        let body = body_of(1 << 20);
+        router.served_by(&post(COMPLETIONS, &body));
+        assert!(*fleet[0].last_call().body == *body.as_bytes());
     }
 }
 

@@ -1,7 +1,8 @@
-//! Gives up on a peer that has stopped reading, which would otherwise keep its request for ever.
+//! An accepted socket, with bounds on the memory and the time that its client can take up.
 
 use std::io;
 use std::pin::Pin;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -9,16 +10,28 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::Sleep;
 
-pub(super) struct WriteLimited {
+/// hyper grows a connection's buffer to fit its reads, and keeps it while the connection is open.
+/// That saves system calls, so this many connections may do it, but thousands would fill the memory.
+const ROOMY_CONNECTIONS: usize = 128;
+/// Just short of the read that would make hyper grow its first buffer.
+const SHORT_READ: usize = 8000;
+
+/// In the whole process, so that the bound doesn't grow with the number of threads.
+static OPEN: AtomicUsize = AtomicUsize::new(0);
+
+pub(super) struct Accepted {
     stream: TcpStream,
+    pub is_roomy: bool,
+    /// For a blocked write. A client that has stopped reading would otherwise stay for ever.
     limit: Option<Duration>,
     /// Runs only while a write is blocked.
     timer: Option<Pin<Box<Sleep>>>,
 }
 
-impl WriteLimited {
+impl Accepted {
     pub fn new(stream: TcpStream, limit: Option<Duration>) -> Self {
-        Self { stream, limit, timer: None }
+        let is_roomy = OPEN.fetch_add(1, Ordering::Relaxed) < ROOMY_CONNECTIONS;
+        Self { stream, is_roomy, limit, timer: None }
     }
 
     fn timed(
@@ -37,17 +50,33 @@ impl WriteLimited {
     }
 }
 
-impl AsyncRead for WriteLimited {
+impl Drop for Accepted {
+    fn drop(&mut self) {
+        OPEN.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+impl AsyncRead for Accepted {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(context, buffer)
+        if self.is_roomy {
+            return Pin::new(&mut self.stream).poll_read(context, buffer);
+        }
+        // Every chunk of a reply polls for a hang-up, which shouldn't cost clearing the buffer.
+        ready!(self.stream.poll_read_ready(context))?;
+        let mut part =
+            ReadBuf::new(buffer.initialize_unfilled_to(buffer.remaining().min(SHORT_READ)));
+        ready!(Pin::new(&mut self.stream).poll_read(context, &mut part))?;
+        let length = part.filled().len();
+        buffer.advance(length);
+        Poll::Ready(Ok(()))
     }
 }
 
-impl AsyncWrite for WriteLimited {
+impl AsyncWrite for Accepted {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,

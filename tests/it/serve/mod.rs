@@ -6,6 +6,7 @@ mod deploy;
 mod failover;
 mod gpus;
 mod health;
+mod holding;
 mod keys;
 mod logs;
 mod metrics;

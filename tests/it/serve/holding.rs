@@ -1,0 +1,43 @@
+//! Requests that the policy holds back.
+
+use super::rig::*;
+
+/// A router whose one worker is full with a long prefill, and that is holding a second.
+fn holding_one(fleet: &Fleet) -> (Router, (Connection, Call), Connection) {
+    let router = Router::over(fleet, "--policy leastdelay --kv-tokens 100000");
+    let first = (router.open(&stream(&text(0, 90_000))), fleet[0].next_call());
+    let second = router.open(&stream(&text(1, 90_000)));
+    router.await_metric("held_requests", 1.0);
+    (router, first, second)
+}
+
+#[test]
+fn a_held_request_leaves_with_its_client_and_never_reaches_a_worker() {
+    let fleet = Fleet::silent(1);
+    let (router, (first, call), second) = holding_one(&fleet);
+    drop(second);
+    router.await_metric("held_requests", 0.0);
+    call.succeed();
+    first.reply().ok();
+    router.await_idle();
+    assert_eq!(fleet.counts(), [1]);
+}
+
+#[test]
+fn a_held_request_goes_when_there_is_room_and_says_how_long_it_waited() {
+    let fleet = Fleet::silent(1);
+    let (router, (first, call), second) = holding_one(&fleet);
+    fleet[0].script(Call::succeed);
+    call.succeed();
+    first.reply().ok();
+    assert!(second.reply().ok().header("x-warmlane-held-ms").is_some());
+    assert_eq!(router.metrics().sum("hold_seconds_count"), 1.0);
+}
+
+#[test]
+fn a_held_request_is_refused_when_its_last_worker_is_removed() {
+    let fleet = Fleet::silent(1);
+    let (router, _first, second) = holding_one(&fleet);
+    router.admin(&Request::new("DELETE", "/workers/0", "")).ok();
+    second.reply().refused(503, "no worker");
+}

@@ -216,6 +216,38 @@ mod tests {
     }
 
     #[test]
+    fn leastdelay_does_not_starve_workers_whose_prefills_overlap() {
+        let row = |n| {
+            format!(
+                "{{\"timestamp\":{},\"chat_id\":{n},\"input_length\":8000,\"output_length\":1,\"block_size\":8000,\"hash_ids\":[{n}]}}\n",
+                f64::from(n) / 40.0
+            )
+        };
+        let workload = Workload::new(
+            String::new(),
+            crate::trace::parse(&(0..2000).map(row).collect::<String>()),
+        );
+        let profiles =
+            [Profile { front: 1.0, ..Profile::untimed(10_000_000, 9000, 1_000_000, 1000) }];
+        let schedule = Schedule::new(&workload.trace, DispatchMode::Tracets, 1.0, None);
+        let policy = PolicySpec::preset("leastdelay").unwrap().build();
+        let simulation = Simulation::new(
+            &workload,
+            schedule,
+            policy,
+            RouterSettings::default(),
+            &profiles,
+            &[0, 1],
+        );
+        let records = simulation.run(&CancellationToken::new());
+        let held = records.iter().map(|record| record.held_s).fold(0.0, f64::max);
+        assert!(
+            held < 15.0 && records.iter().all(|record| record.index < 1000 || record.held_s == 0.0),
+            "{held}"
+        );
+    }
+
+    #[test]
     fn a_lone_session_on_one_worker_runs_at_its_floor() {
         let trace = crate::trace::parse(
             r#"{"chat_id":1,"timestamp":0,"input_length":1100,"output_length":40,"hash_ids":[1,2,3]}

@@ -70,6 +70,10 @@ fn flags_in(
             continue;
         }
         let is_switch = matches!(flag.get_action(), ArgAction::SetTrue);
+        let may_be_bare = flag.get_num_args().is_some_and(|values| values.min_values() == 0);
+        if may_be_bare && value.as_array().is_some_and(Vec::is_empty) {
+            flags.push(format!("--{long}").into());
+        }
         for value in value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice) {
             let text = match value {
                 Value::Boolean(on) if is_switch => {

@@ -72,7 +72,7 @@ impl CostModel {
         self.seconds(Work::decode(1.0, batch.into(), context_tokens as f64))
     }
 
-    fn seconds(&self, work: Work) -> f64 {
+    pub(super) fn seconds(&self, work: Work) -> f64 {
         dot(&self.rates, &work.0)
     }
 

@@ -9,7 +9,7 @@ use super::{Arrival, RequestId};
 
 /// A change in the fleet offers the policy only this many held requests, which keeps its cost
 /// flat however many are held. The others are offered as they reach the front or fall due.
-const OFFERED_ON_CHANGE: usize = 16;
+const OFFERED_ON_CHANGE: usize = 4;
 
 #[derive(Debug)]
 pub(super) struct Held {

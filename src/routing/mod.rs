@@ -16,6 +16,7 @@ mod fleet;
 mod held;
 mod index;
 mod policy;
+mod queueing;
 mod router;
 mod scene;
 mod sessions;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::booking::{Booking, DecodeStart};
 use super::costs::{CostModel, Work};
+use super::queueing::Queueing;
 use super::{Standing, Usage, WorkerId};
 
 /// A prefill that has overrun its estimate is still taken to need this share of it.
@@ -23,6 +24,7 @@ pub struct Worker {
     decoding_tokens: u64,
     live_tokens: u64,
     costs: CostModel,
+    queueing: Queueing,
     /// Estimated seconds of the prefills that are pending, and when the first of them began.
     backlog_seconds: f64,
     backlog_since: Duration,
@@ -44,6 +46,7 @@ impl Worker {
             decoding_tokens: 0,
             live_tokens: 0,
             costs: CostModel::default(),
+            queueing: Queueing::default(),
             backlog_seconds: 0.0,
             backlog_since: Duration::ZERO,
             prefill_odometer: 0.0,
@@ -93,6 +96,10 @@ impl Worker {
     /// Its timing, as learned so far.
     pub fn costs(&self) -> &CostModel {
         &self.costs
+    }
+
+    pub(super) fn queueing(&self) -> Queueing {
+        self.queueing
     }
 
     /// Estimated seconds until the prefills now pending are over.
@@ -179,6 +186,11 @@ impl Worker {
 
         if let Some(start) = booking.decode.filter(|start| start.seen) {
             let to_first_token = seconds(booking.dispatched_at, start.at);
+            self.queueing.observe(
+                self.costs.seconds(prefill),
+                booking.queued_seconds,
+                to_first_token,
+            );
             self.costs.observe(prefill, booking.queued_seconds, to_first_token);
             if let Some(decode) = decode {
                 let stalled = (self.prefill_odometer - start.prefill_odometer).max(0.0);
@@ -186,7 +198,9 @@ impl Worker {
             }
         } else if let Some(decode) = decode {
             let others = booking.queued_seconds + sent_after;
-            self.costs.observe(prefill.plus(decode), others, seconds(booking.dispatched_at, now));
+            let (work, taken) = (prefill.plus(decode), seconds(booking.dispatched_at, now));
+            self.queueing.observe(self.costs.seconds(work), booking.queued_seconds, taken);
+            self.costs.observe(work, others, taken);
         }
     }
 }

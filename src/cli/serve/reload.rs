@@ -31,11 +31,7 @@ impl Flags {
         Box::new(move || match Invocation::parse(&start.typed).map(|parsed| parsed.command) {
             Ok(Command::Serve(flags)) => start.adopt(&flags).map_err(|failure| failure.to_string()),
             Ok(_) => Err("the command is not serve".to_owned()),
-            Err(error) => {
-                let text = error.to_string();
-                let cause = text.split("\n\n").next().unwrap_or_default();
-                Err(cause.trim_start_matches("error: ").trim().replace('\n', " "))
-            }
+            Err(error) => Err(crate::cli::config::in_a_line(&error)),
         })
     }
 

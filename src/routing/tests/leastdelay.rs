@@ -40,7 +40,7 @@ fn a_warm_turn_waits_behind_a_short_prefill_and_flees_a_long_one() {
 
 #[test]
 fn a_long_prefill_avoids_the_session_that_is_likelier_to_return_in_any_size_of_fleet() {
-    for workers in [2, 33] {
+    for workers in [2, 70] {
         let mut rig = Rig::new("leastdelay", workers);
         rig.served(0, 0, prompt(0, 30_000));
         rig.served(1, 1, prompt(1, 30_000));

@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use serde::Deserialize;
+use smallvec::SmallVec;
 
 use self::delay::{Delay, Outlook};
 use self::residents::{Residents, State};
@@ -31,14 +32,12 @@ const SLACK_SECONDS: f64 = 0.2;
 const PAUSE_FOR_RUNNING: f64 = 0.8;
 const PAUSE_FOR_RESTING: f64 = 0.4;
 const LONGEST_PAUSE: f64 = 4.0;
-/// A long prefill also waits this share of the stall that it would cause, in case the running
-/// requests end, but no longer than this many typical replies take.
-const PATIENCE: f64 = 0.3;
-const PATIENCE_REPLIES: f64 = 3.0;
+/// A worker on which no request has queued in this many replies is sent one that will.
+const REPLIES_BETWEEN_TESTS: u32 = 8;
 /// Held requests go shortest first: each second of prefill ranks as arriving this much later.
 const SECONDS_LATER: f64 = 8.0;
 /// In a larger fleet, only this many of the most promising workers are weighed in full.
-const SHORTLIST: usize = 32;
+const SHORTLIST: usize = 64;
 
 /// The mean output starts as if from a few replies of this length, and follows the latest 500.
 const FIRST_GUESS_OUTPUT: (f64, f64) = (200.0, 5.0);
@@ -78,37 +77,41 @@ fn duration(seconds: f64) -> Duration {
 }
 
 impl LeastDelay {
-    fn residents(&self, candidate: &Candidate<'_>) -> &Residents {
-        self.workers.get(&candidate.worker.id()).unwrap_or(&self.nobody)
+    fn outlook(&self, candidate: &Candidate<'_>) -> Outlook<'_> {
+        let residents = self.workers.get(&candidate.worker.id()).unwrap_or(&self.nobody);
+        Outlook { residents, returns: &self.returns }
     }
 
-    fn delay(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Delay {
-        let outlook = Outlook { residents: self.residents(candidate), returns: &self.returns };
-        Delay::direct(scene, candidate, self.mean_output)
-            .with_harm_to_sessions(scene, candidate, outlook)
-    }
-
-    fn best<'a, 'b>(&self, scene: &'a Scene<'b>) -> &'a Candidate<'b> {
-        if scene.candidates().len() <= SHORTLIST {
-            return scene.lowest(|candidate| self.score(scene, candidate));
-        }
-        // Drawing among equals keeps idle workers from being tried always in the same order.
-        let promise = |(place, candidate): (usize, &Candidate<'_>)| {
-            (
-                Delay::direct(scene, candidate, self.mean_output).total(),
-                scene.random(candidate),
-                place,
-            )
+    /// The harm to sessions is dear to work out and only adds, so workers are weighed in order of
+    /// their direct delay, until that alone rules the rest out.
+    fn best<'a, 'b>(&self, scene: &'a Scene<'b>) -> (&'a Candidate<'b>, Delay) {
+        let direct = |candidate| {
+            let delay = Delay::direct(scene, candidate, self.mean_output);
+            // Drawing among equals keeps a large fleet's shortlist from always being the same.
+            (delay.total(), scene.random(candidate), candidate, delay)
         };
-        let mut ranked: Vec<_> = scene.candidates().iter().enumerate().map(promise).collect();
-        ranked.select_nth_unstable_by(SHORTLIST, |a, b| {
+        let mut promising: SmallVec<[_; 8]> = scene.candidates().iter().map(direct).collect();
+        let order = |a: &(f64, f64, _, _), b: &(f64, f64, _, _)| {
             a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1))
-        });
-        let weighed = ranked[..SHORTLIST].iter().map(|&(_, draw, place)| {
-            (self.delay(scene, &scene.candidates()[place]).total(), draw, place)
-        });
-        let best = weighed.min_by(|a, b| a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1)));
-        &scene.candidates()[best.map_or(0, |(.., place)| place)]
+        };
+        if promising.len() > SHORTLIST {
+            promising.select_nth_unstable_by(SHORTLIST, order);
+            promising.truncate(SHORTLIST);
+        }
+        promising.sort_unstable_by(order);
+        let weigh = |&(_, _, candidate, direct): &(f64, f64, &'a Candidate<'b>, Delay)| {
+            (candidate, direct.with_harm_to_sessions(scene, candidate, self.outlook(candidate)))
+        };
+        let mut best = weigh(&promising[0]);
+        for next in &promising[1..] {
+            if next.0 >= best.1.total() {
+                break;
+            }
+            best = Some(weigh(next))
+                .filter(|(_, delay)| delay.total() < best.1.total())
+                .unwrap_or(best);
+        }
+        best
     }
 
     fn is_long(&self, prefill_seconds: f64, step_seconds: f64) -> bool {
@@ -116,26 +119,29 @@ impl LeastDelay {
     }
 
     /// How much longer a long prefill should wait for this worker.
-    fn seconds_to_hold(
-        &self,
-        scene: &Scene<'_>,
-        candidate: &Candidate<'_>,
-        delay: Delay,
-        step_seconds: f64,
-    ) -> f64 {
+    fn seconds_to_hold(&self, scene: &Scene<'_>, candidate: &Candidate<'_>, delay: Delay) -> f64 {
+        // Time taken for prefill may be time that requests can share, and then holding only starves
+        // the worker. Holding would also hide that, so a backlog is now and then put to the test.
+        let queueing = candidate.worker.queueing();
+        let is_a_test = queueing.replies_since_seen() >= REPLIES_BETWEEN_TESTS
+            && 2 * scene.held() >= scene.candidates().len()
+            && candidate.worker.queued() == 1
+            && 2.0 * delay.queue >= delay.prefill;
+        if is_a_test || !queueing.is_serial() {
+            return 0.0;
+        }
         // A pause delays every held request, so it shrinks as they pile up.
         let crowding = 1.0 + scene.held() as f64 / scene.candidates().len() as f64;
         let pause = PAUSE_FOR_RUNNING * delay.stalled / crowding
             + PAUSE_FOR_RESTING * (delay.blocked + delay.evicted);
         let since_last = self
-            .residents(candidate)
+            .outlook(candidate)
+            .residents
             .long_prefill_ended
             .map(|ended| scene.now().saturating_sub(ended));
         let pause_left = since_last
             .map_or(0.0, |since| pause.min(LONGEST_PAUSE * delay.prefill) - since.as_secs_f64());
-        let patience =
-            (PATIENCE * delay.stalled).min(PATIENCE_REPLIES * self.mean_output * step_seconds);
-        pause_left.max(patience - scene.waited().as_secs_f64()).max(delay.queue - SLACK_SECONDS)
+        pause_left.max(delay.queue - SLACK_SECONDS)
     }
 
     fn set_state_at_home(&mut self, session: SessionId, state: State) {
@@ -149,19 +155,17 @@ impl LeastDelay {
 
 impl Policy for LeastDelay {
     fn score(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Score {
-        Score::new(self.delay(scene, candidate).total())
+        let direct = Delay::direct(scene, candidate, self.mean_output);
+        Score::new(direct.with_harm_to_sessions(scene, candidate, self.outlook(candidate)).total())
     }
 
     fn choose(&self, scene: &Scene<'_>) -> Choice {
-        let best = self.best(scene);
+        let (best, delay) = self.best(scene);
         let step_seconds = best.worker.costs().step_seconds(1, scene.tokens().into());
-        if !self
-            .is_long(best.worker.costs().compute_seconds(scene.tokens(), best.hit), step_seconds)
-        {
+        if !self.is_long(delay.prefill, step_seconds) {
             return Choice::send(best, "short_prefill");
         }
-        let delay = self.delay(scene, best);
-        let left = self.seconds_to_hold(scene, best, delay, step_seconds);
+        let left = self.seconds_to_hold(scene, best, delay);
         if left <= 0.0 {
             return Choice::send(best, "long_prefill");
         }

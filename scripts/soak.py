@@ -208,7 +208,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=150_000, help="each with its own prompt")
     parser.add_argument("--prompt-bytes", type=int, default=32_768)
     parser.add_argument("--seconds", type=float, default=1200, help="fail if it takes longer")
-    parser.add_argument("--policy", default="leastwork", help="one that holds opens fewer streams")
+    parser.add_argument("--policy", default="leastdelay")
     options = parser.parse_args()
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

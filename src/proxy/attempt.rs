@@ -115,7 +115,7 @@ pub(super) async fn attempt(
         }
         Ok(request)
     };
-    let (head, body) = match timeout_at(deadline, client.send(request)).await {
+    let (mut head, body) = match timeout_at(deadline, client.send(request)).await {
         Ok(Ok(response)) => response.into_parts(),
         Ok(Err(error)) => {
             exchange.end(if matches!(error, SendError::Broken(_)) {
@@ -135,6 +135,9 @@ pub(super) async fn attempt(
         .headers
         .get(CONTENT_TYPE)
         .is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"));
+    if is_stream {
+        headers::detach(&mut head.headers);
+    }
     exchange.begin_reply(
         head.status,
         is_stream && !head.headers.contains_key(http::header::CONTENT_ENCODING),

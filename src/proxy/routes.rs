@@ -141,7 +141,7 @@ async fn inference(
         }
         let accepted = proxy.admission.accept()?;
         if body.size_hint().upper().is_none_or(|bytes| bytes > SHARES_ITS_HEADS_BUFFER) {
-            headers::detach(&mut head);
+            headers::detach_head(&mut head);
         }
         let mut buffered = proxy.admission.buffer();
         let bytes = upload::read(&mut body, &settings.limits, &mut buffered).await?;

@@ -3,22 +3,30 @@
 //! A GPU engine's do. But when prompts are all alike, a fixed delay, such as a slow step or a
 //! distant server, can't be told from prefill by timing them one at a time.
 
-/// A timing counts only if the queue ahead was at least this share of the request's own time.
+use std::ops::RangeInclusive;
+
+/// A timing counts only if the queue ahead was at least this share of the request's own time, and
+/// too long to be only the front end's work, which does overlap.
 const LEAST_QUEUE: f64 = 0.25;
+const LEAST_QUEUE_SECONDS: f64 = 0.2;
 /// The weight of the latest timing.
-const WEIGHT: f64 = 0.4;
+const WEIGHT: f64 = 0.2;
 /// Prefills are serial while requests wait at least this share of the queue ahead of them.
-const SERIAL: f64 = 0.4;
+const SERIAL: f64 = 0.25;
+/// Replies with no such timing after which one is wanted. It doubles with each that found a wait.
+const REPLIES_BETWEEN_TESTS: RangeInclusive<u32> = 8..=1024;
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Queueing {
     waited_share: f64,
-    replies_since_seen: u32,
+    replies_between_tests: u32,
+    replies_until_test: u32,
 }
 
 impl Default for Queueing {
     fn default() -> Self {
-        Self { waited_share: 1.0, replies_since_seen: 0 }
+        let replies = *REPLIES_BETWEEN_TESTS.start();
+        Self { waited_share: 1.0, replies_between_tests: replies, replies_until_test: replies }
     }
 }
 
@@ -27,19 +35,25 @@ impl Queueing {
         self.waited_share >= SERIAL
     }
 
-    pub fn replies_since_seen(self) -> u32 {
-        self.replies_since_seen
+    pub fn wants_a_test(self) -> bool {
+        self.replies_until_test == 0
     }
 
     /// Learns that work worth `own` seconds, sent behind `queued` seconds of others', took `taken`.
     pub fn observe(&mut self, own: f64, queued: f64, taken: f64) {
-        if queued <= LEAST_QUEUE * own {
-            self.replies_since_seen = self.replies_since_seen.saturating_add(1);
+        if queued <= (LEAST_QUEUE * own).max(LEAST_QUEUE_SECONDS) {
+            self.replies_until_test = self.replies_until_test.saturating_sub(1);
             return;
         }
         let share = ((taken - own) / queued).clamp(0.0, 1.0);
         self.waited_share += WEIGHT * (share - self.waited_share);
-        // While the latest timing speaks against the verdict, another is wanted at once.
-        self.replies_since_seen = if share < SERIAL { u32::MAX } else { 0 };
+        if share < SERIAL {
+            (self.replies_between_tests, self.replies_until_test) =
+                (*REPLIES_BETWEEN_TESTS.start(), 0);
+        } else {
+            self.replies_between_tests =
+                (2 * self.replies_between_tests).min(*REPLIES_BETWEEN_TESTS.end());
+            self.replies_until_test = self.replies_between_tests;
+        }
     }
 }

@@ -32,8 +32,6 @@ const SLACK_SECONDS: f64 = 0.2;
 const PAUSE_FOR_RUNNING: f64 = 0.8;
 const PAUSE_FOR_RESTING: f64 = 0.4;
 const LONGEST_PAUSE: f64 = 4.0;
-/// A worker on which no request has queued in this many replies is sent one that will.
-const REPLIES_BETWEEN_TESTS: u32 = 8;
 /// Held requests go shortest first: each second of prefill ranks as arriving this much later.
 const SECONDS_LATER: f64 = 8.0;
 /// In a larger fleet, only this many of the most promising workers are weighed in full.
@@ -123,7 +121,7 @@ impl LeastDelay {
         // Time taken for prefill may be time that requests can share, and then holding only starves
         // the worker. Holding would also hide that, so a backlog is now and then put to the test.
         let queueing = candidate.worker.queueing();
-        let is_a_test = queueing.replies_since_seen() >= REPLIES_BETWEEN_TESTS
+        let is_a_test = queueing.wants_a_test()
             && 2 * scene.held() >= scene.candidates().len()
             && candidate.worker.queued() == 1
             && 2.0 * delay.queue >= delay.prefill;

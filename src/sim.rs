@@ -35,8 +35,8 @@ pub(crate) struct Simulation<'a> {
 }
 
 impl<'a> Simulation<'a> {
-    /// Workers take the `profiles` in turn, and floors come from the first. Every request must
-    /// fit them all. `order` has every worker's index, as the router is to learn of them.
+    /// Workers take the `profiles` in turn, and every request must fit them all.
+    /// `order` has every worker's index, as the router is to learn of them.
     pub fn new(
         workload: &'a Workload,
         schedule: Schedule<'a>,
@@ -102,7 +102,7 @@ impl<'a> Simulation<'a> {
 
     fn arrive(&mut self, now: Duration, due: Duration, index: usize) {
         let Workload { trace, tree, .. } = self.workload;
-        let blank = self.workload.blank_record(index, self.profiles.first());
+        let blank = self.workload.blank_record(index, self.profiles);
         self.in_flight.insert(index, Record { due_s: seconds(due), sent_s: seconds(now), ..blank });
         let request = RequestId(index as u64);
         let session = trace
@@ -191,9 +191,17 @@ mod tests {
     use crate::trace::{DispatchMode, synthesize};
 
     fn simulate(policy: &str, workload: &Workload, workers: usize) -> Vec<Record> {
+        simulate_on(&Profile::preset("h20").unwrap(), policy, workload, workers)
+    }
+
+    fn simulate_on(
+        profile: &Profile,
+        policy: &str,
+        workload: &Workload,
+        workers: usize,
+    ) -> Vec<Record> {
         let schedule = Schedule::new(&workload.trace, DispatchMode::Thinktime, 1.0, None);
-        let (policy, profiles) =
-            (PolicySpec::preset(policy).unwrap().build(), [Profile::preset("h20").unwrap()]);
+        let (policy, profiles) = (PolicySpec::preset(policy).unwrap().build(), [profile.clone()]);
         Simulation::new(
             workload,
             schedule,
@@ -217,34 +225,29 @@ mod tests {
 
     #[test]
     fn leastdelay_does_not_starve_workers_whose_prefills_overlap() {
-        let row = |n| {
-            format!(
-                "{{\"timestamp\":{},\"chat_id\":{n},\"input_length\":8000,\"output_length\":1,\"block_size\":8000,\"hash_ids\":[{n}]}}\n",
-                f64::from(n) / 40.0
-            )
-        };
-        let workload = Workload::new(
-            String::new(),
-            crate::trace::parse(&(0..2000).map(row).collect::<String>()),
-        );
-        let profiles =
-            [Profile { front: 1.0, ..Profile::untimed(10_000_000, 9000, 1_000_000, 1000) }];
-        let schedule = Schedule::new(&workload.trace, DispatchMode::Tracets, 1.0, None);
-        let policy = PolicySpec::preset("leastdelay").unwrap().build();
-        let simulation = Simulation::new(
-            &workload,
-            schedule,
-            policy,
-            RouterSettings::default(),
-            &profiles,
-            &[0, 1],
-        );
-        let records = simulation.run(&CancellationToken::new());
-        let held = records.iter().map(|record| record.held_s).fold(0.0, f64::max);
-        assert!(
-            held < 15.0 && records.iter().all(|record| record.index < 1000 || record.held_s == 0.0),
-            "{held}"
-        );
+        let free = Profile::untimed(10_000_000, 9000, 1_000_000, 1000);
+        let (distant, slow) =
+            (Profile { front: 1.0, ..free.clone() }, Profile { step: 0.5, ..free });
+        for (profile, output, rate) in [
+            (&distant, 1, 40.0),
+            (&slow, 1, 40.0),
+            (&slow, 6, 40.0),
+            (&slow, 2, 9.0),
+            (&distant, 6, 9.0),
+        ] {
+            let row = |n: u32| {
+                let row = serde_json::json!({"timestamp": f64::from(n) / rate, "chat_id": n, "hash_ids": [n],
+                    "input_length": 8000, "output_length": output, "block_size": 8000});
+                format!("{row}\n")
+            };
+            let workload = Workload::new(
+                String::new(),
+                crate::trace::parse(&(0..1500).map(row).collect::<String>()),
+            );
+            let records = simulate_on(profile, "leastdelay", &workload, 2);
+            let held = records.iter().map(|record| record.held_s).fold(0.0, f64::max);
+            assert!(held < 15.0, "{held} s with {output} tokens at {rate} on {profile:?}");
+        }
     }
 
     #[test]

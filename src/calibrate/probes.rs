@@ -66,7 +66,7 @@ impl<'a> Prober<'a> {
         }
     }
 
-    /// The median of a few tries, each with the seed that `seed` gives. Returns the seconds.
+    /// The quickest of a few tries, since noise only adds. Each has the seed that `seed` gives.
     async fn first_token(
         &mut self,
         tokens: u32,
@@ -84,7 +84,7 @@ impl<'a> Prober<'a> {
             ));
         }
         tries.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let (seconds, cached) = tries[(tries.len() - 1) / 2];
+        let (seconds, cached) = tries[0];
         self.observations.push(Observation {
             shape: Shape::FirstToken { tokens, cached },
             seconds,

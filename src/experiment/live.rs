@@ -63,7 +63,7 @@ impl Experiment {
             format: servers.format,
             tokens: servers.tokens,
             salt: rand::random(),
-            profile: self.settings.profiles.first().cloned(),
+            profiles: self.settings.profiles.clone(),
         });
         let template_tokens =
             watch.stop.run_until_cancelled(replay.template_tokens()).await.unwrap_or(0);

@@ -29,7 +29,7 @@ pub(crate) struct Replay {
     /// Makes this run's prompts and names its own, so that it finds no cache from an earlier one.
     pub salt: u64,
     /// For the records' floors.
-    pub profile: Option<Profile>,
+    pub profiles: Vec<Profile>,
 }
 
 impl Replay {
@@ -137,7 +137,7 @@ impl Replay {
             cached_tokens: measured.usage.cached_tokens,
             output_tokens: measured.usage.output_tokens,
             error: measured.error,
-            ..self.workload.blank_record(index, self.profile.as_ref())
+            ..self.workload.blank_record(index, &self.profiles)
         };
         (record, measured.end)
     }

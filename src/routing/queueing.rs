@@ -5,14 +5,13 @@
 
 use std::ops::RangeInclusive;
 
-/// A timing counts only if the queue ahead was at least this share of the request's own time, and
-/// too long to be only the front end's work, which does overlap.
-const LEAST_QUEUE: f64 = 0.25;
+/// A timing counts only if the queue ahead was longer than the request's own time, so that an error
+/// in that can't pass for a wait, and too long to be only the front end's work, which does overlap.
 const LEAST_QUEUE_SECONDS: f64 = 0.2;
 /// The weight of the latest timing.
 const WEIGHT: f64 = 0.2;
 /// Prefills are serial while requests wait at least this share of the queue ahead of them.
-const SERIAL: f64 = 0.25;
+const SERIAL: f64 = 0.3;
 /// Replies with no such timing after which one is wanted. It doubles with each that found a wait.
 const REPLIES_BETWEEN_TESTS: RangeInclusive<u32> = 8..=1024;
 
@@ -41,7 +40,7 @@ impl Queueing {
 
     /// Learns that work worth `own` seconds, sent behind `queued` seconds of others', took `taken`.
     pub fn observe(&mut self, own: f64, queued: f64, taken: f64) {
-        if queued <= (LEAST_QUEUE * own).max(LEAST_QUEUE_SECONDS) {
+        if queued <= own.max(LEAST_QUEUE_SECONDS) {
             self.replies_until_test = self.replies_until_test.saturating_sub(1);
             return;
         }

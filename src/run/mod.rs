@@ -187,7 +187,7 @@ pub(crate) struct RunSettings {
     /// 0 if the server's workers aren't known.
     pub workers: usize,
     pub worker_urls: Vec<String>,
-    /// Workers take these in turn, and floors come from the first.
+    /// Workers take these in turn.
     pub profiles: Vec<Profile>,
     pub speed: f64,
     /// The speed was that of the whole clock, and not only of the schedule.

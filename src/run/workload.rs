@@ -31,12 +31,14 @@ impl Workload {
         }
     }
 
-    /// A request's record, with only what is known before it is sent.
-    pub fn blank_record(&self, index: usize, profile: Option<&Profile>) -> Record {
+    /// A request's record, with only what is known before it is sent. Its floor is that of the
+    /// profile on which it would end soonest.
+    pub fn blank_record(&self, index: usize, profiles: &[Profile]) -> Record {
         let request = &self.trace.requests[index];
-        let floor = profile.map(|profile| {
+        let alone = |profile: &Profile| {
             profile.alone(request.input_tokens, self.best_hits[index], request.output_tokens)
-        });
+        };
+        let floor = profiles.iter().map(alone).min_by(|a, b| a.e2e.total_cmp(&b.e2e));
         let millis = |seconds: f64| (seconds * 1e6).round() / 1e3;
         Record {
             index,

@@ -2,15 +2,10 @@
 #![expect(clippy::unwrap_used, reason = "a helper that fails should fail its test")]
 
 mod bench;
-
 mod compare;
-
 mod layers;
-
+mod manual;
 mod scripted;
-
 mod serve;
-
 mod support;
-
 mod traces;

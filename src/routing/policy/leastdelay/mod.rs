@@ -32,6 +32,8 @@ const SLACK_SECONDS: f64 = 0.2;
 const PAUSE_FOR_RUNNING: f64 = 0.8;
 const PAUSE_FOR_RESTING: f64 = 0.4;
 const LONGEST_PAUSE: f64 = 4.0;
+/// The queue that is let form on a worker, to see whether its prefills wait for one another.
+const TEST_QUEUE: u32 = 6;
 /// Held requests go shortest first: each second of prefill ranks as arriving this much later.
 const SECONDS_LATER: f64 = 8.0;
 /// In a larger fleet, only this many of the most promising workers are weighed in full.
@@ -123,8 +125,7 @@ impl LeastDelay {
         let queueing = candidate.worker.queueing();
         let is_a_test = queueing.wants_a_test()
             && 2 * scene.held() >= scene.candidates().len()
-            && candidate.worker.queued() == 1
-            && 2.0 * delay.queue >= delay.prefill;
+            && candidate.worker.queued() < TEST_QUEUE;
         if is_a_test || !queueing.is_serial() {
             return 0.0;
         }

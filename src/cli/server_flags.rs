@@ -49,6 +49,7 @@ impl AccessFlags {
             key: self.api_key.as_deref().map(|key| secret("--api-key", key)).transpose()?,
             model: self.model.clone(),
             patience: self.timeout_secs,
+            is_llama_cpp: false,
         })
     }
 

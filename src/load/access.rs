@@ -13,6 +13,7 @@ pub(crate) struct Access {
     pub model: Option<String>,
     /// The longest that a reply may be silent.
     pub patience: Duration,
+    pub is_llama_cpp: bool,
 }
 
 impl Access {
@@ -22,8 +23,8 @@ impl Access {
     }
 
     pub fn target(&self, address: Address) -> Target {
-        let Self { key, model, patience, .. } = self.clone();
-        Target { client: self.client(), address, key, model, patience }
+        let Self { key, model, patience, is_llama_cpp, .. } = self.clone();
+        Target { client: self.client(), address, key, model, patience, is_llama_cpp }
     }
 
     pub async fn discover(&self, addresses: &[Address]) -> Result<Served, DiscoveryError> {
@@ -34,6 +35,8 @@ impl Access {
     pub async fn settle_model(&mut self, addresses: &[Address]) -> Result<Served, DiscoveryError> {
         let served = self.discover(addresses).await?;
         self.model.clone_from(&served.model);
+        // No other server publishes the size of its vocabulary.
+        self.is_llama_cpp |= served.vocabulary.is_some();
         Ok(served)
     }
 }

@@ -57,6 +57,12 @@ pub(crate) fn forced_completion(
     body.into()
 }
 
+/// A made-up prompt can draw bytes that aren't UTF-8 from a model, on which llama.cpp fails the
+/// request. A bias that it alone understands makes every token a plain word.
+pub(super) fn with_plain_output(body: &[u8]) -> Bytes {
+    [br#"{"logit_bias":{" the":100},"#, body.strip_prefix(b"{").unwrap_or(body)].concat().into()
+}
+
 /// The words must need no escaping.
 pub(super) fn forced_chat<'a>(
     model: Option<&str>,

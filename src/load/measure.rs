@@ -10,7 +10,7 @@ use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use tokio::time::timeout;
 
-use super::body::forced_chat;
+use super::body::{forced_chat, with_plain_output};
 use crate::clock::Clock;
 use crate::run::RequestError;
 use crate::transport::{Address, Client, Secret, SendError, root_cause};
@@ -30,6 +30,7 @@ pub(crate) struct Target {
     pub model: Option<String>,
     /// The longest that a reply may be silent.
     pub patience: Duration,
+    pub is_llama_cpp: bool,
 }
 
 /// A request to measure.
@@ -71,7 +72,10 @@ fn failure(cause: impl Into<String>, message: impl ToString) -> RequestError {
 }
 
 impl Target {
-    pub async fn measure(&self, probe: Probe, clock: Clock) -> Measurement {
+    pub async fn measure(&self, mut probe: Probe, clock: Clock) -> Measurement {
+        if self.is_llama_cpp && probe.forced_tokens.is_some() {
+            probe.body = with_plain_output(&probe.body);
+        }
         let mut measurement = Measurement { sent: clock.now(), ..Measurement::default() };
         let mut watcher = ReplyWatcher::reading(probe.detailed);
         let (forced_tokens, detailed) = (probe.forced_tokens, probe.detailed);

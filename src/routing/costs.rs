@@ -43,6 +43,7 @@ impl Work {
 pub struct CostModel {
     rates: Vector,
     covariance: [Vector; RATES],
+    observations: u32,
 }
 
 impl Default for CostModel {
@@ -50,6 +51,7 @@ impl Default for CostModel {
         let doubt = |row, column| SPEED_DOUBT + if row == column { RATE_DOUBT } else { 0.0 };
         Self {
             rates: FIRST_GUESS,
+            observations: 0,
             covariance: std::array::from_fn(|row| std::array::from_fn(|column| doubt(row, column))),
         }
     }
@@ -76,12 +78,26 @@ impl CostModel {
         dot(&self.rates, &work.0)
     }
 
+    /// The timings that it has learned from.
+    pub(super) fn observations(&self) -> u32 {
+        self.observations
+    }
+
+    /// Takes another worker's rates as its guess, if it has nothing better. Otherwise a worker would
+    /// look faster or slower than its twin only because it hadn't been tried.
+    pub(super) fn guess_from(&mut self, other: &Self) {
+        if self.observations == 0 {
+            self.rates = other.rates;
+        }
+    }
+
     /// Learns that `work` took `seconds`, of which about `others` went to other requests' prefills.
     pub(super) fn observe(&mut self, work: Work, others: f64, seconds: f64) {
         let expected = self.seconds(work) + others;
         if !(seconds > 0.0 && expected > 0.0) {
             return;
         }
+        self.observations = self.observations.saturating_add(1);
         let shares: Vector = std::array::from_fn(|i| self.rates[i] * work.0[i] / expected);
         let spread: Vector = std::array::from_fn(|i| dot(&self.covariance[i], &shares));
         // The time lost to others is itself a guess, so a timing that is mostly that says little.

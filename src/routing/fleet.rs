@@ -14,6 +14,9 @@ use super::{
 };
 use crate::prefix::{Prefix, hash_pair};
 
+/// A worker's first timings, which move its costs most, are passed on to those that have none.
+const SHARED_OBSERVATIONS: u32 = 16;
+
 /// A request about to be booked.
 pub(super) struct Placement {
     pub request: RequestId,
@@ -71,7 +74,11 @@ impl Fleet {
             }
             Fact::WorkerAdded { worker, kv_tokens } => {
                 let slot = *self.slots.entry(worker).or_insert_with(|| {
-                    self.workers.insert(Worker::new(worker, self.workers.vacant_key(), kv_tokens))
+                    let mut added = Worker::new(worker, self.workers.vacant_key(), kv_tokens);
+                    if let Some((_, first)) = self.workers.iter().next() {
+                        added.costs.guess_from(&first.costs);
+                    }
+                    self.workers.insert(added)
                 });
                 self.workers[slot].kv_tokens = kv_tokens;
                 self.index.set_capacity(slot, kv_tokens);
@@ -173,6 +180,10 @@ impl Fleet {
             worker.learn(now, &booking, usage);
         }
         worker.end(&booking);
+        if (1..=SHARED_OBSERVATIONS).contains(&worker.costs.observations()) {
+            let learned = worker.costs.clone();
+            self.workers.iter_mut().for_each(|(_, other)| other.costs.guess_from(&learned));
+        }
 
         match outcome {
             Outcome::Failed if !booking.decode.is_some_and(|start| start.seen) => {

@@ -35,7 +35,7 @@ impl Default for RouterSettings {
         Self {
             seed: 0,
             draw_ties: false,
-            max_sessions: 100_000,
+            max_sessions: 50_000,
             max_held: 10_000,
             max_hold: Duration::from_secs(300),
         }

@@ -23,7 +23,7 @@ pub struct Worker {
     pending_prefill: u64,
     decoding_tokens: u64,
     live_tokens: u64,
-    costs: CostModel,
+    pub(super) costs: CostModel,
     queueing: Queueing,
     /// Estimated seconds of the prefills that are pending, and when the first of them began.
     backlog_seconds: f64,

@@ -77,3 +77,16 @@ fn a_worker_that_is_always_decoding_delays_a_long_prefill_by_a_bounded_time() {
     let (_, dispatch) = rig.next_release();
     assert!(dispatch.decision == "long_prefill" && dispatch.held_for.as_secs_f64() < 5.0 * prefill);
 }
+
+#[test]
+fn a_worker_that_has_not_been_tried_is_not_taken_to_be_faster_than_one_that_has() {
+    let mut rig = Rig::new("leastdelay", 2);
+    let request = rig.prefilling(0, 1, prompt(1, 256));
+    rig.now += Duration::from_secs(1);
+    rig.apply(Fact::FirstToken { request });
+    rig.now += Duration::from_secs(1);
+    let usage = Usage { output_tokens: Some(10), ..Usage::default() };
+    rig.apply(Fact::Ended { request, outcome: Outcome::Completed, usage });
+    rig.apply(Fact::WorkerAdded { worker: WorkerId(2), kv_tokens: KV_TOKENS });
+    assert_eq!(rig.route(1, prompt(1, 320)).0, 0);
+}

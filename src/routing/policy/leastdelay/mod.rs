@@ -34,13 +34,16 @@ const PAUSE_FOR_RESTING: f64 = 0.4;
 const LONGEST_PAUSE: f64 = 4.0;
 /// The queue that is let form on a worker, to see whether its prefills wait for one another.
 const TEST_QUEUE: u32 = 6;
+/// Requests held for each worker at which that is worth doing, and at which it can't wait.
+const HELD_FOR_A_TEST: f64 = 0.5;
+const HELD_FOR_AN_URGENT_TEST: f64 = 8.0;
 /// Held requests go shortest first: each second of prefill ranks as arriving this much later.
 const SECONDS_LATER: f64 = 8.0;
 /// In a larger fleet, only this many of the most promising workers are weighed in full.
 const SHORTLIST: usize = 64;
 
-/// The mean output starts as if from a few replies of this length, and follows the latest 500.
-const FIRST_GUESS_OUTPUT: (f64, f64) = (200.0, 5.0);
+/// The mean output starts as if from one reply of this length, and follows the latest 500.
+const FIRST_GUESS_OUTPUT: (f64, f64) = (200.0, 1.0);
 const OUTPUT_MEMORY: f64 = 500.0;
 
 /// It has none.
@@ -123,15 +126,15 @@ impl LeastDelay {
         // Time taken for prefill may be time that requests can share, and then holding only starves
         // the worker. Holding would also hide that, so a backlog is now and then put to the test.
         let queueing = candidate.worker.queueing();
-        let is_a_test = queueing.wants_a_test()
-            && 2 * scene.held() >= scene.candidates().len()
+        let held_each = scene.held() as f64 / scene.candidates().len() as f64;
+        let is_a_test = held_each >= HELD_FOR_A_TEST
+            && queueing.wants_a_test(held_each >= HELD_FOR_AN_URGENT_TEST)
             && candidate.worker.queued() < TEST_QUEUE;
         if is_a_test || !queueing.is_serial() {
             return 0.0;
         }
         // A pause delays every held request, so it shrinks as they pile up.
-        let crowding = 1.0 + scene.held() as f64 / scene.candidates().len() as f64;
-        let pause = PAUSE_FOR_RUNNING * delay.stalled / crowding
+        let pause = PAUSE_FOR_RUNNING * delay.stalled / (1.0 + held_each)
             + PAUSE_FOR_RESTING * (delay.blocked + delay.evicted);
         let since_last = self
             .outlook(candidate)

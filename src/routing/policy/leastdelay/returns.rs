@@ -21,6 +21,7 @@ const PRIOR_RESTS: f64 = 2.0;
 /// A span's counts are halved when they reach this, so that the table follows the traffic.
 const MEMORY_RESTS: f64 = 2000.0;
 const MAX_SESSIONS: usize = 25_000;
+const MAX_WATCHED: usize = 4096;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Kind(usize);
@@ -121,9 +122,15 @@ impl Returns {
         table[span] + (table[span + 1] - table[span]) * (seconds - start) / (end_of(span) - start)
     }
 
+    /// A rest that there is no room to watch is dropped whole, or only its return would be counted.
     fn watch(&mut self, span: usize, rest: (SessionId, Duration)) {
-        if let Some(watched) = self.watched.get_mut(span).filter(|w| w.len() < MAX_SESSIONS) {
-            watched.push_back(rest);
+        match self.watched.get_mut(span).filter(|watched| watched.len() < MAX_WATCHED) {
+            Some(watched) => watched.push_back(rest),
+            None => self
+                .sessions
+                .peek_mut(&rest.0)
+                .into_iter()
+                .for_each(|history| history.resting_since = None),
         }
     }
 

@@ -5,7 +5,8 @@ cd "$(dirname "$0")/.."
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-cargo run --release --quiet -- compare --out "$scratch"
+[ -n "${WARMLANE:-}" ] || cargo build --release
+"${WARMLANE:-target/release/warmlane}" compare --out "$scratch"
 
 rm -rf results/bundled figs
 mkdir -p results/bundled figs

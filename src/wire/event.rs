@@ -148,7 +148,7 @@ impl Event<'_> {
     pub fn text(&self) -> &str {
         let choice = self.choices().first();
         choice
-            .and_then(|c| c.text.as_ref().or(c.delta.as_ref()?.content.as_ref()))
+            .and_then(|c| c.text.as_ref().or_else(|| c.delta.as_ref()?.content.as_ref()))
             .map_or("", |text| &text.0)
     }
 

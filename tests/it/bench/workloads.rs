@@ -42,6 +42,7 @@ fn a_seed_repeats_the_prompts_and_still_finds_nothing_cached() {
         (&theirs["input_lens"], &theirs["total_output_tokens"]),
         (&json!([300, 300, 300, 300]), &json!(12))
     );
+    assert_eq!(theirs["generated_texts"][0], " tok tok tok");
     assert!(theirs["p99_e2el_ms"].is_number() && here.path("a/figs/histograms.svg").is_file());
     assert_eq!(here.text("a/requests.jsonl").lines().count(), 4);
 }

@@ -37,7 +37,7 @@ pub(crate) struct Bound {
 impl Bound {
     pub(super) fn cell(bound: Option<Self>, beyond: &str) -> Cell {
         match bound {
-            None => Cell::text("none tried"),
+            None => Cell::text("not met"),
             Some(Self { value, end_of_range: true }) => Cell::text(format!("{value} or {beyond}")),
             Some(Self { value, .. }) => Cell::text(value),
         }

@@ -1,10 +1,16 @@
-//! Reports of records written by hand, whose figures can be worked out on paper.
+//! Reports and verdicts of runs whose right answer is known.
 
 use serde_json::{Value, json};
 
+use super::metric::Unit;
 use super::schema::Report;
+use super::verdict::{ERROR_RATE, Ranking};
 use super::{Comparison, Digest, sentence};
-use crate::run::{GpuSample, Record, RequestError, Run};
+use crate::engine::Profile;
+use crate::routing::{PolicySpec, RouterSettings};
+use crate::run::{GpuSample, Record, RequestError, Run, Workload};
+use crate::sim::Simulation;
+use crate::trace::{DispatchMode, Schedule, Shaping, synthesize};
 
 fn record(
     index: usize,
@@ -97,4 +103,34 @@ fn the_verdict_says_who_wins_and_whether_the_mode_changes_that() {
     assert!(verdict([1.0, 4.0, 3.0, 2.0], 4).ends_with("mode changes the winner."));
     assert!(verdict([1.0, 4.0, 2.0, 2.0], 4).contains("tie between a and b"));
     assert!(!verdict([1.0, 4.0, 1.0, 2.0], 1).contains("wins"));
+}
+
+#[test]
+fn equal_policies_with_their_own_draws_get_a_false_winner_no_more_often_than_stated() {
+    let shaping = Shaping { start_spread: Some(1.0), fit_tokens: Some(2000), ..Shaping::default() };
+    let workload = Workload::new(String::new(), shaping.apply(synthesize(8, 1), 0).unwrap());
+    let (policy, profiles) =
+        (PolicySpec::preset("random").unwrap(), [Profile::preset("h20").unwrap()]);
+    let mean_e2e = |starts: u64, draws: u64| {
+        let schedule = Schedule::new(&workload.trace, DispatchMode::Thinktime, 1.0, Some(starts));
+        let settings = RouterSettings { seed: draws, ..RouterSettings::default() };
+        let records =
+            Simulation::new(&workload, schedule, policy.build(), settings, &profiles, &[0, 1])
+                .run(&Default::default());
+        records.iter().map(Record::e2e_ms).sum::<f64>() / records.len() as f64
+    };
+    let (seeds, repeats) = (100, 6);
+    let has_a_winner = |seed: &u64| {
+        let arms = [("a", 0), ("b", 1), ("c", 2)].map(|(name, arm)| {
+            (
+                name,
+                (seed * repeats..(seed + 1) * repeats)
+                    .map(|run| mean_e2e(run, 3 * run + arm))
+                    .collect(),
+            )
+        });
+        Ranking::of(&arms, Unit::Milliseconds).unwrap().winner().is_some()
+    };
+    assert_ne!(mean_e2e(0, 0), mean_e2e(0, 1));
+    assert!((0..seeds).filter(has_a_winner).count() as f64 <= ERROR_RATE * seeds as f64);
 }

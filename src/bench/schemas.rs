@@ -42,7 +42,7 @@ pub(crate) struct Schemas {
 }
 
 impl Schemas {
-    /// From a file, or from each `.json` file in a folder.
+    /// From a file, or from each usable `.json` file in a folder.
     pub fn read(path: &Path, share: f64) -> Result<Self, FileError> {
         let mut files = vec![path.to_owned()];
         if path.is_dir() {
@@ -54,13 +54,18 @@ impl Schemas {
             files = entries.flatten().map(|entry| entry.path()).filter(is_schema).collect();
             files.sort();
         }
-        if files.is_empty() {
-            return Err(FileError::new(path, "it holds no .json file"));
+        let (mut all, mut unusable) = (Vec::new(), Vec::new());
+        for schema in files.iter().map(|file| Schema::read(file)) {
+            schema.map_or_else(|error| unusable.push(error), |schema| all.push(schema));
         }
-        Ok(Self {
-            all: files.iter().map(|file| Schema::read(file)).collect::<Result<_, _>>()?,
-            share,
-        })
+        if all.is_empty() {
+            return Err(unusable
+                .into_iter()
+                .next()
+                .unwrap_or_else(|| FileError::new(path, "it holds no .json file")));
+        }
+        unusable.iter().for_each(|error| tracing::warn!("left out: {error}"));
+        Ok(Self { all, share })
     }
 
     /// A request's schema, and whether it carries it. Those that do are spread evenly, and take

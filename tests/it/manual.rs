@@ -46,7 +46,11 @@ fn every_flag_in_a_command_of_the_manual_exists() {
         let words = Vec::from_iter(
             command.split_whitespace().take_while(|word| !["|", "#", "&&"].contains(word)),
         );
-        let subcommand = words[..if words[0] == "trace" { 2 } else { 1 }].join(" ");
+        let subcommand = match words[0] {
+            "trace" => words[..2].join(" "),
+            flag if flag.starts_with("--") => "serve".to_owned(),
+            name => name.to_owned(),
+        };
         let help = here.succeeds(&format!("help {subcommand}")).stdout;
         for flag in words.iter().filter(|word| word.starts_with("--")) {
             assert!(help.split_whitespace().any(|word| word == *flag), "{name}: {flag}");

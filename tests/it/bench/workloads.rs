@@ -103,9 +103,11 @@ fn the_chosen_share_carries_schemas_and_replies_are_held_to_them() {
     assert_eq!(carried.count(), 4);
 
     here.write("schemas/wrong.json", r#"{"type":"objcet"}"#);
-    here.fails(
-        &against(&server, "--schema schemas"),
-        2,
-        "wrong.json: it is not a usable JSON Schema",
+    let cause = "wrong.json: it is not a usable JSON Schema";
+    here.fails(&against(&server, "--schema schemas/wrong.json"), 2, cause);
+    assert!(
+        here.succeeds(&format!("bench --url {} --schema schemas --requests 1", server.url))
+            .stderr
+            .contains(cause)
     );
 }

@@ -1,6 +1,7 @@
 //! What can happen in a fleet, in terms that mean the same in every router.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::prefix::{Prefix, hash_bytes};
 use crate::usage::Usage;
@@ -74,6 +75,10 @@ pub enum Fact {
     WorkerAdded { worker: WorkerId, kv_tokens: u32 },
     /// A worker was drained, taken out or let back in.
     WorkerStanding { worker: WorkerId, standing: Standing },
+    /// A worker joined a fleet that was running, and its share of the load is to grow over a time.
+    WorkerEasing { worker: WorkerId, over: Duration },
+    /// A worker's engine counted the requests that it has running and waiting, whoever sent them.
+    LoadReported { worker: WorkerId, requests: u32 },
     /// A worker lost its cache, as it does on a restart.
     CacheCleared { worker: WorkerId },
     /// A worker left, and the requests booked on it are forgotten.

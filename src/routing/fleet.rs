@@ -7,6 +7,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use slab::Slab;
 
+use super::easing::Easing;
 use super::index::PrefixIndex;
 use super::sessions::Sessions;
 use super::{
@@ -38,6 +39,8 @@ pub(super) struct Fleet {
     /// Requests that will show no first token, by when it is taken to have come.
     unstreamed: BTreeSet<(Duration, RequestId)>,
     dispatches: u64,
+    /// No later than when the next reading of a worker's load grows too old.
+    next_expiry: Option<Duration>,
 }
 
 impl Fleet {
@@ -50,6 +53,7 @@ impl Fleet {
             bookings: HashMap::default(),
             unstreamed: BTreeSet::new(),
             dispatches: 0,
+            next_expiry: None,
         }
     }
 
@@ -86,6 +90,17 @@ impl Fleet {
             Fact::WorkerStanding { worker, standing } => {
                 if let Some(&slot) = self.slots.get(&worker) {
                     self.workers[slot].standing = standing;
+                }
+            }
+            Fact::WorkerEasing { worker, over } => {
+                if let Some(&slot) = self.slots.get(&worker) {
+                    self.workers[slot].easing = Some(Easing { since: now, over });
+                }
+            }
+            Fact::LoadReported { worker, requests } => {
+                if let Some(worker) = self.slots.get(&worker).map(|&slot| &mut self.workers[slot]) {
+                    worker.unseen.read(now, requests, worker.booked_requests());
+                    self.next_expiry = self.next_expiry.or(worker.unseen.expire(now));
                 }
             }
             Fact::CacheCleared { worker } => {
@@ -135,6 +150,13 @@ impl Fleet {
         }
         policy.observe(now, Milestone::Dispatched, &booking);
         self.bookings.insert(request, booking);
+    }
+
+    pub fn expire_readings(&mut self, now: Duration) {
+        if self.next_expiry.is_some_and(|expiry| expiry <= now) {
+            let workers = self.workers.iter_mut();
+            self.next_expiry = workers.filter_map(|(_, worker)| worker.unseen.expire(now)).min();
+        }
     }
 
     pub fn next_assumed_first_token(&self) -> Option<Duration> {

@@ -11,6 +11,7 @@
 
 mod booking;
 mod costs;
+mod easing;
 mod facts;
 mod fleet;
 mod held;
@@ -22,6 +23,7 @@ mod scene;
 mod sessions;
 #[cfg(test)]
 mod tests;
+mod unseen;
 mod worker;
 
 pub use booking::{Booking, Milestone};

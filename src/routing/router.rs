@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::easing;
 use super::fleet::{Fleet, Placement};
 use super::held::{Held, HeldRequests};
 use super::{
@@ -205,6 +206,7 @@ impl Router {
 
     /// Brings estimates up to date. Every call that takes `&mut self` and a time does this too.
     pub fn catch_up(&mut self, now: Duration) {
+        self.fleet.expire_readings(now);
         if self.fleet.assume_first_tokens(now, self.policy.as_mut()) {
             self.note_change(now);
         }
@@ -303,6 +305,7 @@ impl Router {
                 break;
             }
         }
+        easing::drop_those_at_their_share(&mut candidates, now);
         let seed = hash_pair(self.settings.seed, request.0);
         (!candidates.is_empty()).then(|| Scene {
             now,

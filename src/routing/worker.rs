@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use super::booking::{Booking, DecodeStart};
 use super::costs::{CostModel, Work};
+use super::easing::Easing;
 use super::queueing::Queueing;
+use super::unseen::Unseen;
 use super::{Standing, Usage, WorkerId};
 
 /// A prefill that has overrun its estimate is still taken to need this share of it.
@@ -17,6 +19,8 @@ pub struct Worker {
     pub(super) slot: usize,
     pub(super) kv_tokens: u32,
     pub(super) standing: Standing,
+    pub(super) easing: Option<Easing>,
+    pub(super) unseen: Unseen,
     pub(super) last_dispatch: u64,
     requests: u32,
     queued: u32,
@@ -39,6 +43,8 @@ impl Worker {
             slot,
             kv_tokens,
             standing: Standing::Serving,
+            easing: None,
+            unseen: Unseen::default(),
             last_dispatch: 0,
             requests: 0,
             queued: 0,
@@ -68,9 +74,19 @@ impl Worker {
         self.kv_tokens
     }
 
-    /// Requests in flight.
+    /// Requests in flight, unseen ones included.
     pub fn requests(&self) -> u32 {
+        self.requests + self.unseen.requests()
+    }
+
+    /// Requests in flight that the router has sent or been told of.
+    pub fn booked_requests(&self) -> u32 {
         self.requests
+    }
+
+    /// Requests that its engine reports beyond those, which add to no count of tokens.
+    pub fn unseen_requests(&self) -> u32 {
+        self.unseen.requests()
     }
 
     /// Requests in flight that have no first token yet.
@@ -119,6 +135,7 @@ impl Worker {
         booking.compute_seconds = self.costs.compute_seconds(booking.tokens(), booking.hit);
         booking.step_seconds = self.costs.step_seconds(1, booking.tokens().into());
         self.requests += 1;
+        self.unseen.note_booked(self.requests);
         self.queued += 1;
         self.pending_prefill += u64::from(booking.uncached());
         self.live_tokens += u64::from(booking.tokens());

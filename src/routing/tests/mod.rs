@@ -1,6 +1,7 @@
 //! The router driven by hand, on a clock that the tests move.
 
 mod bookkeeping;
+mod changing_fleet;
 mod holding;
 mod leastdelay;
 mod policies;

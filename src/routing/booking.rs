@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::index::LastUse;
 use super::{Outcome, SessionId, Usage, WorkerId};
 use crate::prefix::Prefix;
 
@@ -38,6 +39,7 @@ pub struct Booking {
     pub(super) session: SessionId,
     pub(super) session_inferred: bool,
     pub(super) hit: u32,
+    pub(super) hit_last_used: Option<LastUse>,
     pub(super) dispatched_at: Duration,
     pub(super) prefill_seconds: f64,
     /// The part of its prefill that keeps the engine busy, and one step of its decoding alone.
@@ -69,6 +71,13 @@ impl Booking {
     /// The tokens of its prompt that the worker was expected to compute.
     pub fn uncached(&self) -> u32 {
         self.tokens() - self.hit
+    }
+
+    /// The hit that the engine reports, taken as a share, since our counts may come from bytes.
+    pub(super) fn found(&self, usage: Usage) -> Option<f64> {
+        let prompt = usage.prompt_tokens.filter(|&prompt| prompt > 0)?;
+        let cached = usage.cached_tokens?.min(prompt);
+        Some(f64::from(self.tokens()) * f64::from(cached) / f64::from(prompt))
     }
 
     /// When its first token should come, if the worker is as fast as it has been.

@@ -54,6 +54,18 @@ pub enum Outcome {
     Failed,
 }
 
+/// What an engine has said about its own cache, in the router's blocks.
+#[derive(Debug, Clone)]
+pub struct CacheReport(pub(crate) Vec<BlockChange>);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum BlockChange {
+    Stored(u64),
+    Removed(u64),
+    /// Reports may have been missed, so only the estimate holds.
+    Unconfirmed,
+}
+
 /// Something that happened. One about an unknown request or worker is ignored.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -81,6 +93,8 @@ pub enum Fact {
     LoadReported { worker: WorkerId, requests: u32 },
     /// A worker lost its cache, as it does on a restart.
     CacheCleared { worker: WorkerId },
+    /// A worker's engine stored or evicted blocks.
+    CacheReported { worker: WorkerId, report: CacheReport },
     /// A worker left, and the requests booked on it are forgotten.
     WorkerRemoved { worker: WorkerId },
 }

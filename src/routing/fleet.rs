@@ -109,6 +109,11 @@ impl Fleet {
                     policy.forget(worker);
                 }
             }
+            Fact::CacheReported { worker, report } => {
+                if let Some(&slot) = self.slots.get(&worker) {
+                    report.0.into_iter().for_each(|change| self.index.amend(slot, change));
+                }
+            }
             Fact::WorkerRemoved { worker } => self.remove(now, worker, policy),
         }
     }
@@ -122,6 +127,7 @@ impl Fleet {
         let worker = &mut self.workers[slot];
         self.dispatches += 1;
         worker.last_dispatch = self.dispatches;
+        let hit_last_used = self.index.last_use_of_hit(slot, &prefix, hit);
         self.index.touch(slot, &prefix, request.0);
         self.sessions.settle(session, worker.id());
         if session_inferred {
@@ -135,6 +141,7 @@ impl Fleet {
             session,
             session_inferred,
             hit,
+            hit_last_used,
             dispatched_at: now,
             prefill_seconds: 0.0,
             compute_seconds: 0.0,
@@ -200,6 +207,9 @@ impl Fleet {
         let worker = &mut self.workers[booking.slot];
         if outcome == Outcome::Completed {
             worker.learn(now, &booking, usage);
+            if let Some((used, found)) = booking.hit_last_used.zip(booking.found(usage)) {
+                self.index.check_hit(booking.slot, used, booking.hit, found as u32);
+            }
         }
         worker.end(&booking);
         if (1..=SHARED_OBSERVATIONS).contains(&worker.costs.observations()) {
@@ -213,10 +223,16 @@ impl Fleet {
             }
             // A failure after the first token may be a crash: don't bring a cleared cache back.
             Outcome::Failed => {}
+            // The engine will have said how far the prefill got, and will never remove the rest.
+            Outcome::Cancelled
+                if booking.decode.is_none() && self.index.is_reported(booking.slot) =>
+            {
+                self.index.retract(booking.slot, &booking.prefix, request.0);
+            }
             Outcome::Completed | Outcome::Cancelled => {
                 let reply = hash_pair(booking.session.0, request.0);
                 self.index.occupy(booking.slot, reply, usage.output_tokens.unwrap_or(0));
-                self.index.touch(booking.slot, &booking.prefix, request.0);
+                self.index.release(booking.slot, &booking.prefix, request.0);
             }
         }
         if booking.session_inferred {

@@ -1,20 +1,36 @@
 //! The router's picture of what each worker has cached.
+//!
+//! The estimate follows the prompts sent, and evicts as the engine would. Blocks that the engine
+//! has confirmed are kept beside it and take none of its room: a text prompt is in both under
+//! different hashes, and the estimate must be whole on the day that the engine's reports stop.
+
+use std::collections::hash_map;
 
 use foldhash::HashMap;
 use hashlink::LinkedHashMap;
 use hashlink::linked_hash_map::Entry;
 use smallvec::SmallVec;
 
+use super::facts::BlockChange;
 use crate::prefix::Prefix;
 
 /// Tiny blocks count as this many tokens, which bounds a cache's entries by its capacity.
 const LEAST_BLOCK_TOKENS: u32 = 16;
+/// A smaller shortfall may be only the engine's rounding to its pages, or a wrong token estimate.
+const LEAST_MISSED_TOKENS: u32 = 1024;
+
+/// When a block was used, counted in uses of its worker's cache. Later is greater.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct LastUse(u64);
 
 #[derive(Debug)]
 struct Cached {
     tokens: u32,
     /// The request that alone put it here, until another request uses it.
     sole_user: Option<u64>,
+    used: LastUse,
+    /// The last request to use it has ended, so the engine has computed it and may evict it.
+    idle: bool,
 }
 
 /// One worker's blocks, least recently used first.
@@ -23,16 +39,28 @@ struct Cache {
     blocks: LinkedHashMap<u64, Cached>,
     tokens: u64,
     capacity: u32,
+    latest: LastUse,
+    /// The last use of blocks that a reply showed to be gone, until another bears that out.
+    missed: Option<LastUse>,
+    /// The blocks that the engine says it has, with how many times over.
+    confirmed: HashMap<u64, u32>,
 }
 
 /// Which workers hold each block, so that one look-up a block serves the whole fleet.
+/// A worker is listed twice for a block that is both estimated and confirmed.
 #[derive(Debug, Default)]
 struct Holders(HashMap<u64, SmallVec<[u32; 4]>>);
 
 impl Holders {
+    fn add(&mut self, hash: u64, slot: usize) {
+        self.0.entry(hash).or_default().push(slot as u32);
+    }
+
     fn remove(&mut self, hash: u64, slot: usize) {
-        if let std::collections::hash_map::Entry::Occupied(mut entry) = self.0.entry(hash) {
-            entry.get_mut().retain(|holder| *holder as usize != slot);
+        if let hash_map::Entry::Occupied(mut entry) = self.0.entry(hash)
+            && let Some(place) = entry.get().iter().position(|&holder| holder as usize == slot)
+        {
+            entry.get_mut().swap_remove(place);
             if entry.get().is_empty() {
                 entry.remove();
             }
@@ -58,6 +86,7 @@ impl PrefixIndex {
 
     pub fn clear(&mut self, slot: usize) {
         self.shrink_to(slot, 0);
+        self.amend(slot, BlockChange::Unconfirmed);
     }
 
     pub fn cached_tokens(&self, slot: usize) -> u64 {
@@ -81,21 +110,33 @@ impl PrefixIndex {
         hits
     }
 
-    /// Marks a prompt as just used. Its tail becomes older than its head, so is evicted first.
+    /// Marks a prompt as in use. Its tail becomes older than its head, so is evicted first.
     pub fn touch(&mut self, slot: usize, prefix: &Prefix, user: u64) {
+        self.use_blocks(slot, prefix, user, false);
+    }
+
+    /// As [`touch`](Self::touch), for a request that has ended.
+    pub fn release(&mut self, slot: usize, prefix: &Prefix, user: u64) {
+        self.use_blocks(slot, prefix, user, true);
+    }
+
+    fn use_blocks(&mut self, slot: usize, prefix: &Prefix, user: u64, idle: bool) {
         let cache = &mut self.caches[slot];
+        cache.latest.0 += 1;
+        let used = cache.latest;
         let fitting = prefix.blocks().partition_point(|block| block.end <= cache.capacity);
         for (index, block) in prefix.blocks()[..fitting].iter().enumerate().rev() {
             match cache.blocks.entry(block.hash) {
                 Entry::Occupied(mut entry) => {
-                    entry.get_mut().sole_user = None;
+                    let cached = entry.get_mut();
+                    (cached.sole_user, cached.used, cached.idle) = (None, used, idle);
                     entry.to_back();
                 }
                 Entry::Vacant(entry) => {
                     let tokens = prefix.block_len(index).max(LEAST_BLOCK_TOKENS);
-                    entry.insert(Cached { tokens, sole_user: Some(user) });
+                    entry.insert(Cached { tokens, sole_user: Some(user), used, idle });
                     cache.tokens += u64::from(tokens);
-                    self.holders.0.entry(block.hash).or_default().push(slot as u32);
+                    self.holders.add(block.hash, slot);
                 }
             }
         }
@@ -104,11 +145,11 @@ impl PrefixIndex {
     }
 
     /// Takes up room for tokens that no prompt will be matched against, such as a reply.
-    /// The next [`touch`](Self::touch) evicts for them.
+    /// The next [`release`](Self::release) evicts for them.
     pub fn occupy(&mut self, slot: usize, key: u64, tokens: u32) {
         let cache = &mut self.caches[slot];
         if tokens >= LEAST_BLOCK_TOKENS && !cache.blocks.contains_key(&key) {
-            cache.blocks.insert(key, Cached { tokens, sole_user: None });
+            cache.blocks.insert(key, Cached { tokens, sole_user: None, used: cache.latest, idle: true });
             cache.tokens += u64::from(tokens);
         }
     }
@@ -123,6 +164,78 @@ impl PrefixIndex {
                 cache.tokens -= u64::from(entry.remove().tokens);
                 self.holders.remove(block.hash, slot);
             }
+        }
+    }
+
+    /// Takes the engine's word for a block.
+    pub fn amend(&mut self, slot: usize, change: BlockChange) {
+        let cache = &mut self.caches[slot];
+        match change {
+            BlockChange::Stored(hash) => {
+                if let Some(copies) = cache.confirmed.get_mut(&hash) {
+                    *copies = copies.saturating_add(1);
+                } else if cache.confirmed.len() < (cache.capacity / LEAST_BLOCK_TOKENS) as usize {
+                    cache.confirmed.insert(hash, 1);
+                    self.holders.add(hash, slot);
+                }
+            }
+            BlockChange::Removed(hash) => {
+                if let Some(copies @ 2..) = cache.confirmed.get_mut(&hash) {
+                    *copies -= 1;
+                    return;
+                }
+                if cache.confirmed.remove(&hash).is_some() {
+                    self.holders.remove(hash, slot);
+                }
+                self.evict(slot, hash);
+            }
+            BlockChange::Unconfirmed => {
+                for hash in std::mem::take(&mut cache.confirmed).into_keys() {
+                    self.holders.remove(hash, slot);
+                }
+            }
+        }
+    }
+
+    /// Whether the engine is reporting what it stores.
+    pub fn is_reported(&self, slot: usize) -> bool {
+        !self.caches[slot].confirmed.is_empty()
+    }
+
+    /// When the end of a hit was last used, if the engine's count of it could show the estimate
+    /// to be wrong. A block that is still in flight may simply not have been computed yet.
+    pub fn last_use_of_hit(&self, slot: usize, prefix: &Prefix, hit: u32) -> Option<LastUse> {
+        if hit < LEAST_MISSED_TOKENS {
+            return None;
+        }
+        let last = prefix.blocks().binary_search_by_key(&hit, |block| block.end).ok()?;
+        let cached = self.caches[slot].blocks.get(&prefix.blocks()[last].hash)?;
+        cached.idle.then_some(cached.used)
+    }
+
+    /// Compares a hit, last used then, with what the engine found. An engine that has evicted those
+    /// blocks has evicted all older ones. It takes two misses, with no hit as old between them,
+    /// since one may be the request's own doing, as when a chat template rewrites earlier turns.
+    pub fn check_hit(&mut self, slot: usize, used: LastUse, expected: u32, found: u32) {
+        let cache = &mut self.caches[slot];
+        let missing = expected.saturating_sub(found);
+        if missing < LEAST_MISSED_TOKENS {
+            cache.missed.take_if(|missed| used <= *missed);
+        } else if missing > found
+            && let Some(before) = cache.missed.replace(used)
+        {
+            let older = cache.blocks.iter().take_while(|(_, block)| block.used < used.min(before));
+            let gone: Vec<u64> =
+                older.filter(|(_, block)| block.idle).map(|(&hash, _)| hash).collect();
+            gone.into_iter().for_each(|hash| self.evict(slot, hash));
+        }
+    }
+
+    fn evict(&mut self, slot: usize, hash: u64) {
+        let cache = &mut self.caches[slot];
+        if let Some(evicted) = cache.blocks.remove(&hash) {
+            cache.tokens -= u64::from(evicted.tokens);
+            self.holders.remove(hash, slot);
         }
     }
 

@@ -28,7 +28,8 @@ mod worker;
 
 pub use booking::{Booking, Milestone};
 pub use costs::CostModel;
-pub use facts::{Fact, Outcome, RequestId, SessionId, Standing, WorkerId};
+pub(crate) use facts::BlockChange;
+pub use facts::{CacheReport, Fact, Outcome, RequestId, SessionId, Standing, WorkerId};
 pub use policy::{Choice, Policy, PolicyError, PolicySpec, Score};
 pub use router::{Allowed, Answer, Arrival, Dispatch, Explanation, Router, RouterSettings};
 pub use scene::{Candidate, Scene};

@@ -182,13 +182,7 @@ impl Worker {
             return;
         }
         let tokens = f64::from(booking.tokens());
-        // The engine's counts are taken as a share, since ours may be estimates from bytes.
-        let cached = match (usage.cached_tokens, usage.prompt_tokens) {
-            (Some(cached), Some(prompt @ 1..)) => {
-                tokens * f64::from(cached.min(prompt)) / f64::from(prompt)
-            }
-            _ => f64::from(booking.hit),
-        };
+        let cached = booking.found(usage).unwrap_or(booking.hit.into());
         let prefill = Work::prefill(tokens, cached);
         let mut batch = f64::from((self.requests - self.queued).max(1));
         let mut context = (self.decoding_tokens as f64).max(tokens);

@@ -2,6 +2,7 @@
 
 mod bookkeeping;
 mod changing_fleet;
+mod corrections;
 mod holding;
 mod leastdelay;
 mod policies;

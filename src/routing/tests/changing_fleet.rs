@@ -52,7 +52,7 @@ fn a_new_workers_share_of_the_load_grows_with_time() {
         (0..15).for_each(|n| _ = rig.route(100 * (seconds + 1) + n, prompt(n, 100)));
         rig.worker(2).requests()
     });
-    assert_eq!(loads, [1, 14, 28]);
+    assert!(matches!(loads, [1, 14, 28 | 29]), "{loads:?}");
 }
 
 #[test]

@@ -44,6 +44,13 @@ groups:
         annotations:
           summary: "A tenth of streams wait over {{ $value | humanizeDuration }} for their first token."
 
+      - alert: WarmlaneDiscoveryFailing
+        expr: rate(warmlane_discovery_lookups_total{outcome="ok"}[5m]) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The router at {{ $labels.instance }} can't look up {{ $labels.source }}, and its list of workers is growing old."
+
       - alert: WarmlaneReloadFailed
         expr: increase(warmlane_reloads_total{outcome="error"}[15m]) > 0
         labels: {severity: warning}

@@ -1,4 +1,5 @@
 //! Routes requests across vLLM workers, and shows which routing policy is best for a given traffic.
+#![allow(unexpected_cfgs, reason = "cargo-fuzz sets `fuzzing`")]
 
 mod bench;
 mod calibrate;
@@ -6,7 +7,10 @@ pub mod cli;
 mod clock;
 mod engine;
 mod experiment;
+mod exposition;
 mod failure;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod gpu;
 mod load;
 mod mock;

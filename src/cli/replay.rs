@@ -6,7 +6,7 @@ use std::sync::Arc;
 use clap::{Args, ValueHint};
 
 use super::compare::conclude;
-use super::server_flags::{AccessFlags, SloFlags};
+use super::server_flags::{AccessFlags, GpuFlags, SloFlags};
 use super::trace_flags::{ReadFlags, Recipe, ShapeFlags, print_notes};
 use super::values::{self, factor};
 use super::{console, signals};
@@ -59,6 +59,8 @@ pub(super) struct Flags {
     read: ReadFlags,
     #[command(flatten)]
     access: AccessFlags,
+    #[command(flatten)]
+    gpus: GpuFlags,
 }
 
 impl Flags {
@@ -67,7 +69,8 @@ impl Flags {
             self.trace.as_ref().map_or_else(|| Ok(read_bundled()?), |path| self.read.read(path))?;
         let mut access = self.access.access()?;
         let served = access.settle_model(std::slice::from_ref(&self.url)).await?;
-        let servers = self.access.servers(access, served, self.prompt_format)?;
+        let servers =
+            self.gpus.attach(self.access.servers(access, served, self.prompt_format)?)?;
         let recipe = Recipe {
             name: Recipe::name_of(self.trace.as_deref().unwrap_or(Path::new(BUNDLED_NAME))),
             shaping: self.shape.shaping(),

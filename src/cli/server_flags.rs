@@ -1,6 +1,7 @@
 //! The flags that the commands which send to servers have in common.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Args;
@@ -8,7 +9,7 @@ use clap::Args;
 use super::values::{in_seconds, seconds, secret, within};
 use crate::experiment::{Restart, Servers};
 use crate::failure::Failure;
-use crate::gpu::GpuGroup;
+use crate::gpu::{GpuGroup, Gpus};
 use crate::load::{Access, PromptFormat, Served};
 use crate::proxy::Settings;
 use crate::run::Slo;
@@ -106,7 +107,8 @@ impl RestartFlags {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "GPU readings")]
 pub(super) struct GpuFlags {
-    /// Each worker's GPU on this host, by index or UUID; join several for one worker with +
+    /// Each worker's GPU, by index or UUID; join several with +. For another host's, add its
+    /// dcgm-exporter: 0+1@http://host:9400
     #[arg(long, value_name = "GPU", value_delimiter = ',', num_args = 1..)]
     gpus: Vec<GpuGroup>,
     /// The NVML library, if it isn't where the driver puts it
@@ -115,6 +117,16 @@ pub(super) struct GpuFlags {
 }
 
 impl GpuFlags {
+    /// The same servers, with their GPUs to be read during each run.
+    pub fn attach(&self, servers: Servers) -> Result<Servers, Failure> {
+        if self.gpus.is_empty() {
+            return Ok(servers);
+        }
+        let client = servers.access.settings.clone();
+        let gpus = Gpus::open(self.nvml_library.as_deref(), client, &self.gpus)?;
+        Ok(Servers { gpus: Some((Arc::new(gpus), self.gpus.clone())), ..servers })
+    }
+
     /// A group for each worker, or none at all.
     pub fn groups(&self, workers: usize) -> Result<&[GpuGroup], Failure> {
         match self.gpus.len() {

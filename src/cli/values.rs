@@ -12,7 +12,7 @@ use crate::routing::PolicySpec;
 use crate::run::read_text;
 use crate::transport::{Address, Secret};
 
-pub(super) const MAX_WORKERS: u64 = 10_000;
+pub(super) const MAX_WORKERS: u64 = crate::proxy::WorkerSpec::MOST as u64;
 
 pub(super) fn within(range: RangeInclusive<f64>) -> impl Fn(&str) -> Result<f64, String> + Clone {
     move |text| {

@@ -123,7 +123,7 @@ impl Readings {
 
     /// A worker that doesn't say is not taken to be idle.
     pub fn idle(&self) -> Option<bool> {
-        let requests = || self.0.iter().map(|page| Some(page.running? + page.waiting?));
+        let requests = || self.0.iter().map(EngineMetrics::requests);
         if requests().flatten().any(|requests| requests > 0.0) {
             return Some(false);
         }

@@ -9,7 +9,7 @@ use super::fleet::{LOOPBACK, Readings, start_mocks};
 use super::{Arm, Experiment, Fleet, Job, Servers, Watch};
 use crate::clock::Clock;
 use crate::failure::Failure;
-use crate::gpu::Sampler;
+use crate::gpu::{Reading, Sampler};
 use crate::load::Replay;
 use crate::proxy::{Listeners, Proxy, Running, Settings, WorkerSpec};
 use crate::routing::PolicySpec;
@@ -76,7 +76,8 @@ impl Experiment {
             RunWriter::create(folder, RunInfo { started_idle: before.idle(), ..self.info(job) })?;
         let schedule = job.schedule(&self.workload, schedule_speed);
         let clock = clock.restarted_in(Replay::LEAD);
-        let (sampler, samples) = sample_gpus(servers, clock);
+        let (sampler, samples) = sample_gpus(servers, clock)?;
+        let mut any_placed = false;
         let replayed = replay.run(schedule, template_tokens, clock, watch.stop, |mut record| {
             // A router's numbers for the workers are not the user's.
             if !workers.is_empty() {
@@ -85,12 +86,13 @@ impl Experiment {
                     .filter(|_| !by_counters)
                     .and_then(|place| order.get(place).copied());
             }
+            any_placed |= record.worker.is_some();
             (watch.progress)(1);
             writer.add_records(vec![record])?;
             writer.add_gpu_samples(&samples.try_iter().collect::<Vec<_>>())
         });
         let replayed = replayed.await;
-        drop(sampler);
+        let sampled = sampler.map(drop).is_some();
         if let Some(proxy) = proxy {
             proxy.stop().await;
         }
@@ -98,6 +100,9 @@ impl Experiment {
         if let Some(before) = counters {
             writer.info_mut().worker_totals =
                 Some(Readings::take(&servers.access, &workers).await.since(&before));
+        } else if sampled && !any_placed {
+            // The readings give each worker a row, whose traffic is unknown and not zero.
+            writer.info_mut().worker_totals = Some(Vec::new());
         }
         Ok(Some(writer.finish()?))
     }
@@ -135,21 +140,21 @@ async fn start_proxy(
     Ok((running.map_err(Failure::cannot_start)?, Address::of_socket(socket)))
 }
 
-fn sample_gpus(servers: &Servers, clock: Clock) -> (Option<Sampler>, mpsc::Receiver<GpuSample>) {
+fn sample_gpus(
+    servers: &Servers,
+    clock: Clock,
+) -> Result<(Option<Sampler>, mpsc::Receiver<GpuSample>), Failure> {
     let (sender, samples) = mpsc::channel();
+    let note = move |worker, reading: Reading| {
+        let _ = sender.send(GpuSample {
+            t_s: seconds(clock.now()),
+            worker,
+            util: reading.utilization,
+            mem_mb: reading.memory_bytes.map(|bytes| bytes as f64 / MEBIBYTE),
+        });
+    };
     let sampler = servers.gpus.clone().map(|(gpus, groups)| {
-        Sampler::start(move || {
-            for (worker, group) in groups.iter().enumerate() {
-                let reading = gpus.read(group);
-                let mem_mb = reading.memory_bytes.map(|bytes| bytes as f64 / MEBIBYTE);
-                let _ = sender.send(GpuSample {
-                    t_s: seconds(clock.now()),
-                    worker,
-                    util: reading.utilization,
-                    mem_mb,
-                });
-            }
-        })
+        Sampler::start(gpus, move || groups.iter().cloned().enumerate().collect(), note)
     });
-    (sampler, samples)
+    Ok((sampler.transpose().map_err(Failure::cannot_start)?, samples))
 }

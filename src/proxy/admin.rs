@@ -15,14 +15,13 @@ use serde_json::{Value, json};
 
 use super::refusal::{Refusal, error_response};
 use super::registry::Worker;
+use super::roster::RosterError;
 use super::routes::INFERENCE_ROUTES;
-use super::{Proxy, WorkerSpec, headers, probe};
+use super::{Proxy, headers, probe};
 use crate::gpu::Reading;
 use crate::routing::{Choice, Standing};
 use crate::transport::Address;
 use crate::wire::{Api, ApiError, EngineMetrics};
-
-const MAX_WORKERS: usize = 10_000;
 
 type Shared = State<Arc<Proxy>>;
 type Answer = Result<Json<Value>, Rejection>;
@@ -32,6 +31,12 @@ struct Rejection(StatusCode, String);
 impl IntoResponse for Rejection {
     fn into_response(self) -> Response {
         error_response(&ApiError::new(self.0, "invalid_request_error", self.1), Api::Other)
+    }
+}
+
+impl From<RosterError> for Rejection {
+    fn from(error: RosterError) -> Self {
+        Self(StatusCode::CONFLICT, error.to_string())
     }
 }
 
@@ -90,6 +95,7 @@ pub(super) struct WorkerStatus {
     pub trouble: Option<String>,
     pub models: Option<Vec<String>>,
     pub in_flight: u32,
+    pub unseen_requests: u32,
     pub pending_prefill: u64,
     pub decoding_tokens: u64,
     pub indexed_tokens: u64,
@@ -121,14 +127,15 @@ impl Proxy {
                     state: word,
                     trouble: state.trouble.clone(),
                     models,
-                    in_flight: load.requests(),
+                    in_flight: load.booked_requests(),
+                    unseen_requests: load.unseen_requests(),
                     pending_prefill: load.pending_prefill(),
                     decoding_tokens: load.decoding_tokens(),
                     indexed_tokens: router.cached_tokens(load),
                     kv_tokens: load.kv_tokens(),
                     engine: state.engine,
                     standing,
-                    gpu: state.gpu,
+                    gpu: if state.gpus.is_some() { state.gpu } else { Reading::default() },
                     worker: worker.clone(),
                 })
             })
@@ -168,24 +175,13 @@ async fn add(State(proxy): Shared, body: Bytes) -> Answer {
     let NewWorker { url } = serde_json::from_slice(&body)
         .map_err(|error| bad_request(format!("expected {{\"url\": \"http://...\"}}: {error}")))?;
     let address: Address = url.parse().map_err(bad_request)?;
-    if proxy.registry.all().len() >= MAX_WORKERS {
-        return Err(bad_request(format!(
-            "there are {MAX_WORKERS} workers already, which is the limit"
-        )));
-    }
-    let settings = proxy.settings.load_full();
-    let added: Vec<_> = WorkerSpec::ranks_of(&address, settings.ranks)
-        .filter_map(|spec| proxy.registry.add(&spec, settings.kv_tokens))
-        .collect();
-    if added.is_empty() {
-        return Err(Rejection(StatusCode::CONFLICT, format!("{address} is a worker already")));
-    }
+    let added = proxy.roster.give(&proxy.registry, &proxy.settings.load(), &address)?;
     probe::all(&proxy, &added).await;
     Ok(list(State(proxy)).await)
 }
 
 async fn remove(State(proxy): Shared, Path(name): Path<String>) -> Answer {
-    proxy.workers_named(&name)?.iter().for_each(|worker| proxy.registry.remove(worker.id));
+    proxy.roster.take_away(&proxy.registry, &proxy.workers_named(&name)?)?;
     Ok(list(State(proxy)).await)
 }
 
@@ -256,7 +252,8 @@ async fn explain(
             "hit": candidate.hit,
             "uncached": candidate.uncached,
             "is_home": candidate.is_home,
-            "in_flight": candidate.worker.requests(),
+            "in_flight": candidate.worker.booked_requests(),
+            "unseen_requests": candidate.worker.unseen_requests(),
             "pending_prefill": candidate.worker.pending_prefill(),
         }));
         Some(json!({

@@ -14,7 +14,10 @@ const REPLY_PROOF: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Default)]
 pub(super) struct Health {
+    /// By an admin call.
     pub draining: bool,
+    /// Discovery no longer finds it.
+    pub leaving: bool,
     /// `None` until the first probe.
     up: Option<bool>,
     /// Probes in a row that have disagreed with `up`.
@@ -100,12 +103,13 @@ impl Health {
     }
 
     pub fn is_ready(&self, now: Duration) -> bool {
-        !self.draining && (self.is_up() || self.replied_lately(now))
+        !self.draining && !self.leaving && (self.is_up() || self.replied_lately(now))
     }
 
     /// The standing, and the word for it that an operator sees.
     pub fn standing(&self, now: Duration) -> (Standing, &'static str) {
         match self.up {
+            _ if self.leaving => (Standing::Draining, "leaving"),
             _ if self.draining => (Standing::Draining, "draining"),
             None => (Standing::Suspect, "starting"),
             Some(false) => (Standing::Suspect, "down"),

@@ -8,6 +8,7 @@ mod admin;
 mod admission;
 mod attempt;
 mod catalog;
+mod discovery;
 mod dispatcher;
 mod exchange;
 mod forward;
@@ -19,6 +20,7 @@ mod record;
 mod refusal;
 mod registry;
 mod relay;
+mod roster;
 mod routes;
 mod server;
 mod settings;
@@ -27,6 +29,7 @@ mod upload;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
+pub(crate) use discovery::{Discovery, Source};
 use hashlink::LruCache;
 use parking_lot::Mutex;
 pub(crate) use record::Recorder;
@@ -35,10 +38,13 @@ pub(crate) use settings::{Failover, Keys, Limits, Probes, Settings, Timeouts, Wo
 use tower::retry::budget::TpsBudget;
 
 use self::admission::Admission;
+use self::discovery::Watches;
 use self::dispatcher::Dispatcher;
 use self::metrics::Metrics;
 use self::registry::Registry;
+use self::roster::Roster;
 use crate::clock::Clock;
+use crate::gpu::{Gpus, Sampler};
 use crate::prefix::BytesPerToken;
 use crate::routing::{SessionId, WorkerId};
 use crate::transport::Client;
@@ -56,6 +62,9 @@ pub(crate) struct Proxy {
     clock: Clock,
     dispatcher: Arc<Dispatcher>,
     registry: Registry,
+    roster: Roster,
+    /// Held through a round of look-ups or a reload, so that those take turns.
+    watches: tokio::sync::Mutex<Watches>,
     admission: Admission,
     metrics: Metrics,
     bytes_per_token: BytesPerToken,
@@ -76,10 +85,12 @@ impl Proxy {
     ) -> Arc<Self> {
         let metrics = Metrics::new();
         let dispatcher = Dispatcher::new(&settings, clock, metrics.decision_seconds.clone());
-        let proxy = Arc::new(Self {
+        Arc::new(Self {
             reloader,
             clock,
             registry: Registry::new(dispatcher.clone()),
+            roster: Roster::default(),
+            watches: Watches::of(&settings.discovery).into(),
             dispatcher,
             admission: Admission::new(&settings.limits),
             metrics,
@@ -89,18 +100,26 @@ impl Proxy {
             recorder,
             control_client: Client::new(&settings.client),
             settings: ArcSwap::from_pointee(settings),
-        });
-        proxy.registry.replace_all(&proxy.settings.load());
-        proxy
+        })
+    }
+
+    /// Adds the workers that there are at the start.
+    async fn enlist(&self) {
+        let (settings, mut watches) = (self.settings.load_full(), self.watches.lock().await);
+        watches.refresh(&settings, &self.metrics).await;
+        self.roster.replace(&self.registry, &settings, watches.workers());
     }
 
     /// Puts the settings in force again, from their source. Requests in flight are not touched.
     pub async fn reload(self: &Arc<Self>) -> Result<(), String> {
-        let reloaded = self
-            .reloader
-            .as_ref()
-            .ok_or("there are no settings to read again".to_owned())
-            .and_then(|read| read());
+        let mut watches = self.watches.lock().await;
+        let reloaded: Result<Settings, String> = async {
+            let read = self.reloader.as_ref().ok_or("there are no settings to read again")?;
+            let settings = read()?;
+            watches.adopt(&settings, &self.metrics).await?;
+            Ok(settings)
+        }
+        .await;
         self.metrics.reloaded(reloaded.is_ok());
         let mut settings = reloaded
             .inspect_err(|cause| tracing::error!("the old settings stay in force: {cause}"))?;
@@ -111,23 +130,32 @@ impl Proxy {
         if settings.policy.definition() != old.policy.definition() {
             self.dispatcher.set_policy(&settings.policy);
         }
-        let added = self.registry.replace_all(&settings);
+        let added = self.roster.replace(&self.registry, &settings, watches.workers());
         tracing::info!(
-            workers = settings.workers.len(),
+            workers = self.registry.len(),
             policy = settings.policy.name(),
             "settings reloaded"
         );
         self.settings.store(Arc::new(settings));
+        drop(watches);
         probe::all(self, &added).await;
         Ok(())
     }
 
-    /// Takes a reading for every worker that has GPUs.
-    pub fn sample_gpus(&self, gpus: &crate::gpu::Gpus) {
-        for worker in self.registry.all() {
+    /// Keeps a reading for every worker that has GPUs, until the sampler is dropped.
+    pub fn sample_gpus(self: Arc<Self>, gpus: Gpus) -> std::io::Result<Sampler> {
+        let with_gpus = |worker: Arc<registry::Worker>| {
             let group = worker.state.lock().gpus.clone();
-            let reading = group.map(|group| gpus.read(&group)).unwrap_or_default();
-            worker.state.lock().gpu = reading;
-        }
+            Some((worker, group?))
+        };
+        Sampler::start(
+            Arc::new(gpus),
+            move || self.registry.all().into_iter().filter_map(with_gpus).collect(),
+            |worker, reading| worker.state.lock().gpu = reading,
+        )
+    }
+
+    pub fn workers(&self) -> usize {
+        self.registry.len()
     }
 }

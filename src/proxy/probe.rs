@@ -1,4 +1,4 @@
-//! Asks workers whether they are up, what they serve and how large their KV pool is.
+//! Asks workers whether they are up, what they serve, how large their KV pool is and how busy.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -74,7 +74,13 @@ async fn one(proxy: &Proxy, worker: &Arc<Worker>) {
         }
         let metrics = metrics
             .map(|page| EngineMetrics::parse(&String::from_utf8_lossy(&page), worker.spec.rank));
-        restarted |= note_metrics(proxy, worker, metrics.unwrap_or_default());
+        let metrics = metrics.unwrap_or_default();
+        restarted |= note_metrics(proxy, worker, metrics);
+        // An experiment's policies must see only what they would in the simulator.
+        if let Some(requests) = metrics.requests().filter(|_| probes.interval.is_some()) {
+            let fact = Fact::LoadReported { worker: worker.id, requests: requests as u32 };
+            proxy.registry.tell_router(worker, fact);
+        }
     }
     let passed = health.is_ok() || probes.interval.is_none();
     restarted |=

@@ -8,11 +8,11 @@ use dashmap::DashMap;
 use http::HeaderValue;
 use parking_lot::Mutex;
 
+use super::WorkerSpec;
 use super::catalog::Catalog;
 use super::dispatcher::Dispatcher;
 use super::health::Health;
 use super::metrics::WorkerCounts;
-use super::{Settings, WorkerSpec};
 use crate::gpu::{GpuGroup, Reading};
 use crate::routing::{Fact, Standing, WorkerId};
 use crate::wire::{EngineMetrics, Model};
@@ -31,6 +31,8 @@ pub(super) struct WorkerState {
     health: Health,
     /// What the routing core was last told.
     announced: Option<(Standing, &'static str)>,
+    /// The time that it is to be eased in over, until it first serves.
+    ease_in: Option<Duration>,
     pub models: Option<Vec<Model>>,
     pub engine: EngineMetrics,
     pub warned_of_metrics: bool,
@@ -71,6 +73,16 @@ impl Registry {
         self.workers.get(&id).map(|worker| worker.clone())
     }
 
+    pub fn len(&self) -> usize {
+        self.workers.len()
+    }
+
+    pub fn is_idle(&self, worker: &Worker) -> bool {
+        self.dispatcher.with_router(|router, _| {
+            router.worker(worker.id).is_none_or(|load| load.booked_requests() == 0)
+        })
+    }
+
     /// In index order.
     pub fn all(&self) -> Vec<Arc<Worker>> {
         let mut all: Vec<_> = self.workers.iter().map(|worker| worker.clone()).collect();
@@ -85,11 +97,12 @@ impl Registry {
         all.filter(move |worker| worker.state.lock().health.is_resting(now)).map(|worker| worker.id)
     }
 
-    /// Adds a worker, which is a last resort until its first probe. `None` if it is known already.
-    pub fn add(&self, spec: &WorkerSpec, kv_tokens: u32) -> Option<Arc<Worker>> {
+    /// Adds a worker, which is a last resort until its first probe. `None` if it is known already,
+    /// or if there is no room.
+    pub fn add(&self, spec: &WorkerSpec, kv_tokens: u32, ease_in: Duration) -> Option<Arc<Worker>> {
         let _changing = self.changing.lock();
         let id = spec.id();
-        if self.workers.contains_key(&id) {
+        if self.workers.contains_key(&id) || self.len() >= WorkerSpec::MOST {
             return None;
         }
         let index = self.dispatcher.with_router(|router, now| {
@@ -97,7 +110,8 @@ impl Registry {
             router.apply(now, Fact::WorkerStanding { worker: id, standing: Standing::Draining });
             router.worker(id).map(|worker| worker.index())
         })?;
-        let state = Mutex::new(WorkerState { gpus: spec.gpus.clone(), ..WorkerState::default() });
+        let ease_in = Some(ease_in).filter(|time| !time.is_zero());
+        let state = Mutex::new(WorkerState { ease_in, ..WorkerState::default() });
         let worker = Arc::new(Worker {
             id,
             index,
@@ -111,30 +125,21 @@ impl Registry {
         Some(worker)
     }
 
-    /// Forgets a worker. The replies that it is sending go on to their end.
-    pub fn remove(&self, id: WorkerId) {
+    /// Forgets workers. The replies that they are sending go on to their end.
+    pub fn remove(&self, ids: impl IntoIterator<Item = WorkerId>) {
         let changing = self.changing.lock();
-        self.dispatcher.apply(Fact::WorkerRemoved { worker: id });
-        if let Some((_, worker)) = self.workers.remove(&id) {
-            tracing::info!(worker = %worker.spec, "worker removed");
-        }
-        drop(changing);
-        self.rebuild_catalog();
-    }
-
-    /// Makes the list that of the settings, and returns the workers that are new.
-    pub fn replace_all(&self, settings: &Settings) -> Vec<Arc<Worker>> {
-        let added =
-            settings.workers.iter().filter_map(|spec| self.add(spec, settings.kv_tokens)).collect();
-        let wanted: foldhash::HashMap<WorkerId, &WorkerSpec> =
-            settings.workers.iter().map(|spec| (spec.id(), spec)).collect();
-        for worker in self.all() {
-            match wanted.get(&worker.id) {
-                Some(spec) => worker.state.lock().gpus.clone_from(&spec.gpus),
-                None => self.remove(worker.id),
+        let before = self.len();
+        for id in ids {
+            self.dispatcher.apply(Fact::WorkerRemoved { worker: id });
+            if let Some((_, worker)) = self.workers.remove(&id) {
+                tracing::info!(worker = %worker.spec, "worker removed");
             }
         }
-        added
+        let changed = self.len() != before;
+        drop(changing);
+        if changed {
+            self.rebuild_catalog();
+        }
     }
 
     pub fn rebuild_catalog(&self) {
@@ -169,6 +174,10 @@ impl Registry {
         let result = change(&mut state.health, now);
         let (standing, word) = state.health.standing(now);
         if state.announced.replace((standing, word)) != Some((standing, word)) {
+            if let Some(over) = state.ease_in.take_if(|_| standing == Standing::Serving) {
+                self.tell_router(worker, Fact::WorkerEasing { worker: worker.id, over });
+                tracing::info!(worker = %worker.spec, "worker is eased in over {over:?}");
+            }
             self.tell_router(worker, Fact::WorkerStanding { worker: worker.id, standing });
             match word {
                 "starting" => {}

@@ -11,7 +11,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
-use super::{Limits, Proxy, admin, probe, routes};
+use super::{Limits, Proxy, admin, discovery, probe, routes};
 use crate::transport::{Server, accept};
 
 /// How long the start waits for workers' first probes. Slower ones finish behind it.
@@ -37,6 +37,7 @@ pub(crate) struct Running {
 
 impl Running {
     pub async fn start(proxy: Arc<Proxy>, listeners: Listeners) -> io::Result<Self> {
+        proxy.enlist().await;
         let _ = tokio::time::timeout(FIRST_PROBES, probe::all(&proxy, &proxy.registry.all())).await;
         proxy.registry.rebuild_catalog();
         let Limits { upload: patience, send, .. } = proxy.settings.load().limits;
@@ -61,6 +62,7 @@ impl Running {
         tasks.spawn(deal_connections(listeners.public, lanes));
         tasks.spawn(proxy.dispatcher.clone().release_held());
         tasks.spawn(probe::keep_probing(proxy.clone()));
+        tasks.spawn(discovery::keep_looking(proxy.clone()));
         tasks.spawn(keep_metrics(proxy.clone()));
         if let Some(listener) = listeners.admin {
             tasks.spawn(Server::new(admin::app(proxy.clone()), None, patience).run(listener));

@@ -7,6 +7,7 @@ use http::HeaderName;
 use http::uri::PathAndQuery;
 use tower::retry::budget::TpsBudget;
 
+use super::Discovery;
 use crate::gpu::GpuGroup;
 use crate::routing::{PolicySpec, RouterSettings, WorkerId};
 use crate::transport::{Address, ClientSettings, Secret};
@@ -14,7 +15,8 @@ use crate::transport::{Address, ClientSettings, Secret};
 #[derive(Debug, Clone)]
 pub(crate) struct Settings {
     pub workers: Vec<WorkerSpec>,
-    /// The data-parallel ranks behind each URL that is added while running.
+    pub discovery: Discovery,
+    /// The data-parallel ranks behind each URL that is found or added while running.
     pub ranks: u32,
     pub policy: PolicySpec,
     pub router: RouterSettings,
@@ -42,6 +44,7 @@ impl Settings {
         let never = Duration::from_secs(365 * 24 * 3600);
         Self {
             workers,
+            discovery: Discovery::DEFAULT,
             ranks: 1,
             policy,
             router: RouterSettings::default(),
@@ -83,6 +86,26 @@ pub(crate) struct WorkerSpec {
 }
 
 impl WorkerSpec {
+    /// The most that a router has, each rank counting as one.
+    pub const MOST: usize = 10_000;
+
+    /// The workers behind some URLs. `gpus` is empty, or has an entry for each worker.
+    pub fn list(urls: &[Address], ranks: u32, gpus: &[GpuGroup]) -> Result<Vec<Self>, String> {
+        let (workers, entries) = (urls.len().saturating_mul(ranks as usize), gpus.len());
+        if workers > Self::MOST {
+            return Err(format!("that is {workers} workers, and the limit is {}", Self::MOST));
+        }
+        if entries != 0 && entries != workers {
+            return Err(format!("there are {entries} GPU entries for {workers} workers"));
+        }
+        let mut seen = foldhash::HashSet::default();
+        if let Some(url) = urls.iter().find(|&url| !seen.insert(url)) {
+            return Err(format!("{url} is listed twice"));
+        }
+        let specs = urls.iter().flat_map(|url| Self::ranks_of(url, ranks)).enumerate();
+        Ok(specs.map(|(place, spec)| Self { gpus: gpus.get(place).cloned(), ..spec }).collect())
+    }
+
     /// The workers behind one URL.
     pub fn ranks_of(address: &Address, ranks: u32) -> impl Iterator<Item = Self> {
         (0..ranks).map(move |rank| Self {

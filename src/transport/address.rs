@@ -1,7 +1,7 @@
 //! A server's base URL.
 
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
 use http::Uri;
@@ -20,6 +20,18 @@ impl Address {
         // Only an IPv6 zone is not valid in a URL, and loopback has none.
         let authority = socket.to_string().parse().unwrap_or(Authority::from_static("localhost"));
         Self { scheme: Scheme::HTTP, authority, base_path: String::new() }
+    }
+
+    /// Without the brackets of an IPv6 address.
+    pub fn host(&self) -> &str {
+        self.authority.host().trim_matches(['[', ']'])
+    }
+
+    /// The same URL, at one of its host's addresses.
+    pub fn at(&self, ip: IpAddr) -> Result<Self, http::Error> {
+        let host = if ip.is_ipv6() { format!("[{ip}]") } else { ip.to_string() };
+        let port = self.authority.port().map(|port| format!(":{port}")).unwrap_or_default();
+        Ok(Self { authority: format!("{host}{port}").parse()?, ..self.clone() })
     }
 
     pub fn join(&self, path: &PathAndQuery) -> Result<Uri, http::Error> {

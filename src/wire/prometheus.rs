@@ -2,6 +2,8 @@
 
 use serde::Serialize;
 
+use crate::exposition::samples;
+
 /// `None` is unknown, which never counts as zero.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
 pub(crate) struct EngineMetrics {
@@ -21,40 +23,12 @@ pub(crate) struct EngineMetrics {
     pub output_tokens: Option<f64>,
 }
 
-struct Sample<'a> {
-    name: &'a str,
-    labels: &'a str,
-    value: f64,
-}
-
-impl<'a> Sample<'a> {
-    fn parse(line: &'a str) -> Option<Self> {
-        let (name, labels, rest) = match line.split_once('{') {
-            Some((name, rest)) => {
-                rest.rsplit_once('}').map(|(labels, rest)| (name, labels, rest))?
-            }
-            None => line.split_once(' ').map(|(name, rest)| (name, "", rest))?,
-        };
-        let value =
-            rest.split_whitespace().next()?.parse().ok().filter(|value: &f64| value.is_finite())?;
-        Some(Self { name, labels, value })
-    }
-
-    fn number(&self, label: &str) -> Option<u32> {
-        let value = self
-            .labels
-            .split(',')
-            .find_map(|pair| pair.trim().strip_prefix(label)?.strip_prefix("=\""));
-        value?.trim_end_matches('"').parse().ok()
-    }
-}
-
 impl EngineMetrics {
     /// Reads one data-parallel rank's series or, given none, adds up all of them.
     pub fn parse(page: &str, rank: Option<u32>) -> Self {
         let mut metrics = Self::default();
         let (mut usage, mut former_usage) = (None, None);
-        for sample in page.lines().filter(|line| !line.starts_with('#')).filter_map(Sample::parse) {
+        for sample in samples(page).filter(|sample| sample.value >= 0.0) {
             if rank.is_some() && sample.number("engine").is_some_and(|engine| Some(engine) != rank)
             {
                 continue;
@@ -94,6 +68,11 @@ impl EngineMetrics {
             }
         }
         Self { kv_usage: usage.or(former_usage), ..metrics }
+    }
+
+    /// Running or waiting.
+    pub fn requests(&self) -> Option<f64> {
+        Some(self.running? + self.waiting?)
     }
 }
 

@@ -18,7 +18,6 @@ use crate::experiment::{
     Arm, Experiment, Fleet, Servers, Stored, Watch, claim_folder, search_capacity,
 };
 use crate::failure::Failure;
-use crate::gpu::Gpus;
 use crate::load::Served;
 use crate::run::{Axis, RunSettings};
 use crate::trace::{BUNDLED_NAME, Trace, read_bundled};
@@ -106,7 +105,7 @@ impl Flags {
     }
 
     async fn fleet(&self) -> Result<Fleet, Failure> {
-        let groups = self.gpus.groups(self.worker_urls.len())?;
+        self.gpus.groups(self.worker_urls.len())?;
         if !self.is_on_running_servers() {
             if self.restart.restart().is_some() {
                 return Err(Failure::input(
@@ -133,11 +132,10 @@ impl Flags {
         if self.worker_urls.is_empty() {
             served = behind_routers;
         }
-        let servers = self.access.servers(access, served, self.prompt_format)?;
-        let gpus = Gpus::open(self.gpus.nvml_library.as_deref(), groups)?;
+        let servers =
+            self.gpus.attach(self.access.servers(access, served, self.prompt_format)?)?;
         Ok(Fleet::Running(Servers {
             workers: self.worker_urls.clone(),
-            gpus: gpus.map(|gpus| (Arc::new(gpus), groups.to_vec())),
             restart: self.restart.restart(),
             kv_tokens: self
                 .kv_tokens

@@ -7,6 +7,7 @@ use clap::{Args, ValueEnum, ValueHint};
 use http::HeaderName;
 use http::uri::PathAndQuery;
 
+use super::discovery::DiscoveryFlags;
 use crate::cli::server_flags::GpuFlags;
 use crate::cli::values::{self, count, in_seconds, seconds, within};
 use crate::proxy::{Failover, Limits, Probes, Settings, Timeouts};
@@ -42,6 +43,7 @@ SIGHUP reloads the workers, the policy, keys, timeouts and the certificate. SIGT
 
 Examples:
   warmlane serve --worker-urls http://127.0.0.1:8000 http://127.0.0.1:8001
+  warmlane serve --worker-dns http://vllm.default.svc.cluster.local:8000
   warmlane serve --config warmlane.toml --record traffic.jsonl")]
 pub(in crate::cli) struct Flags {
     /// The workers. More can be added while running
@@ -72,6 +74,8 @@ pub(in crate::cli) struct Flags {
     #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(16..=4096), default_value_t = 32)]
     pub(super) record_block_size: u32,
 
+    #[command(flatten)]
+    pub(super) discovery: DiscoveryFlags,
     #[command(flatten)]
     pub(super) routing: RoutingFlags,
     #[command(flatten)]

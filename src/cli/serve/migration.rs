@@ -11,8 +11,7 @@ const REFUSED: &str = "enable-program-scheduling program-scheduling-config-json 
     kv-event-model pd-kv-events mini-lb vllm-pd-disaggregation prefill decode \
     worker-startup-timeout-secs worker-startup-check-interval eviction-interval-secs max-tree-size \
     wasm-middleware wasm-middleware-sha256 wasm-middleware-route enable-igw log-dir \
-    service-discovery selector service-discovery-port service-discovery-namespace prefill-selector \
-    decode-selector vllm-discovery-address kv-connector retry-initial-backoff-ms \
+    selector prefill-selector decode-selector vllm-discovery-address kv-connector retry-initial-backoff-ms \
     retry-max-backoff-ms retry-backoff-multiplier retry-jitter-factor cb-success-threshold \
     cb-window-duration-secs rate-limit-tokens-per-second cors-allowed-origins";
 const REFUSED_POLICIES: [&str; 2] = ["kv_aware", "sticky_least_loaded"];
@@ -34,6 +33,9 @@ pub(in crate::cli) fn explain_peer_flag(error: clap::Error) -> clap::Error {
     };
     let (flag, value) = (context(ContextKind::InvalidArg), context(ContextKind::InvalidValue));
     let cause = match error.kind() {
+        ErrorKind::UnknownArgument if flag.starts_with("--service-discovery") => {
+            format!("{flag} is a flag of vllm-router; warmlane finds pods by --worker-dns")
+        }
         ErrorKind::UnknownArgument
             if REFUSED.split(' ').any(|refused| flag.strip_prefix("--") == Some(refused)) =>
         {

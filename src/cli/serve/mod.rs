@@ -1,12 +1,12 @@
 //! `warmlane serve`.
 
+mod discovery;
 mod flags;
 mod migration;
 mod reload;
 mod settings;
 
 use std::ffi::OsString;
-use std::sync::Arc;
 use std::time::Duration;
 
 use tracing::Level;
@@ -18,7 +18,7 @@ use super::console;
 use super::signals::{self, Stops};
 use crate::clock::Clock;
 use crate::failure::Failure;
-use crate::gpu::{Gpus, Sampler};
+use crate::gpu::Gpus;
 use crate::proxy::{Listeners, Proxy, Recorder, Running};
 use crate::run::FileError;
 use crate::transport::{Identity, bind, resolve};
@@ -53,6 +53,7 @@ impl Flags {
             .map_err(naming("--prometheus-host, --prometheus-port"))?;
         let gpus = Gpus::open(
             self.gpus.nvml_library.as_deref(),
+            settings.client.clone(),
             settings.workers.iter().flat_map(|w| &w.gpus),
         )?;
         let clock = Clock::start(1.0);
@@ -61,15 +62,16 @@ impl Flags {
                 .map_err(|error| FileError::new(path, format!("cannot --record: {error}")))
         });
 
-        let (policy, workers) = (settings.policy.name().to_owned(), settings.workers.len());
+        let policy = settings.policy.name().to_owned();
         let reloader = self.reloader(&settings, typed, admin_is_local, identity);
         let proxy = Proxy::new(settings, clock, Some(reloader), recorder.transpose()?);
-        let _sampler = gpus.map(|gpus| sample_gpus(proxy.clone(), gpus));
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let threads = self.threads.unwrap_or(cores.min(MOST_DEFAULT_THREADS));
         let listeners = Listeners { public, admin: Some(admin), tls, threads };
         let running =
             Running::start(proxy.clone(), listeners).await.map_err(Failure::cannot_start)?;
+        let _sampler = proxy.clone().sample_gpus(gpus).map_err(Failure::cannot_start)?;
+        let workers = proxy.workers();
         tracing::info!(%address, admin = %admin_address, policy, workers, "listening");
 
         loop {
@@ -84,10 +86,6 @@ impl Flags {
         }
         shut_down(running, self.timeouts.shutdown_timeout_secs, stops).await
     }
-}
-
-fn sample_gpus(proxy: Arc<Proxy>, gpus: Gpus) -> Sampler {
-    Sampler::start(move || proxy.sample_gpus(&gpus))
 }
 
 /// A second signal ends the wait.

@@ -73,7 +73,7 @@ impl Flags {
 impl Start {
     fn adopt(&self, flags: &Flags) -> Result<Settings, Failure> {
         let settings = flags.settings(self.admin_is_local)?;
-        // Last of all that can fail, so that a failed reload changes nothing.
+        // Last, so that a wrong setting leaves the certificate as it was.
         if let Some((identity, (chain, key))) = self.identity.as_ref().zip(flags.certificate()) {
             identity.renew(chain, key)?;
         }

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::flags::{Flags, RoutingFlags};
-use crate::cli::values::{self, secret};
+use crate::cli::values::secret;
 use crate::failure::Failure;
 use crate::proxy::{Failover, Keys, Limits, Probes, Settings, Timeouts, WorkerSpec};
 use crate::routing::{PolicySpec, RouterSettings};
@@ -17,8 +17,10 @@ impl Flags {
     /// `admin_is_local` is of the port as it was bound, which a reload doesn't change.
     pub(super) fn settings(&self, admin_is_local: bool) -> Result<Settings, Failure> {
         let Self { routing, timeouts, failure, limits, security, .. } = self;
+        let discovery = self.discovery.discovery();
         Ok(Settings {
-            workers: self.workers()?,
+            workers: self.workers(!discovery.sources.is_empty())?,
+            discovery,
             ranks: routing.intra_node_data_parallel_size,
             policy: self.policy()?,
             router: RouterSettings {
@@ -72,21 +74,15 @@ impl Flags {
         self.security.tls_cert.as_deref().zip(self.security.tls_key.as_deref())
     }
 
-    fn workers(&self) -> Result<Vec<WorkerSpec>, Failure> {
+    fn workers(&self, discovers: bool) -> Result<Vec<WorkerSpec>, Failure> {
         // A file that an editor has just emptied must not empty the fleet.
-        let urls = self.worker_urls.as_deref().ok_or_else(|| {
-            Failure::input("give the workers with --worker-urls; to start with none, give that flag with no value")
+        let urls = self.worker_urls.as_deref().or(discovers.then_some(&[])).ok_or_else(|| {
+            Failure::input("give the workers with --worker-urls, --worker-dns or --worker-file; to start with none, give --worker-urls with no value")
         })?;
-        values::refuse_repeated_workers(urls)?;
         let ranks = self.routing.intra_node_data_parallel_size;
-        let mut workers: Vec<_> =
-            urls.iter().flat_map(|url| WorkerSpec::ranks_of(url, ranks)).collect();
-        let groups = self.gpus.groups(workers.len())?;
-        workers
-            .iter_mut()
-            .zip(groups)
-            .for_each(|(worker, group)| worker.gpus = Some(group.clone()));
-        Ok(workers)
+        let gpus = self.gpus.groups(urls.len() * ranks as usize)?;
+        WorkerSpec::list(urls, ranks, gpus)
+            .map_err(|cause| Failure::Input(format!("--worker-urls: {cause}")))
     }
 
     /// Thresholds with no policy mean cache_aware, since that is vllm-router's default.

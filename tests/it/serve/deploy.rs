@@ -10,11 +10,11 @@ use crate::support::Scratch;
 /// The words of PromQL that the queries use, and the labels that Prometheus adds.
 const PROMQL: &str = "sum avg avg_over_time max min rate increase histogram_quantile by on and or m h up job instance";
 
-/// A router that has every series, those of GPUs and of recording included.
+/// A router that has every series, those of GPUs, recording and discovery included.
 pub fn exporting_everything() -> (Router, Fake) {
     let worker = Fake::new();
     let flags = "--gpus 0 --nvml-library ./nvml.so --record traffic.jsonl";
-    let flags = format!("serve --worker-urls {} {flags}", worker.url);
+    let flags = format!("serve --worker-urls {0} --worker-dns {0} {flags}", worker.url);
     let router = Router::start(super::gpus::with_stand_in(), &flags);
     router.served_by(&stream("hi"));
     until("a GPU reading", || !router.metrics().values("gpu_utilization_ratio").is_empty());
@@ -82,5 +82,50 @@ fn the_example_settings_serve_with_or_without_their_optional_lines() {
         let overrides = format!("--worker-urls {} --gpus 0 --nvml-library ./absent.so", worker.url);
         let router = Router::start(here, &format!("serve --config warmlane.toml {overrides}"));
         assert_eq!(router.served_by(&chat("hi")), 0);
+    }
+}
+
+const ROUTER: &str = include_str!("../../../deploy/kubernetes/router.yaml");
+
+/// What follows `start` on each line that has it, up to a comma or a brace.
+fn after<'a>(manifest: &'a str, start: &str) -> Vec<&'a str> {
+    let lines = manifest.lines().filter(|line| !line.trim().starts_with('#'));
+    lines.filter_map(|line| line.split_once(start)?.1.split([',', '}']).next()).collect()
+}
+
+#[test]
+fn the_router_runs_with_its_manifests_flags_and_answers_its_probes() {
+    let worker = Fake::new();
+    let flags = format!("--{}", after(ROUTER, "- --").join(" --"))
+        .replace("0.0.0.0", "127.0.0.1")
+        .replace("http://vllm-workers:8000", &worker.url);
+    assert!(!flags.contains("vllm"), "{flags}");
+    let router = Router::start(Scratch::new(), &format!("serve {flags}"));
+    router.served_by(&chat("hi"));
+    let paths = after(ROUTER, "httpGet: {path: ");
+    assert_eq!(paths.len(), 3);
+    paths.into_iter().for_each(|path| drop(router.send(&get(path)).ok()));
+
+    let help = router.here.succeeds("help serve").stdout;
+    let variables =
+        after(ROUTER, "- name: WARMLANE_").into_iter().filter(|&name| name != "REDIS_URL");
+    let variables = variables.map(|name| format!("WARMLANE_{name}]"));
+    let ports = after(ROUTER, "containerPort: ").into_iter().map(|port| format!(" {port}]"));
+    for setting in variables.chain(ports) {
+        assert!(help.contains(&setting), "{setting}");
+    }
+}
+
+#[test]
+fn the_routers_manifest_names_the_services_of_the_others() {
+    for (start, manifest, headless) in [
+        ("http://", include_str!("../../../deploy/kubernetes/workers.yaml"), true),
+        ("redis://", include_str!("../../../deploy/kubernetes/redis.yaml"), false),
+    ] {
+        let (name, port) = after(ROUTER, start)[0].split_once(':').unwrap();
+        let service = manifest.split("---").find(|part| part.contains("kind: Service")).unwrap();
+        assert_eq!([after(service, "  name: "), after(service, " port: ")], [[name], [port]]);
+        assert_eq!(after(manifest, "containerPort: "), [port]);
+        assert_eq!(service.contains("clusterIP: None"), headless);
     }
 }

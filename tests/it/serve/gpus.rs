@@ -1,4 +1,4 @@
-//! The real NVML sampler, on the stand-in library.
+//! The real sampler, on a stand-in for NVML and on dcgm-exporter's page.
 
 use std::process::Command;
 
@@ -93,8 +93,77 @@ fn with_no_driver_there_is_one_warning_and_no_reading() {
 #[test]
 fn a_gpu_that_is_not_there_is_refused_at_the_start() {
     let (here, worker) = (with_stand_in(), Fake::new());
-    for (gpus, cause) in [("4", "it has 4"), ("GPU-9", "GPU-9"), ("first", "index or UUID")] {
+    for (gpus, cause) in [
+        ("4", "it has 4"),
+        ("GPU-9", "GPU-9"),
+        ("first", "index or UUID"),
+        ("0@host", "URL after @"),
+    ] {
         let flags = format!("--gpus {gpus} --nvml-library ./nvml.so --port 0 --prometheus-port 0");
         here.fails(&format!("serve --worker-urls {} {flags}", worker.url), 2, cause);
     }
+}
+
+/// GPUs 0 and 1 are sound, 2 is split by MIG and 3 gives blanks.
+fn exporter() -> Fake {
+    let rows = [
+        (0, "", "40", "1024"),
+        (1, "", "60", "2048"),
+        (2, r#"GPU_I_PROFILE="1g.10gb",GPU_I_ID="3","#, "0", "9"),
+        (3, "", "2147483634", "9223372036854775794"),
+    ];
+    let lines = rows.map(|(gpu, mig, utilization, memory)| {
+        let labels = format!(r#"gpu="{gpu}",UUID="GPU-{gpu}",modelName="NVIDIA H20",{mig}Hostname="a""#);
+        format!("DCGM_FI_DEV_GPU_UTIL{{{labels}}} {utilization}\nDCGM_FI_DEV_FB_USED{{{labels}}} {memory}\n")
+    });
+    let exporter = Fake::new();
+    exporter.page("/metrics", 200, &lines.concat());
+    exporter
+}
+
+#[test]
+fn serve_reads_other_hosts_beside_its_own_and_has_no_series_while_an_exporter_is_away() {
+    let (fleet, exporter, here) = (Fleet::of(3), exporter(), with_stand_in());
+    let (urls, at) = (Vec::from_iter(fleet.iter().map(|worker| &worker.url)), &exporter.url);
+    let listing = format!("worker_urls = {urls:?}\ngpus = ['0', '0+GPU-1@{at}/metrics', '2@{at}']");
+    here.write("workers.toml", listing);
+    let router = Router::start(here, "serve --worker-file workers.toml --nvml-library ./nvml.so");
+    let reads = |utilization: &[f64], memory: &[f64]| {
+        until("the readings", || {
+            let metrics = router.metrics();
+            metrics.values("gpu_utilization_ratio") == utilization
+                && metrics.values("gpu_memory_used_bytes") == memory
+        });
+    };
+    reads(&[0.4, 0.5], &[GIB, 3.0 * GIB]);
+    router.await_log("split by MIG");
+    exporter.stop();
+    reads(&[0.4], &[GIB]);
+    exporter.start();
+    reads(&[0.4, 0.5], &[GIB, 3.0 * GIB]);
+    assert_eq!(router.log().matches(&format!("no GPU readings from {at}")).count(), 1);
+}
+
+#[test]
+fn compare_reports_what_an_exporter_gives_and_null_for_the_rest() {
+    let (exporter, away) = (exporter(), Fake::new());
+    away.stop();
+    let flags = format!("--gpus 0+1@{0},2@{0},3@{0},0@{1}", exporter.url, away.url);
+    let (report, warnings) = compare(&Scratch::new(), 4, &flags);
+    assert_eq!(report["gpu_captured"], true);
+    assert_eq!(of_each_worker(&report, "gpu_util_mean"), [Some(50.0), None, None, None]);
+    assert_eq!(of_each_worker(&report, "gpu_mem_max_mb"), [Some(3072.0), None, None, None]);
+    assert!(warnings.contains("connection refused") && !warnings.contains("NVML"), "{warnings}");
+}
+
+#[test]
+fn replay_reads_gpus_and_leaves_their_traffic_unknown_where_no_reply_names_a_worker() {
+    let (here, exporter) = (Scratch::new(), exporter());
+    let mocks = here.mocks(1, "--profile quick.toml");
+    here.write("trace.jsonl", trace(4, 1.0));
+    let (url, gpus) = (&mocks.urls[0], &exporter.url);
+    here.succeeds(&format!("replay --url {url} --trace trace.jsonl --gpus 1@{gpus} --out out"));
+    let report = here.json("out/report.json");
+    assert_eq!(of_each_worker(&report, "gpu_util_mean"), [Some(60.0)]);
+    assert_eq!(of_each_worker(&report, "n"), [None]);
 }

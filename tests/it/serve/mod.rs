@@ -2,7 +2,9 @@
 
 mod accounting;
 mod admin;
+mod bypass;
 mod deploy;
+mod discovery;
 mod failover;
 mod gpus;
 mod health;

@@ -36,6 +36,10 @@ pub(super) struct Flags {
     /// The name of the model that they serve
     #[arg(long, value_name = "NAME", default_value = mock::DEFAULT_MODEL)]
     model: String,
+    /// Publish KV events: the first worker's port, with its replays on the next, and so on in
+    /// pairs; 0 takes any that are free
+    #[arg(long, value_name = "PORT")]
+    kv_event_port: Option<u16>,
 }
 
 impl Flags {
@@ -43,17 +47,34 @@ impl Flags {
         let (mut stops, clock) = (signals::Stops::catch()?, Clock::start(self.speed));
         let (mut workers, mut urls) = (JoinSet::new(), String::new());
         for (index, profile) in self.profile.iter().cycle().take(self.workers).enumerate() {
-            let port =
-                if self.port == 0 { Ok(0) } else { u16::try_from(usize::from(self.port) + index) };
-            let port = port.map_err(|_| {
-                Failure::input("the workers' ports would run past 65535: lower --port")
-            })?;
-            let (listener, socket) = bind(&self.host, port)?;
-            workers.spawn(mock::serve(listener, profile.clone(), self.model.clone(), clock));
+            let (listener, socket) = bind(&self.host, nth_port("--port", self.port, index)?)?;
+            let (publisher, model) = (self.publisher(index).await?, self.model.clone());
+            workers.spawn(mock::serve_with_events(
+                listener,
+                publisher,
+                profile.clone(),
+                model,
+                clock,
+            ));
             urls += &format!("{}\n", Address::of_socket(socket));
         }
         console::print(urls)?;
         stops.next().await;
         Ok(())
     }
+
+    async fn publisher(&self, worker: usize) -> Result<Option<mock::Publisher>, Failure> {
+        let Some(first) = self.kv_event_port else { return Ok(None) };
+        let (live, _) = bind(&self.host, nth_port("--kv-event-port", first, 2 * worker)?)?;
+        let (replay, _) = bind(&self.host, nth_port("--kv-event-port", first, 2 * worker + 1)?)?;
+        let publisher = mock::Publisher::new(live, replay).await;
+        publisher.map(Some).map_err(|error| Failure::input(format!("--kv-event-port: {error}")))
+    }
+}
+
+fn nth_port(flag: &str, first: u16, index: usize) -> Result<u16, Failure> {
+    let port = if first == 0 { Ok(0) } else { u16::try_from(usize::from(first) + index) };
+    port.map_err(|_| {
+        Failure::input(format!("the workers' ports would run past 65535: lower {flag}"))
+    })
 }

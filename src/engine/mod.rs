@@ -3,6 +3,7 @@
 //! It has no clock. Feed it with [`Engine::submit`] and [`Engine::abort`], and call
 //! [`Engine::advance`] at [`Engine::next_wake`] or at any other time: the result is the same.
 
+mod journal;
 mod pool;
 mod profile;
 mod scheduler;
@@ -14,6 +15,7 @@ mod timing;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+pub(crate) use journal::CacheChange;
 pub(crate) use profile::Profile;
 use scheduler::Scheduler;
 use sequence::Sequence;
@@ -139,6 +141,17 @@ impl Engine {
     /// Empties the cache, unless a request is running. Says whether it did.
     pub fn reset_cache(&mut self) -> bool {
         self.scheduler.reset_cache()
+    }
+
+    /// Starts to keep what [`cache_changes`](Self::cache_changes) returns, which must then be called.
+    pub fn note_cache_changes(&mut self) {
+        self.scheduler.pool.journal.get_or_insert_default();
+    }
+
+    /// Those since the last call.
+    pub fn cache_changes(&mut self) -> Vec<CacheChange> {
+        let journal = self.scheduler.pool.journal.as_mut();
+        journal.map(|journal| std::mem::take(&mut journal.changes)).unwrap_or_default()
     }
 
     fn next_ready(&self) -> Option<Picos> {

@@ -5,6 +5,7 @@ use std::collections::hash_map::Entry;
 use foldhash::HashMap;
 use hashlink::LinkedHashMap;
 
+use super::journal::Journal;
 use crate::prefix::Block;
 
 #[derive(Debug)]
@@ -20,6 +21,7 @@ pub(super) struct KvPool {
     /// Blocks that no request holds, next to be evicted first.
     idle: LinkedHashMap<u64, u32>,
     idle_tokens: u32,
+    pub journal: Option<Journal>,
 }
 
 impl KvPool {
@@ -29,6 +31,7 @@ impl KvPool {
             in_use: HashMap::default(),
             idle: LinkedHashMap::new(),
             idle_tokens: 0,
+            journal: None,
         }
     }
 
@@ -56,8 +59,11 @@ impl KvPool {
             return false;
         }
         while self.free < tokens
-            && let Some((_, evicted)) = self.idle.pop_front()
+            && let Some((hash, evicted)) = self.idle.pop_front()
         {
+            if let Some(journal) = &mut self.journal {
+                journal.evicted(hash);
+            }
             self.idle_tokens -= evicted;
             self.free += evicted;
         }
@@ -99,6 +105,9 @@ impl KvPool {
     }
 
     pub fn evict_all(&mut self) {
+        if let Some(journal) = &mut self.journal {
+            journal.cleared();
+        }
         self.idle.clear();
         self.free += std::mem::take(&mut self.idle_tokens);
     }

@@ -11,7 +11,7 @@ use super::{Event, Gauges, Profile};
 #[derive(Debug)]
 pub(super) struct Scheduler {
     pub profile: Profile,
-    pool: KvPool,
+    pub pool: KvPool,
     /// In order of admission.
     running: Vec<Sequence>,
     waiting: VecDeque<Sequence>,

@@ -85,6 +85,9 @@ impl Sequence {
         {
             let length = self.prefix.block_len(self.shared_blocks);
             pool.publish(block.hash, length);
+            if let Some(journal) = &mut pool.journal {
+                journal.stored(block.hash, self.id, self.shared_blocks);
+            }
             self.own_tokens -= length;
             self.shared_blocks += 1;
         }

@@ -14,6 +14,7 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderMap, StatusCode};
 use serde_json::{Value, json};
 
+use super::events::Prompt;
 use super::reply::Reply;
 use super::request::{Body, bad_request, check_vocabulary};
 use super::tokens;
@@ -45,6 +46,7 @@ pub(super) fn app(worker: Arc<Worker>) -> Router {
         .route("/health", get(StatusCode::OK))
         .route("/version", get(Json(json!({"version": "0.32.0"}))))
         .route("/metrics", get(metrics))
+        .route("/kv_event_sources", get(kv_event_sources))
         .route(
             "/reset_prefix_cache",
             post(async |State(worker): Shared| Json(json!({"success": worker.reset_cache()}))),
@@ -96,9 +98,11 @@ async fn generate(
         body.cache_salt.as_deref().unwrap_or_default(),
         worker.profile.page_tokens,
     );
-    let mut generation = worker.submit(arrived, prefix, output_tokens);
+    let salt = body.cache_salt.clone().filter(|salt| !salt.is_empty());
+    let prompt = Prompt { token_ids: prompt, salt, prefix };
+    let mut generation = worker.submit(arrived, prompt, output_tokens);
     if !streamed {
-        drop((prompt, body));
+        drop(body);
         let generated = generation.reach(output_tokens).await.unwrap_or_default();
         return Ok(Json(reply.whole(generated.cached_tokens)).into_response());
     }
@@ -127,6 +131,10 @@ async fn models(State(worker): Shared) -> Json<Value> {
         "id": worker.model, "object": "model", "created": worker.started_at.as_secs(), "owned_by": "vllm", "root": MOCK_ROOT,
         "parent": null, "max_model_len": worker.profile.longest_request(),
     }]}))
+}
+
+async fn kv_event_sources(State(worker): Shared) -> Json<Value> {
+    Json(worker.log.as_ref().map_or_else(|| json!({}), |log| log.sources.clone()))
 }
 
 async fn metrics(State(worker): Shared) -> String {

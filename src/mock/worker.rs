@@ -7,9 +7,10 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
+use super::events::{Prompt, events};
+use super::publisher::Log;
 use crate::clock::Clock;
 use crate::engine::{Engine, Event, Gauges, Profile};
-use crate::prefix::Prefix;
 
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Generated {
@@ -26,6 +27,8 @@ pub(super) struct Totals {
 }
 
 struct Listener {
+    /// Kept only if KV events are published.
+    prompt: Option<Prompt>,
     prompt_tokens: u32,
     output_tokens: u32,
     progress: watch::Sender<Generated>,
@@ -43,6 +46,7 @@ pub(super) struct Worker {
     pub model: String,
     pub clock: Clock,
     pub started_at: Duration,
+    pub log: Option<Arc<Log>>,
     state: Mutex<State>,
     submitted: Notify,
 }
@@ -75,9 +79,13 @@ impl Drop for Generation {
 }
 
 impl Worker {
-    pub fn new(profile: Profile, model: String, clock: Clock) -> Arc<Self> {
+    pub fn new(profile: Profile, model: String, clock: Clock, log: Option<Arc<Log>>) -> Arc<Self> {
+        let mut engine = Engine::new(profile.clone());
+        if log.is_some() {
+            engine.note_cache_changes();
+        }
         let state = State {
-            engine: Engine::new(profile.clone()),
+            engine,
             listeners: HashMap::default(),
             next_request: 0,
             totals: Totals::default(),
@@ -88,6 +96,7 @@ impl Worker {
             model,
             clock,
             started_at,
+            log,
             state: Mutex::new(state),
             submitted: Notify::new(),
         })
@@ -97,16 +106,20 @@ impl Worker {
     pub fn submit(
         self: &Arc<Self>,
         arrived: Duration,
-        prefix: Prefix,
+        prompt: Prompt,
         output_tokens: u32,
     ) -> Generation {
+        let (prefix, prompt) = match self.log {
+            Some(_) => (prompt.prefix.clone(), Some(prompt)),
+            None => (prompt.prefix, None),
+        };
         let (sender, progress) = watch::channel(Generated::default());
         let mut state = self.state.lock();
         let request = state.next_request;
         state.next_request += 1;
         state.listeners.insert(
             request,
-            Listener { prompt_tokens: prefix.tokens(), output_tokens, progress: sender },
+            Listener { prompt, prompt_tokens: prefix.tokens(), output_tokens, progress: sender },
         );
         state.engine.submit(arrived, request, prefix, output_tokens);
         self.submitted.notify_one();
@@ -115,7 +128,7 @@ impl Worker {
 
     pub async fn drive(&self) {
         loop {
-            let next_step = self.state.lock().advance(self.clock.now());
+            let next_step = self.state.lock().advance(self.clock.now(), self.log.as_deref());
             tokio::select! {
                 () = self.submitted.notified() => {}
                 // Steps may be due faster than they can be taken, and replies must still get out.
@@ -135,10 +148,14 @@ impl Worker {
 }
 
 impl State {
-    fn advance(&mut self, now: Duration) -> Option<Duration> {
-        let mut events = Vec::new();
-        self.engine.advance(now, &mut events);
-        for event in events {
+    fn advance(&mut self, now: Duration, log: Option<&Log>) -> Option<Duration> {
+        let mut progress = Vec::new();
+        self.engine.advance(now, &mut progress);
+        let changes = self.engine.cache_changes();
+        if let Some(log) = log.filter(|_| !changes.is_empty()) {
+            log.append(events(&changes, |request| self.listeners.get(&request)?.prompt.as_ref()));
+        }
+        for event in progress {
             match event {
                 Event::FirstToken { request, cached_tokens, .. } => {
                     let Some(listener) = self.listeners.get(&request) else { continue };

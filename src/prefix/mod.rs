@@ -29,9 +29,8 @@ pub struct Prefix {
 impl Prefix {
     /// The prefix of a prompt given as token ids.
     pub fn from_token_ids(ids: &[u32]) -> Self {
-        let text: Vec<String> = ids.iter().map(u32::to_string).collect();
         let mut builder = PrefixBuilder::new(BytesPerToken::INITIAL);
-        builder.token_ids(text.join(",").as_bytes());
+        builder.token_ids(&spelled(ids));
         builder.finish()
     }
 
@@ -88,6 +87,21 @@ pub(crate) fn block_tokens(position: u32) -> u32 {
 pub(crate) fn hash_bytes(chain: u64, bytes: &[u8]) -> u64 {
     // XXH3 derives a new secret for every seed on long input, which costs more than the hashing.
     hash_pair(chain, XxHash3_64::oneshot(bytes))
+}
+
+/// Extends a hash by one whole block of token ids, as a request that holds them would.
+pub(crate) fn hash_token_ids(chain: u64, ids: &[u32]) -> u64 {
+    hash_bytes(chain, &spelled(ids))
+}
+
+fn spelled(ids: &[u32]) -> Vec<u8> {
+    let (mut text, mut digits) = (Vec::new(), itoa::Buffer::new());
+    for &id in ids {
+        text.extend_from_slice(digits.format(id).as_bytes());
+        text.push(b',');
+    }
+    text.pop();
+    text
 }
 
 /// Extends a hash by a number.

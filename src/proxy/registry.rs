@@ -12,6 +12,7 @@ use super::WorkerSpec;
 use super::catalog::Catalog;
 use super::dispatcher::Dispatcher;
 use super::health::Health;
+use super::kv::Watch;
 use super::metrics::WorkerCounts;
 use crate::gpu::{GpuGroup, Reading};
 use crate::routing::{Fact, Standing, WorkerId};
@@ -23,6 +24,7 @@ pub(super) struct Worker {
     pub index_header: HeaderValue,
     pub spec: WorkerSpec,
     pub counts: WorkerCounts,
+    pub kv: Watch,
     pub state: Mutex<WorkerState>,
 }
 
@@ -118,6 +120,7 @@ impl Registry {
             index_header: index.into(),
             spec: spec.clone(),
             counts: WorkerCounts::default(),
+            kv: Watch::default(),
             state,
         });
         self.workers.insert(id, worker.clone());
@@ -152,8 +155,17 @@ impl Registry {
         self.catalog.store(Arc::new(Catalog::of(&lists)));
     }
 
-    /// Passes on a fact about a worker, unless it has been removed meanwhile.
+    /// Passes on what probes or requests suggest, which the worker's KV events may overrule.
     pub fn tell_router(&self, worker: &Arc<Worker>, fact: Fact) {
+        let cleared = matches!(fact, Fact::CacheCleared { .. });
+        self.pass_on(worker, fact);
+        if cleared {
+            worker.kv.doubt();
+        }
+    }
+
+    /// Gives the routing core a fact about a worker, unless that has been removed meanwhile.
+    pub fn pass_on(&self, worker: &Arc<Worker>, fact: Fact) {
         self.dispatcher.with_router(|router, now| {
             let current =
                 self.workers.get(&worker.id).is_some_and(|known| Arc::ptr_eq(&known, worker));

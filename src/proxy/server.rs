@@ -11,7 +11,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
-use super::{Limits, Proxy, admin, discovery, probe, routes};
+use super::{Limits, Proxy, admin, discovery, kv, probe, routes};
 use crate::transport::{Server, accept};
 
 /// How long the start waits for workers' first probes. Slower ones finish behind it.
@@ -63,6 +63,7 @@ impl Running {
         tasks.spawn(proxy.dispatcher.clone().release_held());
         tasks.spawn(probe::keep_probing(proxy.clone()));
         tasks.spawn(discovery::keep_looking(proxy.clone()));
+        tasks.spawn(kv::keep_following(proxy.clone()));
         tasks.spawn(keep_metrics(proxy.clone()));
         if let Some(listener) = listeners.admin {
             tasks.spawn(Server::new(admin::app(proxy.clone()), None, patience).run(listener));

@@ -8,6 +8,7 @@ use http::uri::PathAndQuery;
 use tower::retry::budget::TpsBudget;
 
 use super::Discovery;
+use super::KvEvents;
 use crate::gpu::GpuGroup;
 use crate::routing::{PolicySpec, RouterSettings, WorkerId};
 use crate::transport::{Address, ClientSettings, Secret};
@@ -22,6 +23,7 @@ pub(crate) struct Settings {
     pub router: RouterSettings,
     /// The pool of a worker that doesn't publish its own.
     pub kv_tokens: u32,
+    pub kv_events: KvEvents,
     pub client: ClientSettings,
     pub limits: Limits,
     pub timeouts: Timeouts,
@@ -49,6 +51,7 @@ impl Settings {
             policy,
             router: RouterSettings::default(),
             kv_tokens: Self::KV_TOKENS,
+            kv_events: KvEvents::default(),
             client,
             limits: Limits {
                 requests: Limits::MOST,

@@ -149,7 +149,9 @@ impl PrefixIndex {
     pub fn occupy(&mut self, slot: usize, key: u64, tokens: u32) {
         let cache = &mut self.caches[slot];
         if tokens >= LEAST_BLOCK_TOKENS && !cache.blocks.contains_key(&key) {
-            cache.blocks.insert(key, Cached { tokens, sole_user: None, used: cache.latest, idle: true });
+            cache
+                .blocks
+                .insert(key, Cached { tokens, sole_user: None, used: cache.latest, idle: true });
             cache.tokens += u64::from(tokens);
         }
     }

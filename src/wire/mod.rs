@@ -2,6 +2,7 @@
 
 mod error;
 mod event;
+pub(crate) mod kv;
 mod models;
 mod multipart;
 mod prometheus;

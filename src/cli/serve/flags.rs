@@ -8,6 +8,7 @@ use http::HeaderName;
 use http::uri::PathAndQuery;
 
 use super::discovery::DiscoveryFlags;
+use super::kv_events::KvEventFlags;
 use crate::cli::server_flags::GpuFlags;
 use crate::cli::values::{self, count, in_seconds, seconds, within};
 use crate::proxy::{Failover, Limits, Probes, Settings, Timeouts};
@@ -78,6 +79,8 @@ pub(in crate::cli) struct Flags {
     pub(super) discovery: DiscoveryFlags,
     #[command(flatten)]
     pub(super) routing: RoutingFlags,
+    #[command(flatten)]
+    pub(super) kv_events: KvEventFlags,
     #[command(flatten)]
     pub(super) security: SecurityFlags,
     #[command(flatten)]

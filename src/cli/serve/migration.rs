@@ -7,7 +7,7 @@ use clap::error::{ContextKind, ContextValue, ErrorKind};
 /// vllm-router's flags for settings that we don't have.
 const REFUSED: &str = "enable-program-scheduling program-scheduling-config-json prefill-policy \
     decode-policy router-temperature kv-penalty-host kv-penalty-external kv-penalty-disk \
-    kv-aware-session-affinity-ttl-secs kv-event-source kv-event-replay-source kv-event-block-size \
+    kv-aware-session-affinity-ttl-secs kv-event-block-size \
     kv-event-model pd-kv-events mini-lb vllm-pd-disaggregation prefill decode \
     worker-startup-timeout-secs worker-startup-check-interval eviction-interval-secs max-tree-size \
     wasm-middleware wasm-middleware-sha256 wasm-middleware-route enable-igw log-dir \

@@ -2,6 +2,7 @@
 
 mod discovery;
 mod flags;
+mod kv_events;
 mod migration;
 mod reload;
 mod settings;

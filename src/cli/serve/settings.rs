@@ -30,6 +30,7 @@ impl Flags {
                 ..RouterSettings::default()
             },
             kv_tokens: routing.kv_tokens,
+            kv_events: self.kv_events.settings(routing.intra_node_data_parallel_size)?,
             client: ClientSettings {
                 connect_timeout: timeouts.connect_timeout_secs,
                 tls: client_tls(security.ca_cert.as_deref())?,

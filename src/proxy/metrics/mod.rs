@@ -8,8 +8,7 @@ use metrics::{Counter, Histogram, Label};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder};
 use strum::VariantNames;
 
-pub(super) use self::page::Family;
-use self::page::Page;
+pub(super) use self::page::{Family, Page};
 pub(super) use self::workers::WorkerCounts;
 use super::Proxy;
 use super::refusal::Refusal;

@@ -8,7 +8,7 @@ const METADATA: Metadata<'static> = Metadata::new(module_path!(), Level::INFO, N
 /// A name and its help text.
 pub(in crate::proxy) type Family = (&'static str, &'static str);
 
-pub(super) struct Page(pub PrometheusRecorder);
+pub(in crate::proxy) struct Page(pub PrometheusRecorder);
 
 impl Page {
     pub fn counter(&self, (name, help): Family, labels: &[Label]) -> Counter {

@@ -78,6 +78,7 @@ pub(super) fn render(page: &Page, status: &WorkerStatus) {
     let labels =
         &[Label::new("worker", status.index.to_string()), Label::new("url", status.url.clone())];
     status.worker.counts.render(page, labels);
+    status.worker.kv.render(page, labels);
     for (family, value) in [
         (
             ("warmlane_worker_serving", "1 if the worker is given requests, 0 in any other state."),

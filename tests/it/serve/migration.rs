@@ -16,7 +16,7 @@ fn flags_under(heading: &str) -> Vec<&'static str> {
 fn a_command_line_with_every_shared_flag_runs_with_only_the_programs_name_changed() {
     let worker = Fake::new();
     let line = format!(
-        "--worker-urls {} --host 127.0.0.1 --policy cache_aware --cache-threshold 0.3 \
+        "--worker-urls {0} --host 127.0.0.1 --policy cache_aware --cache-threshold 0.3 \
         --balance-abs-threshold 64 --balance-rel-threshold 1.5 --max-payload-size 536870912 \
         --intra-node-data-parallel-size 1 --api-key k --log-level info --prometheus-host 127.0.0.1 \
         --request-id-headers x-request-id x-trace-id --request-timeout-secs 1800 \
@@ -24,8 +24,9 @@ fn a_command_line_with_every_shared_flag_runs_with_only_the_programs_name_change
         --cb-timeout-duration-secs 60 --disable-circuit-breaker --health-failure-threshold 3 \
         --health-success-threshold 2 --health-check-timeout-secs 5 --health-check-interval-secs 60 \
         --health-check-endpoint /health --max-concurrent-requests 32768 --queue-size 0 \
-        --queue-timeout-secs 60",
-        worker.url
+        --queue-timeout-secs 60 --kv-event-source {0}=tcp://{1} --kv-event-replay-source {0}=tcp://{1}",
+        worker.url,
+        worker.url.trim_start_matches("http://"),
     );
     let mut given: Vec<_> = line.split(' ').filter(|word| word.starts_with("--")).collect();
     given.extend(["--port", "--prometheus-port"]);
@@ -43,7 +44,7 @@ fn a_command_line_with_every_shared_flag_runs_with_only_the_programs_name_change
 fn every_other_flag_is_refused_with_a_pointer_to_the_table() {
     let here = Scratch::new();
     let refused = flags_under("Flags that are refused");
-    assert_eq!(refused.len(), 43);
+    assert_eq!(refused.len(), 41);
     for flag in refused.into_iter().chain([
         "--log-dir=logs",
         "--policy kv_aware",

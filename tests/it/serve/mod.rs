@@ -10,6 +10,7 @@ mod gpus;
 mod health;
 mod holding;
 mod keys;
+mod kv_events;
 mod logs;
 mod metrics;
 mod migration;

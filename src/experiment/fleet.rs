@@ -17,7 +17,7 @@ use crate::load::{Access, DiscoveryError, PromptFormat, Served};
 use crate::mock;
 use crate::run::{PromptSettings, WorkerTotals};
 use crate::trace::TokenRange;
-use crate::transport::{Address, bind};
+use crate::transport::{Address, Client, Secret, bind};
 use crate::wire::EngineMetrics;
 
 pub(super) const LOOPBACK: &str = "127.0.0.1";
@@ -94,33 +94,43 @@ impl Servers {
     }
 }
 
-/// Each worker's metrics page at one moment.
-pub(super) struct Readings(Vec<EngineMetrics>);
+/// Reads the workers' metrics pages, over connections that it keeps.
+pub(super) struct Meter<'a> {
+    client: Client,
+    key: Option<&'a Secret>,
+    workers: &'a [Address],
+}
 
-impl Readings {
-    pub async fn take(access: &Access, workers: &[Address]) -> Self {
-        let (client, path) = (access.client(), PathAndQuery::from_static("/metrics"));
-        let pages = join_all(
-            workers
-                .iter()
-                .map(|worker| client.fetch(worker, &path, access.key.as_ref(), PAGE_TIMEOUT)),
-        );
-        let parse =
-            |page: bytes::Bytes| EngineMetrics::parse(&String::from_utf8_lossy(&page), None);
-        Self(pages.await.into_iter().map(|page| page.map(parse).unwrap_or_default()).collect())
+impl<'a> Meter<'a> {
+    pub fn new(access: &'a Access, workers: &'a [Address]) -> Self {
+        Self { client: access.client(), key: access.key.as_ref(), workers }
     }
 
-    pub async fn take_when_idle(access: &Access, workers: &[Address]) -> Self {
+    pub async fn read(&self) -> Readings {
+        let path = PathAndQuery::from_static("/metrics");
+        let read = async |worker| {
+            let page = self.client.fetch(worker, &path, self.key, PAGE_TIMEOUT).await;
+            EngineMetrics::parse(&String::from_utf8_lossy(&page.unwrap_or_default()), None)
+        };
+        Readings(join_all(self.workers.iter().map(read)).await)
+    }
+
+    pub async fn read_when_idle(&self) -> Readings {
         let deadline = Instant::now() + IDLE_WAIT;
         loop {
-            let readings = Self::take(access, workers).await;
+            let readings = self.read().await;
             if readings.idle() != Some(false) || Instant::now() >= deadline {
                 return readings;
             }
             sleep(POLL).await;
         }
     }
+}
 
+/// Each worker's metrics page at one moment.
+pub(super) struct Readings(Vec<EngineMetrics>);
+
+impl Readings {
     /// A worker that doesn't say is not taken to be idle.
     pub fn idle(&self) -> Option<bool> {
         let requests = || self.0.iter().map(EngineMetrics::requests);

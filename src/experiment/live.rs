@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 
 use tokio::task::JoinSet;
 
-use super::fleet::{LOOPBACK, Readings, start_mocks};
+use super::fleet::{LOOPBACK, Meter, start_mocks};
 use super::{Arm, Experiment, Fleet, Job, Servers, Watch};
 use crate::clock::Clock;
 use crate::failure::Failure;
@@ -39,12 +39,12 @@ impl Experiment {
             }
             _ => servers.workers.clone(),
         };
-        let Some(before) = watch
-            .stop
-            .run_until_cancelled(prepare(job.arm, servers, &workers))
-            .await
-            .transpose()?
-        else {
+        let meter = Meter::new(&servers.access, &workers);
+        let preparing = async {
+            restart(job.arm, servers, &workers).await?;
+            Ok::<_, Failure>(meter.read_when_idle().await)
+        };
+        let Some(before) = watch.stop.run_until_cancelled(preparing).await.transpose()? else {
             return Ok(None);
         };
 
@@ -69,8 +69,7 @@ impl Experiment {
             watch.stop.run_until_cancelled(replay.template_tokens()).await.unwrap_or(0);
         let by_counters = proxy.is_none() && !workers.is_empty();
         // Taken after the request that measures the template, which is no part of the run.
-        let counters =
-            if by_counters { Some(Readings::take(&servers.access, &workers).await) } else { None };
+        let counters = if by_counters { Some(meter.read().await) } else { None };
 
         let mut writer =
             RunWriter::create(folder, RunInfo { started_idle: before.idle(), ..self.info(job) })?;
@@ -98,8 +97,7 @@ impl Experiment {
         }
         replayed?;
         if let Some(before) = counters {
-            writer.info_mut().worker_totals =
-                Some(Readings::take(&servers.access, &workers).await.since(&before));
+            writer.info_mut().worker_totals = Some(meter.read().await.since(&before));
         } else if sampled && !any_placed {
             // The readings give each worker a row, whose traffic is unknown and not zero.
             writer.info_mut().worker_totals = Some(Vec::new());
@@ -108,7 +106,7 @@ impl Experiment {
     }
 }
 
-async fn prepare(arm: &Arm, servers: &Servers, workers: &[Address]) -> Result<Readings, Failure> {
+async fn restart(arm: &Arm, servers: &Servers, workers: &[Address]) -> Result<(), Failure> {
     if let Some(restart) = &servers.restart {
         let mut needed = workers.to_vec();
         if let Arm::Outside { address, .. } = arm {
@@ -116,7 +114,7 @@ async fn prepare(arm: &Arm, servers: &Servers, workers: &[Address]) -> Result<Re
         }
         restart.run(&servers.access, &needed).await?;
     }
-    Ok(Readings::take_when_idle(&servers.access, workers).await)
+    Ok(())
 }
 
 async fn start_proxy(

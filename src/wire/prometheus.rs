@@ -4,6 +4,9 @@ use serde::Serialize;
 
 use crate::exposition::samples;
 
+/// Beyond any real counter, and so far below the largest float that no sum overflows.
+const MOST: f64 = 1e18;
+
 /// `None` is unknown, which never counts as zero.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
 pub(crate) struct EngineMetrics {
@@ -28,7 +31,7 @@ impl EngineMetrics {
     pub fn parse(page: &str, rank: Option<u32>) -> Self {
         let mut metrics = Self::default();
         let (mut usage, mut former_usage) = (None, None);
-        for sample in samples(page).filter(|sample| sample.value >= 0.0) {
+        for sample in samples(page).filter(|sample| (0.0..=MOST).contains(&sample.value)) {
             if rank.is_some() && sample.number("engine").is_some_and(|engine| Some(engine) != rank)
             {
                 continue;
@@ -101,6 +104,14 @@ mod tests {
             [usage("kv_cache_usage_perc"), usage("gpu_cache_usage_perc"), usage("other")],
             [Some(0.25), Some(0.25), None]
         );
+    }
+
+    #[test]
+    fn a_count_that_no_engine_could_have_is_unknown() {
+        for value in ["-1", "1e308"] {
+            let page = format!("vllm:num_requests_running {value}\nvllm:num_requests_waiting 0\n");
+            assert_eq!(EngineMetrics::parse(&page, None).requests(), None);
+        }
     }
 
     #[test]

@@ -80,9 +80,7 @@ pub(super) struct Flags {
 
 impl Flags {
     pub async fn run(self) -> Result<(), Failure> {
-        if self.out.metadata().is_ok_and(|file| file.is_dir() || file.len() > 0) {
-            return Err(FileError::new(&self.out, "it exists already: choose another --out").into());
-        }
+        self.check_out()?;
         let Self { kv_tokens, max_model_len, step_tokens, max_sequences, .. } = self;
         let given = Sizes { kv_tokens, max_model_len, step_tokens, max_sequences };
         let (profile, findings) = match &self.url {
@@ -99,12 +97,26 @@ impl Flags {
         Profile::from_toml(&text).map_err(|error| {
             Failure::Input(format!("the result is not a usable profile: {error}"))
         })?;
-        // Printed first, so that minutes of measuring aren't lost with an unwritable file.
-        console::show(&findings, None)?;
-        console::print(format_args!("\n{text}"))?;
-        write_file(&self.out, |out| out.write_all(text.as_bytes()))?;
+        // Each is tried whatever becomes of the other, so that minutes of measuring aren't lost.
+        let written = write_file(&self.out, |out| out.write_all(text.as_bytes()));
+        let shown = console::show(&findings, None).and(console::print(format_args!("\n{text}")));
+        written?;
         console::note(format_args!("wrote {}", self.out.display()));
-        Ok(())
+        shown
+    }
+
+    /// Finds out before measuring that the profile would overwrite a file, or can't be written.
+    fn check_out(&self) -> Result<(), FileError> {
+        match self.out.metadata() {
+            Ok(file) if file.is_dir() || file.len() > 0 => {
+                Err(FileError::new(&self.out, "it exists already: choose another --out"))
+            }
+            Err(_) if !self.out.is_symlink() => {
+                write_file(&self.out, |_| Ok(()))?;
+                std::fs::remove_file(&self.out).map_err(|error| FileError::new(&self.out, error))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn estimate(&self, config: &Path, given: Sizes) -> Result<(Profile, Findings), Failure> {

@@ -23,12 +23,16 @@ pub(super) fn print(text: impl Display) -> Result<(), Failure> {
     write_out(|out| write!(out, "{text}"))
 }
 
-/// A reader that has seen enough, as `head` does, is no failure.
 pub(super) fn write_out(
     write: impl FnOnce(&mut io::BufWriter<io::StdoutLock<'static>>) -> io::Result<()>,
 ) -> Result<(), Failure> {
     let mut out = io::BufWriter::new(io::stdout().lock());
-    match write(&mut out).and_then(|()| out.flush()) {
+    check_written(write(&mut out).and_then(|()| out.flush()))
+}
+
+/// Judges a write to standard output. A reader that has seen enough, as `head` does, is no failure.
+pub(super) fn check_written(outcome: io::Result<()>) -> Result<(), Failure> {
+    match outcome {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
             Err(Failure::Input(format!("cannot write to standard output: {error}")))
         }

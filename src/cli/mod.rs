@@ -82,6 +82,7 @@ impl Invocation {
     }
 
     async fn run(self, typed: Vec<OsString>) -> Result<(), Failure> {
+        signals::survive_file_size_limit();
         let repeatable = || config::repeatable(&Cli::command(), &self.words);
         if !matches!(self.command, Command::Serve(_)) {
             console::log_for_people();
@@ -105,10 +106,12 @@ impl Invocation {
     }
 }
 
-/// Runs the `warmlane` command on the process's arguments.
-pub fn main() -> ExitCode {
-    let typed: Vec<OsString> = std::env::args_os().collect();
-    let invocation = Invocation::parse(&typed).unwrap_or_else(|error| error.exit());
+fn run(typed: Vec<OsString>) -> Result<(), Failure> {
+    let invocation = match Invocation::parse(&typed) {
+        Ok(invocation) => invocation,
+        Err(error) if error.use_stderr() => error.exit(),
+        Err(help) => return console::check_written(help.print()),
+    };
     // Each stream is two sockets, and the usual soft limit is 1,024.
     let _ = rlimit::increase_nofile_limit(u64::MAX);
     let runtime = match invocation.command {
@@ -116,12 +119,15 @@ pub fn main() -> ExitCode {
         Command::Serve(_) => tokio::runtime::Builder::new_current_thread().enable_all().build(),
         _ => tokio::runtime::Runtime::new(),
     };
-    let outcome = runtime.map_err(Failure::cannot_start).and_then(|runtime| {
-        let outcome = runtime.block_on(invocation.run(typed));
-        runtime.shutdown_background();
-        outcome
-    });
-    match outcome {
+    let runtime = runtime.map_err(Failure::cannot_start)?;
+    let outcome = runtime.block_on(invocation.run(typed));
+    runtime.shutdown_background();
+    outcome
+}
+
+/// Runs the `warmlane` command on the process's arguments.
+pub fn main() -> ExitCode {
+    match run(std::env::args_os().collect()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
             console::note(format_args!("error: {failure}"));

@@ -1,11 +1,11 @@
 //! `warmlane replay`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use clap::{Args, ValueHint};
 
-use super::compare::conclude;
+use super::compare::{conclude, point_to_records};
 use super::server_flags::{AccessFlags, GpuFlags, SloFlags};
 use super::trace_flags::{ReadFlags, Recipe, ShapeFlags, print_notes};
 use super::values::{self, factor};
@@ -15,7 +15,7 @@ use crate::experiment::{Arm, Experiment, Fleet, Stored, Watch, claim_folder};
 use crate::failure::Failure;
 use crate::load::PromptFormat;
 use crate::run::RunSettings;
-use crate::trace::{BUNDLED_NAME, DispatchMode, read_bundled};
+use crate::trace::DispatchMode;
 use crate::transport::Address;
 
 /// What the one arm is called in tables and figures.
@@ -65,14 +65,13 @@ pub(super) struct Flags {
 
 impl Flags {
     pub async fn run(self, command: Vec<String>) -> Result<(), Failure> {
-        let trace =
-            self.trace.as_ref().map_or_else(|| Ok(read_bundled()?), |path| self.read.read(path))?;
+        let (trace, name) = self.read.read_or_bundled(self.trace.as_deref())?;
         let mut access = self.access.access()?;
         let served = access.settle_model(std::slice::from_ref(&self.url)).await?;
         let servers =
             self.gpus.attach(self.access.servers(access, served, self.prompt_format)?)?;
         let recipe = Recipe {
-            name: Recipe::name_of(self.trace.as_deref().unwrap_or(Path::new(BUNDLED_NAME))),
+            name,
             shaping: self.shape.shaping(),
             seed: self.seed,
             longest_request: servers.served.max_tokens,
@@ -106,8 +105,9 @@ impl Flags {
                 &servers,
                 Watch { stop: &stop, progress: &|requests| bar.inc(requests as u64) },
             )
-            .await?;
+            .await;
         drop(bar);
+        let run = run.inspect_err(|_| point_to_records(&experiment.folder))?;
         conclude(Stored::Single(run.ok_or(Failure::Interrupted)?), &experiment.folder, &stop)
     }
 }

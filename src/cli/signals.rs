@@ -26,6 +26,14 @@ pub(super) fn hangups() -> Result<Signal, Failure> {
     signal(SignalKind::hangup()).map_err(Failure::cannot_start)
 }
 
+/// Makes a write past the limit on a file's size fail, as on a full disk. Left alone, SIGXFSZ would
+/// end the process without a word, and with it a router that is only recording.
+pub(super) fn survive_file_size_limit() {
+    const SIGXFSZ: i32 = 25;
+    // Tokio's handler stays for the life of the process.
+    let _ = signal(SignalKind::from_raw(SIGXFSZ));
+}
+
 /// Cancelled by the first signal, so that what has finished can be reported. A second ends the process.
 pub(super) fn stop_token() -> Result<CancellationToken, Failure> {
     let (mut stops, token) = (Stops::catch()?, CancellationToken::new());

@@ -36,6 +36,12 @@ impl ReadFlags {
             &ReadOptions { block_tokens: self.block_size, time_unit: self.time_unit },
         )?)
     }
+
+    /// The trace at `path` or, given none, the bundled one, with its name for reports.
+    pub fn read_or_bundled(&self, path: Option<&Path>) -> Result<(Trace, String), Failure> {
+        let trace = path.map_or_else(|| Ok(trace::read_bundled()?), |path| self.read(path))?;
+        Ok((trace, Recipe::name_of(path.unwrap_or(Path::new(trace::BUNDLED_NAME)))))
+    }
 }
 
 #[derive(Debug, Args)]

@@ -1,59 +1,61 @@
 //! An experiment's folder: claiming one, finding what it holds, and going on from there.
 
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{Experiment, Job};
 use crate::failure::Failure;
 use crate::report::{Comparison, Digest, Sweep};
-use crate::run::{FileError, Run, RunInfo, Status};
+use crate::run::{FORMAT_VERSION, FileError, Run, RunInfo, Status, write_json};
 
 const RUNS: &str = "runs";
 const DEFAULT_PARENT: &str = "results";
-/// Whatever is written last isn't listed, since it never stands without one of these.
-const OUR_FILES: [&str; 8] = [
-    RUNS,
-    "run.json",
-    "requests.jsonl",
-    "bench.json",
-    "sweep.json",
-    "index.html",
-    "summary.md",
-    "summary.csv",
-];
+/// Marks a folder as a run's. It is written first, and so also shows that the folder can be written.
+const MARKER: &str = "warmlane.json";
 
 /// Makes the folder for a new run: the one given, unless it holds a run, or else a dated one.
 pub(crate) fn claim_folder(given: Option<&Path>, kind: &str) -> Result<PathBuf, FileError> {
-    let cannot =
-        |path: &Path, error| FileError::new(path, format!("cannot make the folder: {error}"));
-    if let Some(folder) = given {
-        let holds_a_run = OUR_FILES.iter().any(|name| folder.join(name).exists())
-            || !points_in(folder).is_empty()
-            || below(folder, 3).any(|file| file.ends_with("trial-0/requests.jsonl"));
-        if holds_a_run {
+    let folder = match given {
+        Some(folder) if holds_a_run(folder) => {
             let resume = if kind == "compare" { ", or go on with it by --resume" } else { "" };
-            return Err(FileError::new(
-                folder,
-                format!("it holds a run already: choose another --out{resume}"),
-            ));
+            let cause = format!("it holds a run already: choose another --out{resume}");
+            return Err(FileError::new(folder, cause));
         }
-        return fs::create_dir_all(folder)
-            .map(|()| folder.to_owned())
-            .map_err(|error| cannot(folder, error));
-    }
+        Some(folder) => {
+            fs::create_dir_all(folder).map_err(|error| cannot_make(folder, &error))?;
+            folder.to_owned()
+        }
+        None => make_dated_folder(kind)?,
+    };
+    write_json(&folder.join(MARKER), &json!({"version": FORMAT_VERSION, "command": kind}))?;
+    Ok(folder)
+}
+
+/// A marker alone is left by a command that failed before its first request. The points of a sweep
+/// and the runs of a comparison have none of their own.
+fn holds_a_run(folder: &Path) -> bool {
+    let is_marked = folder.join(MARKER).exists() && below(folder, 1).nth(1).is_some();
+    is_marked || Run::is_in(folder) || runs_in(folder).next().is_some()
+}
+
+fn cannot_make(folder: &Path, error: &io::Error) -> FileError {
+    FileError::new(folder, format!("cannot make the folder: {error}"))
+}
+
+fn make_dated_folder(kind: &str) -> Result<PathBuf, FileError> {
     let parent = Path::new(DEFAULT_PARENT);
-    fs::create_dir_all(parent).map_err(|error| cannot(parent, error))?;
+    fs::create_dir_all(parent).map_err(|error| cannot_make(parent, &error))?;
     let name = format!("{}-{kind}", jiff::Timestamp::now().strftime("%Y-%m-%dT%H%M%SZ"));
     let (mut folder, mut number) = (parent.join(&name), 1);
     loop {
         match fs::create_dir(&folder) {
             Ok(()) => return Ok(folder),
             Err(error) if error.kind() == ErrorKind::AlreadyExists => number += 1,
-            Err(error) => return Err(cannot(&folder, error)),
+            Err(error) => return Err(cannot_make(&folder, &error)),
         }
         folder = parent.join(format!("{name}-{number}"));
     }
@@ -197,9 +199,9 @@ impl Experiment {
 /// What must be the same for two runs to belong to one experiment.
 fn fixed_part(info: &RunInfo) -> Value {
     let RunInfo { source, definition, seed, trace, settings, .. } = info;
-    let mut fixed = serde_json::json!(settings);
+    let mut fixed = json!(settings);
     fixed["command"].take();
-    fixed["source"] = serde_json::json!(source);
+    fixed["source"] = json!(source);
     fixed["seed"] = Value::from(*seed);
     fixed["trace"] = Value::from(trace.digest.as_str());
     fixed["policy"] = definition.clone();

@@ -36,19 +36,32 @@ pub(crate) fn write_file(
     path: &Path,
     write: impl FnOnce(&mut BufWriter<File>) -> std::io::Result<()>,
 ) -> Result<(), FileError> {
-    // A pipe, a device or a link is written through, not replaced.
-    let replaceable = fs::symlink_metadata(path).map_or(true, |existing| existing.is_file());
-    let draft = if replaceable { path.with_added_extension("partial") } else { path.to_owned() };
+    let replaced = file_to_replace(path);
+    let draft = replaced.as_ref().map(|file| file.with_added_extension("partial"));
     let attempt = || {
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
-        let mut out = BufWriter::new(File::create(&draft)?);
+        let mut out = BufWriter::new(File::create(draft.as_deref().unwrap_or(path))?);
         write(&mut out)?;
         out.flush()?;
-        if replaceable { fs::rename(&draft, path) } else { Ok(()) }
+        draft.iter().zip(&replaced).try_for_each(|(draft, file)| fs::rename(draft, file))
     };
     attempt()
-        .inspect_err(|_| drop(replaceable.then(|| fs::remove_file(&draft))))
+        .inspect_err(|_| drop(draft.as_ref().map(fs::remove_file)))
         .map_err(FileError::writing(path))
+}
+
+/// The file that a path stands for, through any links. `None` for a pipe, a device or a name such
+/// as `/dev/stdout`, which are written through.
+fn file_to_replace(path: &Path) -> Option<PathBuf> {
+    match fs::symlink_metadata(path) {
+        Ok(entry)
+            if entry.is_symlink() && !path.starts_with("/dev") && !path.starts_with("/proc") =>
+        {
+            path.canonicalize().ok().filter(|target| target.is_file())
+        }
+        Ok(entry) if !entry.is_file() => None,
+        _ => Some(path.to_owned()),
+    }
 }
 
 pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> Result<(), FileError> {

@@ -9,3 +9,4 @@ mod scripted;
 mod serve;
 mod support;
 mod traces;
+mod unlucky;

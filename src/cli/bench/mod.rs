@@ -44,6 +44,7 @@ impl Flags {
         let mut access = self.access.access()?;
         let served = access.settle_model(std::slice::from_ref(&self.url)).await?;
         let mut prompts = self.prompts(dataset, schemas, &served)?;
+        let folder = claim_folder(self.out.as_deref(), "bench")?;
         if prompts.api == Api::Chat && matches!(prompts.content, Content::Shape { .. }) {
             prompts.template_tokens = access.target(self.url.clone()).template_tokens().await;
         }
@@ -59,7 +60,7 @@ impl Flags {
             // Small enough to survive a reader that takes JSON numbers for doubles.
             seed: self.seed.unwrap_or_else(|| rand::random::<u64>() >> 11),
             restart: self.restart.restart(),
-            folder: claim_folder(self.out.as_deref(), "bench")?,
+            folder,
             command,
         };
 
@@ -73,8 +74,9 @@ impl Flags {
         };
         let outcome = bench.run(&goal, Watch { stop: &stop, progress: &progress }).await?;
         drop(bar);
-        console::show(&outcome.findings, Some(&bench.folder.join("bench.json")))?;
+        let shown = console::show(&outcome.findings, Some(&bench.folder.join("bench.json")));
         outcome.matched_rate.map(|rate| self.freeze(&bench, rate)).transpose()?;
+        shown?;
         Failure::unless_clean(outcome.failed_requests, stop.is_cancelled())
     }
 

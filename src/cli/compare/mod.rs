@@ -20,7 +20,7 @@ use crate::experiment::{
 use crate::failure::Failure;
 use crate::load::Served;
 use crate::run::{Axis, RunSettings};
-use crate::trace::{BUNDLED_NAME, Trace, read_bundled};
+use crate::trace::Trace;
 
 const DEFAULT_POLICIES: [&str; 6] =
     ["leastdelay", "leastwork", "unified_ab", "unified_def", "sticky", "lmetric"];
@@ -31,12 +31,11 @@ const MAX_NAME_BYTES: usize = 200;
 impl Flags {
     pub(super) async fn run(self, command: Vec<String>) -> Result<(), Failure> {
         let arms = self.arms()?;
-        let trace =
-            self.trace.as_ref().map_or_else(|| Ok(read_bundled()?), |path| self.read.read(path))?;
+        let (trace, name) = self.read.read_or_bundled(self.trace.as_deref())?;
         let fleet = self.fleet().await?;
         let settings = self.settings(&arms, &fleet, command)?;
         let recipe = Recipe {
-            name: Recipe::name_of(self.trace.as_deref().unwrap_or(Path::new(BUNDLED_NAME))),
+            name,
             shaping: self.shape.shaping(),
             seed: self.seed,
             longest_request: match &fleet {
@@ -262,7 +261,12 @@ pub(super) fn conclude(
     stop: &CancellationToken,
 ) -> Result<(), Failure> {
     let failed = stored.failed_requests();
-    let (findings, _) = stored.write(folder)?;
+    let (findings, _) = stored.write(folder).inspect_err(|_| point_to_records(folder))?;
     console::show(&findings, Some(&folder.join("index.html")))?;
     Failure::unless_clean(failed, stop.is_cancelled())
+}
+
+/// For a command that fails with records on disk and no report of them.
+pub(super) fn point_to_records(folder: &Path) {
+    tracing::info!("the records so far are kept, for `warmlane report {}`", folder.display());
 }

@@ -12,5 +12,7 @@ pub fn metrics_pages(page: &[u8]) {
             assert!(figure.is_none_or(|value| value.is_finite() && value >= 0.0), "{metrics:?}");
         }
     }
-    ExporterPage::parse(page);
+    let [utilization, memory] = ExporterPage::parse(page).first_gpu();
+    assert!(utilization.is_none_or(|percent| (0.0..=100.0).contains(&percent)));
+    assert!(memory.is_none_or(|bytes| (0.0..2e15).contains(&bytes)));
 }

@@ -57,6 +57,11 @@ impl ExporterPage {
         Self(samples(&String::from_utf8_lossy(page)).filter_map(Row::of).take(MAX_ROWS).collect())
     }
 
+    #[cfg(fuzzing)]
+    pub fn first_gpu(&self) -> [Option<f64>; 2] {
+        [Figure::Utilization, Figure::Memory].map(|figure| self.read(&GpuId::Index(0), figure).ok())
+    }
+
     /// The workers' key is not the exporter's to see.
     pub(super) async fn fetch(client: &Client, exporter: &Address) -> Result<Self, FetchError> {
         let path = PathAndQuery::from_static("/metrics");

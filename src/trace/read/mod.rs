@@ -206,3 +206,10 @@ pub(super) fn read_bytes(
     reading.add(name.to_owned(), bytes)?;
     reading.finish(options)
 }
+
+#[cfg(fuzzing)]
+impl Trace {
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, ReadError> {
+        read_bytes("input", bytes, &ReadOptions::default())
+    }
+}

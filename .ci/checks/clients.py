@@ -34,18 +34,7 @@ def fleet(workers: int) -> Iterator[tuple[str, "subprocess.Popen[str]"]]:
         assert mock.stdout
         urls = [mock.stdout.readline().strip() for _ in range(workers)]
         port = free_port()
-        words = [
-            WARMLANE,
-            "serve",
-            "--policy",
-            "leastwork",
-            "--port",
-            port,
-            "--prometheus-port",
-            0,
-            "--log-level",
-            "error",
-        ]
+        words = [WARMLANE, "serve", "--port", port, "--prometheus-port", 0, "--log-level", "error"]
         with running([*words, "--client-api-keys", KEY, "--worker-urls", *urls]):
             wait_for(f"http://127.0.0.1:{port}/readiness")
             yield f"http://127.0.0.1:{port}", mock

@@ -9,6 +9,8 @@ type Vector = [f64; RATES];
 
 /// Round figures for a mid-sized model on one GPU, in the order of [`Work`]'s amounts.
 const FIRST_GUESS: Vector = [0.05, 5e-5, 1e-9, 0.01, 2e-4, 2e-8];
+/// No rate is more than this many times its first guess, or less by as much.
+const RANGE: f64 = 1e5;
 /// Variances of the logarithms at the start: of the worker's overall speed, and of each rate.
 const SPEED_DOUBT: f64 = 2.0;
 const RATE_DOUBT: f64 = 0.5;
@@ -91,6 +93,20 @@ impl CostModel {
         }
     }
 
+    /// Learns that the prefills in `work` all fitted in `seconds`, so can't have cost more.
+    pub(super) fn bound_compute(&mut self, work: Work, seconds: f64) {
+        let expected = self.rates[1] * work.0[1] + self.rates[2] * work.0[2];
+        if expected > seconds && seconds > 0.0 {
+            for row in [1, 2] {
+                self.set_rate(row, self.rates[row] * seconds / expected);
+            }
+        }
+    }
+
+    fn set_rate(&mut self, row: usize, rate: f64) {
+        self.rates[row] = rate.clamp(FIRST_GUESS[row] / RANGE, FIRST_GUESS[row] * RANGE);
+    }
+
     /// Learns that `work` took `seconds`, of which about `others` went to other requests' prefills.
     pub(super) fn observe(&mut self, work: Work, others: f64, seconds: f64) {
         let expected = self.seconds(work) + others;
@@ -106,8 +122,7 @@ impl CostModel {
         let surprise = (seconds / expected).ln().clamp(-limit, limit);
         for row in 0..RATES {
             let gain = spread[row] / variance;
-            let rate = self.rates[row] * (gain * surprise).exp();
-            self.rates[row] = rate.clamp(FIRST_GUESS[row] * 1e-5, FIRST_GUESS[row] * 1e5);
+            self.set_rate(row, self.rates[row] * (gain * surprise).exp());
             for (entry, spread) in self.covariance[row].iter_mut().zip(spread) {
                 *entry -= gain * spread;
             }

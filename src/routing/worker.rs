@@ -12,6 +12,9 @@ use super::{Standing, Usage, WorkerId};
 /// A prefill that has overrun its estimate is still taken to need this share of it.
 const LEAST_SHARE_LEFT: f64 = 0.05;
 
+/// Prefills are totalled over spells of this many requests' lives.
+const LIVES_A_SPELL: u32 = 4;
+
 /// What a policy may know about a worker.
 #[derive(Debug)]
 pub struct Worker {
@@ -34,6 +37,8 @@ pub struct Worker {
     backlog_since: Duration,
     /// Estimated seconds of all prefills ever sent: differences give the stall between two times.
     prefill_odometer: f64,
+    /// The prefills of the requests that were sent since some time, and have been completed.
+    spell: (Duration, Work),
 }
 
 impl Worker {
@@ -56,6 +61,7 @@ impl Worker {
             backlog_seconds: 0.0,
             backlog_since: Duration::ZERO,
             prefill_odometer: 0.0,
+            spell: Default::default(),
         }
     }
 
@@ -130,6 +136,9 @@ impl Worker {
         if self.queued == 0 {
             self.backlog_since = now;
         }
+        if self.requests == 0 {
+            self.spell = (now, Work::default());
+        }
         booking.queued_seconds = self.backlog_seconds(now);
         booking.prefill_seconds = self.costs.prefill_seconds(booking.tokens(), booking.hit);
         booking.compute_seconds = self.costs.compute_seconds(booking.tokens(), booking.hit);
@@ -176,6 +185,17 @@ impl Worker {
         };
     }
 
+    /// Single timings can't tell a fixed delay from prefill, but many prefills in a short time can.
+    fn learn_throughput(&mut self, now: Duration, dispatched_at: Duration, prefill: Work) {
+        let (since, done) = self.spell;
+        if dispatched_at >= since {
+            let (done, elapsed) = (done.plus(prefill), now.saturating_sub(since));
+            self.costs.bound_compute(done, elapsed.as_secs_f64());
+            let is_over = elapsed / LIVES_A_SPELL > now.saturating_sub(dispatched_at);
+            self.spell = if is_over { (now, Work::default()) } else { (since, done) };
+        }
+    }
+
     /// Learns from a completed request. Call it before [`end`](Self::end).
     pub(super) fn learn(&mut self, now: Duration, booking: &Booking, usage: Usage) {
         if !booking.fitted || booking.tokens() == 0 {
@@ -184,6 +204,7 @@ impl Worker {
         let tokens = f64::from(booking.tokens());
         let cached = booking.found(usage).unwrap_or(booking.hit.into());
         let prefill = Work::prefill(tokens, cached);
+        self.learn_throughput(now, booking.dispatched_at, prefill);
         let mut batch = f64::from((self.requests - self.queued).max(1));
         let mut context = (self.decoding_tokens as f64).max(tokens);
         if let Some(start) = booking.decode {

@@ -90,3 +90,35 @@ fn a_worker_that_has_not_been_tried_is_not_taken_to_be_faster_than_one_that_has(
     rig.apply(Fact::WorkerAdded { worker: WorkerId(2), kv_tokens: KV_TOKENS });
     assert_eq!(rig.route(1, prompt(1, 320)).0, 0);
 }
+
+impl Rig {
+    /// Serves requests side by side: a first token after one step, and five tokens more.
+    fn serve_in_steps(&mut self, requests: &[RequestId], step: Duration) {
+        self.now += step;
+        requests.iter().for_each(|&request| self.apply(Fact::FirstToken { request }));
+        self.now += 5 * step;
+        let usage = Usage { output_tokens: Some(6), ..Usage::default() };
+        for &request in requests {
+            self.apply(Fact::Ended { request, outcome: Outcome::Completed, usage });
+        }
+    }
+}
+
+#[test]
+fn a_short_chat_stays_where_it_is_warm_though_another_worker_has_seemed_faster() {
+    let mut rig = Rig::new("leastdelay", 2);
+    for (worker, step_ms) in [(0, 40), (1, 20)] {
+        let request = rig.prefilling(worker, worker, prompt(worker, 128));
+        rig.serve_in_steps(&[request], Duration::from_millis(step_ms));
+    }
+    assert_eq!(rig.route(0, prompt(0, 160)).0, 0);
+    assert_eq!(rig.route(9, prompt(9, 160)).0, 1);
+}
+
+#[test]
+fn slow_steps_are_not_taken_for_long_prefills_once_many_have_passed_together() {
+    let mut rig = Rig::new("leastdelay", 1);
+    let crowd: Vec<_> = (0..200).map(|n| rig.prefilling(0, n, prompt(n, 400))).collect();
+    rig.serve_in_steps(&crowd, Duration::from_millis(100));
+    assert!(200.0 * rig.worker(0).costs().compute_seconds(400, 0) < 0.7);
+}

@@ -28,13 +28,20 @@ fn a_burst_is_spread_evenly_on_every_route() {
 
 #[test]
 fn prompts_that_share_nine_tenths_use_every_worker() {
-    for concurrency in [8, 256] {
-        let fleet = Fleet::silent(4);
-        let router = Router::over(&fleet, "--policy leastwork");
-        let request = |n: usize| stream(&(text(0, 4608) + &text(n + 1, 512)));
-        let clients: Vec<_> = (0..concurrency).map(|n| router.open(&request(n))).collect();
-        let used: BTreeSet<usize> = clients.iter().map(|_| fleet.next_call().0).collect();
-        assert_eq!(used.len(), 4, "at concurrency {concurrency}");
+    let request = |n: usize| stream(&(text(0, 4608) + &text(n + 1, 512)));
+    for (policy, is_warm) in [("leastwork", false), ("leastdelay", false), ("leastdelay", true)] {
+        for concurrency in [8, 256] {
+            let fleet = Fleet::silent(4);
+            let router = Router::over(&fleet, &format!("--policy {policy}"));
+            if is_warm {
+                // Cancelled, so that what the router learns doesn't depend on this machine's speed.
+                drop((router.open(&request(1000)), fleet.next_call()));
+                router.await_idle();
+            }
+            let clients: Vec<_> = (0..concurrency).map(|n| router.open(&request(n))).collect();
+            let used: BTreeSet<usize> = clients.iter().map(|_| fleet.next_call().0).collect();
+            assert_eq!(used.len(), 4, "{policy} at concurrency {concurrency}, warm: {is_warm}");
+        }
     }
 }
 
@@ -59,9 +66,10 @@ fn conversation(path: &str, number: usize, turns: usize) -> Request {
 #[test]
 fn twenty_chats_with_one_system_prompt_and_no_session_id_each_return_to_their_worker() {
     for (policy, path) in [
+        ("leastdelay", CHAT),
+        ("leastdelay", "/v1/messages"),
+        ("leastdelay", "/v1/responses"),
         ("leastwork", CHAT),
-        ("leastwork", "/v1/messages"),
-        ("leastwork", "/v1/responses"),
         ("sticky", CHAT),
         ("unified_def", CHAT),
     ] {

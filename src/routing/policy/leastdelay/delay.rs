@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::residents::{Resident, Residents, State};
 use super::returns::Returns;
-use crate::routing::{Candidate, Scene};
+use crate::routing::{Candidate, CostModel, Scene};
 
 /// A blocked session can go elsewhere, at this many times the cost of computing its prompt again,
 /// since that prefill harms others in turn.
@@ -19,6 +19,23 @@ const HOLD_FORGOTTEN: Duration = Duration::from_secs(64);
 pub(super) struct Outlook<'a> {
     pub residents: &'a Residents,
     pub returns: &'a Returns,
+}
+
+/// A typical reply.
+#[derive(Clone, Copy)]
+pub(super) struct Reply<'a> {
+    tokens: f64,
+    /// The costs at which it is decoded, if not each worker's own.
+    pace: Option<&'a CostModel>,
+}
+
+impl<'a> Reply<'a> {
+    /// Twin workers' learned costs always differ a little, and over a whole reply that outweighs a
+    /// short prompt's hit. So a session that is warm at home sees every worker at its home's pace.
+    pub fn new(scene: &Scene<'a>, tokens: f64) -> Self {
+        let warm_home = scene.home().filter(|home| home.hit > 0);
+        Self { tokens, pace: warm_home.map(|home| home.worker.costs()) }
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -41,15 +58,15 @@ impl Delay {
     }
 
     /// The terms that need only the worker's counts.
-    pub fn direct(scene: &Scene<'_>, candidate: &Candidate<'_>, mean_output: f64) -> Self {
+    pub fn direct(scene: &Scene<'_>, candidate: &Candidate<'_>, reply: Reply<'_>) -> Self {
         let (worker, costs) = (candidate.worker, candidate.worker.costs());
         let prefill = costs.compute_seconds(scene.tokens(), candidate.hit);
-        let step = costs
+        let step = (reply.pace.unwrap_or(costs))
             .step_seconds(worker.requests() + 1, worker.live_tokens() + u64::from(scene.tokens()));
         Self {
             queue: worker.backlog_seconds(scene.now()),
             prefill,
-            decode: mean_output * step,
+            decode: reply.tokens * step,
             stalled: prefill * f64::from(worker.requests()),
             blocked: 0.0,
             evicted: 0.0,

@@ -15,7 +15,7 @@ use foldhash::HashMap;
 use serde::Deserialize;
 use smallvec::SmallVec;
 
-use self::delay::{Delay, Outlook};
+use self::delay::{Delay, Outlook, Reply};
 use self::residents::{Residents, State};
 use self::returns::Returns;
 use crate::routing::{
@@ -88,8 +88,9 @@ impl LeastDelay {
     /// The harm to sessions is dear to work out and only adds, so workers are weighed in order of
     /// their direct delay, until that alone rules the rest out.
     fn best<'a, 'b>(&self, scene: &'a Scene<'b>) -> (&'a Candidate<'b>, Delay) {
+        let reply = Reply::new(scene, self.mean_output);
         let direct = |candidate| {
-            let delay = Delay::direct(scene, candidate, self.mean_output);
+            let delay = Delay::direct(scene, candidate, reply);
             // Drawing among equals keeps a large fleet's shortlist from always being the same.
             (delay.total(), scene.random(candidate), candidate, delay)
         };
@@ -157,7 +158,7 @@ impl LeastDelay {
 
 impl Policy for LeastDelay {
     fn score(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Score {
-        let direct = Delay::direct(scene, candidate, self.mean_output);
+        let direct = Delay::direct(scene, candidate, Reply::new(scene, self.mean_output));
         Score::new(direct.with_harm_to_sessions(scene, candidate, self.outlook(candidate)).total())
     }
 

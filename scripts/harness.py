@@ -1,15 +1,16 @@
-"""Starts and stops the loopback servers that the scripts and CI's checks use."""
+"""Runs and measures the commands and loopback servers that the scripts and CI's checks use."""
 
 import contextlib
 import json
 import os
 import socket
 import subprocess
+import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 WARMLANE = Path(os.environ.get("WARMLANE", ROOT / "target/release/warmlane"))
@@ -72,6 +73,47 @@ def warmlane(*words: Word) -> str:
     return done.stdout
 
 
+class Cost(NamedTuple):
+    cpu_seconds: float
+    seconds: float
+    megabytes: float
+
+
+def cost_of(*words: Word) -> Cost:
+    """Of a warmlane command that must succeed."""
+    with tempfile.TemporaryFile("w+") as output:
+        started = time.monotonic()
+        process = subprocess.Popen([WARMLANE, *map(str, words)], stdout=output, stderr=output)
+        _, status, usage = os.wait4(process.pid, 0)
+        elapsed, process.returncode = time.monotonic() - started, status
+        if status:
+            output.seek(0)
+            raise SystemExit(f"warmlane {words[0]} failed:\n{output.read()}")
+    return Cost(usage.ru_utime + usage.ru_stime, elapsed, usage.ru_maxrss * 1024 / 1e6)
+
+
+def megabytes(pid: int, name: str) -> float:
+    """A line of a process's status on Linux, such as VmRSS."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.split(f"{name}:")[1].split()[0]) * 1024 / 1e6
+
+
+def metric(url: str, names: str) -> float:
+    """The sum of every series of these metrics, named without `warmlane_`."""
+    wanted = {f"warmlane_{name}" for name in names.split()}
+    lines = (line.rsplit(" ", 1) for line in get(url).splitlines())
+    values = [float(line[1]) for line in lines if line[0].split("{")[0] in wanted]
+    assert values, names
+    return sum(values)
+
+
+def print_table(names: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """As Markdown."""
+    for cells in (names, ["---", *["--:"] * (len(names) - 1)], *rows):
+        print("|", " | ".join(cells), "|")
+    print()
+
+
 def read_json(path: Path) -> Any:
     return json.loads(path.read_text())
 
@@ -80,3 +122,10 @@ def expect(holds: bool, claim: str) -> None:
     print("ok  " if holds else "FAIL", claim, flush=True)
     if not holds:
         raise SystemExit(1)
+
+
+def soon(holds: Callable[[], bool], claim: str) -> None:
+    deadline = time.monotonic() + 40
+    while not (held := holds()) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    expect(held, claim)

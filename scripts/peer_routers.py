@@ -1,21 +1,19 @@
 """Compares leastdelay with real vllm-router and smg, as outside arms over one mock fleet.
 
-Give the folder that holds a virtual environment for each, named after it. Other arguments go to
+The first argument is the folder where they are, or are to be installed. The others go to
 `warmlane compare`.
 """
 
 import contextlib
-import os
-import subprocess
 import sys
 from pathlib import Path
 
-from harness import Word, free_port, mocks, running, wait_for, warmlane
+from harness import Word, free_port, mocks, warmlane
+from peers import PEERS, peer_router
 
 WORKERS = 8
 # The outside routers keep real time, so the workers and the schedule are each sped up alike.
 SPEED = 10
-LAUNCH = {"vllm-router": "", "smg": "launch --backend vllm --disable-tokenizer-autoload"}
 
 
 def main() -> None:
@@ -23,14 +21,9 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         urls = stack.enter_context(mocks(WORKERS, "--speed", SPEED))
         arms: list[Word] = []
-        for name, launch in LAUNCH.items():
+        for name in PEERS:
             port = free_port()
-            settings = f"""{launch} --policy cache_aware --log-level error --host 127.0.0.1
-                --port {port} --prometheus-host 127.0.0.1 --prometheus-port {free_port()}"""
-            words: list[Word] = [peers / name / "bin" / name, *settings.split()]
-            quiet = {"env": os.environ | {"HF_HUB_OFFLINE": "1"}, "stdout": subprocess.DEVNULL}
-            stack.enter_context(running([*words, "--worker-urls", *urls], **quiet))
-            wait_for(f"http://127.0.0.1:{port}/readiness")
+            stack.enter_context(peer_router(name, peers, port, urls))
             arms += ["--router", f"{name}=http://127.0.0.1:{port}"]
         # smg refuses token ids.
         ours = "--policy leastdelay,cache_aware --prompt-format text --dispatch-mode thinktime"

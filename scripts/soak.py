@@ -21,7 +21,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness import WARMLANE, Word, expect, free_port, get, running, wait_for
+from harness import WARMLANE, Word, expect, free_port, megabytes, metric, running, wait_for
 
 # Slow steps keep streams open at little cost, and a large pool keeps them from queueing.
 PROFILE = """
@@ -103,15 +103,7 @@ class Soak:
     most_in_flight: float = 0
 
     def metric(self, names: str) -> float:
-        wanted = {f"warmlane_{name}" for name in names.split()}
-        lines = (line.rsplit(" ", 1) for line in get(self.metrics_url).splitlines())
-        values = [float(line[1]) for line in lines if line[0].split("{")[0] in wanted]
-        assert values, names
-        return sum(values)
-
-    def megabytes(self, name: str) -> float:
-        status = Path(f"/proc/{self.router_pid}/status").read_text()
-        return int(status.split(f"{name}:")[1].split()[0]) * 1024 / 1e6
+        return metric(self.metrics_url, names)
 
     def request(self, number: int) -> bytes:
         messages = f'[{{"role":"user","content":"{number} {self.filler}"}}]'
@@ -165,7 +157,7 @@ class Soak:
     async def watch(self) -> None:
         while True:
             await asyncio.sleep(1)
-            self.memory.append((self.outcomes.total(), self.megabytes("VmRSS")))
+            self.memory.append((self.outcomes.total(), megabytes(self.router_pid, "VmRSS")))
             in_flight = await asyncio.to_thread(self.metric, "in_flight_requests")
             self.most_in_flight = max(self.most_in_flight, in_flight)
 
@@ -192,7 +184,7 @@ def judge(soak: Soak, streams: int, requests: int) -> None:
     deadline = time.monotonic() + 10
     while soak.metric(COUNTS) and time.monotonic() < deadline:
         time.sleep(0.1)
-    peak = soak.megabytes("VmHWM")
+    peak = megabytes(soak.router_pid, "VmHWM")
     expect(soak.outcomes.total() == requests, "every request ended within --seconds")
     expect(soak.most_in_flight >= 0.95 * streams, f"{soak.most_in_flight:.0f} were open at once")
     wrong = [outcome for outcome in soak.outcomes if outcome.startswith("WRONG")]

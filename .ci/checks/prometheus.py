@@ -5,11 +5,9 @@ import json
 import shutil
 import subprocess
 import tempfile
-import time
 import urllib.error
 import urllib.parse
 import urllib.request
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +22,7 @@ from harness import (
     mocks,
     read_json,
     running,
+    soon,
     wait_for,
 )
 
@@ -34,13 +33,6 @@ def promtool(*words: Word, page: str = "") -> None:
     command = ["promtool", *map(str, words)]
     done = subprocess.run(command, input=page, text=True, check=False)
     expect(done.returncode == 0, " ".join(command[:3]))
-
-
-def soon(holds: Callable[[], bool], claim: str) -> None:
-    deadline = time.monotonic() + 40
-    while not holds() and time.monotonic() < deadline:
-        time.sleep(0.3)
-    expect(holds(), claim)
 
 
 def post(url: str, body: object) -> None:

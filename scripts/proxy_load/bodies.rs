@@ -1,0 +1,93 @@
+//! The requests of each scenario.
+
+use rand::{RngExt, SeedableRng};
+use rand_pcg::Pcg64Mcg;
+
+const SYSTEM_PROMPTS: u64 = 64;
+const SESSIONS: usize = 32;
+const TURNS: usize = 16;
+const ID_PREFIXES: usize = 16;
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Scenario {
+    /// 1 KB: a common system prompt and a new question
+    Chat,
+    /// Conversations that grow from 112 to 144 KB, in messages of 1 KB
+    LongChat,
+    /// 32,768 token ids, of which the last 512 are new
+    TokenIds,
+    /// The short chat, streamed
+    Stream,
+}
+
+pub struct Bodies {
+    scenario: Scenario,
+    random: Pcg64Mcg,
+    /// What the requests begin with, in turn.
+    starts: Vec<String>,
+    made: usize,
+}
+
+/// A message whose text has an escape every dozen words or so.
+fn message(role: &str, bytes: usize, random: &mut Pcg64Mcg) -> String {
+    let mut text = String::with_capacity(bytes + 16);
+    while text.len() < bytes {
+        text.extend((0..random.random_range(2..10)).map(|_| random.random_range('a'..='z')));
+        text.push_str(match random.random_range(0..40) {
+            0 | 1 => "\\n",
+            2 => "\\\" ",
+            _ => " ",
+        });
+    }
+    format!(r#"{{"role":"{role}","content":"{text}"}}"#)
+}
+
+fn system(seed: u64, bytes: usize) -> String {
+    message("system", bytes, &mut Pcg64Mcg::seed_from_u64(seed))
+}
+
+fn ids(count: usize, random: &mut Pcg64Mcg) -> String {
+    (0..count).map(|_| random.random_range(0..128_000).to_string()).collect::<Vec<_>>().join(",")
+}
+
+impl Bodies {
+    pub fn new(scenario: Scenario, seed: u64) -> Self {
+        let mut random = Pcg64Mcg::seed_from_u64(seed);
+        let starts = match scenario {
+            Scenario::Chat | Scenario::Stream => {
+                (0..SYSTEM_PROMPTS).map(|n| system(n, 600)).collect()
+            }
+            Scenario::LongChat => vec![String::new(); SESSIONS],
+            Scenario::TokenIds => (0..ID_PREFIXES).map(|_| ids(32_256, &mut random)).collect(),
+        };
+        Self { scenario, random, starts, made: 0 }
+    }
+
+    /// A path and a body.
+    pub fn next_request(&mut self) -> (&'static str, String) {
+        let (round, place) = (self.made / self.starts.len(), self.made % self.starts.len());
+        let (start, random) = (&mut self.starts[place], &mut self.random);
+        self.made += 1;
+        let (path, prompt) = match self.scenario {
+            Scenario::TokenIds => {
+                ("/v1/completions", format!(r#""prompt":[{start},{}]"#, ids(512, random)))
+            }
+            Scenario::Chat | Scenario::Stream => {
+                let question = message("user", 290, random);
+                ("/v1/chat/completions", format!(r#""messages":[{start},{question}]"#))
+            }
+            Scenario::LongChat => {
+                let is_new = round % TURNS == 0;
+                if is_new {
+                    *start = system(0, 8192);
+                }
+                for role in ["assistant", "user"].repeat(if is_new { 52 } else { 1 }) {
+                    *start += &format!(",{}", message(role, 990, random));
+                }
+                ("/v1/chat/completions", format!(r#""messages":[{start}]"#))
+            }
+        };
+        let stream = self.scenario == Scenario::Stream;
+        (path, format!(r#"{{"model":"m","max_tokens":256,"stream":{stream},{prompt}}}"#))
+    }
+}

@@ -89,6 +89,7 @@ impl Flags {
                 worker_urls: Vec::new(),
                 profiles: self.profile.into_iter().collect(),
                 speed: self.speed,
+                replication: Default::default(),
                 scaled_clock: false,
                 prompts: Some(servers.prompt_settings()),
                 slo: self.slo.slo(),

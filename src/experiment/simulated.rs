@@ -6,7 +6,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Arm, Experiment, Job, Watch};
 use crate::report::Digest;
 use crate::run::{FileError, Record, RunWriter, Workload};
-use crate::sim::Simulation;
+use crate::sim::{Routers, Simulation};
 
 impl Experiment {
     pub(super) fn simulate(
@@ -19,8 +19,8 @@ impl Experiment {
         let Arm::Policy(policy) = job.arm else { return Vec::new() };
         let schedule = job.schedule(workload, self.settings.speed);
         let (profiles, order) = (&self.settings.profiles, job.worker_order(workers));
-        Simulation::new(workload, schedule, policy.build(), job.router_settings(), profiles, &order)
-            .run(stop)
+        let routers = Routers::new(policy, job.router_settings(), self.settings.replication);
+        Simulation::new(workload, schedule, routers, profiles, &order).run(stop)
     }
 
     pub(super) fn simulate_all(

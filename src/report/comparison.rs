@@ -148,8 +148,13 @@ impl Comparison {
             1 => " on 1 worker".to_owned(),
             workers => format!(" on {workers} workers"),
         };
+        let replicas = match (settings.replication.replicas, settings.replication.delay_ms) {
+            (..=1, _) => String::new(),
+            (replicas, Some(delay)) => format!(" behind {replicas} replicas {delay} ms apart"),
+            (replicas, None) => format!(" behind {replicas} isolated replicas"),
+        };
         format!(
-            "{source}{partial}: {} ({synthetic}{} requests, {} sessions){workers}",
+            "{source}{partial}: {} ({synthetic}{} requests, {} sessions){workers}{replicas}",
             trace.name, trace.requests, trace.sessions
         )
     }

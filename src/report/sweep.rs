@@ -56,7 +56,7 @@ impl Sweep {
         let easiest_first: Vec<_> = match self.axis {
             Axis::Load => self.across(mode).collect(),
             Axis::Workers => self.across(mode).rev().collect(),
-            Axis::Parameter(_) => return None,
+            Axis::Replicas | Axis::Parameter(_) => return None,
         };
         let met =
             |mode: &Mode| mode.mean(metric::PASS_RATE, policy).is_some_and(|rate| rate >= target);
@@ -96,8 +96,8 @@ impl Sweep {
                 let unit = if metric.unit == Unit::Milliseconds { "; ms" } else { "" };
                 let title =
                     format!("{name}: {} by {} ({}{unit})", metric.label, self.axis, info.source);
-                let limits =
-                    metric.key == metric::PASS_RATE.key && !matches!(self.axis, Axis::Parameter(_));
+                let limits = metric.key == metric::PASS_RATE.key
+                    && matches!(self.axis, Axis::Load | Axis::Workers);
                 let (heading, beyond) = if self.axis == Axis::Load {
                     ("Highest load", "more")
                 } else {

@@ -114,9 +114,9 @@ fn equal_policies_with_their_own_draws_get_a_false_winner_no_more_often_than_sta
     let mean_e2e = |starts: u64, draws: u64| {
         let schedule = Schedule::new(&workload.trace, DispatchMode::Thinktime, 1.0, Some(starts));
         let settings = RouterSettings { seed: draws, ..RouterSettings::default() };
-        let records =
-            Simulation::new(&workload, schedule, policy.build(), settings, &profiles, &[0, 1])
-                .run(&Default::default());
+        let routers = crate::sim::Routers::new(&policy, settings, Default::default());
+        let records = Simulation::new(&workload, schedule, routers, &profiles, &[0, 1])
+            .run(&Default::default());
         records.iter().map(Record::e2e_ms).sum::<f64>() / records.len() as f64
     };
     let (seeds, repeats) = (100, 6);

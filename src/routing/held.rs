@@ -17,6 +17,8 @@ pub(super) struct Held {
     pub since: Duration,
     pub until: Duration,
     pub rank: Duration,
+    /// The policy would send it, and it waits only for other replicas to go first.
+    pub awaits_turn: bool,
 }
 
 #[derive(Debug, Default)]
@@ -44,6 +46,11 @@ impl HeldRequests {
         self.by_rank.remove(&(held.rank, request));
         self.by_due.remove(&(held.until, request));
         Some(held)
+    }
+
+    /// The best-ranked request, with its rank.
+    pub fn first(&self) -> Option<(Duration, RequestId)> {
+        self.by_rank.first().copied()
     }
 
     pub fn next_due(&self) -> Option<Duration> {

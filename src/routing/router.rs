@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::easing;
 use super::fleet::{Fleet, Placement};
 use super::held::{Held, HeldRequests};
+use super::replicas::{Picture, Replicas};
 use super::{
     Candidate, Choice, Fact, Policy, RequestId, Scene, Score, SessionId, Standing, Worker, WorkerId,
 };
@@ -122,10 +123,11 @@ pub struct Explanation<'a> {
 
 /// A policy and the picture of the fleet that it decides from.
 pub struct Router {
-    policy: Box<dyn Policy>,
+    pub(super) policy: Box<dyn Policy>,
     settings: RouterSettings,
-    fleet: Fleet,
-    held: HeldRequests,
+    pub(super) fleet: Fleet,
+    pub(super) held: HeldRequests,
+    pub(super) replicas: Option<Replicas>,
     /// When the fleet first changed since held requests were last offered to the policy.
     changed_at: Option<Duration>,
     rotation: u64,
@@ -139,6 +141,7 @@ impl Router {
             fleet: Fleet::new(settings.max_sessions),
             settings,
             held: HeldRequests::default(),
+            replicas: None,
             changed_at: None,
             rotation: 0,
         }
@@ -157,6 +160,9 @@ impl Router {
     /// Updates the picture of the fleet.
     pub fn apply(&mut self, now: Duration, fact: Fact) {
         self.catch_up(now);
+        if let Some(replicas) = &mut self.replicas {
+            replicas.note(now, &fact);
+        }
         self.fleet.apply(now, fact, self.policy.as_mut());
         self.note_change(now);
     }
@@ -164,7 +170,11 @@ impl Router {
     /// Decides where a request goes and, unless it is held, books it there.
     pub fn arrive(&mut self, now: Duration, arrival: Arrival) -> Answer {
         self.catch_up(now);
-        self.offer(now, now, arrival)
+        self.offer(
+            now,
+            Held { arrival, since: now, until: now, rank: now, awaits_turn: false },
+            false,
+        )
     }
 
     /// Forgets a held request whose client has gone. Says whether it was still held.
@@ -185,7 +195,7 @@ impl Router {
         let mut answers = Vec::new();
         for request in self.held.to_offer(now, self.changed_at.take().is_some()) {
             let Some(held) = self.held.remove(request) else { continue };
-            match self.offer(now, held.since, held.arrival) {
+            match self.offer(now, held, true) {
                 Answer::Held => {}
                 answer => answers.push((request, answer)),
             }
@@ -207,7 +217,9 @@ impl Router {
     /// Brings estimates up to date. Every call that takes `&mut self` and a time does this too.
     pub fn catch_up(&mut self, now: Duration) {
         self.fleet.expire_readings(now);
-        if self.fleet.assume_first_tokens(now, self.policy.as_mut()) {
+        let mut picture = Picture { now, fleet: &mut self.fleet, policy: self.policy.as_mut() };
+        let peer_died = self.replicas.as_mut().is_some_and(|all| all.expire(&mut picture));
+        if self.fleet.assume_first_tokens(now, self.policy.as_mut()) || peer_died {
             self.note_change(now);
         }
     }
@@ -237,19 +249,35 @@ impl Router {
         self.fleet.sessions.len()
     }
 
-    fn note_change(&mut self, now: Duration) {
+    pub(super) fn note_change(&mut self, now: Duration) {
         if self.held.len() > 0 {
             self.changed_at.get_or_insert(now);
         }
     }
 
-    fn offer(&mut self, now: Duration, since: Duration, arrival: Arrival) -> Answer {
-        let Some(scene) = self.scene(now, since, &arrival) else { return Answer::NoWorker };
-        let deadline = since.saturating_add(self.settings.max_hold);
+    /// When a request that was held, and that the policy would now send, may go.
+    fn turn_of(&self, now: Duration, held: &Held) -> Duration {
+        match &self.replicas {
+            Some(_) if held.awaits_turn => held.until,
+            Some(replicas) => replicas.turn_of(now, held.rank),
+            None => now,
+        }
+    }
+
+    fn offer(&mut self, now: Duration, held: Held, was_held: bool) -> Answer {
+        let Some(scene) = self.scene(now, held.since, &held.arrival) else {
+            return Answer::NoWorker;
+        };
+        let deadline = held.since.saturating_add(self.settings.max_hold);
         let may_hold = now < deadline && self.held.len() < self.settings.max_held;
         let lowest = || scene.lowest(|candidate| self.policy.score(&scene, candidate));
         let (candidate, decision) = match self.policy.choose(&scene) {
             Choice::Send { worker, decision } => {
+                let until = if was_held { self.turn_of(now, &held).min(deadline) } else { now };
+                if now < until {
+                    self.held.insert(Held { until, awaits_turn: true, ..held });
+                    return Answer::Held;
+                }
                 let chosen = scene.candidates.iter().find(|c| c.worker.id() == worker);
                 (chosen.unwrap_or_else(lowest), decision)
             }
@@ -258,7 +286,7 @@ impl Router {
                 let session = scene.session;
                 drop(scene);
                 self.policy.observe_hold(now, session);
-                self.held.insert(Held { arrival, since, until, rank });
+                self.held.insert(Held { until, rank, awaits_turn: false, ..held });
                 return Answer::Held;
             }
             Choice::Hold { .. } => (lowest(), "hold_limit"),
@@ -270,6 +298,7 @@ impl Router {
             session: scene.session,
             held_for: scene.waited,
         };
+        let arrival = held.arrival;
         let placement = Placement {
             request: arrival.request,
             slot: candidate.worker.slot,
@@ -280,6 +309,11 @@ impl Router {
             streamed: arrival.streamed,
         };
         self.rotation += u64::from(scene.tied.get());
+        if let Some(replicas) = &mut self.replicas {
+            let Arrival { request, session, streamed, .. } = arrival;
+            let (worker, prefix) = (dispatch.worker, placement.prefix.clone());
+            replicas.note(now, &Fact::Dispatched { request, worker, prefix, session, streamed });
+        }
         self.fleet.book(now, placement, self.policy.as_mut());
         Answer::Send(dispatch)
     }
@@ -313,7 +347,7 @@ impl Router {
             tokens: prefix.tokens(),
             session,
             candidates,
-            held: self.held.len(),
+            held: self.held.len() + self.replicas.as_ref().map_or(0, Replicas::held_elsewhere),
             seed,
             rotation: if self.settings.draw_ties { seed } else { self.rotation },
             tied: false.into(),

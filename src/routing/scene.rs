@@ -62,7 +62,7 @@ impl<'a> Scene<'a> {
         self.waited
     }
 
-    /// How many other requests are being held.
+    /// How many other requests are being held, by this router and its replicas.
     pub fn held(&self) -> usize {
         self.held
     }

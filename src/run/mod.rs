@@ -177,6 +177,20 @@ pub(crate) struct WorkerTotals {
     pub output_tokens: Option<f64>,
 }
 
+/// The routers in front of a simulated fleet.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Replication {
+    pub replicas: u32,
+    /// How long one takes to hear what another did. With none, it never does.
+    pub delay_ms: Option<f64>,
+}
+
+impl Default for Replication {
+    fn default() -> Self {
+        Self { replicas: 1, delay_ms: None }
+    }
+}
+
 /// What all runs of one comparison have in common.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct RunSettings {
@@ -189,6 +203,8 @@ pub(crate) struct RunSettings {
     pub worker_urls: Vec<String>,
     /// Workers take these in turn.
     pub profiles: Vec<Profile>,
+    #[serde(default)]
+    pub replication: Replication,
     pub speed: f64,
     /// The speed was that of the whole clock, and not only of the schedule.
     pub scaled_clock: bool,

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) enum Axis {
     Load,
     Workers,
+    Replicas,
     /// A key of a policy file, alone or as `POLICY.KEY`.
     Parameter(String),
 }
@@ -19,6 +20,7 @@ impl From<String> for Axis {
         match name.as_str() {
             "load" => Self::Load,
             "workers" => Self::Workers,
+            "replicas" => Self::Replicas,
             _ => Self::Parameter(name),
         }
     }
@@ -35,6 +37,7 @@ impl fmt::Display for Axis {
         formatter.write_str(match self {
             Self::Load => "load",
             Self::Workers => "workers",
+            Self::Replicas => "replicas",
             Self::Parameter(name) => name,
         })
     }

@@ -7,13 +7,16 @@ use clap::{Args, ValueEnum, ValueHint};
 use super::sweep::SweepFlag;
 use crate::cli::server_flags::{AccessFlags, GpuFlags, RestartFlags, SloFlags};
 use crate::cli::trace_flags::{ReadFlags, ShapeFlags};
-use crate::cli::values::{self, MAX_WORKERS, count, factor};
+use crate::cli::values::{self, MAX_WORKERS, count, factor, within};
 use crate::engine::Profile;
 use crate::experiment::Arm;
 use crate::load::PromptFormat;
 use crate::routing::PolicySpec;
+use crate::run::Replication;
 use crate::trace::DispatchMode;
 use crate::transport::Address;
+
+pub(super) const MAX_REPLICAS: u64 = 64;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub(super) enum FleetKind {
@@ -62,7 +65,7 @@ pub(in crate::cli) struct Flags {
     /// A TOML file whose keys are these flags. Flags given here win
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Compare at several values of load, workers or a policy's parameter
+    /// Compare at several values of load, workers, replicas or a policy's parameter
     #[arg(long, value_name = "NAME=A,B")]
     pub(super) sweep: Option<SweepFlag>,
 
@@ -92,6 +95,8 @@ pub(in crate::cli) struct Flags {
     pub(super) kv_tokens: Option<u32>,
 
     #[command(flatten)]
+    pub(super) replicas: ReplicaFlags,
+    #[command(flatten)]
     pub(super) slo: SloFlags,
     /// Don't search for each policy's highest load and fewest workers
     #[arg(long, help_heading = "Service-level objective")]
@@ -106,4 +111,25 @@ pub(in crate::cli) struct Flags {
     pub(super) restart: RestartFlags,
     #[command(flatten)]
     pub(super) gpus: GpuFlags,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Simulated replicas")]
+pub(super) struct ReplicaFlags {
+    /// Routers in front of the fleet. Each request comes through one at random
+    #[arg(long, value_name = "N", value_parser = count::<u32>(1..=MAX_REPLICAS), default_value_t = 1)]
+    replicas: u32,
+    /// How long one takes to hear what another did
+    #[arg(long, value_name = "MS", value_parser = within(0.0..=60_000.0), default_value_t = 5.0)]
+    replica_delay_ms: f64,
+    /// They share nothing, as without --redis-url
+    #[arg(long, conflicts_with = "replica_delay_ms")]
+    isolated_replicas: bool,
+}
+
+impl ReplicaFlags {
+    pub fn replication(&self) -> Replication {
+        let delay_ms = (!self.isolated_replicas).then_some(self.replica_delay_ms);
+        Replication { replicas: self.replicas, delay_ms }
+    }
 }

@@ -32,6 +32,7 @@ impl Flags {
     pub(super) async fn run(self, command: Vec<String>) -> Result<(), Failure> {
         let arms = self.arms()?;
         let (trace, name) = self.read.read_or_bundled(self.trace.as_deref())?;
+        self.refuse_replicas_of_a_real_proxy()?;
         let fleet = self.fleet().await?;
         let settings = self.settings(&arms, &fleet, command)?;
         let recipe = Recipe {
@@ -65,6 +66,18 @@ impl Flags {
 
     fn is_on_running_servers(&self) -> bool {
         !(self.worker_urls.is_empty() && self.router.is_empty())
+    }
+
+    fn refuse_replicas_of_a_real_proxy(&self) -> Result<(), Failure> {
+        let is_swept =
+            self.sweep.iter().flat_map(|sweep| &sweep.0).any(|p| p.axis == Axis::Replicas);
+        let is_real = self.is_on_running_servers() || self.fleet == Some(FleetKind::Mock);
+        if is_real && (is_swept || self.replicas.replication().replicas > 1) {
+            return Err(Failure::input(
+                "replicas are only simulated: to measure real ones, give their load balancer as --router",
+            ));
+        }
+        Ok(())
     }
 
     fn arms(&self) -> Result<Vec<Arm>, Failure> {
@@ -172,6 +185,7 @@ impl Flags {
             workers: self.workers.unwrap_or(workers),
             worker_urls: self.worker_urls.iter().map(ToString::to_string).collect(),
             profiles,
+            replication: self.replicas.replication(),
             speed: self.speed,
             scaled_clock: matches!(fleet, Fleet::Mock(_)),
             prompts,

@@ -2,6 +2,7 @@
 
 use std::str::FromStr;
 
+use super::flags::MAX_REPLICAS;
 use crate::cli::values::{MAX_WORKERS, factor, within};
 use crate::experiment::{Arm, Experiment, Fleet};
 use crate::failure::Failure;
@@ -19,15 +20,14 @@ impl FromStr for SweepFlag {
     fn from_str(text: &str) -> Result<Self, String> {
         let (name, values) = text.split_once('=').ok_or("expected load=1,2 or workers=4,8 or a policy's parameter, as in unified_ab.overload_factor=1,2")?;
         let axis = Axis::from(name.trim().to_owned());
+        let whole = |text: &str, most: u64| match within(1.0..=most as f64)(text)? {
+            value if value.fract() == 0.0 => Ok(value),
+            _ => Err(format!("expected whole numbers of {axis}")),
+        };
         let value = |text: &str| match axis {
             Axis::Load => factor(text),
-            Axis::Workers => within(1.0..=MAX_WORKERS as f64)(text).and_then(|n| {
-                if n.fract() == 0.0 {
-                    Ok(n)
-                } else {
-                    Err("expected whole numbers of workers".to_owned())
-                }
-            }),
+            Axis::Workers => whole(text, MAX_WORKERS),
+            Axis::Replicas => whole(text, MAX_REPLICAS),
             Axis::Parameter(_) => within(0.0..=1e15)(text),
         };
         let mut values = values.split(',').map(value).collect::<Result<Vec<_>, _>>()?;
@@ -46,6 +46,10 @@ pub(super) fn move_to(experiment: &mut Experiment, point: &SweepPoint) -> Result
     match &point.axis {
         Axis::Load => Ok(()),
         Axis::Workers => set_workers(experiment, point.value as usize),
+        Axis::Replicas => {
+            experiment.settings.replication.replicas = point.value as u32;
+            Ok(())
+        }
         Axis::Parameter(name) => set_parameter(&mut experiment.arms, name, point.value),
     }
 }
@@ -80,7 +84,8 @@ fn set_parameter(arms: &mut [Arm], name: &str, value: f64) -> Result<(), Failure
             Ok(changed) => (*policy, taken) = (changed, true),
             Err(error) if only.is_some() => refusal = error.to_string(),
             Err(_) => {
-                refusal = "it is not load, workers or a parameter of any policy compared".to_owned()
+                refusal = "it is not load, workers, replicas or a parameter of any policy compared"
+                    .to_owned()
             }
         }
     }

@@ -7,6 +7,7 @@ mod holding;
 mod leastdelay;
 mod policies;
 mod properties;
+mod replicas;
 mod rivals;
 
 use std::sync::Arc;

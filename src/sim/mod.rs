@@ -1,5 +1,7 @@
 //! The schedule, the routing core and a fleet of engines, driven in virtual time.
 
+mod routers;
+
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,12 +9,10 @@ use std::time::Duration;
 use foldhash::HashMap;
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use self::routers::Routers;
 use crate::engine::{Engine, Event, Profile};
 use crate::prefix::hash_pair;
-use crate::routing::{
-    Answer, Arrival, Fact, Outcome, Policy, RequestId, Router, RouterSettings, SessionId, Usage,
-    WorkerId,
-};
+use crate::routing::{Answer, Arrival, Fact, Outcome, RequestId, SessionId, Usage, WorkerId};
 use crate::run::{Record, Workload, seconds};
 use crate::trace::Schedule;
 
@@ -22,7 +22,7 @@ const EVENTS_BETWEEN_CHECKS: u64 = 4096;
 pub(crate) struct Simulation<'a> {
     workload: &'a Workload,
     schedule: Schedule<'a>,
-    router: Router,
+    routers: Routers,
     profiles: &'a [Profile],
     engines: Vec<Engine>,
     /// Each engine's entry in `wakes`.
@@ -31,7 +31,6 @@ pub(crate) struct Simulation<'a> {
     index_of: HashMap<WorkerId, usize>,
     in_flight: HashMap<usize, Record>,
     finished: Vec<Record>,
-    seed: u64,
 }
 
 impl<'a> Simulation<'a> {
@@ -40,25 +39,22 @@ impl<'a> Simulation<'a> {
     pub fn new(
         workload: &'a Workload,
         schedule: Schedule<'a>,
-        policy: Box<dyn Policy>,
-        settings: RouterSettings,
+        mut routers: Routers,
         profiles: &'a [Profile],
         order: &[usize],
     ) -> Self {
-        let seed = settings.seed;
-        let mut router = Router::new(policy, settings);
         let mut index_of = HashMap::default();
         for &index in order {
-            let worker = WorkerId(hash_pair(seed, index as u64));
+            let worker = WorkerId(hash_pair(routers.seed, index as u64));
             let kv_tokens = profiles[index % profiles.len()].kv_tokens;
-            router.apply(Duration::ZERO, Fact::WorkerAdded { worker, kv_tokens });
+            routers.tell_all(Duration::ZERO, &Fact::WorkerAdded { worker, kv_tokens });
             index_of.insert(worker, index);
         }
         let engines = profiles.iter().cycle().take(order.len()).cloned().map(Engine::new).collect();
         Self {
             workload,
             schedule,
-            router,
+            routers,
             profiles,
             engines,
             wake_of: vec![None; order.len()],
@@ -66,7 +62,6 @@ impl<'a> Simulation<'a> {
             index_of,
             in_flight: HashMap::default(),
             finished: Vec::with_capacity(workload.trace.requests.len()),
-            seed,
         }
     }
 
@@ -76,7 +71,7 @@ impl<'a> Simulation<'a> {
         let mut events = Vec::new();
         for step in 0_u64.. {
             let engine_wake = self.wakes.first().map(|&(wake, _)| wake);
-            let router_wake = self.router.next_wake();
+            let router_wake = self.routers.next_wake();
             let Some(next) =
                 [engine_wake, router_wake, self.schedule.next_due()].into_iter().flatten().min()
             else {
@@ -85,12 +80,17 @@ impl<'a> Simulation<'a> {
             if step.is_multiple_of(EVENTS_BETWEEN_CHECKS) && stop.is_cancelled() {
                 break;
             }
+            if let Some(exchange) = self.routers.next_exchange().filter(|&due| due <= next) {
+                now = now.max(exchange);
+                self.routers.exchange(now);
+                continue;
+            }
             now = now.max(next);
             // At one instant, the router hears what has happened before it decides anything.
             if engine_wake == Some(next) {
                 self.advance_engine(now, &mut events);
             } else if router_wake == Some(next) {
-                for (request, answer) in self.router.poll(now) {
+                for (request, answer) in self.routers.poll(now) {
                     self.dispatch(now, request, answer);
                 }
             } else if let Some((due, index)) = self.schedule.pop_due(now) {
@@ -105,10 +105,10 @@ impl<'a> Simulation<'a> {
         let blank = self.workload.blank_record(index, self.profiles);
         self.in_flight.insert(index, Record { due_s: seconds(due), sent_s: seconds(now), ..blank });
         let request = RequestId(index as u64);
-        let session = trace
-            .has_sessions
-            .then(|| SessionId(hash_pair(!self.seed, trace.requests[index].session as u64)));
-        let answer = self.router.arrive(
+        let session = trace.has_sessions.then(|| {
+            SessionId(hash_pair(!self.routers.seed, trace.requests[index].session as u64))
+        });
+        let answer = self.routers.of(request).arrive(
             now,
             Arrival { session, ..Arrival::new(request, Arc::new(tree.router_prefix(index))) },
         );
@@ -148,7 +148,8 @@ impl<'a> Simulation<'a> {
                         (record.first_token_s, record.cached_tokens) =
                             (Some(seconds(at)), Some(cached_tokens));
                     }
-                    self.router.apply(now, Fact::FirstToken { request: RequestId(request) });
+                    let request = RequestId(request);
+                    self.routers.of(request).apply(now, Fact::FirstToken { request });
                 }
                 Event::Finished { request, at } => self.finish(now, request as usize, at),
             }
@@ -161,10 +162,8 @@ impl<'a> Simulation<'a> {
         let (prompt_tokens, output_tokens) =
             (Some(request.input_tokens), Some(request.output_tokens));
         let usage = Usage { prompt_tokens, cached_tokens: record.cached_tokens, output_tokens };
-        self.router.apply(
-            now,
-            Fact::Ended { request: RequestId(index as u64), outcome: Outcome::Completed, usage },
-        );
+        let (request, outcome) = (RequestId(index as u64), Outcome::Completed);
+        self.routers.of(request).apply(now, Fact::Ended { request, outcome, usage });
         self.schedule.finished(index, at);
         self.finished.push(Record {
             last_token_s: Some(seconds(at)),
@@ -187,11 +186,18 @@ impl<'a> Simulation<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::routing::PolicySpec;
+    use crate::routing::{PolicySpec, RouterSettings};
+    use crate::run::Replication;
     use crate::trace::{DispatchMode, synthesize};
 
     fn simulate(policy: &str, workload: &Workload, workers: usize) -> Vec<Record> {
-        simulate_on(&Profile::preset("h20").unwrap(), policy, workload, workers)
+        simulate_on(
+            &Profile::preset("h20").unwrap(),
+            policy,
+            workload,
+            workers,
+            Replication::default(),
+        )
     }
 
     fn simulate_on(
@@ -199,18 +205,36 @@ mod tests {
         policy: &str,
         workload: &Workload,
         workers: usize,
+        replication: Replication,
     ) -> Vec<Record> {
         let schedule = Schedule::new(&workload.trace, DispatchMode::Thinktime, 1.0, None);
-        let (policy, profiles) = (PolicySpec::preset(policy).unwrap().build(), [profile.clone()]);
-        Simulation::new(
-            workload,
-            schedule,
-            policy,
-            RouterSettings::default(),
-            &profiles,
-            &Vec::from_iter(0..workers),
-        )
-        .run(&CancellationToken::new())
+        let policy = PolicySpec::preset(policy).unwrap();
+        let routers = Routers::new(&policy, RouterSettings::default(), replication);
+        let (profiles, order) = ([profile.clone()], Vec::from_iter(0..workers));
+        Simulation::new(workload, schedule, routers, &profiles, &order)
+            .run(&CancellationToken::new())
+    }
+
+    #[test]
+    fn replicas_that_share_keep_a_single_routers_hits_and_isolated_ones_lose_them() {
+        let workload = Workload::new(String::new(), synthesize(120, 3));
+        for policy in ["leastdelay", "leastwork"] {
+            let [single, sharing, isolated] =
+                [(1, None), (4, Some(5.0)), (4, None)].map(|(replicas, delay_ms)| {
+                    let h20 = Profile::preset("h20").unwrap();
+                    let records =
+                        simulate_on(&h20, policy, &workload, 8, Replication { replicas, delay_ms });
+                    assert_eq!(records.len(), workload.trace.requests.len());
+                    let total = |tokens: fn(&Record) -> Option<u32>| {
+                        records.iter().filter_map(tokens).map(f64::from).sum::<f64>()
+                    };
+                    total(|record| record.cached_tokens) / total(|record| record.prompt_tokens)
+                });
+            assert!(
+                sharing > single - 0.02 && isolated < single - 0.05,
+                "{policy}: {single} {sharing} {isolated}"
+            );
+        }
     }
 
     #[test]
@@ -244,7 +268,7 @@ mod tests {
                 String::new(),
                 crate::trace::parse(&(0..1500).map(row).collect::<String>()),
             );
-            let records = simulate_on(profile, "leastdelay", &workload, 2);
+            let records = simulate_on(profile, "leastdelay", &workload, 2, Replication::default());
             let held = records.iter().map(|record| record.held_s).fold(0.0, f64::max);
             assert!(held < 15.0, "{held} s with {output} tokens at {rate} on {profile:?}");
         }

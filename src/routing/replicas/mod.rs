@@ -1,0 +1,169 @@
+//! Several routers over one fleet. Each tells the others what its requests do, and decides alone.
+//!
+//! Whatever carries the [`Bulletin`]s must keep each sender's in order, and bring them back to the
+//! sender too. It may lose some.
+
+mod bulletin;
+mod peer;
+mod sharing;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+pub(crate) use self::bulletin::{Bulletin, Holding, InFlight, ReplicaId};
+use self::peer::Peer;
+pub(super) use self::peer::Picture;
+use super::fleet::Fleet;
+use super::held::HeldRequests;
+use super::{Fact, RequestId};
+
+const CENSUS_INTERVAL: Duration = Duration::from_secs(2);
+/// A peer that is silent for this long is taken to be dead, and later is forgotten.
+const SILENCE: Duration = Duration::from_secs(6);
+const FORGOTTEN: Duration = Duration::from_secs(1800);
+const MAX_PEERS: usize = 256;
+/// Facts that can't be sent pile up to this many, and then the oldest are dropped.
+const MAX_UNSENT: usize = 10_000;
+const LATE: Duration = Duration::from_secs(2);
+/// A turn at releasing held requests lasts two of a bulletin's trips, within these bounds.
+const TURN: RangeInclusive<Duration> = Duration::from_millis(10)..=Duration::from_millis(500);
+/// Ranks that are closer than this may seem to be in one order here and in the other there.
+const SAME_RANK_SECONDS: f64 = 0.25;
+
+#[derive(Debug)]
+pub(super) struct Replicas {
+    id: ReplicaId,
+    in_flight: BTreeSet<RequestId>,
+    unsent: VecDeque<(Duration, Fact)>,
+    next_census: Duration,
+    /// The first held request, as the others were last told.
+    announced_first: Option<RequestId>,
+    /// How long a bulletin takes to arrive, lately.
+    trip: Duration,
+    peers: BTreeMap<ReplicaId, Peer>,
+}
+
+impl Replicas {
+    pub fn new(id: ReplicaId) -> Self {
+        Self {
+            id,
+            in_flight: BTreeSet::new(),
+            unsent: VecDeque::new(),
+            next_census: Duration::ZERO,
+            announced_first: None,
+            trip: Duration::ZERO,
+            peers: BTreeMap::new(),
+        }
+    }
+
+    /// Keeps a fact to be sent, if it is about one of this router's own requests.
+    pub fn note(&mut self, now: Duration, fact: &Fact) {
+        let is_news = match fact {
+            Fact::Dispatched { request, .. } => self.in_flight.insert(*request),
+            Fact::FirstToken { request } => self.in_flight.contains(request),
+            Fact::Ended { request, .. } => self.in_flight.remove(request),
+            _ => false,
+        };
+        if is_news {
+            if self.unsent.len() == MAX_UNSENT {
+                self.unsent.pop_front();
+            }
+            self.unsent.push_back((now, fact.clone()));
+        }
+    }
+
+    pub fn next_bulletin(&self, held: &HeldRequests) -> Duration {
+        let is_announced = self.announced_first == held.first().map(|(_, request)| request);
+        if self.unsent.is_empty() && is_announced { self.next_census } else { Duration::ZERO }
+    }
+
+    pub fn bulletin(&mut self, now: Duration, fleet: &Fleet, held: &HeldRequests) -> Bulletin {
+        let is_late = self.unsent.front().is_some_and(|&(at, _)| now.saturating_sub(at) > LATE);
+        let census = (is_late || now >= self.next_census).then(|| {
+            self.next_census = now + CENSUS_INTERVAL;
+            let count = |&request| {
+                let is_decoding = fleet.bookings.get(&request)?.decode.is_some();
+                Some(InFlight { request, is_decoding })
+            };
+            self.in_flight.iter().filter_map(count).collect()
+        });
+        self.announced_first = held.first().map(|(_, request)| request);
+        Bulletin {
+            from: self.id,
+            sent_at: now,
+            facts: self.unsent.drain(..).map(|(_, fact)| fact).collect(),
+            is_late,
+            census,
+            holding: held.first().map(|(rank, _)| Holding {
+                requests: u32::try_from(held.len()).unwrap_or(u32::MAX),
+                first_rank: rank.as_secs_f64() - now.as_secs_f64(),
+            }),
+        }
+    }
+
+    /// Says whether the fleet may have changed.
+    pub fn hear(
+        &mut self,
+        bulletin: &Bulletin,
+        is_current: bool,
+        picture: &mut Picture<'_>,
+    ) -> bool {
+        let (from, now) = (bulletin.from, picture.now);
+        if from == self.id {
+            if is_current {
+                self.trip = now.saturating_sub(bulletin.sent_at).max(self.trip * 9 / 10);
+            }
+            return false;
+        }
+        if self.peers.len() == MAX_PEERS && !self.peers.contains_key(&from) {
+            let silent = self.peers.iter().filter(|(_, peer)| !peer.is_live);
+            let Some((&oldest, _)) = silent.min_by_key(|(_, peer)| peer.heard_at) else {
+                return false;
+            };
+            self.peers.remove(&oldest);
+        }
+        let peer = self.peers.entry(from).or_insert_with(|| Peer::new(from, now));
+        if is_current && !peer.is_live {
+            // A newcomer needs to know what is running here.
+            self.next_census = self.next_census.min(now);
+        }
+        peer.hear(bulletin, is_current, picture);
+        !bulletin.facts.is_empty() || bulletin.census.is_some()
+    }
+
+    /// Lets the load of dead peers go. Says whether there were any.
+    pub fn expire(&mut self, picture: &mut Picture<'_>) -> bool {
+        let mut any = false;
+        self.peers.retain(|_, peer| {
+            let silence = picture.now.saturating_sub(peer.heard_at);
+            if peer.is_live && silence >= SILENCE {
+                peer.fall_silent(picture);
+                any = true;
+            }
+            silence < FORGOTTEN
+        });
+        any
+    }
+
+    pub fn live_peers(&self) -> usize {
+        self.peers.values().filter(|peer| peer.is_live).count()
+    }
+
+    pub fn held_elsewhere(&self) -> usize {
+        self.peers.values().filter_map(|peer| peer.holding).map(|h| h.requests as usize).sum()
+    }
+
+    /// When a held request that the policy would now send may go. Every replica sees a worker come
+    /// free at once, so each waits long enough to hear from those whose requests rank before it.
+    pub fn turn_of(&self, now: Duration, rank: Duration) -> Duration {
+        let goes_first = |&(&id, peer): &(&ReplicaId, &Peer)| {
+            peer.holding.is_some_and(|Holding { first_rank, .. }| {
+                let lead = rank.as_secs_f64() - (peer.heard_at.as_secs_f64() + first_rank);
+                if lead.abs() < SAME_RANK_SECONDS { id < self.id } else { lead > 0.0 }
+            })
+        };
+        let turn = self.trip.saturating_mul(2).clamp(*TURN.start(), *TURN.end());
+        now + turn * self.peers.iter().filter(goes_first).count() as u32
+    }
+}

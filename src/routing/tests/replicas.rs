@@ -1,0 +1,131 @@
+use super::*;
+
+fn replica(id: u64, policy: Box<dyn Policy>, workers: u64) -> Rig {
+    let mut rig = Rig::with(policy, RouterSettings::default(), workers);
+    rig.router.share_as(ReplicaId(id));
+    rig
+}
+
+fn leastwork(id: u64) -> Rig {
+    replica(id, PolicySpec::preset("leastwork").unwrap().build(), 2)
+}
+
+impl Rig {
+    fn bulletin(&mut self) -> Bulletin {
+        self.router.bulletin(self.now).unwrap()
+    }
+
+    fn hear(&mut self, other: &mut Rig) {
+        self.router.hear(self.now, &other.bulletin(), true);
+    }
+
+    fn wait(&mut self, seconds: u64) {
+        self.now += Duration::from_secs(seconds);
+        self.router.catch_up(self.now);
+    }
+}
+
+#[test]
+fn a_replica_knows_anothers_load_prefixes_and_sessions_though_their_requests_share_numbers() {
+    let (mut a, mut b) = (leastwork(1), leastwork(2));
+    let theirs = a.prefilling(1, 7, prompt(7, 4096));
+    let ours = b.prefilling(0, 8, prompt(8, 100));
+    assert_eq!(theirs, ours);
+    b.hear(&mut a);
+    assert_eq!([b.load(0), b.load(1)], [(1, 100, 0), (1, 4096, 0)]);
+    a.end(theirs, Outcome::Completed);
+    b.hear(&mut a);
+    assert_eq!([b.load(0), b.load(1)], [(1, 100, 0), (0, 0, 0)]);
+    assert_eq!(b.hits(prompt(7, 4096)), [0, 4096]);
+    b.router.set_policy(b.now, PolicySpec::preset("sticky").unwrap().build());
+    assert_eq!(b.route(7, prompt(9, 10)).0, 1);
+    assert_eq!(b.bulletin().facts.len(), 2, "what it heard is not passed on");
+}
+
+#[test]
+fn a_silent_replicas_load_goes_and_comes_back_with_its_next_census() {
+    let (mut a, mut b) = (leastwork(1), leastwork(2));
+    a.decoding(0, 1, prompt(1, 1024));
+    b.hear(&mut a);
+    b.wait(7);
+    assert_eq!((b.load(0), b.router.live_peers()), ((0, 0, 0), 0));
+    assert_eq!(b.hits(prompt(1, 1024)), [1024, 0]);
+    a.wait(7);
+    b.hear(&mut a);
+    assert_eq!((b.load(0), b.router.live_peers()), ((1, 0, 1024), 1));
+}
+
+#[test]
+fn a_census_mends_what_a_lost_bulletin_left() {
+    let (mut a, mut b) = (leastwork(1), leastwork(2));
+    let (ended, decoding) = (a.prefilling(0, 1, prompt(1, 100)), a.prefilling(1, 2, prompt(2, 50)));
+    b.hear(&mut a);
+    a.end(ended, Outcome::Completed);
+    a.apply(Fact::FirstToken { request: decoding });
+    a.bulletin();
+    a.wait(2);
+    b.hear(&mut a);
+    assert_eq!([b.load(0), b.load(1)], [(0, 0, 0), (1, 0, 50)]);
+}
+
+#[test]
+fn history_gives_caches_but_no_load_until_its_sender_proves_alive() {
+    let (mut a, mut b) = (leastwork(1), leastwork(2));
+    a.served(0, 1, prompt(1, 1024));
+    a.decoding(1, 2, prompt(2, 2048));
+    let failed = a.prefilling(1, 3, prompt(3, 512));
+    a.end(failed, Outcome::Failed);
+    b.router.hear(b.now, &a.bulletin(), false);
+    let hits = [(1, 1024), (2, 2048), (3, 512)].map(|(n, tokens)| b.hits(prompt(n, tokens)));
+    assert_eq!(hits, [[1024, 0], [0, 2048], [0, 0]]);
+    assert_eq!([b.load(0), b.load(1)], [(0, 0, 0); 2]);
+    a.wait(2);
+    b.hear(&mut a);
+    assert_eq!(b.load(1), (1, 0, 2048));
+}
+
+#[test]
+fn facts_that_could_not_be_sent_are_bounded_and_teach_no_timing() {
+    let (mut a, mut b) = (leastwork(1), leastwork(2));
+    let slow = a.prefilling(0, 1, prompt(1, 1024));
+    b.hear(&mut a);
+    (0..4000).for_each(|n| a.served(1, n, prompt(n, 64)));
+    a.apply(Fact::FirstToken { request: slow });
+    a.end(slow, Outcome::Completed);
+    a.wait(5);
+    b.wait(5);
+    let bulletin = a.bulletin();
+    assert_eq!((bulletin.facts.len(), bulletin.is_late), (10_000, true));
+    b.router.hear(b.now, &bulletin, true);
+    assert_eq!((b.load(0), b.worker(0).costs().observations()), ((0, 0, 0), 0));
+    assert_eq!(b.hits(prompt(3999, 64)), [0, 64]);
+}
+
+/// Each replica holds one request for the only worker, which then comes free. Bulletins take 3 ms.
+fn released_by(prompt_tokens: [u32; 4]) -> Vec<usize> {
+    let mut rigs = [0, 1, 2, 3].map(|id| replica(id, Box::new(WaitForIdle), 1));
+    let running = rigs[3].decoding(0, 0, prompt(0, 100));
+    let (mut released, mut on_the_way) = (Vec::new(), Vec::<Bulletin>::new());
+    for tick in 0..50 {
+        let arrived = std::mem::take(&mut on_the_way);
+        for (number, rig) in rigs.iter_mut().enumerate() {
+            rig.now = Duration::from_millis(3 * tick);
+            arrived.iter().for_each(|bulletin| rig.router.hear(rig.now, bulletin, true));
+            if tick == 2 {
+                let arrival = rig.arrival(prompt(1 + number as u64, prompt_tokens[number]));
+                assert_eq!(rig.router.arrive(rig.now, arrival), Answer::Held);
+            } else if tick == 5 && number == 3 {
+                rig.end(running, Outcome::Completed);
+            }
+            released.extend(rig.router.poll(rig.now).iter().map(|_| number));
+            on_the_way.push(rig.bulletin());
+        }
+    }
+    released
+}
+
+#[test]
+fn a_freed_worker_gets_one_held_request_from_all_replicas_together() {
+    assert_eq!(released_by([900, 700, 200, 800]), [2]);
+    assert_eq!(released_by([500; 4]), [0]);
+}

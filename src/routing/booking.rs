@@ -46,8 +46,8 @@ pub struct Booking {
     pub(super) compute_seconds: f64,
     pub(super) step_seconds: f64,
     pub(super) queued_seconds: f64,
-    /// It fitted beside the requests in flight, so its timing includes no wait for KV space.
-    pub(super) fitted: bool,
+    /// Its timing can be learned from: it waited for no KV space, and was not heard of late.
+    pub(super) is_timed: bool,
     pub(super) prefill_odometer: f64,
     pub(super) decode: Option<DecodeStart>,
 }

@@ -147,7 +147,7 @@ impl Fleet {
             compute_seconds: 0.0,
             step_seconds: 0.0,
             queued_seconds: 0.0,
-            fitted: true,
+            is_timed: true,
             prefill_odometer: 0.0,
             decode: None,
         };

@@ -151,7 +151,7 @@ impl Worker {
         self.backlog_seconds += booking.prefill_seconds;
         self.prefill_odometer += booking.prefill_seconds;
         booking.prefill_odometer = self.prefill_odometer;
-        booking.fitted = self.live_tokens <= self.kv_tokens.into();
+        booking.is_timed = self.live_tokens <= self.kv_tokens.into();
     }
 
     pub(super) fn first_token(&mut self, now: Duration, booking: &mut Booking, seen: bool) {
@@ -198,13 +198,12 @@ impl Worker {
 
     /// Learns from a completed request. Call it before [`end`](Self::end).
     pub(super) fn learn(&mut self, now: Duration, booking: &Booking, usage: Usage) {
-        if !booking.fitted || booking.tokens() == 0 {
+        if !booking.is_timed || booking.tokens() == 0 {
             return;
         }
         let tokens = f64::from(booking.tokens());
         let cached = booking.found(usage).unwrap_or(booking.hit.into());
         let prefill = Work::prefill(tokens, cached);
-        self.learn_throughput(now, booking.dispatched_at, prefill);
         let mut batch = f64::from((self.requests - self.queued).max(1));
         let mut context = (self.decoding_tokens as f64).max(tokens);
         if let Some(start) = booking.decode {
@@ -234,5 +233,6 @@ impl Worker {
             self.queueing.observe(self.costs.seconds(work), booking.queued_seconds, taken);
             self.costs.observe(work, others, taken);
         }
+        self.learn_throughput(now, booking.dispatched_at, prefill);
     }
 }

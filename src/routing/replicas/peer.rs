@@ -91,7 +91,7 @@ impl Peer {
                     && outcome == Outcome::Failed
                     && !picture.is_booked(request)
                 {
-                    picture.book(request, &claim);
+                    picture.retract(request, &claim);
                 }
                 picture.apply(request, is_timely, Fact::Ended { request, outcome, usage });
             }
@@ -130,7 +130,7 @@ impl Picture<'_> {
 
     fn distrust_timing(&mut self, request: RequestId) {
         if let Some(booking) = self.fleet.bookings.get_mut(&request) {
-            booking.fitted = false;
+            booking.is_timed = false;
         }
     }
 
@@ -152,13 +152,19 @@ impl Picture<'_> {
         self.apply(request, false, Fact::Ended { request, outcome, usage });
     }
 
+    fn retract(&mut self, request: RequestId, claim: &Claim) {
+        if let Some(&slot) = self.fleet.slots.get(&claim.worker) {
+            self.fleet.index.retract(slot, &claim.prefix, request.0);
+        }
+    }
+
     /// Notes where a past request left its prompt and its session. The policy isn't told, since
     /// hours of history pass in an instant, and it would learn that.
     fn remember(&mut self, request: RequestId, claim: &Claim) {
         let Fleet { slots, index, sessions, .. } = self.fleet;
         let Some(&slot) = slots.get(&claim.worker) else { return };
         let session = claim.session.unwrap_or_else(|| sessions.infer(request, &claim.prefix));
-        index.touch(slot, &claim.prefix, request.0);
+        index.release(slot, &claim.prefix, request.0);
         sessions.settle(session, claim.worker);
         if claim.session.is_none() {
             sessions.begin_turn(session, &claim.prefix);

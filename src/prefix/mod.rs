@@ -50,6 +50,10 @@ impl Prefix {
         Self { blocks, ragged: false }
     }
 
+    pub(crate) fn with_ragged_end(self, ragged: bool) -> Self {
+        Self { ragged: ragged && !self.blocks.is_empty(), ..self }
+    }
+
     /// The prompt's length in tokens: exact for token ids, an estimate for text.
     pub fn tokens(&self) -> u32 {
         self.blocks.last().map_or(0, |block| block.end)

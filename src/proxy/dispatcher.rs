@@ -12,7 +12,7 @@ use tokio::sync::{Notify, oneshot};
 use super::Settings;
 use crate::clock::Clock;
 use crate::routing::{
-    Answer, Arrival, Dispatch, Fact, Outcome, PolicySpec, RequestId, Router, Usage,
+    Answer, Arrival, Bulletin, Dispatch, Fact, Outcome, PolicySpec, RequestId, Router, Usage,
 };
 
 pub(super) struct Dispatcher {
@@ -21,6 +21,7 @@ pub(super) struct Dispatcher {
     /// The handlers of held requests.
     waiting: DashMap<RequestId, oneshot::Sender<Option<Ticket>>>,
     wake_changed: Notify,
+    bulletin_changed: Notify,
     next_request: AtomicU64,
     decision_seconds: Histogram,
 }
@@ -57,7 +58,7 @@ struct Withdrawal<'a>(&'a Dispatcher, RequestId);
 
 impl Drop for Withdrawal<'_> {
     fn drop(&mut self) {
-        self.0.router.lock().withdraw(self.1);
+        self.0.with_router(|router, _| router.withdraw(self.1));
         self.0.waiting.remove(&self.1);
     }
 }
@@ -69,6 +70,7 @@ impl Dispatcher {
             clock,
             waiting: DashMap::new(),
             wake_changed: Notify::new(),
+            bulletin_changed: Notify::new(),
             next_request: AtomicU64::new(0),
             decision_seconds,
         })
@@ -85,12 +87,30 @@ impl Dispatcher {
     /// Runs `step` on the router. The time is read under the lock, so it never goes backwards.
     pub fn with_router<T>(&self, step: impl FnOnce(&mut Router, Duration) -> T) -> T {
         let mut router = self.router.lock();
-        let wake_before = router.next_wake();
+        let (wake_before, bulletin_before) = (router.next_wake(), router.next_bulletin());
         let result = step(&mut router, self.clock.now());
         if router.next_wake() != wake_before {
             self.wake_changed.notify_one();
         }
+        if router.next_bulletin() != bulletin_before {
+            self.bulletin_changed.notify_one();
+        }
         result
+    }
+
+    /// Waits until there is something to tell other replicas.
+    pub async fn next_bulletin(&self) -> Bulletin {
+        loop {
+            let due = self.router.lock().next_bulletin();
+            tokio::select! {
+                biased;
+                () = self.clock.sleep_until(due) => {}
+                () = self.bulletin_changed.notified() => continue,
+            }
+            if let Some(bulletin) = self.with_router(Router::bulletin) {
+                return bulletin;
+            }
+        }
     }
 
     pub fn apply(&self, fact: Fact) {

@@ -10,7 +10,6 @@ use super::forward::Inbound;
 use super::record::Sighting;
 use super::registry::Worker;
 use super::{Proxy, Settings, headers};
-use crate::prefix::hash_bytes;
 use crate::routing::{Outcome, Usage};
 use crate::wire::{Api, Progress, ReplyWatcher, header};
 
@@ -197,10 +196,7 @@ impl Exchange {
         if let Some(id) =
             self.progress().response_id.as_ref().filter(|_| self.api == Api::Responses)
         {
-            self.proxy.responses.lock().insert(
-                hash_bytes(0, id.as_bytes()),
-                (self.worker.id, self.ticket.dispatch.session),
-            );
+            self.proxy.responses.remember(id, self.worker.id, self.ticket.dispatch.session);
         }
     }
 

@@ -21,22 +21,23 @@ mod record;
 mod refusal;
 mod registry;
 mod relay;
+mod responses;
 mod roster;
 mod routes;
 mod server;
 mod settings;
+mod sharing;
 mod upload;
 
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 pub(crate) use discovery::{Discovery, Source};
-use hashlink::LruCache;
 pub(crate) use kv::{EventSource, KvEvents, Link};
-use parking_lot::Mutex;
 pub(crate) use record::Recorder;
 pub(crate) use server::{Listeners, Running};
 pub(crate) use settings::{Failover, Keys, Limits, Probes, Settings, Timeouts, WorkerSpec};
+pub(crate) use sharing::RedisUrl;
 use tower::retry::budget::TpsBudget;
 
 use self::admission::Admission;
@@ -44,15 +45,13 @@ use self::discovery::Watches;
 use self::dispatcher::Dispatcher;
 use self::metrics::Metrics;
 use self::registry::Registry;
+use self::responses::Responses;
 use self::roster::Roster;
+use self::sharing::Sharing;
 use crate::clock::Clock;
 use crate::gpu::{Gpus, Sampler};
 use crate::prefix::BytesPerToken;
-use crate::routing::{SessionId, WorkerId};
 use crate::transport::Client;
-
-/// Stored responses whose worker is remembered.
-const MAX_RESPONSES: usize = 100_000;
 
 /// Reads the settings again, or says what is wrong with them.
 pub(crate) type Reloader = Box<dyn Fn() -> Result<Settings, String> + Send + Sync>;
@@ -71,8 +70,8 @@ pub(crate) struct Proxy {
     metrics: Metrics,
     bytes_per_token: BytesPerToken,
     retry_budget: TpsBudget,
-    /// By the hash of a response's id.
-    responses: Mutex<LruCache<u64, (WorkerId, SessionId)>>,
+    responses: Responses,
+    sharing: Option<Sharing>,
     recorder: Option<Recorder>,
     /// For probes and other calls that aren't a client's request.
     control_client: Client,
@@ -98,7 +97,8 @@ impl Proxy {
             metrics,
             bytes_per_token: BytesPerToken::default(),
             retry_budget: Failover::budget(),
-            responses: Mutex::new(LruCache::new(MAX_RESPONSES)),
+            responses: Responses::default(),
+            sharing: settings.redis.clone().map(Sharing::new),
             recorder,
             control_client: Client::new(&settings.client),
             settings: ArcSwap::from_pointee(settings),

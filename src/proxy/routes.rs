@@ -15,7 +15,7 @@ use serde_json::json;
 use super::forward::{Inbound, forward};
 use super::refusal::Refusal;
 use super::{Proxy, Settings, headers, upload};
-use crate::prefix::{PrefixBuilder, hash_bytes};
+use crate::prefix::PrefixBuilder;
 use crate::routing::{Allowed, Arrival, SessionId};
 use crate::transport::Client;
 use crate::wire::header::REQUEST_ID;
@@ -229,14 +229,10 @@ impl Proxy {
             self.registry.catalog.load().serving(view.model.as_deref()).map_err(unknown)?;
         let mut session = headers::session(headers)
             .or_else(|| view.session.map(|name| SessionId::named(name.as_bytes())));
-        let holder = view
-            .previous_response
-            .and_then(|id| self.responses.lock().get(&hash_bytes(0, id.as_bytes())).copied());
-        if let Some((worker, its_session)) =
-            holder.filter(|&(worker, _)| self.registry.get(worker).is_some())
-        {
-            only = Some(Arc::new([worker].into_iter().collect()));
-            session = session.or(Some(its_session));
+        let stored = view.previous_response.and_then(|id| self.responses.find(&id));
+        if let Some(stored) = stored.filter(|stored| self.registry.get(stored.worker).is_some()) {
+            only = Some(Arc::new([stored.worker].into_iter().collect()));
+            session = session.or(Some(stored.session));
         }
         let arrival = Arrival::new(self.dispatcher.new_request(), Arc::new(view.prefix));
         Ok(Arrival {

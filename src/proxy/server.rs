@@ -11,11 +11,13 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
-use super::{Limits, Proxy, admin, discovery, kv, probe, routes};
+use super::{Limits, Proxy, admin, discovery, kv, probe, routes, sharing};
 use crate::transport::{Server, accept};
 
 /// How long the start waits for workers' first probes. Slower ones finish behind it.
 const FIRST_PROBES: Duration = Duration::from_secs(2);
+/// And then for what other replicas have done, which also goes on behind it.
+const CATCHING_UP: Duration = Duration::from_secs(5);
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// How long finished replies get to leave their connections.
 const FLUSH: Duration = Duration::from_secs(2);
@@ -59,6 +61,10 @@ impl Running {
         }
 
         let mut tasks = JoinSet::new();
+        if let Some(sharing) = &proxy.sharing {
+            tasks.spawn(sharing::keep_sharing(proxy.clone()));
+            let _ = tokio::time::timeout(CATCHING_UP, sharing.caught_up.cancelled()).await;
+        }
         tasks.spawn(deal_connections(listeners.public, lanes));
         tasks.spawn(proxy.dispatcher.clone().release_held());
         tasks.spawn(probe::keep_probing(proxy.clone()));

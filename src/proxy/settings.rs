@@ -24,6 +24,8 @@ pub(crate) struct Settings {
     /// The pool of a worker that doesn't publish its own.
     pub kv_tokens: u32,
     pub kv_events: KvEvents,
+    /// Where replicas meet.
+    pub redis: Option<super::RedisUrl>,
     pub client: ClientSettings,
     pub limits: Limits,
     pub timeouts: Timeouts,
@@ -52,6 +54,7 @@ impl Settings {
             router: RouterSettings::default(),
             kv_tokens: Self::KV_TOKENS,
             kv_events: KvEvents::default(),
+            redis: None,
             client,
             limits: Limits {
                 requests: Limits::MOST,

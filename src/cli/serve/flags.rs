@@ -68,6 +68,9 @@ pub(in crate::cli) struct Flags {
     /// A TOML file whose keys are these flags. Flags given here win
     #[arg(long, value_name = "FILE")]
     pub(super) config: Option<PathBuf>,
+    /// Share load, prefixes and sessions with other replicas through this Redis or Valkey
+    #[arg(long, value_name = "URL", env = "WARMLANE_REDIS_URL", hide_env_values = true)]
+    pub(super) redis_url: Option<String>,
     /// Add the traffic to this trace, with no text and no names
     #[arg(long, value_name = "FILE")]
     pub(super) record: Option<PathBuf>,

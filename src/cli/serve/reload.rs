@@ -43,6 +43,7 @@ impl Flags {
             ("--port", &self.port),
             ("--prometheus-host", &self.prometheus_host),
             ("--prometheus-port", &self.prometheus_port),
+            ("--redis-url", &self.redis_url),
             ("--record", &self.record),
             ("--record-block-size", &self.record_block_size),
             ("--log-level", &self.log_level),

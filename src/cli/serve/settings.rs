@@ -66,6 +66,9 @@ impl Flags {
                 up_after: failure.health_success_threshold,
             },
             keys: self.keys(admin_is_local)?,
+            // Parsed here, since clap would repeat a wrong one, password and all.
+            redis: (self.redis_url.as_deref().map(str::parse).transpose())
+                .map_err(|cause| Failure::Input(format!("--redis-url: {cause}")))?,
             request_id_headers: self.request_id_headers.clone(),
         })
     }

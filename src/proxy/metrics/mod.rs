@@ -1,6 +1,7 @@
 //! What Prometheus scrapes. No label holds a value that a client chose.
 
 mod page;
+mod sharing;
 mod workers;
 
 use dashmap::DashMap;
@@ -160,6 +161,7 @@ impl Proxy {
         ] {
             page.gauge(family, &[], value as f64);
         }
+        sharing::render(&page, self);
         let info = [
             Label::new("version", env!("CARGO_PKG_VERSION")),
             Label::new("policy", self.settings.load().policy.name().to_owned()),

@@ -19,6 +19,7 @@ mod models;
 mod overload;
 mod placement;
 mod reload;
+mod replicas;
 mod rig;
 mod routes;
 mod shutdown;

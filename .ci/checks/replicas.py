@@ -1,0 +1,169 @@
+"""Replicas share one picture through a real Redis, and survive its death and one another's."""
+
+import contextlib
+import itertools
+import json
+import signal
+import subprocess
+import threading
+import time
+import urllib.request
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from harness import (
+    OPENER,
+    WARMLANE,
+    Word,
+    expect,
+    free_port,
+    get,
+    metric,
+    mocks,
+    running,
+    soon,
+    wait_for,
+)
+
+PASSWORD = "not-for-logs"
+SECRET = "xylophone"
+CHATS = 8
+
+
+@dataclass
+class Replica:
+    process: "subprocess.Popen[str]"
+    url: str
+    admin: str
+
+    def metric(self, name: str) -> float:
+        return metric(f"{self.admin}/metrics", name)
+
+    def open(self, path: str, body: dict[str, Any]) -> Any:
+        request = urllib.request.Request(self.url + path, json.dumps(body).encode())
+        request.add_header("content-type", "application/json")
+        return OPENER.open(request, timeout=60)
+
+    def worker_of(self, reply: Any) -> str:
+        """By its URL, since each replica has the workers in an order of its own."""
+        workers = json.loads(get(f"{self.admin}/workers"))["workers"]
+        return str(workers[int(reply.headers["x-warmlane-worker"])]["url"])
+
+    def chat(self, number: int, turns: int, tokens: int = 3) -> Any:
+        texts = [f"{SECRET} {number} {turn} " * 200 for turn in range(turns)]
+        messages = [{"role": "user", "content": text} for text in texts]
+        body = {"messages": messages, "stream": True, "max_tokens": tokens}
+        return self.open("/v1/chat/completions", body)
+
+    def finish(self, reply: Any) -> str:
+        with reply:
+            assert reply.read().endswith(b"[DONE]\n\n")
+        return self.worker_of(reply)
+
+    def serves(self, turns: int) -> list[str]:
+        return [self.finish(self.chat(number, turns)) for number in range(CHATS)]
+
+
+@contextlib.contextmanager
+def replica(workers: list[str], redis_port: int) -> Iterator[Replica]:
+    port, admin = free_port(), free_port()
+    words: list[Word] = [WARMLANE, "serve", "--port", port, "--prometheus-port", admin]
+    words += ["--redis-url", f"redis://:{PASSWORD}@127.0.0.1:{redis_port}"]
+    with running([*words, "--worker-urls", *workers], stderr=subprocess.PIPE) as process:
+        wait_for(f"http://127.0.0.1:{port}/readiness")
+        yield Replica(process, f"http://127.0.0.1:{port}", f"http://127.0.0.1:{admin}")
+    assert process.stderr
+    expect(PASSWORD not in process.stderr.read(), "the log doesn't have Redis's password")
+
+
+def redis(port: int) -> "contextlib.AbstractContextManager[subprocess.Popen[str]]":
+    words: list[Word] = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]
+    return running([*words, "--requirepass", PASSWORD], stdout=subprocess.DEVNULL)
+
+
+def await_sharing(first: Replica, second: Replica) -> None:
+    states = [(each, name) for each in (first, second) for name in ("sharing_up", "replica_peers")]
+    soon(lambda: all(each.metric(name) == 1 for each, name in states), "both replicas share")
+
+
+def conversations_continue(first: Replica, second: Replica) -> list[str]:
+    # They overlap, so that load spreads them.
+    opened = [first.chat(number, 1, tokens=60) for number in range(CHATS)]
+    homes = [first.finish(reply) for reply in opened]
+    expect(len(set(homes)) > 1, "the first turns went to several workers")
+    soon(lambda: second.metric("in_flight_requests") == 0, "the other replica saw them end")
+    expect(second.serves(2) == homes, "each conversation went on there, through the other replica")
+    return homes
+
+
+def responses_continue(first: Replica, second: Replica) -> None:
+    for number in range(4):
+        with first.open("/v1/responses", {"input": f"{number}", "max_output_tokens": 2}) as reply:
+            follow_up = {"input": "more", "previous_response_id": json.load(reply)["id"]}
+        time.sleep(0.3)
+        with second.open("/v1/responses", follow_up | {"max_output_tokens": 2}) as later:
+            expect(second.worker_of(later) == first.worker_of(reply), "a follow-up found its worker")
+
+
+@contextlib.contextmanager
+def under_load(survivor: Replica) -> Iterator[None]:
+    stop, numbers, outcomes = threading.Event(), itertools.count(100), Counter[str]()
+
+    def client() -> None:
+        while not stop.is_set():
+            try:
+                survivor.finish(survivor.chat(next(numbers), 1, tokens=10))
+                outcomes["served"] += 1
+            except (OSError, AssertionError) as error:
+                outcomes[repr(error)] += 1
+
+    with ThreadPoolExecutor(8) as pool:
+        clients = [pool.submit(client) for _ in range(8)]
+        try:
+            yield
+        finally:
+            stop.set()
+    for each in clients:
+        each.result()
+    expect(list(outcomes) == ["served"], f"no request failed on the survivor: {dict(outcomes)}")
+
+
+def main() -> None:
+    port = free_port()
+    with contextlib.ExitStack() as stack:
+        workers = stack.enter_context(mocks(4))
+        server = stack.enter_context(redis(port))
+        first = stack.enter_context(replica(workers, port))
+        with replica(workers[::-1], port) as second:
+            await_sharing(first, second)
+            homes = conversations_continue(first, second)
+            responses_continue(first, second)
+
+        second = stack.enter_context(replica(workers[::-1], port))
+        expect(second.serves(3) == homes, "a restarted replica caught up before it served")
+        dump = ["redis-cli", "-p", str(port), "--no-auth-warning", "-a", PASSWORD]
+        stored = subprocess.check_output([*dump, "XRANGE", "warmlane:facts", "-", "+"])
+        expect(len(stored) > 1000 and SECRET.encode() not in stored, "Redis holds no prompt text")
+
+        with under_load(first):
+            server.send_signal(signal.SIGSTOP)
+            soon(lambda: first.metric("sharing_up") == 0, "a hung Redis shows in the metrics")
+            server.send_signal(signal.SIGCONT)
+            await_sharing(first, second)
+            server.kill()
+            soon(lambda: first.metric("sharing_up") == 0, "a dead Redis shows in the metrics")
+            stack.enter_context(redis(port))
+            await_sharing(first, second)
+
+            stack.enter_context(second.chat(99, 1, tokens=5000))
+            time.sleep(0.5)
+            second.process.kill()
+            soon(lambda: first.metric("replica_peers") == 0, "a killed replica is missed")
+        soon(lambda: first.metric("in_flight_requests") == 0, "the dead replica's load expired")
+
+
+if __name__ == "__main__":
+    main()

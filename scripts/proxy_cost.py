@@ -1,8 +1,7 @@
 #!/usr/bin/env python3
 """What a request costs in warmlane, nginx, vllm-router and smg, side by side on loopback.
 
-It needs Linux, nginx, and `cargo build --release --bins --examples`. The first run installs the two
-routers from PyPI into --peers.
+It needs Linux, nginx and a release build. The first run installs the two routers from PyPI.
 """
 
 import argparse
@@ -17,10 +16,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import WARMLANE, Word, free_port, megabytes, print_table, running, wait_for
+from harness import ROOT, WARMLANE, Word, free_port, megabytes, print_table, running, wait_for
 from peers import PEERS, peer_router
 
-DRIVER = WARMLANE.parent / "examples/proxy_load"
+DRIVER = ROOT / "target/proxy_load"
 # With the connections that each runs on.
 SCENARIOS = {"chat": 1, "long-chat": 1, "token-ids": 1, "stream": 16}
 FULL_LOAD_CONNECTIONS = 32
@@ -102,7 +101,7 @@ def main() -> None:
     parser.add_argument("--proxies", default=",".join(["warmlane", "nginx", *PEERS]))
     parser.add_argument("--scenarios", default=",".join(SCENARIOS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--peers", type=Path, default=Path("target/peers"))
+    parser.add_argument("--peers", type=Path, default=ROOT / "target/peers")
     given = parser.parse_args()
     names, workers = given.proxies.split(","), [free_port() for _ in range(4)]
     tables: dict[str, list[list[str]]] = defaultdict(list)
@@ -110,6 +109,8 @@ def main() -> None:
     def add_row(table: str, row: str, values: dict[str, float]) -> None:
         tables[table].append([row, *(f"{values[n]:,.0f}" if n in values else "fails" for n in names)])
 
+    source = ROOT / "scripts/proxy_load/main.rs"
+    subprocess.run(["rustc", "-O", "--edition", "2024", source, "-o", DRIVER], check=True)
     with contextlib.ExitStack() as stack:
         stack.enter_context(running([DRIVER, "workers", *workers]))
         wait_for(f"http://127.0.0.1:{workers[-1]}/health")

@@ -1,14 +1,11 @@
 //! The requests of each scenario.
 
-use rand::{RngExt, SeedableRng};
-use rand_pcg::Pcg64Mcg;
-
 const SYSTEM_PROMPTS: u64 = 64;
 const SESSIONS: usize = 32;
 const TURNS: usize = 16;
 const ID_PREFIXES: usize = 16;
 
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Scenario {
     /// 1 KB: a common system prompt and a new question
     Chat,
@@ -20,20 +17,42 @@ pub enum Scenario {
     Stream,
 }
 
+impl Scenario {
+    pub fn named(name: &str) -> Option<Self> {
+        match name {
+            "chat" => Some(Self::Chat),
+            "long-chat" => Some(Self::LongChat),
+            "token-ids" => Some(Self::TokenIds),
+            "stream" => Some(Self::Stream),
+            _ => None,
+        }
+    }
+}
+
+/// A linear congruential generator, with Knuth's multiplier.
+struct Random(u64);
+
+impl Random {
+    fn below(&mut self, limit: u64) -> u64 {
+        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        ((self.0 >> 32) * limit) >> 32
+    }
+}
+
 pub struct Bodies {
     scenario: Scenario,
-    random: Pcg64Mcg,
+    random: Random,
     /// What the requests begin with, in turn.
     starts: Vec<String>,
     made: usize,
 }
 
 /// A message whose text has an escape every dozen words or so.
-fn message(role: &str, bytes: usize, random: &mut Pcg64Mcg) -> String {
+fn message(role: &str, bytes: usize, random: &mut Random) -> String {
     let mut text = String::with_capacity(bytes + 16);
     while text.len() < bytes {
-        text.extend((0..random.random_range(2..10)).map(|_| random.random_range('a'..='z')));
-        text.push_str(match random.random_range(0..40) {
+        text.extend((0..2 + random.below(8)).map(|_| char::from(b'a' + random.below(26) as u8)));
+        text.push_str(match random.below(40) {
             0 | 1 => "\\n",
             2 => "\\\" ",
             _ => " ",
@@ -43,16 +62,16 @@ fn message(role: &str, bytes: usize, random: &mut Pcg64Mcg) -> String {
 }
 
 fn system(seed: u64, bytes: usize) -> String {
-    message("system", bytes, &mut Pcg64Mcg::seed_from_u64(seed))
+    message("system", bytes, &mut Random(seed))
 }
 
-fn ids(count: usize, random: &mut Pcg64Mcg) -> String {
-    (0..count).map(|_| random.random_range(0..128_000).to_string()).collect::<Vec<_>>().join(",")
+fn ids(count: usize, random: &mut Random) -> String {
+    (0..count).map(|_| random.below(128_000).to_string()).collect::<Vec<_>>().join(",")
 }
 
 impl Bodies {
     pub fn new(scenario: Scenario, seed: u64) -> Self {
-        let mut random = Pcg64Mcg::seed_from_u64(seed);
+        let mut random = Random(seed);
         let starts = match scenario {
             Scenario::Chat | Scenario::Stream => {
                 (0..SYSTEM_PROMPTS).map(|n| system(n, 600)).collect()

@@ -4,21 +4,19 @@ use std::io::{self, Write};
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
-use serde_json::{Value, json};
-
 use crate::bodies::{Bodies, Scenario};
 use crate::message::Connection;
 
 const PATIENCE: Duration = Duration::from_secs(20);
 
-/// Any failed request is an error, since a refusal would be measured as a cheap request.
+/// The figures as JSON. Any failed request is an error, since a refusal would be measured as a cheap request.
 pub fn load(
     port: u16,
     scenario: Scenario,
     connections: u64,
     time: Duration,
     seed: u64,
-) -> io::Result<Value> {
+) -> io::Result<String> {
     let bodies: Vec<_> = (0..connections).map(|n| Bodies::new(scenario, seed << 32 | n)).collect();
     let started = Instant::now();
     let start = |bodies| std::thread::spawn(move || send_until(started + time, port, bodies));
@@ -27,13 +25,9 @@ pub fn load(
         latencies.extend(thread.join().map_err(|_| io::Error::other("a client panicked"))??);
     }
     latencies.sort();
-    let micros = |percent: usize| latencies[latencies.len() * percent / 100].as_secs_f64() * 1e6;
-    Ok(json!({
-        "requests": latencies.len(),
-        "seconds": started.elapsed().as_secs_f64(),
-        "p50_us": micros(50),
-        "p99_us": micros(99),
-    }))
+    let (requests, seconds) = (latencies.len(), started.elapsed().as_secs_f64());
+    let p99 = latencies[requests * 99 / 100].as_micros();
+    Ok(format!(r#"{{"requests":{requests},"seconds":{seconds},"p99_us":{p99}}}"#))
 }
 
 fn send_until(end: Instant, port: u16, mut bodies: Bodies) -> io::Result<Vec<Duration>> {

@@ -1,6 +1,7 @@
 //! Instant workers and a closed-loop client, for `scripts/proxy_cost.py`. Both stay on loopback.
 //!
-//! They use blocking sockets and fixed replies, so that they cost little beside the proxy measured.
+//! They use blocking sockets and fixed replies, so that they cost little beside the proxy measured,
+//! and only the standard library, so that the script can build them with rustc.
 
 mod bodies;
 mod client;
@@ -10,22 +11,27 @@ mod worker;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use clap::Parser;
+use bodies::Scenario;
 
-#[derive(Parser)]
-enum Command {
-    /// Answer on these ports until killed
-    Workers { ports: Vec<u16> },
-    /// Send requests for a time, and print their count and latencies as JSON
-    Load { port: u16, scenario: bodies::Scenario, connections: u64, millis: u64, seed: u64 },
+const USAGE: &str = "usage: workers PORT.. | load PORT SCENARIO CONNECTIONS MILLISECONDS SEED";
+
+fn number<T: std::str::FromStr>(word: &str) -> io::Result<T> {
+    word.parse().map_err(|_| io::Error::other(USAGE))
 }
 
 fn main() -> io::Result<()> {
-    match Command::parse() {
-        Command::Workers { ports } => worker::serve(&ports),
-        Command::Load { port, scenario, connections, millis, seed } => {
-            let time = Duration::from_millis(millis);
-            writeln!(io::stdout(), "{}", client::load(port, scenario, connections, time, seed)?)
+    let words: Vec<String> = std::env::args().skip(1).collect();
+    match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["workers", ref ports @ ..] => {
+            worker::serve(&ports.iter().map(|port| number(port)).collect::<io::Result<Vec<_>>>()?)
         }
+        ["load", port, scenario, connections, millis, seed] => {
+            let scenario = Scenario::named(scenario).ok_or(io::Error::other(USAGE))?;
+            let time = Duration::from_millis(number(millis)?);
+            let figures =
+                client::load(number(port)?, scenario, number(connections)?, time, number(seed)?)?;
+            writeln!(io::stdout(), "{figures}")
+        }
+        _ => Err(io::Error::other(USAGE)),
     }
 }

@@ -4,8 +4,6 @@ use std::io::{self, Write};
 use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
-use memchr::memmem;
-
 use crate::message::Connection;
 
 const CHUNKS: usize = 256;
@@ -36,9 +34,7 @@ fn answer_all(stream: TcpStream) -> io::Result<()> {
         connection.read_message()?;
         let (out, body) = (connection.writer(), &connection.body[..]);
         match connection.first_line.split(' ').nth(1).unwrap_or_default() {
-            "/v1/chat/completions" if memmem::find(body, br#""stream":true"#).is_some() => {
-                stream_tokens(out)
-            }
+            "/v1/chat/completions" if is_streamed(body) => stream_tokens(out),
             "/v1/chat/completions" => reply(out, "200 OK", CHAT),
             "/v1/completions" => reply(out, "200 OK", COMPLETION),
             "/v1/chat/completions/render" => reply(out, "200 OK", &rendered(body)),
@@ -53,12 +49,17 @@ fn answer_all(stream: TcpStream) -> io::Result<()> {
     }
 }
 
+/// Only short chats are streamed, so long ones aren't searched.
+fn is_streamed(body: &[u8]) -> bool {
+    body.len() < 4096 && String::from_utf8_lossy(body).contains(r#""stream":true"#)
+}
+
 /// vllm-router has a worker tokenize each prompt before it routes. Four bytes make a token here.
 fn rendered(body: &[u8]) -> String {
     let id = |bytes: &[u8; 4]| u32::from_le_bytes(*bytes) % 90_000 + 10_000;
-    let ids = serde_json::json!(body.as_chunks().0.iter().map(id).collect::<Vec<_>>());
+    let ids = body.as_chunks().0.iter().map(id).collect::<Vec<_>>();
     format!(
-        r#"{{"request_id":"r","model":"m","features":null,"sampling_params":{{}},"token_ids":{ids}}}"#
+        r#"{{"request_id":"r","model":"m","features":null,"sampling_params":{{}},"token_ids":{ids:?}}}"#
     )
 }
 

@@ -5,15 +5,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::uri::PathAndQuery;
-use http::{HeaderMap, HeaderValue, Request};
+use http::{HeaderMap, HeaderValue, Method};
 use http_body_util::{BodyExt, Limited};
-use hyper::body::Incoming;
 use tokio::time::timeout;
 
 use super::body::{forced_chat, with_plain_output};
 use crate::clock::Clock;
 use crate::run::RequestError;
-use crate::transport::{Address, Client, Secret, SendError, root_cause};
+use crate::transport::{Address, Call, Client, ReplyBody, Secret, SendError, root_cause};
 use crate::usage::Usage;
 use crate::wire::{Api, Progress, ReplyWatcher, fault_in, header};
 
@@ -115,22 +114,19 @@ impl Target {
         &self,
         probe: Probe,
         measurement: &mut Measurement,
-    ) -> Result<Incoming, RequestError> {
+    ) -> Result<ReplyBody, RequestError> {
         let path = PathAndQuery::from_static(if probe.api == Api::Chat {
             "/v1/chat/completions"
         } else {
             "/v1/completions"
         });
-        let request = || {
-            let mut request = Request::post(self.address.join(&path)?).body(probe.body.clone())?;
-            let headers = request.headers_mut();
-            headers.clone_from(&probe.headers);
-            headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-            headers.extend(self.key.as_ref().map(|key| (AUTHORIZATION, key.bearer())));
-            Ok(request)
-        };
+        let Probe { mut headers, body, .. } = probe;
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        headers.extend(self.key.as_ref().map(|key| (AUTHORIZATION, key.bearer())));
+        let (address, method) = (&self.address, &Method::POST);
+        let call = Call { address, method, path: &path, headers: &headers, body: &body };
         let response =
-            timeout(self.patience, self.client.send(request)).await.map_err(|_| self.silence())?;
+            timeout(self.patience, self.client.send(call)).await.map_err(|_| self.silence())?;
         let cause = |error: &SendError| {
             if matches!(error, SendError::Broken(_)) { "connection_broken" } else { "unreachable" }
         };
@@ -163,7 +159,7 @@ impl Target {
 
     async fn follow(
         &self,
-        mut body: Incoming,
+        mut body: ReplyBody,
         watcher: &mut ReplyWatcher,
         seen: &mut Measurement,
         detailed: bool,

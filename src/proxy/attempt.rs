@@ -1,5 +1,6 @@
 //! One try at one worker, up to the point where the client would get its first byte.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use axum::body::Body;
 use axum::response::Response;
 use http::header::CONTENT_TYPE;
 use http::uri::PathAndQuery;
-use http::{HeaderMap, Request, StatusCode};
+use http::{HeaderMap, StatusCode};
 use tokio::time::{Instant, timeout_at};
 
 use super::admission::Place;
@@ -16,8 +17,10 @@ use super::forward::Inbound;
 use super::refusal::error_response;
 use super::relay::{Interruption, Relay};
 use super::{Settings, headers};
-use crate::transport::{Client, SendError};
+use crate::transport::{Call, Client, SendError};
 use crate::wire::{Api, ApiError};
+
+static ROOT: PathAndQuery = PathAndQuery::from_static("/");
 
 /// A worker's reply that has begun.
 pub(super) struct Reply {
@@ -104,18 +107,18 @@ pub(super) async fn attempt(
     let (patience, flag) = timeouts.to_begin(inbound.arrival.streamed);
     let deadline = Instant::now() + patience;
     let spec = &exchange.worker.spec;
-    let root = PathAndQuery::from_static("/");
-    let request = || {
-        let uri = spec.address.join(inbound.head.uri.path_and_query().unwrap_or(&root))?;
-        let mut request =
-            Request::builder().method(&inbound.head.method).uri(uri).body(inbound.body.clone())?;
-        request.headers_mut().clone_from(&inbound.head.headers);
-        if let Some(rank) = spec.rank {
-            request.headers_mut().insert(headers::DATA_PARALLEL_RANK, rank.into());
-        }
-        Ok(request)
+    let mut headers = Cow::Borrowed(&inbound.head.headers);
+    if let Some(rank) = spec.rank {
+        headers.to_mut().insert(headers::DATA_PARALLEL_RANK, rank.into());
+    }
+    let call = Call {
+        address: &spec.address,
+        method: &inbound.head.method,
+        path: inbound.head.uri.path_and_query().unwrap_or(&ROOT),
+        headers: &headers,
+        body: &inbound.body,
     };
-    let (mut head, body) = match timeout_at(deadline, client.send(request)).await {
+    let (mut head, body) = match timeout_at(deadline, client.send(call)).await {
         Ok(Ok(response)) => response.into_parts(),
         Ok(Err(error)) => {
             exchange.end(if matches!(error, SendError::Broken(_)) {

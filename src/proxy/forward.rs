@@ -15,7 +15,7 @@ use super::refusal::Refusal;
 use super::registry::Worker;
 use super::routes::Lane;
 use super::{Proxy, Settings, headers};
-use crate::routing::{Arrival, Fact, Outcome};
+use crate::routing::{Arrival, Fact, Outcome, WorkerId};
 use crate::transport::SendError;
 use crate::wire::Api;
 use crate::wire::header::REQUEST_ID;
@@ -31,6 +31,14 @@ pub(super) struct Inbound<'a> {
     pub arrival: Arrival,
     pub text_bytes: Option<usize>,
     pub arrived: Duration,
+}
+
+impl Inbound<'_> {
+    /// Makes it a new attempt, for any worker but this.
+    fn turn_from(&mut self, worker: WorkerId, proxy: &Proxy) {
+        self.arrival.allowed.except.push(worker);
+        self.arrival.request = proxy.dispatcher.new_request();
+    }
 }
 
 /// What a request's failed attempts have been.
@@ -54,10 +62,9 @@ pub(super) async fn forward(
     let mut history = History::default();
     let mut last_failure = None;
     while let Some(mut ticket) = proxy.dispatcher.route(inbound.arrival.clone()).await {
-        inbound.arrival.allowed.except.push(ticket.dispatch.worker);
-        inbound.arrival.request = proxy.dispatcher.new_request();
         let Some(worker) = proxy.registry.get(ticket.dispatch.worker) else {
             ticket.end(Outcome::Failed, Default::default());
+            inbound.turn_from(ticket.dispatch.worker, proxy);
             continue;
         };
         if last_failure.is_some() {
@@ -76,6 +83,7 @@ pub(super) async fn forward(
             }
             Err(failure) => {
                 tracing::warn!(request_id = headers::shown(&inbound.head.headers[REQUEST_ID]), worker = %worker.spec, "attempt failed: {failure}");
+                inbound.turn_from(worker.id, proxy);
                 history.assign_blame(proxy, settings, worker, &failure);
                 let retry = history.may_retry(proxy, settings, &failure);
                 // What a worker said tells the client more than that another was not there.

@@ -10,12 +10,11 @@ use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::{HeaderMap, StatusCode};
 use http_body::{Body, Frame};
-use hyper::body::Incoming;
 use tokio::time::{Instant, Sleep};
 
 use super::admission::Place;
 use super::exchange::{Ending, Exchange};
-use crate::transport::root_cause;
+use crate::transport::{ReplyBody, root_cause};
 use crate::wire::ApiError;
 
 /// A stream that sends this much without completing an event is passed on regardless.
@@ -34,7 +33,7 @@ type Deadline = (Instant, Duration, &'static str);
 
 pub(super) struct Relay {
     /// `None` once it has ended. Dropping it closes the connection, which aborts the request.
-    upstream: Option<Incoming>,
+    upstream: Option<ReplyBody>,
     exchange: Exchange,
     /// Read while the headers were held back.
     held: VecDeque<Bytes>,
@@ -50,7 +49,7 @@ pub(super) struct Relay {
 
 impl Relay {
     pub fn new(
-        upstream: Incoming,
+        upstream: ReplyBody,
         exchange: Exchange,
         headers: &HeaderMap,
         begin_by: Deadline,

@@ -4,8 +4,8 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
-use http::Uri;
 use http::uri::{Authority, PathAndQuery, Scheme};
+use http::{HeaderValue, Uri};
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Address {
@@ -34,11 +34,21 @@ impl Address {
         Ok(Self { authority: format!("{host}{port}").parse()?, ..self.clone() })
     }
 
-    pub fn join(&self, path: &PathAndQuery) -> Result<Uri, http::Error> {
+    /// What to connect to.
+    pub(super) fn origin(&self) -> Result<Uri, http::Error> {
         let uri = Uri::builder().scheme(self.scheme.clone()).authority(self.authority.clone());
+        uri.path_and_query("/").build()
+    }
+
+    pub(super) fn host_header(&self) -> HeaderValue {
+        HeaderValue::from_str(self.authority.as_str()).expect("an authority is visible ASCII")
+    }
+
+    /// A route as the server's request line must have it.
+    pub(super) fn target(&self, path: &PathAndQuery) -> Result<Uri, http::Error> {
         match self.base_path.as_str() {
-            "" => uri.path_and_query(path.clone()).build(),
-            base => uri.path_and_query(format!("{base}{path}")).build(),
+            "" => Ok(path.clone().into()),
+            base => Ok(format!("{base}{path}").parse::<PathAndQuery>()?.into()),
         }
     }
 }
@@ -89,10 +99,7 @@ mod tests {
             assert_eq!(text.parse::<Address>().unwrap().to_string(), "http://host:1");
         }
         let under: Address = "https://host/llm".parse().unwrap();
-        assert_eq!(
-            under.join(&PathAndQuery::from_static("/health?x")).unwrap(),
-            "https://host/llm/health?x"
-        );
+        assert_eq!(under.target(&PathAndQuery::from_static("/health?x")).unwrap(), "/llm/health?x");
         for text in ["host:1", "ftp://host", "http://me:key@host", "http://host:99999", ""] {
             assert!(text.parse::<Address>().is_err(), "{text}");
         }

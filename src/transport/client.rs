@@ -5,31 +5,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::AUTHORIZATION;
+use http::header::{AUTHORIZATION, HOST};
 use http::uri::PathAndQuery;
-use http::{Request, Response, StatusCode};
+use http::{HeaderMap, Method, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Full, Limited};
-use hyper::body::Incoming;
-use hyper_rustls::{HttpsConnector, MaybeHttpsStream};
+use hyper_rustls::HttpsConnector;
 use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::client::legacy::{self as pooled};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use tokio::net::TcpStream;
-use tower::ServiceExt;
-use tower::util::MapResponse;
+use tower::{BoxError, ServiceExt};
 
-use super::reuse::{self, Tracked};
-use super::{Address, Secret};
+use super::pool::{Connection, Pool};
+use super::{Address, ReplyBody, Secret};
 
-/// vLLM closes a connection that has been idle for 5 s, and doesn't say so.
-const POOL_IDLE: Duration = Duration::from_secs(4);
 /// A reply can be silent for many minutes, in which a host that has vanished would go unnoticed
 /// and a NAT would forget the connection.
 const KEEPALIVE: Duration = Duration::from_secs(15);
 const MAX_PAGE_BYTES: usize = 16 << 20;
-
-type Stream = MaybeHttpsStream<TokioIo<TcpStream>>;
-type Connector = MapResponse<HttpsConnector<HttpConnector>, fn(Stream) -> Tracked<Stream>>;
 
 #[derive(Debug, Clone)]
 pub(crate) struct ClientSettings {
@@ -62,8 +52,18 @@ pub(crate) enum FetchError {
 /// Its connections run on the runtime that first used them, so each thread makes its own.
 #[derive(Debug, Clone)]
 pub(crate) struct Client {
-    pooled: pooled::Client<Connector, Full<Bytes>>,
-    unpooled: pooled::Client<Connector, Full<Bytes>>,
+    connector: HttpsConnector<HttpConnector>,
+    pool: Arc<Pool>,
+}
+
+/// A request, which may have to be sent twice.
+#[derive(Debug)]
+pub(crate) struct Call<'a> {
+    pub address: &'a Address,
+    pub method: &'a Method,
+    pub path: &'a PathAndQuery,
+    pub headers: &'a HeaderMap,
+    pub body: &'a Bytes,
 }
 
 fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
@@ -75,16 +75,14 @@ pub(crate) fn root_cause(error: &(dyn Error + 'static)) -> String {
     causes(error).last().unwrap_or(error).to_string()
 }
 
-impl From<pooled::Error> for SendError {
-    fn from(error: pooled::Error) -> Self {
+impl SendError {
+    fn of_connecting(error: impl Into<BoxError>) -> Self {
+        let error = error.into();
         let mut io_errors =
-            causes(&error).filter_map(|cause| cause.downcast_ref::<std::io::Error>());
-        if io_errors.any(|cause| cause.kind() == std::io::ErrorKind::ConnectionRefused) {
-            Self::Refused
-        } else if error.is_connect() {
-            Self::Connect(root_cause(&error))
-        } else {
-            Self::Broken(root_cause(&error))
+            causes(&*error).filter_map(|cause| cause.downcast_ref::<std::io::Error>());
+        match io_errors.any(|cause| cause.kind() == std::io::ErrorKind::ConnectionRefused) {
+            true => Self::Refused,
+            false => Self::Connect(root_cause(&*error)),
         }
     }
 }
@@ -98,35 +96,43 @@ impl Client {
         tcp.set_keepalive_interval(Some(KEEPALIVE));
         tcp.set_keepalive_retries(Some(3));
         tcp.set_connect_timeout(Some(settings.connect_timeout));
-        let connector: Connector =
-            HttpsConnector::from((tcp, settings.tls.clone())).map_response(Tracked::new as _);
-        let mut builder = pooled::Client::builder(TokioExecutor::new());
-        Self {
-            pooled: builder
-                .pool_timer(TokioTimer::new())
-                .pool_idle_timeout(POOL_IDLE)
-                .build(connector.clone()),
-            unpooled: builder.pool_max_idle_per_host(0).build(connector),
-        }
+        Self { connector: HttpsConnector::from((tcp, settings.tls.clone())), pool: Pool::new() }
     }
 
     /// Sends a request. If a pooled connection turns out to have been closed, which is nobody's
-    /// fault, it is made again and sent once more on a new one.
-    pub async fn send(
-        &self,
-        request: impl Fn() -> Result<Request<Bytes>, http::Error>,
-    ) -> Result<Response<Incoming>, SendError> {
-        let request = || {
-            request()
-                .map(|request| request.map(Full::new))
-                .map_err(|error| SendError::Connect(error.to_string()))
-        };
-        let response = match self.pooled.request(request()?).await {
-            Err(error) if reuse::was_reused(&error) => self.unpooled.request(request()?).await?,
-            outcome => outcome?,
-        };
-        reuse::note_reply(response.extensions());
-        Ok(response)
+    /// fault, it is sent once more on a new one.
+    pub async fn send(&self, call: Call<'_>) -> Result<Response<ReplyBody>, SendError> {
+        let idle = self.pool.to(call.address);
+        let mut pooled = idle.take();
+        loop {
+            let mut request = Request::new(Full::new(call.body.clone()));
+            *request.method_mut() = call.method.clone();
+            *request.uri_mut() =
+                call.address.target(call.path).map_err(SendError::of_connecting)?;
+            request.headers_mut().clone_from(call.headers);
+            request.headers_mut().insert(HOST, idle.host.clone());
+            let (mut connection, is_reused) = match pooled.take() {
+                Some(connection) => (connection, true),
+                // Boxed, or every request would carry room for a TLS handshake.
+                None => (Box::pin(self.connect(call.address)).await?, false),
+            };
+            match connection.send_request(request).await {
+                Ok(reply) => return Ok(reply.map(|body| ReplyBody::new(body, connection, idle))),
+                Err(_) if is_reused => {}
+                Err(error) => return Err(SendError::Broken(root_cause(&error))),
+            }
+        }
+    }
+
+    async fn connect(&self, address: &Address) -> Result<Connection, SendError> {
+        let origin = address.origin().map_err(SendError::of_connecting)?;
+        let stream =
+            self.connector.clone().oneshot(origin).await.map_err(SendError::of_connecting)?;
+        let (connection, driver) = hyper::client::conn::http1::handshake(stream)
+            .await
+            .map_err(SendError::of_connecting)?;
+        tokio::spawn(driver);
+        Ok(connection)
     }
 
     /// Gets a page whole.
@@ -137,13 +143,11 @@ impl Client {
         key: Option<&Secret>,
         timeout: Duration,
     ) -> Result<Bytes, FetchError> {
-        let request = || {
-            let mut request = Request::get(address.join(path)?).body(Bytes::new())?;
-            request.headers_mut().extend(key.map(|key| (AUTHORIZATION, key.bearer())));
-            Ok(request)
-        };
+        let headers = &key.map(|key| (AUTHORIZATION, key.bearer())).into_iter().collect();
         let fetching = async {
-            let response = self.send(request).await?;
+            let response = self
+                .send(Call { address, method: &Method::GET, path, headers, body: &Bytes::new() })
+                .await?;
             let status = response.status();
             let page = Limited::new(response.into_body(), MAX_PAGE_BYTES).collect().await;
             let page = page.map_err(|error| SendError::Broken(root_cause(&*error)))?.to_bytes();

@@ -2,13 +2,14 @@
 
 mod address;
 mod client;
-mod reuse;
+mod pool;
 mod server;
 mod socket;
 mod tls;
 
 pub(crate) use address::Address;
-pub(crate) use client::{Client, ClientSettings, FetchError, SendError, root_cause};
+pub(crate) use client::{Call, Client, ClientSettings, FetchError, SendError, root_cause};
+pub(crate) use pool::ReplyBody;
 pub(crate) use server::{BindError, Server, accept, bind, resolve};
 pub(crate) use tls::{Identity, TlsError, client_tls};
 

@@ -252,6 +252,9 @@ impl<'t> Json<'t> {
     /// A string's value.
     pub fn text(self) -> Option<String> {
         (self.kind() == Kind::String).then_some(())?;
+        if !self.raw().contains(&b'\\') {
+            return str::from_utf8(self.raw()).ok().map(str::to_owned);
+        }
         let quoted = &self.tape.body[self.node().start as usize - 1..=self.node().end as usize];
         serde_json::from_slice(quoted).ok()
     }

@@ -199,5 +199,13 @@ fn png(svg: &str) -> io::Result<Vec<u8>> {
         tiny_skia::Transform::from_scale(PNG_SCALE, PNG_SCALE),
         &mut pixmap.as_mut(),
     );
-    pixmap.encode_png().map_err(io::Error::other)
+    // tiny-skia's own encoder takes longer than simulating a large trace. The ground is opaque, so
+    // its premultiplied pixels are plain ones.
+    let mut file = Vec::new();
+    let mut encoder = png::Encoder::new(&mut file, pixmap.width(), pixmap.height());
+    encoder.set_color(png::ColorType::Rgba);
+    encoder.set_compression(png::Compression::Fast);
+    encoder.set_filter(png::Filter::Up);
+    encoder.write_header()?.write_image_data(pixmap.data())?;
+    Ok(file)
 }

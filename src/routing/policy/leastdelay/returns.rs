@@ -12,7 +12,7 @@ use crate::routing::{SessionId, WorkerId};
 
 /// Rests are counted in spans that double, from under half a second to about 17 minutes.
 const SPANS: usize = 12;
-const FIRST_SPAN_SECONDS: f64 = 0.5;
+const FIRST_SPAN: Duration = Duration::from_millis(500);
 /// Sessions after their first turn, their second, their third or fourth, and any later one.
 const KINDS: usize = 4;
 /// Before anything is seen, this share of resting sessions is taken to return in each span.
@@ -21,6 +21,8 @@ const PRIOR_RESTS: f64 = 2.0;
 /// A span's counts are halved when they reach this, so that the table follows the traffic.
 const MEMORY_RESTS: f64 = 2000.0;
 const MAX_SESSIONS: usize = 25_000;
+/// Rests watched in the first span, and in any. More would teach nothing, and each costs time.
+const WATCHED_AT_FIRST: usize = 128;
 const MAX_WATCHED: usize = 4096;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -56,11 +58,13 @@ pub(super) struct Returns {
 }
 
 fn end_of(span: usize) -> f64 {
-    FIRST_SPAN_SECONDS * f64::from(1 << span)
+    FIRST_SPAN.as_secs_f64() * f64::from(1 << span)
 }
 
 fn span_of(seconds: f64) -> usize {
-    ((seconds / FIRST_SPAN_SECONDS) as u32).checked_ilog2().map_or(0, |power| power as usize + 1)
+    ((seconds / FIRST_SPAN.as_secs_f64()) as u32)
+        .checked_ilog2()
+        .map_or(0, |power| power as usize + 1)
 }
 
 impl Default for Returns {
@@ -124,7 +128,8 @@ impl Returns {
 
     /// A rest that there is no room to watch is dropped whole, or only its return would be counted.
     fn watch(&mut self, span: usize, rest: (SessionId, Duration)) {
-        match self.watched.get_mut(span).filter(|watched| watched.len() < MAX_WATCHED) {
+        let room = (WATCHED_AT_FIRST << span).min(MAX_WATCHED);
+        match self.watched.get_mut(span).filter(|watched| watched.len() < room) {
             Some(watched) => watched.push_back(rest),
             None => self
                 .sessions
@@ -138,7 +143,7 @@ impl Returns {
     fn age(&mut self, now: Duration) {
         for span in 0..SPANS {
             let outlasted = |(_, since): &mut (_, Duration)| {
-                now.saturating_sub(*since).as_secs_f64() >= end_of(span)
+                now.saturating_sub(*since) >= FIRST_SPAN * (1 << span)
             };
             while let Some((session, since)) = self.watched[span].pop_front_if(outlasted) {
                 if let Some(history) =

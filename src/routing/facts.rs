@@ -34,6 +34,7 @@ impl SessionId {
 
 /// Whether a worker should be given new requests. It never affects those in flight.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum Standing {
     /// Takes requests.
     Serving,
@@ -45,6 +46,7 @@ pub enum Standing {
 
 /// How a dispatched request ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Outcome {
     /// The whole reply was delivered.
     Completed,

@@ -15,7 +15,8 @@ use super::{
 };
 use crate::prefix::{Prefix, hash_pair};
 
-/// A worker's first timings, which move its costs most, are passed on to those that have none.
+/// A worker's costs are passed on to those that have none after each of this many first timings,
+/// which move them most, and then once in as many.
 const SHARED_OBSERVATIONS: u32 = 16;
 
 /// A request about to be booked.
@@ -205,6 +206,7 @@ impl Fleet {
         let Some(booking) = self.bookings.remove(&request) else { return };
         self.unstreamed.remove(&(booking.expected_first_token(), request));
         let worker = &mut self.workers[booking.slot];
+        let timings_before = worker.costs.observations();
         if outcome == Outcome::Completed {
             worker.learn(now, &booking, usage);
             if let Some((used, found)) = booking.hit_last_used.zip(booking.found(usage)) {
@@ -212,7 +214,11 @@ impl Fleet {
             }
         }
         worker.end(&booking);
-        if (1..=SHARED_OBSERVATIONS).contains(&worker.costs.observations()) {
+        let timings = worker.costs.observations();
+        if timings > timings_before
+            && (timings <= SHARED_OBSERVATIONS
+                || timings / SHARED_OBSERVATIONS > timings_before / SHARED_OBSERVATIONS)
+        {
             let learned = worker.costs.clone();
             self.workers.iter_mut().for_each(|(_, other)| other.costs.guess_from(&learned));
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use super::{Arrival, RequestId};
+use super::{Arrival, RequestId, SessionId};
 
 /// A change in the fleet offers the policy only this many held requests, which keeps its cost
 /// flat however many are held. The others are offered as they reach the front or fall due.
@@ -14,11 +14,18 @@ const OFFERED_ON_CHANGE: usize = 4;
 #[derive(Debug)]
 pub(super) struct Held {
     pub arrival: Arrival,
+    pub wait: Wait,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Wait {
+    /// As it was named or inferred on arrival.
+    pub session: SessionId,
     pub since: Duration,
     pub until: Duration,
     pub rank: Duration,
     /// The policy would send it, and it waits only for other replicas to go first.
-    pub awaits_turn: bool,
+    pub is_for_turn: bool,
 }
 
 #[derive(Debug, Default)]
@@ -36,15 +43,15 @@ impl HeldRequests {
     pub fn insert(&mut self, held: Held) {
         let request = held.arrival.request;
         self.remove(request);
-        self.by_rank.insert((held.rank, request));
-        self.by_due.insert((held.until, request));
+        self.by_rank.insert((held.wait.rank, request));
+        self.by_due.insert((held.wait.until, request));
         self.requests.insert(request, held);
     }
 
     pub fn remove(&mut self, request: RequestId) -> Option<Held> {
         let held = self.requests.remove(&request)?;
-        self.by_rank.remove(&(held.rank, request));
-        self.by_due.remove(&(held.until, request));
+        self.by_rank.remove(&(held.wait.rank, request));
+        self.by_due.remove(&(held.wait.until, request));
         Some(held)
     }
 
@@ -61,7 +68,7 @@ impl HeldRequests {
     pub fn to_offer(&self, now: Duration, fleet_changed: bool) -> Vec<RequestId> {
         let front = self.by_rank.iter().take(if fleet_changed { OFFERED_ON_CHANGE } else { 0 });
         let due = self.by_due.iter().take_while(|(until, _)| *until <= now);
-        let due = due.map(|&(_, request)| (self.requests[&request].rank, request));
+        let due = due.map(|&(_, request)| (self.requests[&request].wait.rank, request));
         let ranked: BTreeSet<_> = front.copied().chain(due).collect();
         ranked.into_iter().map(|(_, request)| request).collect()
     }

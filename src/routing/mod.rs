@@ -9,6 +9,7 @@
 //!
 //! Times are durations since any fixed origin, and must not go backwards.
 
+mod arrival;
 mod booking;
 mod costs;
 mod easing;
@@ -27,13 +28,14 @@ mod tests;
 mod unseen;
 mod worker;
 
+pub use arrival::{Allowed, Answer, Arrival, Dispatch, Explanation};
 pub use booking::{Booking, Milestone};
 pub use costs::CostModel;
 pub(crate) use facts::BlockChange;
 pub use facts::{CacheReport, Fact, Outcome, RequestId, SessionId, Standing, WorkerId};
 pub use policy::{Choice, Policy, PolicyError, PolicySpec, Score};
 pub(crate) use replicas::{Bulletin, Holding, InFlight, ReplicaId};
-pub use router::{Allowed, Answer, Arrival, Dispatch, Explanation, Router, RouterSettings};
+pub use router::{Router, RouterSettings};
 pub use scene::{Candidate, Scene};
 pub use worker::Worker;
 

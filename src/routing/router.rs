@@ -1,17 +1,16 @@
 //! The half of the router that decides: each arrival is sent, held or refused.
 
-use std::collections::HashSet;
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::easing;
 use super::fleet::{Fleet, Placement};
-use super::held::{Held, HeldRequests};
+use super::held::{Held, HeldRequests, Wait};
 use super::replicas::{Picture, Replicas};
 use super::{
-    Candidate, Choice, Fact, Policy, RequestId, Scene, Score, SessionId, Standing, Worker, WorkerId,
+    Answer, Arrival, Candidate, Choice, Dispatch, Explanation, Fact, Policy, RequestId, Scene,
+    SessionId, Standing, Worker, WorkerId,
 };
-use crate::prefix::{Prefix, hash_pair};
+use crate::prefix::hash_pair;
 
 /// A policy that asks to be woken at once would otherwise spin its driver.
 const SHORTEST_HOLD: Duration = Duration::from_millis(1);
@@ -44,83 +43,6 @@ impl Default for RouterSettings {
     }
 }
 
-/// The workers that a request may use.
-#[derive(Debug, Clone, Default)]
-#[non_exhaustive]
-pub struct Allowed {
-    /// Only these, such as the ones that serve its model. `None` means any.
-    pub only: Option<Arc<HashSet<WorkerId, foldhash::fast::RandomState>>>,
-    /// Not these, such as the ones that have already failed it.
-    pub except: Vec<WorkerId>,
-}
-
-impl Allowed {
-    fn admits(&self, worker: WorkerId) -> bool {
-        self.only.as_ref().is_none_or(|only| only.contains(&worker))
-            && !self.except.contains(&worker)
-    }
-}
-
-/// A request that wants a worker.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct Arrival {
-    /// Names it in later facts.
-    pub request: RequestId,
-    /// Its prompt.
-    pub prefix: Arc<Prefix>,
-    /// The session that it names. With none, one is inferred from the prompt.
-    pub session: Option<SessionId>,
-    /// Whether the driver will see its first token. If not, the router estimates when that came.
-    pub streamed: bool,
-    /// The workers that it may use.
-    pub allowed: Allowed,
-}
-
-impl Arrival {
-    /// A streamed request that names no session and may use any worker.
-    pub fn new(request: RequestId, prefix: Arc<Prefix>) -> Self {
-        Self { request, prefix, session: None, streamed: true, allowed: Allowed::default() }
-    }
-}
-
-/// A decision that has been booked. The driver owes the router a [`Fact::Ended`] for it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Dispatch {
-    /// Where to send the request.
-    pub worker: WorkerId,
-    /// The policy's word for why.
-    pub decision: &'static str,
-    /// Prompt tokens that the worker is thought to have cached.
-    pub predicted_hit: u32,
-    /// The session, named or inferred.
-    pub session: SessionId,
-    /// How long the request was held.
-    pub held_for: Duration,
-}
-
-/// The router's answer to an [`Arrival`].
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Answer {
-    /// Send it now.
-    Send(Dispatch),
-    /// [`Router::poll`] will answer later.
-    Held,
-    /// No worker that it may use takes requests.
-    NoWorker,
-}
-
-/// What the policy would do with a request, and why.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Explanation<'a> {
-    /// What it would do.
-    pub choice: Choice,
-    /// Each worker that the request may use, with its score.
-    pub scores: Vec<(Candidate<'a>, Score)>,
-}
-
 /// A policy and the picture of the fleet that it decides from.
 pub struct Router {
     pub(super) policy: Box<dyn Policy>,
@@ -151,8 +73,8 @@ impl Router {
     pub fn set_policy(&mut self, now: Duration, policy: Box<dyn Policy>) {
         self.policy = policy;
         for request in self.held.all() {
-            if let Some(held) = self.held.remove(request) {
-                self.held.insert(Held { until: now, ..held });
+            if let Some(Held { arrival, wait }) = self.held.remove(request) {
+                self.held.insert(Held { arrival, wait: Wait { until: now, ..wait } });
             }
         }
     }
@@ -170,11 +92,7 @@ impl Router {
     /// Decides where a request goes and, unless it is held, books it there.
     pub fn arrive(&mut self, now: Duration, arrival: Arrival) -> Answer {
         self.catch_up(now);
-        self.offer(
-            now,
-            Held { arrival, since: now, until: now, rank: now, awaits_turn: false },
-            false,
-        )
+        self.offer(now, arrival, None)
     }
 
     /// Forgets a held request whose client has gone. Says whether it was still held.
@@ -195,7 +113,7 @@ impl Router {
         let mut answers = Vec::new();
         for request in self.held.to_offer(now, self.changed_at.take().is_some()) {
             let Some(held) = self.held.remove(request) else { continue };
-            match self.offer(now, held, true) {
+            match self.offer(now, held.arrival, Some(held.wait)) {
                 Answer::Held => {}
                 answer => answers.push((request, answer)),
             }
@@ -209,7 +127,7 @@ impl Router {
 
     /// Scores a request without booking it. `None` if it has no worker to go to.
     pub fn explain(&self, now: Duration, arrival: &Arrival) -> Option<Explanation<'_>> {
-        let scene = self.scene(now, now, arrival)?;
+        let scene = self.scene(now, now, self.session_of(arrival), arrival)?;
         let scores = scene.candidates.iter().map(|c| (*c, self.policy.score(&scene, c))).collect();
         Some(Explanation { choice: self.policy.choose(&scene), scores })
     }
@@ -256,26 +174,37 @@ impl Router {
     }
 
     /// When a request that was held, and that the policy would now send, may go.
-    fn turn_of(&self, now: Duration, held: &Held) -> Duration {
+    fn turn_of(&self, now: Duration, wait: Wait) -> Duration {
         match &self.replicas {
-            Some(_) if held.awaits_turn => held.until,
-            Some(replicas) => replicas.turn_of(now, held.rank),
+            Some(_) if wait.is_for_turn => wait.until,
+            Some(replicas) => replicas.turn_of(now, wait.rank),
             None => now,
         }
     }
 
-    fn offer(&mut self, now: Duration, held: Held, was_held: bool) -> Answer {
-        let Some(scene) = self.scene(now, held.since, &held.arrival) else {
+    fn session_of(&self, Arrival { request, prefix, session, .. }: &Arrival) -> SessionId {
+        session.unwrap_or_else(|| self.fleet.sessions.infer(*request, prefix))
+    }
+
+    fn offer(&mut self, now: Duration, arrival: Arrival, so_far: Option<Wait>) -> Answer {
+        let (since, session) = match so_far {
+            Some(wait) => (wait.since, wait.session),
+            None => (now, self.session_of(&arrival)),
+        };
+        let Some(scene) = self.scene(now, since, session, &arrival) else {
             return Answer::NoWorker;
         };
-        let deadline = held.since.saturating_add(self.settings.max_hold);
+        let deadline = since.saturating_add(self.settings.max_hold);
         let may_hold = now < deadline && self.held.len() < self.settings.max_held;
         let lowest = || scene.lowest(|candidate| self.policy.score(&scene, candidate));
         let (candidate, decision) = match self.policy.choose(&scene) {
             Choice::Send { worker, decision } => {
-                let until = if was_held { self.turn_of(now, &held).min(deadline) } else { now };
-                if now < until {
-                    self.held.insert(Held { until, awaits_turn: true, ..held });
+                if let Some(wait) = so_far
+                    && let until = self.turn_of(now, wait).min(deadline)
+                    && now < until
+                {
+                    let wait = Wait { until, is_for_turn: true, ..wait };
+                    self.held.insert(Held { arrival, wait });
                     return Answer::Held;
                 }
                 let chosen = scene.candidates.iter().find(|c| c.worker.id() == worker);
@@ -283,10 +212,10 @@ impl Router {
             }
             Choice::Hold { until, rank } if may_hold => {
                 let until = until.max(now + SHORTEST_HOLD).min(deadline);
-                let session = scene.session;
                 drop(scene);
                 self.policy.observe_hold(now, session);
-                self.held.insert(Held { until, rank, awaits_turn: false, ..held });
+                let wait = Wait { session, since, until, rank, is_for_turn: false };
+                self.held.insert(Held { arrival, wait });
                 return Answer::Held;
             }
             Choice::Hold { .. } => (lowest(), "hold_limit"),
@@ -295,16 +224,15 @@ impl Router {
             worker: candidate.worker.id(),
             decision,
             predicted_hit: candidate.hit,
-            session: scene.session,
+            session,
             held_for: scene.waited,
         };
-        let arrival = held.arrival;
         let placement = Placement {
             request: arrival.request,
             slot: candidate.worker.slot,
             prefix: arrival.prefix,
             hit: candidate.hit,
-            session: scene.session,
+            session,
             session_inferred: arrival.session.is_none(),
             streamed: arrival.streamed,
         };
@@ -318,11 +246,15 @@ impl Router {
         Answer::Send(dispatch)
     }
 
-    fn scene(&self, now: Duration, since: Duration, arrival: &Arrival) -> Option<Scene<'_>> {
+    fn scene(
+        &self,
+        now: Duration,
+        since: Duration,
+        session: SessionId,
+        arrival: &Arrival,
+    ) -> Option<Scene<'_>> {
         let Arrival { request, prefix, allowed, .. } = arrival;
-        let sessions = &self.fleet.sessions;
-        let session = arrival.session.unwrap_or_else(|| sessions.infer(*request, prefix));
-        let home = sessions.home(session);
+        let home = self.fleet.sessions.home(session);
         let hits = self.fleet.index.hits(prefix);
 
         let mut candidates = Vec::with_capacity(self.fleet.workers.len());

@@ -164,7 +164,8 @@ mod tests {
         let (bulletin, responses) = sample();
         let bytes = encode(&bulletin, &responses);
         assert_eq!(format!("{:?}", decode(&bytes).unwrap()), format!("{:?}", sample()));
-        assert_eq!(crate::prefix::hash_bytes(0, &bytes), 0, "a new format needs a new field name");
+        let digest = crate::prefix::hash_bytes(0, &bytes);
+        assert_eq!(digest, 18_439_546_604_702_743_505, "a new format needs a new field name");
     }
 
     proptest! {

@@ -21,25 +21,26 @@ pub(super) struct Outlook<'a> {
     pub returns: &'a Returns,
 }
 
-/// A typical reply.
+/// What a request's delay on any worker is reckoned with.
 #[derive(Clone, Copy)]
-pub(super) struct Reply<'a> {
-    tokens: f64,
-    /// The costs at which it is decoded, if not each worker's own.
-    pace: Option<&'a CostModel>,
+pub(super) struct Yardstick<'a> {
+    reply_tokens: f64,
+    /// The costs that stand for every worker's, if they don't each have their own.
+    common_costs: Option<&'a CostModel>,
 }
 
-impl<'a> Reply<'a> {
-    /// Twin workers' learned costs always differ a little, and over a whole reply that outweighs a
-    /// short prompt's hit. So a session that is warm at home sees every worker at its home's pace.
-    pub fn new(scene: &Scene<'a>, tokens: f64) -> Self {
+impl<'a> Yardstick<'a> {
+    /// Twin workers' learned costs always differ, at first by enough to outweigh a hit. So a session
+    /// that is warm at home takes every worker to be as fast as that, and leaves only for its load.
+    pub fn new(scene: &Scene<'a>, reply_tokens: f64) -> Self {
         let warm_home = scene.home().filter(|home| home.hit > 0);
-        Self { tokens, pace: warm_home.map(|home| home.worker.costs()) }
+        Self { reply_tokens, common_costs: warm_home.map(|home| home.worker.costs()) }
     }
 }
 
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Delay {
+pub(super) struct Delay<'a> {
+    pub costs: &'a CostModel,
     /// The request's own: waiting for earlier prefills, its prefill, and a typical reply.
     pub queue: f64,
     pub prefill: f64,
@@ -52,21 +53,23 @@ pub(super) struct Delay {
     pub evicted: f64,
 }
 
-impl Delay {
+impl<'a> Delay<'a> {
     pub fn total(self) -> f64 {
         self.queue + self.prefill + self.decode + self.stalled + self.blocked + self.evicted
     }
 
     /// The terms that need only the worker's counts.
-    pub fn direct(scene: &Scene<'_>, candidate: &Candidate<'_>, reply: Reply<'_>) -> Self {
-        let (worker, costs) = (candidate.worker, candidate.worker.costs());
+    pub fn direct(scene: &Scene<'_>, candidate: &Candidate<'a>, yardstick: Yardstick<'a>) -> Self {
+        let worker = candidate.worker;
+        let costs = yardstick.common_costs.unwrap_or(worker.costs());
         let prefill = costs.compute_seconds(scene.tokens(), candidate.hit);
-        let step = (reply.pace.unwrap_or(costs))
+        let step = costs
             .step_seconds(worker.requests() + 1, worker.live_tokens() + u64::from(scene.tokens()));
         Self {
+            costs,
             queue: worker.backlog_seconds(scene.now()),
             prefill,
-            decode: reply.tokens * step,
+            decode: yardstick.reply_tokens * step,
             stalled: prefill * f64::from(worker.requests()),
             blocked: 0.0,
             evicted: 0.0,
@@ -79,7 +82,7 @@ impl Delay {
         candidate: &Candidate<'_>,
         outlook: Outlook<'_>,
     ) -> Self {
-        let (costs, pool) = (candidate.worker.costs(), f64::from(candidate.worker.kv_tokens()));
+        let (costs, pool) = (self.costs, f64::from(candidate.worker.kv_tokens()));
         let uncached = f64::from(candidate.uncached);
         let recompute_tail = |resident: &Resident, tokens: u32| {
             costs.compute_seconds(resident.tokens, resident.tokens.saturating_sub(tokens))

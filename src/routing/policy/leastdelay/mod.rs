@@ -15,7 +15,7 @@ use foldhash::HashMap;
 use serde::Deserialize;
 use smallvec::SmallVec;
 
-use self::delay::{Delay, Outlook, Reply};
+use self::delay::{Delay, Outlook, Yardstick};
 use self::residents::{Residents, State};
 use self::returns::Returns;
 use crate::routing::{
@@ -87,10 +87,10 @@ impl LeastDelay {
 
     /// The harm to sessions is dear to work out and only adds, so workers are weighed in order of
     /// their direct delay, until that alone rules the rest out.
-    fn best<'a, 'b>(&self, scene: &'a Scene<'b>) -> (&'a Candidate<'b>, Delay) {
-        let reply = Reply::new(scene, self.mean_output);
+    fn best<'a, 'b>(&self, scene: &'a Scene<'b>) -> (&'a Candidate<'b>, Delay<'b>) {
+        let yardstick = Yardstick::new(scene, self.mean_output);
         let direct = |candidate| {
-            let delay = Delay::direct(scene, candidate, reply);
+            let delay = Delay::direct(scene, candidate, yardstick);
             // Drawing among equals keeps a large fleet's shortlist from always being the same.
             (delay.total(), scene.random(candidate), candidate, delay)
         };
@@ -103,7 +103,7 @@ impl LeastDelay {
             promising.truncate(SHORTLIST);
         }
         promising.sort_unstable_by(order);
-        let weigh = |&(_, _, candidate, direct): &(f64, f64, &'a Candidate<'b>, Delay)| {
+        let weigh = |&(_, _, candidate, direct): &(f64, f64, &'a Candidate<'b>, Delay<'b>)| {
             (candidate, direct.with_harm_to_sessions(scene, candidate, self.outlook(candidate)))
         };
         let mut best = weigh(&promising[0]);
@@ -123,7 +123,12 @@ impl LeastDelay {
     }
 
     /// How much longer a long prefill should wait for this worker.
-    fn seconds_to_hold(&self, scene: &Scene<'_>, candidate: &Candidate<'_>, delay: Delay) -> f64 {
+    fn seconds_to_hold(
+        &self,
+        scene: &Scene<'_>,
+        candidate: &Candidate<'_>,
+        delay: Delay<'_>,
+    ) -> f64 {
         // Time taken for prefill may be time that requests can share, and then holding only starves
         // the worker. Holding would also hide that, so a backlog is now and then put to the test.
         let queueing = candidate.worker.queueing();
@@ -158,13 +163,13 @@ impl LeastDelay {
 
 impl Policy for LeastDelay {
     fn score(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Score {
-        let direct = Delay::direct(scene, candidate, Reply::new(scene, self.mean_output));
+        let direct = Delay::direct(scene, candidate, Yardstick::new(scene, self.mean_output));
         Score::new(direct.with_harm_to_sessions(scene, candidate, self.outlook(candidate)).total())
     }
 
     fn choose(&self, scene: &Scene<'_>) -> Choice {
         let (best, delay) = self.best(scene);
-        let step_seconds = best.worker.costs().step_seconds(1, scene.tokens().into());
+        let step_seconds = delay.costs.step_seconds(1, scene.tokens().into());
         if !self.is_long(delay.prefill, step_seconds) {
             return Choice::send(best, "short_prefill");
         }

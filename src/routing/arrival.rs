@@ -1,0 +1,85 @@
+//! A request's question to the router, and its answer.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Candidate, Choice, RequestId, Score, SessionId, WorkerId};
+use crate::prefix::Prefix;
+
+/// The workers that a request may use.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Allowed {
+    /// Only these, such as the ones that serve its model. `None` means any.
+    pub only: Option<Arc<HashSet<WorkerId, foldhash::fast::RandomState>>>,
+    /// Not these, such as the ones that have already failed it.
+    pub except: Vec<WorkerId>,
+}
+
+impl Allowed {
+    pub(super) fn admits(&self, worker: WorkerId) -> bool {
+        self.only.as_ref().is_none_or(|only| only.contains(&worker))
+            && !self.except.contains(&worker)
+    }
+}
+
+/// A request that wants a worker.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Arrival {
+    /// Names it in later facts.
+    pub request: RequestId,
+    /// Its prompt.
+    pub prefix: Arc<Prefix>,
+    /// The session that it names. With none, one is inferred from the prompt.
+    pub session: Option<SessionId>,
+    /// Whether the driver will see its first token. If not, the router estimates when that came.
+    pub streamed: bool,
+    /// The workers that it may use.
+    pub allowed: Allowed,
+}
+
+impl Arrival {
+    /// A streamed request that names no session and may use any worker.
+    pub fn new(request: RequestId, prefix: Arc<Prefix>) -> Self {
+        Self { request, prefix, session: None, streamed: true, allowed: Allowed::default() }
+    }
+}
+
+/// A decision that has been booked. The driver owes the router a [`Fact::Ended`] for it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Dispatch {
+    /// Where to send the request.
+    pub worker: WorkerId,
+    /// The policy's word for why.
+    pub decision: &'static str,
+    /// Prompt tokens that the worker is thought to have cached.
+    pub predicted_hit: u32,
+    /// The session, named or inferred.
+    pub session: SessionId,
+    /// How long the request was held.
+    pub held_for: Duration,
+}
+
+/// The router's answer to an [`Arrival`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Answer {
+    /// Send it now.
+    Send(Dispatch),
+    /// [`Router::poll`] will answer later.
+    Held,
+    /// No worker that it may use takes requests.
+    NoWorker,
+}
+
+/// What the policy would do with a request, and why.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Explanation<'a> {
+    /// What it would do.
+    pub choice: Choice,
+    /// Each worker that the request may use, with its score.
+    pub scores: Vec<(Candidate<'a>, Score)>,
+}

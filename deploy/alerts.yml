@@ -51,6 +51,13 @@ groups:
         annotations:
           summary: "The router at {{ $labels.instance }} can't look up {{ $labels.source }}, and its list of workers is growing old."
 
+      - alert: WarmlaneNotSharing
+        expr: warmlane_sharing_up == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The router at {{ $labels.instance }} can't use Redis, and doesn't know what its replicas do."
+
       - alert: WarmlaneReloadFailed
         expr: increase(warmlane_reloads_total{outcome="error"}[15m]) > 0
         labels: {severity: warning}

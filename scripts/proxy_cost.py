@@ -107,7 +107,9 @@ def main() -> None:
     tables: dict[str, list[list[str]]] = defaultdict(list)
 
     def add_row(table: str, row: str, values: dict[str, float]) -> None:
-        tables[table].append([row, *(f"{values[n]:,.0f}" if n in values else "fails" for n in names)])
+        tables[table].append(
+            [row, *(f"{values[n]:,.0f}" if n in values else "fails" for n in names)]
+        )
 
     source = ROOT / "scripts/proxy_load/main.rs"
     subprocess.run(["rustc", "-O", "--edition", "2024", source, "-o", DRIVER], check=True)

@@ -105,7 +105,9 @@ def responses_continue(first: Replica, second: Replica) -> None:
             follow_up = {"input": "more", "previous_response_id": json.load(reply)["id"]}
         time.sleep(0.3)
         with second.open("/v1/responses", follow_up | {"max_output_tokens": 2}) as later:
-            expect(second.worker_of(later) == first.worker_of(reply), "a follow-up found its worker")
+            expect(
+                second.worker_of(later) == first.worker_of(reply), "a follow-up found its worker"
+            )
 
 
 @contextlib.contextmanager

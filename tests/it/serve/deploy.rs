@@ -10,10 +10,11 @@ use crate::support::Scratch;
 /// The words of PromQL that the queries use, and the labels that Prometheus adds.
 const PROMQL: &str = "sum avg avg_over_time max min rate increase histogram_quantile by on and or m h up job instance";
 
-/// A router that has every series, those of GPUs, recording and discovery included.
+/// A router that has every series, those of GPUs, recording, discovery and replicas included.
 pub fn exporting_everything() -> (Router, Fake) {
     let worker = Fake::new();
     let flags = "--gpus 0 --nvml-library ./nvml.so --record traffic.jsonl";
+    let flags = format!("{flags} --redis-url redis+unix:///no/such/socket");
     let flags = format!("serve --worker-urls {0} --worker-dns {0} {flags}", worker.url);
     let router = Router::start(super::gpus::with_stand_in(), &flags);
     router.served_by(&stream("hi"));
@@ -107,8 +108,7 @@ fn the_router_runs_with_its_manifests_flags_and_answers_its_probes() {
     paths.into_iter().for_each(|path| drop(router.send(&get(path)).ok()));
 
     let help = router.here.succeeds("help serve").stdout;
-    let variables =
-        after(ROUTER, "- name: WARMLANE_").into_iter().filter(|&name| name != "REDIS_URL");
+    let variables = after(ROUTER, "- name: WARMLANE_").into_iter();
     let variables = variables.map(|name| format!("WARMLANE_{name}]"));
     let ports = after(ROUTER, "containerPort: ").into_iter().map(|port| format!(" {port}]"));
     for setting in variables.chain(ports) {

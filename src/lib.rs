@@ -1,5 +1,4 @@
 //! Routes requests across vLLM workers, and shows which routing policy is best for a given traffic.
-#![allow(unexpected_cfgs, reason = "cargo-fuzz sets `fuzzing`")]
 
 mod bench;
 mod calibrate;

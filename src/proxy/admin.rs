@@ -145,11 +145,11 @@ impl Proxy {
 
     /// The worker with this index, or those at this URL.
     fn workers_named(&self, name: &str) -> Result<Vec<Arc<Worker>>, Rejection> {
-        let address = name.parse::<Address>().ok();
+        let address = name.parse::<Address>().ok().map(|address| address.to_string());
         let mut workers = self.registry.all();
         workers.retain(|w| {
             name.parse() == Ok(w.index)
-                || address.as_ref() == Some(&w.spec.address)
+                || address == Some(w.spec.address.to_string())
                 || name == w.spec.to_string()
         });
         if workers.is_empty() {

@@ -11,6 +11,8 @@ use http::{HeaderValue, Uri};
 pub(crate) struct Address {
     scheme: Scheme,
     authority: Authority,
+    /// The name that led to the authority's IP address, and that the server must prove over TLS.
+    found_as: Option<Authority>,
     /// A path that the server's routes lie under, without a final slash.
     base_path: String,
 }
@@ -19,7 +21,7 @@ impl Address {
     pub fn of_socket(socket: SocketAddr) -> Self {
         // Only an IPv6 zone is not valid in a URL, and loopback has none.
         let authority = socket.to_string().parse().unwrap_or(Authority::from_static("localhost"));
-        Self { scheme: Scheme::HTTP, authority, base_path: String::new() }
+        Self { scheme: Scheme::HTTP, authority, found_as: None, base_path: String::new() }
     }
 
     /// Without the brackets of an IPv6 address.
@@ -27,11 +29,13 @@ impl Address {
         self.authority.host().trim_matches(['[', ']'])
     }
 
-    /// The same URL, at one of its host's addresses.
+    /// The same URL, at one of its host's addresses. Over TLS the server must still have its name.
     pub fn at(&self, ip: IpAddr) -> Result<Self, http::Error> {
         let host = if ip.is_ipv6() { format!("[{ip}]") } else { ip.to_string() };
         let port = self.authority.port().map(|port| format!(":{port}")).unwrap_or_default();
-        Ok(Self { authority: format!("{host}{port}").parse()?, ..self.clone() })
+        let is_named = self.scheme == Scheme::HTTPS && self.host().parse::<IpAddr>().is_err();
+        let found_as = is_named.then(|| self.authority.clone());
+        Ok(Self { authority: format!("{host}{port}").parse()?, found_as, ..self.clone() })
     }
 
     /// What to connect to.
@@ -40,8 +44,15 @@ impl Address {
         uri.path_and_query("/").build()
     }
 
+    /// The name that its certificate must have, if that isn't its host.
+    pub(super) fn found_as(&self) -> Option<&str> {
+        self.found_as.as_ref().map(|name| name.host().trim_end_matches('.'))
+    }
+
+    /// A server may refuse one that differs from the name in the handshake.
     pub(super) fn host_header(&self) -> HeaderValue {
-        HeaderValue::from_str(self.authority.as_str()).expect("an authority is visible ASCII")
+        let authority = self.found_as.as_ref().unwrap_or(&self.authority);
+        HeaderValue::from_str(authority.as_str()).expect("an authority is visible ASCII")
     }
 
     /// A route as the server's request line must have it.
@@ -78,6 +89,7 @@ impl FromStr for Address {
         Ok(Self {
             scheme: scheme.clone(),
             authority: authority.as_str().to_ascii_lowercase().parse().map_err(|_| EXPECTED)?,
+            found_as: None,
             base_path: path.strip_suffix("/v1").unwrap_or(path).to_owned(),
         })
     }

@@ -9,7 +9,7 @@ use http::header::{AUTHORIZATION, HOST};
 use http::uri::PathAndQuery;
 use http::{HeaderMap, Method, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Full, Limited};
-use hyper_rustls::HttpsConnector;
+use hyper_rustls::{FixedServerNameResolver, HttpsConnector};
 use hyper_util::client::legacy::connect::HttpConnector;
 use tower::{BoxError, ServiceExt};
 
@@ -52,7 +52,8 @@ pub(crate) enum FetchError {
 /// Its connections run on the runtime that first used them, so each thread makes its own.
 #[derive(Debug, Clone)]
 pub(crate) struct Client {
-    connector: HttpsConnector<HttpConnector>,
+    tcp: HttpConnector,
+    tls: Arc<rustls::ClientConfig>,
     pool: Arc<Pool>,
 }
 
@@ -96,7 +97,7 @@ impl Client {
         tcp.set_keepalive_interval(Some(KEEPALIVE));
         tcp.set_keepalive_retries(Some(3));
         tcp.set_connect_timeout(Some(settings.connect_timeout));
-        Self { connector: HttpsConnector::from((tcp, settings.tls.clone())), pool: Pool::new() }
+        Self { tcp, tls: settings.tls.clone(), pool: Pool::new() }
     }
 
     /// Sends a request. If a pooled connection turns out to have been closed, which is nobody's
@@ -126,8 +127,15 @@ impl Client {
 
     async fn connect(&self, address: &Address) -> Result<Connection, SendError> {
         let origin = address.origin().map_err(SendError::of_connecting)?;
-        let stream =
-            self.connector.clone().oneshot(origin).await.map_err(SendError::of_connecting)?;
+        let (tcp, tls) = (self.tcp.clone(), self.tls.clone());
+        let connector = match address.found_as() {
+            None => HttpsConnector::from((tcp, tls)),
+            Some(name) => {
+                let name = name.to_owned().try_into().map_err(SendError::of_connecting)?;
+                HttpsConnector::new(tcp, tls, false, Arc::new(FixedServerNameResolver::new(name)))
+            }
+        };
+        let stream = connector.oneshot(origin).await.map_err(SendError::of_connecting)?;
         let (connection, driver) = hyper::client::conn::http1::handshake(stream)
             .await
             .map_err(SendError::of_connecting)?;

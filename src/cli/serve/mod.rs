@@ -64,7 +64,7 @@ impl Flags {
         });
 
         let policy = settings.policy.name().to_owned();
-        let reloader = self.reloader(&settings, typed, admin_is_local, identity);
+        let reloader = self.reloader(typed, admin_is_local, identity);
         let proxy = Proxy::new(settings, clock, Some(reloader), recorder.transpose()?);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let threads = self.threads.unwrap_or(cores.min(MOST_DEFAULT_THREADS));

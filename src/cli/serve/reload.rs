@@ -19,15 +19,14 @@ struct Start {
 }
 
 impl Flags {
-    /// `typed` is the command line that these flags, and so `settings`, came from.
+    /// `typed` is the command line that these flags came from.
     pub(super) fn reloader(
         &self,
-        settings: &Settings,
         typed: Vec<OsString>,
         admin_is_local: bool,
         identity: Option<Arc<Identity>>,
     ) -> Reloader {
-        let start = Start { typed, admin_is_local, identity, fixed: self.fixed(settings) };
+        let start = Start { typed, admin_is_local, identity, fixed: self.fixed() };
         Box::new(move || match Invocation::parse(&start.typed).map(|parsed| parsed.command) {
             Ok(Command::Serve(flags)) => start.adopt(&flags).map_err(|failure| failure.to_string()),
             Ok(_) => Err("the command is not serve".to_owned()),
@@ -36,7 +35,7 @@ impl Flags {
     }
 
     /// The flags that only a start puts in force, each with its value.
-    fn fixed(&self, settings: &Settings) -> Vec<(&'static str, String)> {
+    fn fixed(&self) -> Vec<(&'static str, String)> {
         let Self { routing, security, timeouts, limits, .. } = self;
         let values: &[(&'static str, &dyn Debug)] = &[
             ("--host", &self.host),
@@ -64,7 +63,6 @@ impl Flags {
             ("--max-json-depth", &limits.max_json_depth),
             ("--upload-timeout-secs", &limits.upload_timeout_secs),
             ("--send-timeout-secs", &limits.send_timeout_secs),
-            ("--gpus", &settings.workers.iter().any(|worker| worker.gpus.is_some())),
             ("--nvml-library", &self.gpus.nvml_library),
         ];
         values.iter().map(|(flag, value)| (*flag, format!("{value:?}"))).collect()
@@ -78,7 +76,7 @@ impl Start {
         if let Some((identity, (chain, key))) = self.identity.as_ref().zip(flags.certificate()) {
             identity.renew(chain, key)?;
         }
-        for (flag, _) in flags.fixed(&settings).iter().filter(|now| !self.fixed.contains(now)) {
+        for (flag, _) in flags.fixed().iter().filter(|now| !self.fixed.contains(now)) {
             tracing::warn!("{flag} has changed, which takes effect only at the next start");
         }
         Ok(settings)

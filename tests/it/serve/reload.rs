@@ -98,9 +98,9 @@ fn a_change_that_needs_a_restart_is_named() {
     let router = start(&file(&worker, ""), "");
     reload(&router, &file(&worker, "idle_timeout_secs = 9")).ok();
     assert!(!router.log().contains("next start"));
-    let changed = "max_payload_size = 1\nmax_sessions = 1\nlog_level = \"debug\"\ngpus = [0]";
+    let changed = "max_payload_size = 1\nmax_sessions = 1\nlog_level = \"debug\"";
     reload(&router, &file(&worker, changed)).ok();
-    for flag in ["--max-payload-size", "--max-sessions", "--log-level", "--gpus"] {
+    for flag in ["--max-payload-size", "--max-sessions", "--log-level"] {
         assert!(router.log().contains(&format!("{flag} has changed")), "{flag}");
     }
     router.served_by(&chat("hi"));

@@ -94,6 +94,20 @@ fn a_worker_is_used_only_if_a_trusted_authority_vouches_for_its_name() {
 }
 
 #[test]
+fn a_worker_that_is_found_by_a_name_must_have_that_names_certificate() {
+    let (authority, worker) = (Authority::new(), Fake::new());
+    for (name, state) in [("localhost", "serving"), ("127.0.0.1", "down")] {
+        let (secure, here) = (authority.router(name, &worker), Scratch::new());
+        here.write("ca.pem", authority.0.pem());
+        let url = format!("https://{}", secure.address);
+        let by_name = url.replace("127.0.0.1", "localhost");
+        let router = Router::start(here, &format!("serve --worker-dns {by_name} --ca-cert ca.pem"));
+        assert_eq!([router.each("url"), router.each("state")], [[&*url], [state]]);
+        assert_eq!(router.send(&chat("hi")).status == 200, state == "serving");
+    }
+}
+
+#[test]
 fn a_wrong_file_is_named_at_the_start() {
     let here = Scratch::new();
     Authority::new().certify("127.0.0.1", &here);

@@ -213,20 +213,23 @@ impl<'t> Json<'t> {
         std::iter::successors(at(self.index + 1), move |child| at(child.node().next as usize))
     }
 
-    /// An object's members that aren't null.
-    pub fn members(self) -> impl Iterator<Item = (Cow<'t, [u8]>, Self)> {
+    fn pairs(self) -> impl Iterator<Item = (Cow<'t, [u8]>, Self)> {
         let mut children =
             self.children().take(if self.kind() == Kind::Object { usize::MAX } else { 0 });
         std::iter::from_fn(move || Some((children.next()?.spelling(), children.next()?)))
-            .filter(|(_, value)| !value.is(b"null"))
+    }
+
+    /// An object's members that aren't null.
+    pub fn members(self) -> impl Iterator<Item = (Cow<'t, [u8]>, Self)> {
+        self.pairs().filter(|(_, value)| !value.is(b"null"))
     }
 
     /// The members with these names, found in one pass. Of two with one name, the last counts.
     pub fn fields<const N: usize>(self, names: [&str; N]) -> [Option<Self>; N] {
         let mut found = [None; N];
-        for (key, value) in self.members() {
+        for (key, value) in self.pairs() {
             if let Some(position) = names.iter().position(|name| name.as_bytes() == &*key) {
-                found[position] = Some(value);
+                found[position] = Some(value).filter(|value| !value.is(b"null"));
             }
         }
         found

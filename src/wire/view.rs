@@ -335,6 +335,12 @@ mod tests {
         );
     }
 
+    #[test]
+    fn of_two_fields_with_one_name_the_last_counts_even_if_it_is_null() {
+        let seen = view(Api::Chat, r#"{"model":"a","stream":true,"model":"b","stream":null}"#);
+        assert_eq!((seen.model.as_deref(), seen.stream), (Some("b"), false));
+    }
+
     fn reversed(value: &Value) -> Value {
         match value {
             Value::Object(members) => {

@@ -98,7 +98,7 @@ async fn sized(target: &Target, served: &Served, given: Sizes) -> Result<Profile
         let path = PathAndQuery::from_static(path);
         target
             .client
-            .fetch(&target.address, &path, target.key.as_ref(), target.patience)
+            .fetch(&target.address, &path, target.access.key.as_ref(), target.access.patience)
             .await
             .unwrap_or_default()
     };

@@ -53,8 +53,12 @@ impl<'a> Prober<'a> {
 
     /// Prompts of one `seed` begin alike, and those of different seeds share nothing.
     async fn send(&self, seed: u64, input: u32, output: u32) -> Result<Measurement, Failure> {
-        let body =
-            forced_completion(self.target.model.as_deref(), self.tokens.draw(seed), input, output);
+        let body = forced_completion(
+            self.target.access.model.as_deref(),
+            self.tokens.draw(seed),
+            input,
+            output,
+        );
         let probe = Probe { detailed: true, ..Probe::forced(Api::Completions, body, output) };
         let measured = self.target.measure(probe, self.clock).await;
         match &measured.error {

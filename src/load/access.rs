@@ -23,8 +23,7 @@ impl Access {
     }
 
     pub fn target(&self, address: Address) -> Target {
-        let Self { key, model, patience, is_llama_cpp, .. } = self.clone();
-        Target { client: self.client(), address, key, model, patience, is_llama_cpp }
+        Target { client: self.client(), address, access: self.clone() }
     }
 
     pub async fn discover(&self, addresses: &[Address]) -> Result<Served, DiscoveryError> {

@@ -9,10 +9,11 @@ use http::{HeaderMap, HeaderValue, Method};
 use http_body_util::{BodyExt, Limited};
 use tokio::time::timeout;
 
+use super::Access;
 use super::body::{forced_chat, with_plain_output};
 use crate::clock::Clock;
 use crate::run::RequestError;
-use crate::transport::{Address, Call, Client, ReplyBody, Secret, SendError, root_cause};
+use crate::transport::{Address, Call, Client, ReplyBody, SendError, root_cause};
 use crate::usage::Usage;
 use crate::wire::{Api, Progress, ReplyWatcher, fault_in, header};
 
@@ -25,11 +26,7 @@ const MAX_DECISION_BYTES: usize = 64;
 pub(crate) struct Target {
     pub client: Client,
     pub address: Address,
-    pub key: Option<Secret>,
-    pub model: Option<String>,
-    /// The longest that a reply may be silent.
-    pub patience: Duration,
-    pub is_llama_cpp: bool,
+    pub access: Access,
 }
 
 /// A request to measure.
@@ -72,7 +69,7 @@ fn failure(cause: impl Into<String>, message: impl ToString) -> RequestError {
 
 impl Target {
     pub async fn measure(&self, mut probe: Probe, clock: Clock) -> Measurement {
-        if self.is_llama_cpp && probe.forced_tokens.is_some() {
+        if self.access.is_llama_cpp && probe.forced_tokens.is_some() {
             probe.body = with_plain_output(&probe.body);
         }
         let mut measurement = Measurement { sent: clock.now(), ..Measurement::default() };
@@ -95,8 +92,12 @@ impl Target {
 
     /// The tokens that the server's chat template adds to a message.
     pub async fn template_tokens(&self) -> u32 {
-        let body =
-            forced_chat(self.model.as_deref(), std::iter::repeat("yes"), TEMPLATE_PROBE_WORDS, 1);
+        let body = forced_chat(
+            self.access.model.as_deref(),
+            std::iter::repeat("yes"),
+            TEMPLATE_PROBE_WORDS,
+            1,
+        );
         let mut probe = Probe::forced(Api::Chat, body, 1);
         probe.headers.insert(header::UNRECORDED, HeaderValue::from_static("1"));
         let measured = self.measure(probe, Clock::start(1.0)).await;
@@ -106,7 +107,7 @@ impl Target {
     fn silence(&self) -> RequestError {
         failure(
             "timeout",
-            format!("the server sent nothing for {:?} (--timeout-secs)", self.patience),
+            format!("the server sent nothing for {:?} (--timeout-secs)", self.access.patience),
         )
     }
 
@@ -122,11 +123,12 @@ impl Target {
         });
         let Probe { mut headers, body, .. } = probe;
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        headers.extend(self.key.as_ref().map(|key| (AUTHORIZATION, key.bearer())));
+        headers.extend(self.access.key.as_ref().map(|key| (AUTHORIZATION, key.bearer())));
         let (address, method) = (&self.address, &Method::POST);
         let call = Call { address, method, path: &path, headers: &headers, body: &body };
-        let response =
-            timeout(self.patience, self.client.send(call)).await.map_err(|_| self.silence())?;
+        let response = timeout(self.access.patience, self.client.send(call))
+            .await
+            .map_err(|_| self.silence())?;
         let cause = |error: &SendError| {
             if matches!(error, SendError::Broken(_)) { "connection_broken" } else { "unreachable" }
         };
@@ -145,7 +147,8 @@ impl Target {
         if head.status.is_success() {
             return Ok(body);
         }
-        let page = timeout(self.patience, Limited::new(body, MAX_ERROR_BYTES).collect()).await;
+        let page =
+            timeout(self.access.patience, Limited::new(body, MAX_ERROR_BYTES).collect()).await;
         let message = page
             .ok()
             .and_then(Result::ok)
@@ -167,7 +170,7 @@ impl Target {
     ) -> Result<(), RequestError> {
         while !watcher.progress().stream_ended {
             let Some(frame) =
-                timeout(self.patience, body.frame()).await.map_err(|_| self.silence())?
+                timeout(self.access.patience, body.frame()).await.map_err(|_| self.silence())?
             else {
                 watcher.finish();
                 return Ok(());

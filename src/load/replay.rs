@@ -89,7 +89,7 @@ impl Replay {
         let trace = &self.workload.trace;
         let request = &trace.requests[index];
         let (prompts, model) =
-            (Prompts::new(trace, self.salt, self.tokens), self.target.model.as_deref());
+            (Prompts::new(trace, self.salt, self.tokens), self.target.access.model.as_deref());
         let (input, output) = (request.input_tokens, request.output_tokens);
         let body = match self.format {
             PromptFormat::Ids => forced_completion(model, prompts.tokens(index), input, output),

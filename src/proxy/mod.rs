@@ -6,6 +6,7 @@
 
 mod admin;
 mod admission;
+mod arrival;
 mod attempt;
 mod catalog;
 mod discovery;
@@ -27,7 +28,9 @@ mod routes;
 mod server;
 mod settings;
 mod sharing;
+mod status;
 mod upload;
+mod worker_spec;
 
 use std::sync::Arc;
 
@@ -36,9 +39,10 @@ pub(crate) use discovery::{Discovery, Source};
 pub(crate) use kv::{EventSource, KvEvents, Link};
 pub(crate) use record::Recorder;
 pub(crate) use server::{Listeners, Running};
-pub(crate) use settings::{Failover, Keys, Limits, Probes, Settings, Timeouts, WorkerSpec};
+pub(crate) use settings::{Failover, Keys, Limits, Probes, Settings, Timeouts};
 pub(crate) use sharing::RedisUrl;
 use tower::retry::budget::TpsBudget;
+pub(crate) use worker_spec::WorkerSpec;
 
 use self::admission::Admission;
 use self::discovery::Watches;

@@ -7,19 +7,16 @@ use axum::extract::{Path, Request, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use http::header::CONTENT_TYPE;
-use http::{HeaderMap, HeaderValue, StatusCode};
+use http::StatusCode;
 use http_body::Body as _;
 use serde_json::json;
 
 use super::forward::{Inbound, forward};
 use super::refusal::Refusal;
-use super::{Proxy, Settings, headers, upload};
-use crate::prefix::PrefixBuilder;
-use crate::routing::{Allowed, Arrival, SessionId};
+use super::{Proxy, headers, upload};
 use crate::transport::Client;
+use crate::wire::Api;
 use crate::wire::header::REQUEST_ID;
-use crate::wire::{Api, RequestView, ScanError, multipart_model};
 
 pub(super) const INFERENCE_ROUTES: [(&str, Api); 19] = [
     ("/v1/completions", Api::Completions),
@@ -44,7 +41,6 @@ pub(super) const INFERENCE_ROUTES: [(&str, Api); 19] = [
 ];
 /// A body up to this size usually comes in the same read as its head.
 const SHARES_ITS_HEADS_BUFFER: u64 = 4 << 10;
-const MAX_MODEL_CHARS_IN_MESSAGE: usize = 200;
 
 /// One serving thread's handle on the proxy, with its own connections to workers.
 pub(super) struct Lane {
@@ -181,65 +177,5 @@ impl Proxy {
     pub(super) fn refuse(&self, refusal: &Refusal, api: Api) -> Response {
         self.metrics.refused(refusal.into());
         refusal.response(api)
-    }
-
-    pub(super) fn view(
-        &self,
-        api: Api,
-        headers: &HeaderMap,
-        body: &[u8],
-        settings: &Settings,
-    ) -> Result<RequestView, Refusal> {
-        let content_type = headers
-            .get(CONTENT_TYPE)
-            .map(HeaderValue::to_str)
-            .and_then(Result::ok)
-            .unwrap_or_default();
-        if content_type.starts_with("multipart/") {
-            return Ok(RequestView {
-                model: multipart_model(content_type, body),
-                ..RequestView::default()
-            });
-        }
-        let depth = settings.limits.json_depth;
-        match RequestView::of(api, body, depth, PrefixBuilder::new(self.bytes_per_token.get())) {
-            Ok(view) => Ok(view),
-            // The worker knows best what is wrong with it.
-            Err(ScanError::Malformed) => Ok(RequestView::default()),
-            Err(ScanError::TooDeep) => Err(Refusal::TooDeep(depth)),
-            Err(ScanError::TooManyValues) => Err(Refusal::TooManyValues),
-        }
-    }
-
-    pub(super) fn arrival(
-        &self,
-        view: RequestView,
-        headers: &HeaderMap,
-    ) -> Result<Arrival, Refusal> {
-        let unknown = |_| {
-            Refusal::UnknownModel(
-                view.model
-                    .iter()
-                    .flat_map(|m| m.chars())
-                    .take(MAX_MODEL_CHARS_IN_MESSAGE)
-                    .collect(),
-            )
-        };
-        let mut only =
-            self.registry.catalog.load().serving(view.model.as_deref()).map_err(unknown)?;
-        let mut session = headers::session(headers)
-            .or_else(|| view.session.map(|name| SessionId::named(name.as_bytes())));
-        let stored = view.previous_response.and_then(|id| self.responses.find(&id));
-        if let Some(stored) = stored.filter(|stored| self.registry.get(stored.worker).is_some()) {
-            only = Some(Arc::new([stored.worker].into_iter().collect()));
-            session = session.or(Some(stored.session));
-        }
-        let arrival = Arrival::new(self.dispatcher.new_request(), Arc::new(view.prefix));
-        Ok(Arrival {
-            session,
-            streamed: view.stream,
-            allowed: Allowed { only, except: Vec::new() },
-            ..arrival
-        })
     }
 }

@@ -1,17 +1,14 @@
 //! The proxy's validated settings.
 
-use std::fmt;
 use std::time::Duration;
 
 use http::HeaderName;
 use http::uri::PathAndQuery;
 use tower::retry::budget::TpsBudget;
 
-use super::Discovery;
-use super::KvEvents;
-use crate::gpu::GpuGroup;
-use crate::routing::{PolicySpec, RouterSettings, WorkerId};
-use crate::transport::{Address, ClientSettings, Secret};
+use super::{Discovery, KvEvents, WorkerSpec};
+use crate::routing::{PolicySpec, RouterSettings};
+use crate::transport::{ClientSettings, Secret};
 
 #[derive(Debug, Clone)]
 pub(crate) struct Settings {
@@ -79,58 +76,6 @@ impl Settings {
             probes: Probes { interval: None, ..Probes::DEFAULT },
             keys: Keys::default(),
             request_id_headers: Vec::new(),
-        }
-    }
-}
-
-/// A server, or one data-parallel rank of it.
-#[derive(Debug, Clone, PartialEq)]
-pub(crate) struct WorkerSpec {
-    pub address: Address,
-    pub rank: Option<u32>,
-    pub gpus: Option<GpuGroup>,
-}
-
-impl WorkerSpec {
-    /// The most that a router has, each rank counting as one.
-    pub const MOST: usize = 10_000;
-
-    /// The workers behind some URLs. `gpus` is empty, or has an entry for each worker.
-    pub fn list(urls: &[Address], ranks: u32, gpus: &[GpuGroup]) -> Result<Vec<Self>, String> {
-        let (workers, entries) = (urls.len().saturating_mul(ranks as usize), gpus.len());
-        if workers > Self::MOST {
-            return Err(format!("that is {workers} workers, and the limit is {}", Self::MOST));
-        }
-        if entries != 0 && entries != workers {
-            return Err(format!("there are {entries} GPU entries for {workers} workers"));
-        }
-        let mut seen = foldhash::HashSet::default();
-        if let Some(url) = urls.iter().find(|&url| !seen.insert(url)) {
-            return Err(format!("{url} is listed twice"));
-        }
-        let specs = urls.iter().flat_map(|url| Self::ranks_of(url, ranks)).enumerate();
-        Ok(specs.map(|(place, spec)| Self { gpus: gpus.get(place).cloned(), ..spec }).collect())
-    }
-
-    /// The workers behind one URL.
-    pub fn ranks_of(address: &Address, ranks: u32) -> impl Iterator<Item = Self> {
-        (0..ranks).map(move |rank| Self {
-            address: address.clone(),
-            rank: (ranks > 1).then_some(rank),
-            gpus: None,
-        })
-    }
-
-    pub fn id(&self) -> WorkerId {
-        WorkerId::of_address(&self.to_string())
-    }
-}
-
-impl fmt::Display for WorkerSpec {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.rank {
-            Some(rank) => write!(formatter, "{}@{rank}", self.address),
-            None => self.address.fmt(formatter),
         }
     }
 }

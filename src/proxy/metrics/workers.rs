@@ -9,8 +9,8 @@ use metrics::Label;
 use strum::VariantArray;
 
 use super::page::Page;
-use crate::proxy::admin::WorkerStatus;
 use crate::proxy::exchange::Ending;
+use crate::proxy::status::WorkerStatus;
 use crate::routing::{Standing, Usage};
 
 #[derive(Debug, Default)]

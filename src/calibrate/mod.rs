@@ -102,7 +102,7 @@ async fn sized(target: &Target, served: &Served, given: Sizes) -> Result<Profile
             .await
             .unwrap_or_default()
     };
-    let metrics = EngineMetrics::parse(&String::from_utf8_lossy(&page("/metrics").await), None);
+    let metrics = EngineMetrics::parse(&page("/metrics").await, None);
     // llama.cpp has slots, each as long as the model may be.
     let properties: serde_json::Value =
         serde_json::from_slice(&page("/props").await).unwrap_or_default();

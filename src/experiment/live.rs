@@ -5,7 +5,8 @@ use std::sync::{Arc, mpsc};
 
 use tokio::task::JoinSet;
 
-use super::fleet::{LOOPBACK, Meter, start_mocks};
+use super::fleet::{LOOPBACK, start_mocks};
+use super::meter::Meter;
 use super::{Arm, Experiment, Fleet, Job, Servers, Watch};
 use crate::clock::Clock;
 use crate::failure::Failure;

@@ -4,17 +4,23 @@ mod capacity;
 mod fleet;
 mod folder;
 mod live;
+mod meter;
+mod restart;
+mod resume;
 mod simulated;
+mod stored;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
 pub(crate) use capacity::search_capacity;
-pub(crate) use fleet::{Restart, Servers};
-pub(crate) use folder::{Stored, claim_folder};
+pub(crate) use fleet::Servers;
+pub(crate) use folder::claim_folder;
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_pcg::Pcg64Mcg;
+pub(crate) use restart::Restart;
+pub(crate) use stored::Stored;
 use tokio_util::sync::CancellationToken;
 
 use crate::failure::Failure;

@@ -72,8 +72,7 @@ async fn one(proxy: &Proxy, worker: &Arc<Worker>) {
             }
             _ => {}
         }
-        let metrics = metrics
-            .map(|page| EngineMetrics::parse(&String::from_utf8_lossy(&page), worker.spec.rank));
+        let metrics = metrics.map(|page| EngineMetrics::parse(&page, worker.spec.rank));
         let metrics = metrics.unwrap_or_default();
         restarted |= note_metrics(proxy, worker, metrics);
         // An experiment's policies must see only what they would in the simulator.

@@ -28,10 +28,11 @@ pub(crate) struct EngineMetrics {
 
 impl EngineMetrics {
     /// Reads one data-parallel rank's series or, given none, adds up all of them.
-    pub fn parse(page: &str, rank: Option<u32>) -> Self {
+    pub fn parse(page: &[u8], rank: Option<u32>) -> Self {
+        let page = String::from_utf8_lossy(page);
         let mut metrics = Self::default();
         let (mut usage, mut former_usage) = (None, None);
-        for sample in samples(page).filter(|sample| (0.0..=MOST).contains(&sample.value)) {
+        for sample in samples(&page).filter(|sample| (0.0..=MOST).contains(&sample.value)) {
             if rank.is_some() && sample.number("engine").is_some_and(|engine| Some(engine) != rank)
             {
                 continue;
@@ -85,10 +86,7 @@ mod tests {
 
     #[test]
     fn a_real_page_gives_the_pool_size_and_the_load() {
-        let metrics = EngineMetrics::parse(
-            &String::from_utf8(crate::wire::captured("metrics.txt")).unwrap(),
-            None,
-        );
+        let metrics = EngineMetrics::parse(&crate::wire::captured("metrics.txt"), None);
         assert_eq!(
             (metrics.kv_tokens, metrics.running, metrics.waiting),
             (Some(4320), Some(1.0), Some(0.0))
@@ -98,7 +96,8 @@ mod tests {
     #[test]
     fn a_renamed_gauge_is_read_under_either_name_and_is_unknown_under_neither() {
         let usage = |name| {
-            EngineMetrics::parse(&format!("vllm:{name}{{engine=\"0\"}} 0.25\n"), None).kv_usage
+            EngineMetrics::parse(format!("vllm:{name}{{engine=\"0\"}} 0.25\n").as_bytes(), None)
+                .kv_usage
         };
         assert_eq!(
             [usage("kv_cache_usage_perc"), usage("gpu_cache_usage_perc"), usage("other")],
@@ -110,7 +109,7 @@ mod tests {
     fn a_count_that_no_engine_could_have_is_unknown() {
         for value in ["-1", "1e308"] {
             let page = format!("vllm:num_requests_running {value}\nvllm:num_requests_waiting 0\n");
-            assert_eq!(EngineMetrics::parse(&page, None).requests(), None);
+            assert_eq!(EngineMetrics::parse(page.as_bytes(), None).requests(), None);
         }
     }
 
@@ -119,7 +118,7 @@ mod tests {
         let page = "vllm:cache_config_info{block_size=\"16\",engine=\"0\",num_gpu_blocks=\"10\"} 1.0\n\
                     vllm:cache_config_info{block_size=\"16\",engine=\"1\",num_gpu_blocks=\"20\"} 1.0\n";
         assert_eq!(
-            [Some(1), None].map(|rank| EngineMetrics::parse(page, rank).kv_tokens),
+            [Some(1), None].map(|rank| EngineMetrics::parse(page.as_bytes(), rank).kv_tokens),
             [Some(320), Some(480)]
         );
     }

@@ -1,0 +1,83 @@
+//! Going on with an experiment from the runs that its folder holds.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use super::stored::{points_in, runs_in};
+use super::{Experiment, Job};
+use crate::failure::Failure;
+use crate::report::Digest;
+use crate::run::{FileError, Run, RunInfo, Status};
+
+impl Experiment {
+    /// Refuses unless `root` holds runs, and each is one that these experiments would make.
+    pub fn check_resumable(experiments: &[Self], root: &Path) -> Result<(), Failure> {
+        let folders = points_in(root).into_iter().chain([root.to_owned()]);
+        let stored: Vec<PathBuf> = folders.flat_map(|folder| runs_in(&folder)).collect();
+        if stored.is_empty() {
+            return Err(FileError::new(root, "it holds no run to --resume").into());
+        }
+        let jobs = experiments
+            .iter()
+            .flat_map(|e| e.jobs().into_iter().map(move |job| (e.folder_of(&job), (e, job))));
+        let planned: foldhash::HashMap<_, _> = jobs.collect();
+        for run in stored {
+            let before = RunInfo::load(&run)?;
+            let change = match planned.get(&run) {
+                Some((experiment, job)) => {
+                    first_change("", &fixed_part(&before), &fixed_part(&experiment.info(job)))
+                }
+                None => Some("it is not one of the runs asked for now".to_owned()),
+            };
+            if let Some(change) = change {
+                let cause = format!("cannot --resume, since the settings changed: {change}");
+                return Err(FileError::new(&run, cause).into());
+            }
+        }
+        Ok(())
+    }
+
+    /// The runs that the folder holds complete, and the jobs that are left.
+    pub(super) fn split_off_finished(&self) -> Result<(Vec<Digest>, Vec<Job<'_>>), FileError> {
+        let (mut finished, mut left) = (Vec::new(), Vec::new());
+        for job in self.jobs() {
+            let folder = self.folder_of(&job);
+            let run = Run::is_in(&folder).then(|| Run::load(&folder)).transpose()?;
+            match run.filter(|run| run.info.status == Status::Complete) {
+                Some(run) => finished.push(Digest::of(&run)),
+                None => left.push(job),
+            }
+        }
+        Ok((finished, left))
+    }
+}
+
+/// What must be the same for two runs to belong to one experiment.
+fn fixed_part(info: &RunInfo) -> Value {
+    let RunInfo { source, definition, seed, trace, settings, .. } = info;
+    let mut fixed = json!(settings);
+    fixed["command"].take();
+    fixed["source"] = json!(source);
+    fixed["seed"] = Value::from(*seed);
+    fixed["trace"] = Value::from(trace.digest.as_str());
+    fixed["policy"] = definition.clone();
+    fixed
+}
+
+fn first_change(name: &str, before: &Value, now: &Value) -> Option<String> {
+    match (before, now) {
+        _ if before == now => None,
+        (Value::Object(old), Value::Object(new)) => {
+            let mut keys = old.keys().chain(new.keys());
+            keys.find_map(|key| {
+                first_change(
+                    format!("{name}.{key}").trim_start_matches('.'),
+                    &before[key],
+                    &now[key],
+                )
+            })
+        }
+        _ => Some(format!("`{name}` was {before} and is now {now}")),
+    }
+}

@@ -23,6 +23,7 @@ mod summary;
 mod trace;
 mod transport;
 mod usage;
+mod version;
 mod wire;
 
 pub use prefix::Prefix;

@@ -9,6 +9,7 @@ use clap::{Arg, ArgAction, ArgMatches, Command, ValueHint};
 use toml::{Table, Value};
 
 use crate::run::read_text;
+use crate::version;
 
 const FORMAT_VERSION: i64 = 1;
 const CONFIG: &str = "config";
@@ -49,12 +50,8 @@ fn flags_in(
     if settings.is_empty() {
         return Err("it holds no settings".to_owned());
     }
-    if let Some(version) =
-        settings.remove("version").filter(|v| *v != Value::Integer(FORMAT_VERSION))
-    {
-        return Err(format!(
-            "`version` is {version}, but this warmlane reads version {FORMAT_VERSION}"
-        ));
+    if let Some(found) = settings.remove("version") {
+        version::check(&found, Value::Integer(FORMAT_VERSION))?;
     }
     let known = || command.get_arguments().filter(|flag| flag.get_id() != CONFIG);
     let mut flags = Vec::new();

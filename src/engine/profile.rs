@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::version;
+
 const FORMAT_VERSION: u32 = 1;
 const PRESETS: &[(&str, &str)] = &[("h20", include_str!("../../profiles/h20.toml"))];
 
@@ -102,12 +104,7 @@ impl Profile {
     }
 
     fn check(&self) -> Result<(), String> {
-        if self.version != FORMAT_VERSION {
-            return Err(format!(
-                "`version` is {}, but this warmlane reads version {FORMAT_VERSION}",
-                self.version
-            ));
-        }
+        version::check(&self.version, FORMAT_VERSION)?;
         for (key, value, least) in [
             ("page_tokens", self.page_tokens, 1),
             ("kv_tokens", self.kv_tokens, self.page_tokens.saturating_mul(3)),

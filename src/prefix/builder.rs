@@ -36,6 +36,11 @@ impl PrefixBuilder {
         Self { even_blocks: Some(tokens), ..self }
     }
 
+    /// Starts the chain of hashes from `hash`. Call it before adding anything.
+    pub fn opening_with(self, hash: u64) -> Self {
+        Self { chain: hash, ..self }
+    }
+
     fn block_at(&self, position: u32) -> u32 {
         self.even_blocks.unwrap_or_else(|| block_tokens(position))
     }

@@ -8,6 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{FORMAT_VERSION, GpuSample, Record, Run, RunInfo, Status};
+use crate::version;
 
 const INFO: &str = "run.json";
 const RECORDS: &str = "requests.jsonl";
@@ -90,15 +91,8 @@ pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, FileError
     let bytes = fs::read(path).map_err(|error| FileError::new(path, error))?;
     let value: serde_json::Value =
         serde_json::from_slice(&bytes).map_err(|error| FileError::new(path, error))?;
-    if value["version"] != FORMAT_VERSION {
-        return Err(FileError::new(
-            path,
-            format!(
-                "`version` is {}, but this warmlane reads version {FORMAT_VERSION}",
-                value["version"]
-            ),
-        ));
-    }
+    version::check(&value["version"], FORMAT_VERSION)
+        .map_err(|cause| FileError::new(path, cause))?;
     serde_json::from_value(value).map_err(|error| FileError::new(path, error))
 }
 

@@ -18,7 +18,7 @@ pub(crate) use multipart::multipart_model;
 pub(crate) use prometheus::EngineMetrics;
 pub(crate) use reply::{Progress, ReplyWatcher};
 pub(crate) use scan::{MAX_VALUES, ScanError};
-pub(crate) use view::RequestView;
+pub(crate) use view::{RequestView, opening_hash};
 
 /// The families of routes whose bodies differ in ways that matter here.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

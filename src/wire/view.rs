@@ -14,6 +14,12 @@ const CLIENT_ATTRIBUTION: &[u8] = b"x-anthropic-billing-header";
 /// A hint for Anthropic's own cache, which clients move from turn to turn.
 const CACHE_HINT: &[u8] = b"cache_control";
 
+/// Where a prompt's hashes start, so that requests and KV events agree. Each part is as JSON spells
+/// it, without its quotes, and empty if absent.
+pub(crate) fn opening_hash(model: &[u8], salt: &[u8], previous_response: &[u8]) -> u64 {
+    [model, salt, previous_response].into_iter().fold(0, hash_bytes)
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct RequestView {
     pub model: Option<String>,
@@ -61,10 +67,10 @@ impl RequestView {
             "prompt",
         ]);
         let previous = previous.filter(|_| api == Api::Responses);
+        let [named, salted, continued] =
+            [model, salt, previous].map(|scope| scope.map(Json::spelling).unwrap_or_default());
+        let builder = builder.opening_with(opening_hash(&named, &salted, &continued));
         let mut key = PromptKey { builder, only_text: true };
-        for scope in [model, salt, previous] {
-            key.builder.mark(&scope.map(Json::spelling).unwrap_or_default(), 0);
-        }
         match api {
             Api::Completions => key.content(prompt),
             Api::Chat => key.conversation(tools, None, messages),

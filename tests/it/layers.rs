@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-const SHARED: [&str; 5] = ["prefix", "usage", "summary", "clock", "seeded_cases"];
+const SHARED: [&str; 6] = ["prefix", "usage", "summary", "clock", "version", "seeded_cases"];
 const WITHOUT_IO: [&str; 3] = ["routing", "engine", "trace/schedule"];
 
 /// Each file of a module, with its text up to its tests.
@@ -28,7 +28,7 @@ fn each_module_uses_only_what_its_row_allows() {
     let rows: Vec<Vec<&str>> =
         rows.map(|row| row.split('`').skip(1).step_by(2).collect()).collect();
     assert!(rows.len() > 10);
-    for row in rows.into_iter().chain(SHARED[..4].iter().map(|&module| vec![module])) {
+    for row in rows.into_iter().chain(SHARED[..5].iter().map(|&module| vec![module])) {
         for (file, code) in sources(row[0]) {
             for path in code.split("crate::").skip(1) {
                 let used = path.split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap();

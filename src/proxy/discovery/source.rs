@@ -10,6 +10,7 @@ use serde::Deserialize;
 
 use crate::proxy::WorkerSpec;
 use crate::transport::Address;
+use crate::version;
 
 const FORMAT_VERSION: i64 = 1;
 const MAX_FILE_BYTES: u64 = 4 << 20;
@@ -89,10 +90,8 @@ fn workers_in(text: &str, ranks: u32) -> Result<Vec<WorkerSpec>, String> {
         let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
         format!("line {}: {}", before.matches('\n').count() + 1, error.message())
     })?;
-    if let Some(version) = listing.version.filter(|&version| version != FORMAT_VERSION) {
-        return Err(format!(
-            "`version` is {version}, but this warmlane reads version {FORMAT_VERSION}"
-        ));
+    if let Some(found) = listing.version {
+        version::check(&found, FORMAT_VERSION)?;
     }
     let (urls, gpus) =
         (parse_each("worker_urls", &listing.worker_urls)?, parse_each("gpus", &listing.gpus)?);

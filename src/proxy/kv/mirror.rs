@@ -9,9 +9,10 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use crate::prefix::{block_tokens, hash_bytes, hash_token_ids};
+use crate::prefix::{block_tokens, hash_token_ids};
 use crate::routing::BlockChange;
 use crate::wire::kv::Stored;
+use crate::wire::opening_hash;
 
 /// The router's hashes for one prompt, one for each way of naming its model.
 type Chains = Arc<[u64]>;
@@ -132,16 +133,14 @@ impl Mirror {
         }
     }
 
-    /// The start of a prompt, hashed as a request's view does: its model, its salt, and the
-    /// response that it continues, each as JSON spells it.
+    /// The start of a prompt, hashed as a request's view does.
     fn start(&self, stored: &Stored) -> Cursor {
-        let chain = |model: &String| {
-            let scopes = [model, stored.salt.as_deref().unwrap_or_default(), ""];
-            scopes.into_iter().fold(0, |chain, scope| {
-                let quoted = serde_json::Value::from(scope).to_string();
-                hash_bytes(chain, &quoted.as_bytes()[1..quoted.len() - 1])
-            })
+        let spelling = |text: &str| {
+            let quoted = serde_json::Value::from(text).to_string();
+            quoted.as_bytes()[1..quoted.len() - 1].to_vec()
         };
+        let salt = spelling(stored.salt.as_deref().unwrap_or_default());
+        let chain = |model: &String| opening_hash(&spelling(model), &salt, b"");
         let names = stored.adapter.as_ref().map_or(&self.names[..], std::slice::from_ref);
         Cursor { boundary: 0, open: Vec::new(), chains: names.iter().map(chain).collect() }
     }

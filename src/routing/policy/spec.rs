@@ -10,6 +10,7 @@ use super::{
     Policy, cache_aware, consistent_hash, dynamo, formula, least_requests, leastdelay, leastwork,
     llmd, lmetric, power_of_two, random, round_robin, sticky, unified,
 };
+use crate::version;
 
 const FORMAT_VERSION: i64 = 1;
 /// The rule of a file that gives a `score` and names none.
@@ -119,12 +120,8 @@ impl PolicySpec {
     fn from_table(name: &str, definition: Table) -> Result<Self, PolicyError> {
         let invalid = |message: String| Err(PolicyError::Invalid(message));
         let mut parameters = definition.clone();
-        if let Some(version) =
-            parameters.remove("version").filter(|v| *v != Value::Integer(FORMAT_VERSION))
-        {
-            return invalid(format!(
-                "`version` is {version}, but this warmlane reads version {FORMAT_VERSION}"
-            ));
+        if let Some(found) = parameters.remove("version") {
+            version::check(&found, Value::Integer(FORMAT_VERSION)).map_err(PolicyError::Invalid)?;
         }
         let description = match parameters.remove("description") {
             Some(Value::String(description)) => description,

@@ -8,6 +8,7 @@ use super::value::Value;
 use crate::trace::ids::BlockIds;
 use crate::trace::write::FORMAT_VERSION;
 use crate::trace::{Format, Label, MAX_REQUESTS, MAX_SECONDS, MAX_TOKENS};
+use crate::version;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Field {
@@ -161,12 +162,10 @@ impl RowBuilder {
                     matches!(&value, Value::Text(text) if text.eq_ignore_ascii_case("false"))
             }
             Field::Version => {
-                if let Ok(Some(version)) = value.count(u32::MAX)
-                    && version > FORMAT_VERSION
+                if let Ok(Some(found)) = value.count(u32::MAX)
+                    && found > FORMAT_VERSION
                 {
-                    return Err(format!(
-                        "is {version}, but this warmlane reads version {FORMAT_VERSION}"
-                    ));
+                    return Err(version::mismatch(found, FORMAT_VERSION));
                 }
             }
             Field::Requests => {}

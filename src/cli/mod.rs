@@ -115,7 +115,8 @@ fn run(typed: Vec<OsString>) -> Result<(), Failure> {
     // Each stream is two sockets, and the usual soft limit is 1,024.
     let _ = rlimit::increase_nofile_limit(u64::MAX);
     let runtime = match invocation.command {
-        // Requests have threads of their own there, and this one only keeps house.
+        // Requests have threads of their own there, and this one accepts connections, releases
+        // held requests, and follows KV events and replicas.
         Command::Serve(_) => tokio::runtime::Builder::new_current_thread().enable_all().build(),
         _ => tokio::runtime::Runtime::new(),
     };

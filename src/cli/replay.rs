@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use clap::{Args, ValueHint};
 
-use super::compare::{conclude, point_to_records};
+use super::report::{conclude, point_to_records};
 use super::server_flags::{AccessFlags, GpuFlags, SloFlags};
 use super::trace_flags::{ReadFlags, Recipe, ShapeFlags, print_notes};
 use super::values::{self, factor};

@@ -1,8 +1,9 @@
-//! `warmlane report`.
+//! `warmlane report`, and the report with which `compare` and `replay` end.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
+use tokio_util::sync::CancellationToken;
 
 use super::console;
 use crate::experiment::Stored;
@@ -48,4 +49,21 @@ impl Flags {
         }
         Ok(())
     }
+}
+
+/// Writes and prints the results, and gives the outcome that they call for.
+pub(super) fn conclude(
+    stored: Stored,
+    folder: &Path,
+    stop: &CancellationToken,
+) -> Result<(), Failure> {
+    let failed = stored.failed_requests();
+    let (findings, _) = stored.write(folder).inspect_err(|_| point_to_records(folder))?;
+    console::show(&findings, Some(&folder.join("index.html")))?;
+    Failure::unless_clean(failed, stop.is_cancelled())
+}
+
+/// For a command that fails with records on disk and no report of them.
+pub(super) fn point_to_records(folder: &Path) {
+    tracing::info!("the records so far are kept, for `warmlane report {}`", folder.display());
 }

@@ -8,11 +8,12 @@ use clap::builder::RangedU64ValueParser;
 
 use crate::engine::Profile;
 use crate::failure::Failure;
+use crate::proxy::WorkerSpec;
 use crate::routing::PolicySpec;
 use crate::run::read_text;
 use crate::transport::{Address, Secret};
 
-pub(super) const MAX_WORKERS: u64 = crate::proxy::WorkerSpec::MOST as u64;
+pub(super) const MAX_WORKERS: u64 = WorkerSpec::MOST as u64;
 
 pub(super) fn within(range: RangeInclusive<f64>) -> impl Fn(&str) -> Result<f64, String> + Clone {
     move |text| {
@@ -82,8 +83,7 @@ pub(super) fn profile(text: &str) -> Result<Profile, String> {
 }
 
 pub(super) fn refuse_repeated_workers(urls: &[Address]) -> Result<(), Failure> {
-    let mut seen = std::collections::HashSet::new();
-    match urls.iter().find(|url| !seen.insert(*url)) {
+    match WorkerSpec::first_repeated(urls) {
         Some(url) => Err(Failure::Input(format!("--worker-urls lists {url} twice"))),
         None => Ok(()),
     }

@@ -45,7 +45,7 @@ use tower::retry::budget::TpsBudget;
 pub(crate) use worker_spec::WorkerSpec;
 
 use self::admission::Admission;
-use self::discovery::Watches;
+use self::discovery::WatchedSources;
 use self::dispatcher::Dispatcher;
 use self::metrics::Metrics;
 use self::registry::Registry;
@@ -69,7 +69,7 @@ pub(crate) struct Proxy {
     registry: Registry,
     roster: Roster,
     /// Held through a round of look-ups or a reload, so that those take turns.
-    watches: tokio::sync::Mutex<Watches>,
+    watches: tokio::sync::Mutex<WatchedSources>,
     admission: Admission,
     metrics: Metrics,
     bytes_per_token: BytesPerToken,
@@ -95,7 +95,7 @@ impl Proxy {
             clock,
             registry: Registry::new(dispatcher.clone()),
             roster: Roster::default(),
-            watches: Watches::of(&settings.discovery).into(),
+            watches: WatchedSources::of(&settings.discovery).into(),
             dispatcher,
             admission: Admission::new(&settings.limits),
             metrics,

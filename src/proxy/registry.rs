@@ -12,7 +12,7 @@ use super::WorkerSpec;
 use super::catalog::Catalog;
 use super::dispatcher::Dispatcher;
 use super::health::Health;
-use super::kv::Watch;
+use super::kv::FollowerHandle;
 use super::metrics::WorkerCounts;
 use crate::gpu::{GpuGroup, Reading};
 use crate::routing::{Fact, Standing, WorkerId};
@@ -24,7 +24,7 @@ pub(super) struct Worker {
     pub index_header: HeaderValue,
     pub spec: WorkerSpec,
     pub counts: WorkerCounts,
-    pub kv: Watch,
+    pub kv: FollowerHandle,
     pub state: Mutex<WorkerState>,
 }
 
@@ -120,7 +120,7 @@ impl Registry {
             index_header: index.into(),
             spec: spec.clone(),
             counts: WorkerCounts::default(),
-            kv: Watch::default(),
+            kv: FollowerHandle::default(),
             state,
         });
         self.workers.insert(id, worker.clone());

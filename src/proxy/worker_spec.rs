@@ -27,12 +27,16 @@ impl WorkerSpec {
         if entries != 0 && entries != workers {
             return Err(format!("there are {entries} GPU entries for {workers} workers"));
         }
-        let mut seen = foldhash::HashSet::default();
-        if let Some(url) = urls.iter().find(|&url| !seen.insert(url)) {
+        if let Some(url) = Self::first_repeated(urls) {
             return Err(format!("{url} is listed twice"));
         }
         let specs = urls.iter().flat_map(|url| Self::ranks_of(url, ranks)).enumerate();
         Ok(specs.map(|(place, spec)| Self { gpus: gpus.get(place).cloned(), ..spec }).collect())
+    }
+
+    pub fn first_repeated(urls: &[Address]) -> Option<&Address> {
+        let mut seen = foldhash::HashSet::default();
+        urls.iter().find(|&url| !seen.insert(url))
     }
 
     /// The workers behind one URL.

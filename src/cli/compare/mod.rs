@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 pub(super) use self::flags::Flags;
 use self::flags::FleetKind;
+use super::report::conclude;
 use super::trace_flags::{Recipe, print_notes};
 use super::{console, signals, values};
 use crate::engine::Profile;
@@ -266,21 +267,4 @@ impl Flags {
                 .ok_or(Failure::Interrupted),
         }
     }
-}
-
-/// Writes and prints the results, and gives the outcome that they call for.
-pub(super) fn conclude(
-    stored: Stored,
-    folder: &Path,
-    stop: &CancellationToken,
-) -> Result<(), Failure> {
-    let failed = stored.failed_requests();
-    let (findings, _) = stored.write(folder).inspect_err(|_| point_to_records(folder))?;
-    console::show(&findings, Some(&folder.join("index.html")))?;
-    Failure::unless_clean(failed, stop.is_cancelled())
-}
-
-/// For a command that fails with records on disk and no report of them.
-pub(super) fn point_to_records(folder: &Path) {
-    tracing::info!("the records so far are kept, for `warmlane report {}`", folder.display());
 }

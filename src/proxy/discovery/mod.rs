@@ -36,7 +36,7 @@ impl Discovery {
 }
 
 /// One source, and what it last said.
-struct Watch {
+struct WatchedSource {
     source: Source,
     workers: Vec<WorkerSpec>,
     /// Why the last look-up failed.
@@ -45,7 +45,7 @@ struct Watch {
     unfinished: Option<JoinHandle<Listed>>,
 }
 
-impl Watch {
+impl WatchedSource {
     fn new(source: Source) -> Self {
         Self { source, workers: Vec::new(), trouble: None, unfinished: None }
     }
@@ -93,11 +93,11 @@ impl Watch {
 
 /// The sources in force.
 #[derive(Default)]
-pub(super) struct Watches(Vec<Watch>);
+pub(super) struct WatchedSources(Vec<WatchedSource>);
 
-impl Watches {
+impl WatchedSources {
     pub fn of(discovery: &Discovery) -> Self {
-        Self(discovery.sources.iter().cloned().map(Watch::new).collect())
+        Self(discovery.sources.iter().cloned().map(WatchedSource::new).collect())
     }
 
     /// Changes to the sources of `settings`, unless a new one fails: a misspelt name that took the
@@ -106,7 +106,7 @@ impl Watches {
         let sources = &settings.discovery.sources;
         let mut new = Vec::new();
         for source in sources.iter().filter(|&s| self.0.iter().all(|watch| watch.source != *s)) {
-            let mut watch = Watch::new(source.clone());
+            let mut watch = WatchedSource::new(source.clone());
             let workers = watch.look_up(settings.ranks).await;
             let workers = workers.map_err(|cause| format!("cannot look up {source}: {cause}"))?;
             new.push((watch, workers));

@@ -12,7 +12,7 @@ use super::counts::Count;
 use super::mirror::Mirror;
 use super::sockets::{Replay, SocketError, Subscription};
 use super::source::EventSource;
-use super::stream::{BadMessage, Place, Stream};
+use super::stream::{BadMessage, EventSequencer, Place};
 use crate::proxy::Proxy;
 use crate::proxy::registry::Worker;
 use crate::wire::kv::{Endpoint, Message, parse_sources};
@@ -51,7 +51,7 @@ pub(super) struct Follower {
     proxy: Arc<Proxy>,
     worker: Arc<Worker>,
     source: Option<EventSource>,
-    stream: Stream,
+    stream: EventSequencer,
     /// What was last logged, so that a lasting fault is logged once.
     complaint: Option<String>,
 }
@@ -59,7 +59,8 @@ pub(super) struct Follower {
 impl Follower {
     pub fn new(proxy: Arc<Proxy>, worker: Arc<Worker>, plan: Plan) -> Self {
         let mirror = Mirror::new(plan.model_names, plan.kv_tokens as usize * POOLS_A_MIRROR);
-        let stream = Stream::new(worker.id, worker.spec.rank, mirror, worker.kv.counts.clone());
+        let stream =
+            EventSequencer::new(worker.id, worker.spec.rank, mirror, worker.kv.counts.clone());
         Self { proxy, worker, source: plan.source, stream, complaint: None }
     }
 

@@ -36,12 +36,12 @@ const MAX_MODEL_NAMES: usize = 3;
 
 /// What a worker's follower shares with the rest of the proxy.
 #[derive(Debug, Default)]
-pub(super) struct Watch {
+pub(super) struct FollowerHandle {
     counts: Arc<Counts>,
     doubted: Notify,
 }
 
-impl Watch {
+impl FollowerHandle {
     /// Has the follower connect afresh, and tell the router again what it then knows.
     pub fn doubt(&self) {
         self.doubted.notify_waiters();

@@ -32,7 +32,7 @@ pub(super) enum BadMessage {
 }
 
 #[derive(Debug)]
-pub(super) struct Stream {
+pub(super) struct EventSequencer {
     worker: WorkerId,
     rank: Option<u32>,
     mirror: Mirror,
@@ -46,7 +46,7 @@ pub(super) struct Stream {
     cleared: bool,
 }
 
-impl Stream {
+impl EventSequencer {
     pub fn new(worker: WorkerId, rank: Option<u32>, mirror: Mirror, counts: Arc<Counts>) -> Self {
         Self {
             worker,
@@ -169,7 +169,7 @@ mod tests {
 
     const WORKER: WorkerId = WorkerId(0);
 
-    struct Rig(Stream, Router);
+    struct Rig(EventSequencer, Router);
 
     fn arrival(ids: std::ops::Range<u32>) -> Arrival {
         let body = format!("{{\"prompt\": {:?}}}", Vec::from_iter(ids));
@@ -184,7 +184,10 @@ mod tests {
             let mut router = Router::new(policy, RouterSettings::default());
             router.apply(Duration::ZERO, Fact::WorkerAdded { worker: WORKER, kv_tokens: 4096 });
             router.arrive(Duration::ZERO, arrival(0..64));
-            Self(Stream::new(WORKER, rank, Mirror::new(Vec::new(), 4096), Arc::default()), router)
+            Self(
+                EventSequencer::new(WORKER, rank, Mirror::new(Vec::new(), 4096), Arc::default()),
+                router,
+            )
         }
 
         /// Takes captured messages, each under a number.

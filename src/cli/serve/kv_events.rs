@@ -75,7 +75,7 @@ impl KvEventFlags {
                 events: link.clone(),
                 replay: replays.get(url).map(|replays| replays[rank].clone()),
             };
-            (url.clone(), links.iter().enumerate().map(source).collect())
+            (url.to_string(), links.iter().enumerate().map(source).collect())
         });
         Ok(KvEvents { ask: self.kv_events, listed: listed.collect() })
     }

@@ -84,7 +84,7 @@ impl Follower {
     /// Follows one connection to its end.
     async fn follow(&mut self) -> Result<Infallible, Trouble> {
         let EventSource { events, replay } = self.find_source().await.map_err(Trouble::Unlisted)?;
-        let mut subscription = Subscription::open(&events).await?;
+        let mut subscription = Subscription::open(&events, QUIET).await?;
         let mut replays = self.try_to_catch_up(replay.as_ref()).await?;
         self.worker.kv.counts.connected.store(true, Ordering::Relaxed);
         tracing::info!(worker = %self.worker.spec, replays, "following its KV events");

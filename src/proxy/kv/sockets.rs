@@ -1,5 +1,6 @@
 //! The two ZeroMQ sockets through which an engine's KV events come.
 
+use std::pin::pin;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -51,8 +52,9 @@ pub(super) struct Subscription {
 }
 
 impl Subscription {
-    /// When listening, this waits for as long as the engine takes to connect.
-    pub async fn open(link: &Link) -> Result<Self, SocketError> {
+    /// When listening, this waits for as long as the engine takes to connect, and warns once
+    /// if that is longer than `quiet`.
+    pub async fn open(link: &Link, quiet: Duration) -> Result<Self, SocketError> {
         let (Link::Connect(first) | Link::Listen(first) | Link::Either(first, _)) = link;
         let mut socket = SubSocket::new();
         let mut happenings = socket.monitor().boxed();
@@ -69,7 +71,17 @@ impl Subscription {
         match dialled {
             Some(endpoint) => promptly(endpoint, socket.connect(&endpoint.to_string())).await?,
             None => {
-                while !matches!(happenings.next().await, Some(SocketEvent::Accepted(..)) | None) {}
+                let mut accepted = pin!(async {
+                    while !matches!(happenings.next().await, Some(SocketEvent::Accepted(..)) | None)
+                    {
+                    }
+                });
+                if timeout(quiet, &mut accepted).await.is_err() {
+                    tracing::warn!(
+                        "no KV events yet: still waiting for an engine to connect to {first}"
+                    );
+                    accepted.await;
+                }
             }
         }
         Ok(Self { socket, happenings, endpoint: dialled.unwrap_or(first).clone() })

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, HashMap};
 use std::str::FromStr;
 
 use crate::proxy::WorkerSpec;
-use crate::transport::Address;
 use crate::wire::kv::{Endpoint, Publisher};
 
 /// Which end of the connection the router is.
@@ -37,13 +36,13 @@ pub(crate) struct EventSource {
 pub(crate) struct KvEvents {
     /// Ask the workers that aren't listed.
     pub ask: bool,
-    /// One for each rank.
-    pub listed: HashMap<Address, Vec<EventSource>>,
+    /// One for each rank, by the address as displayed: one found by DNS isn't equal to one typed.
+    pub listed: HashMap<String, Vec<EventSource>>,
 }
 
 impl KvEvents {
     pub(super) fn listed_for(&self, worker: &WorkerSpec) -> Option<&EventSource> {
-        self.listed.get(&worker.address)?.get(worker.rank.unwrap_or(0) as usize)
+        self.listed.get(&worker.address.to_string())?.get(worker.rank.unwrap_or(0) as usize)
     }
 }
 

@@ -7,17 +7,26 @@ use std::time::Duration;
 use super::{Candidate, Choice, RequestId, Score, SessionId, WorkerId};
 use crate::prefix::Prefix;
 
-/// The workers that a request may use.
+/// The workers that a request may use: by default, any.
 #[derive(Debug, Clone, Default)]
-#[non_exhaustive]
 pub struct Allowed {
-    /// Only these, such as the ones that serve its model. `None` means any.
-    pub only: Option<Arc<HashSet<WorkerId, foldhash::fast::RandomState>>>,
-    /// Not these, such as the ones that have already failed it.
-    pub except: Vec<WorkerId>,
+    pub(crate) only: Option<Arc<HashSet<WorkerId, foldhash::fast::RandomState>>>,
+    pub(crate) except: Vec<WorkerId>,
 }
 
 impl Allowed {
+    /// Only these, such as the ones that serve its model.
+    pub fn only(workers: impl IntoIterator<Item = WorkerId>) -> Self {
+        Self { only: Some(Arc::new(workers.into_iter().collect())), except: Vec::new() }
+    }
+
+    /// The same less one, such as a worker that has already failed it.
+    #[must_use]
+    pub fn except(mut self, worker: WorkerId) -> Self {
+        self.except.push(worker);
+        self
+    }
+
     pub(super) fn admits(&self, worker: WorkerId) -> bool {
         self.only.as_ref().is_none_or(|only| only.contains(&worker))
             && !self.except.contains(&worker)

@@ -56,7 +56,7 @@ pub enum Outcome {
     Failed,
 }
 
-/// What an engine has said about its own cache, in the router's blocks.
+/// What an engine has said about its own cache. Only warmlane's proxy makes these.
 #[derive(Debug, Clone)]
 pub struct CacheReport(pub(crate) Vec<BlockChange>);
 
@@ -73,7 +73,7 @@ pub(crate) enum BlockChange {
 #[non_exhaustive]
 #[expect(missing_docs, reason = "the fields' names and types say what they are")]
 pub enum Fact {
-    /// A request was sent by someone else. [`Router`](super::Router) books its own decisions.
+    /// A request was sent without asking the [`Router`](super::Router), which books its own choices.
     Dispatched {
         request: RequestId,
         worker: WorkerId,

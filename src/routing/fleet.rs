@@ -101,7 +101,8 @@ impl Fleet {
             Fact::LoadReported { worker, requests } => {
                 if let Some(worker) = self.slots.get(&worker).map(|&slot| &mut self.workers[slot]) {
                     worker.unseen.read(now, requests, worker.booked_requests());
-                    self.next_expiry = self.next_expiry.or(worker.unseen.expire(now));
+                    let expiries = self.next_expiry.into_iter().chain(worker.unseen.expire(now));
+                    self.next_expiry = expiries.min();
                 }
             }
             Fact::CacheCleared { worker } => {

@@ -1,4 +1,4 @@
-//! The half of the router that decides: each arrival is sent, held or refused.
+//! The router, which passes facts to its picture of the fleet and sends, holds or refuses arrivals.
 
 use std::time::Duration;
 
@@ -71,6 +71,7 @@ impl Router {
 
     /// Changes the policy. Load, caches and sessions carry over, and held requests fall due.
     pub fn set_policy(&mut self, now: Duration, policy: Box<dyn Policy>) {
+        self.catch_up(now);
         self.policy = policy;
         for request in self.held.all() {
             if let Some(Held { arrival, wait }) = self.held.remove(request) {
@@ -153,7 +154,7 @@ impl Router {
     }
 
     /// The tokens that a worker is thought to have cached.
-    pub fn cached_tokens(&self, worker: &Worker) -> u64 {
+    pub(crate) fn cached_tokens(&self, worker: &Worker) -> u64 {
         self.fleet.index.cached_tokens(worker.slot)
     }
 
@@ -163,7 +164,7 @@ impl Router {
     }
 
     /// The number of sessions remembered.
-    pub fn sessions(&self) -> usize {
+    pub(crate) fn sessions(&self) -> usize {
         self.fleet.sessions.len()
     }
 

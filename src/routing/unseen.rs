@@ -5,8 +5,9 @@
 
 use std::time::Duration;
 
-/// A reading is believed for this long.
-const LIFE: Duration = Duration::from_secs(30);
+/// A reading is believed for twice the time since the one before, within these bounds.
+const SHORTEST_LIFE: Duration = Duration::from_secs(30);
+const LONGEST_LIFE: Duration = Duration::from_secs(300);
 /// More than any engine holds, and little enough to add to.
 const MOST_REQUESTS: u32 = 1_000_000;
 
@@ -17,6 +18,7 @@ pub(super) struct Unseen {
     most_booked: u32,
     last_excess: u32,
     read_at: Duration,
+    expiry: Duration,
 }
 
 impl Unseen {
@@ -30,22 +32,22 @@ impl Unseen {
 
     /// An excess counts once two readings in a row have shown it.
     pub fn read(&mut self, now: Duration, reported: u32, booked: u32) {
-        self.expire(now);
+        let gap = now.saturating_sub(self.read_at);
         let excess = reported.min(MOST_REQUESTS).saturating_sub(self.most_booked);
         *self = Self {
-            requests: excess.min(self.last_excess),
+            requests: if gap < LONGEST_LIFE { excess.min(self.last_excess) } else { 0 },
             most_booked: booked,
             last_excess: excess,
             read_at: now,
+            expiry: now + gap.saturating_mul(2).clamp(SHORTEST_LIFE, LONGEST_LIFE),
         };
     }
 
     /// Forgets a reading that is too old. Otherwise says when one that counts will be.
     pub fn expire(&mut self, now: Duration) -> Option<Duration> {
-        let expiry = self.read_at + LIFE;
-        if now >= expiry {
-            (self.requests, self.last_excess) = (0, 0);
+        if now >= self.expiry {
+            self.requests = 0;
         }
-        (self.requests > 0).then_some(expiry)
+        (self.requests > 0).then_some(self.expiry)
     }
 }

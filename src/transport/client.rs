@@ -2,7 +2,7 @@
 
 use std::error::Error;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::header::{AUTHORIZATION, HOST};
@@ -19,6 +19,8 @@ use super::{Address, ReplyBody, Secret};
 /// A reply can be silent for many minutes, in which a host that has vanished would go unnoticed
 /// and a NAT would forget the connection.
 const KEEPALIVE: Duration = Duration::from_secs(15);
+/// A connection that breaks later than this was not already closed: the request may have run.
+const CLOSED_WITHIN: Duration = Duration::from_secs(1);
 const MAX_PAGE_BYTES: usize = 16 << 20;
 
 #[derive(Debug, Clone)]
@@ -117,9 +119,10 @@ impl Client {
                 // Boxed, or every request would carry room for a TLS handshake.
                 None => (Box::pin(self.connect(call.address)).await?, false),
             };
+            let sent = Instant::now();
             match connection.send_request(request).await {
                 Ok(reply) => return Ok(reply.map(|body| ReplyBody::new(body, connection, idle))),
-                Err(_) if is_reused => {}
+                Err(_) if is_reused && sent.elapsed() < CLOSED_WITHIN => {}
                 Err(error) => return Err(SendError::Broken(root_cause(&error))),
             }
         }

@@ -14,9 +14,9 @@ use crate::routing::{
 };
 
 #[derive(Serialize, Deserialize)]
-struct Entry {
+pub(super) struct Entry {
     from: u64,
-    sent_at: Duration,
+    dated: Duration,
     events: Vec<(u64, Event)>,
     is_late: bool,
     census: Option<Vec<(u64, bool)>>,
@@ -99,18 +99,28 @@ impl Event {
     }
 }
 
-pub(super) fn encode(bulletin: &Bulletin, responses: &[Stored]) -> Vec<u8> {
-    let count = |one: &InFlight| (one.request.0, one.is_decoding);
-    let entry = Entry {
-        from: bulletin.from.0,
-        sent_at: bulletin.sent_at,
-        events: bulletin.facts.iter().filter_map(Event::of).collect(),
-        is_late: bulletin.is_late,
-        census: bulletin.census.as_ref().map(|census| census.iter().map(count).collect()),
-        holding: bulletin.holding.map(|holding| (holding.requests, holding.first_rank)),
-        responses: responses.iter().map(|one| [one.id, one.worker.0, one.session.0]).collect(),
-    };
-    rmp_serde::to_vec(&entry).expect("plain data can be written to memory")
+impl Entry {
+    pub fn of(bulletin: &Bulletin, responses: &[Stored]) -> Self {
+        let count = |one: &InFlight| (one.request.0, one.is_decoding);
+        Self {
+            from: bulletin.from.0,
+            dated: bulletin.dated,
+            events: bulletin.facts.iter().filter_map(Event::of).collect(),
+            is_late: bulletin.is_late,
+            census: bulletin.census.as_ref().map(|census| census.iter().map(count).collect()),
+            holding: bulletin.holding.map(|holding| (holding.requests, holding.first_rank)),
+            responses: responses.iter().map(|one| [one.id, one.worker.0, one.session.0]).collect(),
+        }
+    }
+
+    /// What is still true of it after it has been kept back.
+    pub fn made_late(self) -> Self {
+        Self { is_late: true, census: None, holding: None, ..self }
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        rmp_serde::to_vec(self).expect("plain data can be written to memory")
+    }
 }
 
 pub(super) fn decode(bytes: &[u8]) -> Option<(Bulletin, Vec<Stored>)> {
@@ -119,7 +129,7 @@ pub(super) fn decode(bytes: &[u8]) -> Option<(Bulletin, Vec<Stored>)> {
     let fact = |(request, event): (u64, Event)| event.into_fact(RequestId(request));
     let bulletin = Bulletin {
         from: ReplicaId(entry.from),
-        sent_at: entry.sent_at,
+        dated: entry.dated,
         facts: entry.events.into_iter().map(fact).collect(),
         is_late: entry.is_late,
         census: entry.census.map(|census| census.into_iter().map(count).collect()),
@@ -146,7 +156,7 @@ mod tests {
         let usage = Usage { prompt_tokens: Some(200), cached_tokens: None, output_tokens: Some(4) };
         let bulletin = Bulletin {
             from: ReplicaId(u64::MAX),
-            sent_at: Duration::from_micros(1_500_001),
+            dated: Duration::from_micros(1_500_001),
             facts: vec![
                 Fact::Dispatched { request, worker, prefix, session: None, streamed: true },
                 Fact::FirstToken { request },
@@ -162,7 +172,7 @@ mod tests {
     #[test]
     fn an_entry_reads_back_as_it_was_written_and_keeps_its_format() {
         let (bulletin, responses) = sample();
-        let bytes = encode(&bulletin, &responses);
+        let bytes = Entry::of(&bulletin, &responses).encode();
         assert_eq!(format!("{:?}", decode(&bytes).unwrap()), format!("{:?}", sample()));
         let digest = crate::prefix::hash_bytes(0, &bytes);
         assert_eq!(digest, 18_439_546_604_702_743_505, "a new format needs a new field name");
@@ -174,7 +184,7 @@ mod tests {
         #[test]
         fn a_damaged_entry_is_refused_or_harmless(at: prop::sample::Index, byte: u8) {
             let (bulletin, responses) = sample();
-            let mut bytes = encode(&bulletin, &responses);
+            let mut bytes = Entry::of(&bulletin, &responses).encode();
             *at.get_mut(&mut bytes) = byte;
             let policy = PolicySpec::preset("leastdelay").unwrap().build();
             let mut router = Router::new(policy, RouterSettings::default());

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use redis::{RedisError, RedisResult};
 use tokio_util::sync::CancellationToken;
 
+use self::entry::Entry;
 pub(crate) use self::stream::RedisUrl;
 use self::stream::{Position, Stream};
 use super::Proxy;
@@ -69,13 +70,20 @@ impl Sharing {
         Status { is_up, delay, errors: self.errors.load(Relaxed) }
     }
 
-    async fn send(&self, proxy: &Proxy) -> RedisResult<Infallible> {
+    /// `unsent` is the bulletin that was on its way when the last connection failed.
+    async fn send(&self, proxy: &Proxy, unsent: &mut Option<Entry>) -> RedisResult<Infallible> {
         let mut stream = Stream::connect(&self.url).await?;
         loop {
-            let bulletin = proxy.dispatcher.next_bulletin().await;
-            let entry = entry::encode(&bulletin, &proxy.responses.take_unsent());
+            let entry = match unsent.take() {
+                Some(entry) => entry.made_late(),
+                None => {
+                    let bulletin = proxy.dispatcher.next_bulletin().await;
+                    Entry::of(&bulletin, &proxy.responses.take_unsent())
+                }
+            };
             let mean_bytes = self.recent_bytes.load(Relaxed) / MEAN_OF_ENTRIES;
-            stream.add(&entry, HISTORY_BYTES / mean_bytes.max(1)).await?;
+            stream.add(&unsent.insert(entry).encode(), HISTORY_BYTES / mean_bytes.max(1)).await?;
+            *unsent = None;
             tokio::time::sleep(GATHERING).await;
         }
     }
@@ -83,10 +91,8 @@ impl Sharing {
     async fn listen(&self, proxy: &Proxy, read: &mut Position) -> RedisResult<Infallible> {
         let mut stream = Stream::connect(&self.url).await?;
         let end_of_history = stream.end().await?;
-        if end_of_history < *read {
-            // It is a new stream, perhaps on a host whose clock is behind.
-            *read = Position::default();
-        }
+        // A Redis that has lost entries may number new ones from an earlier point.
+        *read = end_of_history.min(*read);
         loop {
             if *read >= end_of_history {
                 self.caught_up.cancel();
@@ -112,7 +118,7 @@ impl Sharing {
         } else if is_current {
             let now = proxy.clock.now();
             self.last_error.lock().take();
-            if self.echo.lock().replace((now, now.saturating_sub(bulletin.sent_at))).is_none() {
+            if self.echo.lock().replace((now, now.saturating_sub(bulletin.dated))).is_none() {
                 tracing::info!(redis = %self.url, "sharing with other replicas");
             }
         }
@@ -137,8 +143,9 @@ pub(super) async fn keep_sharing(proxy: Arc<Proxy>) {
     let sending = async {
         // What is sent before the end of the history is known would be taken for part of it.
         sharing.caught_up.cancelled().await;
+        let mut unsent = None;
         loop {
-            let Err(error) = sharing.send(&proxy).await;
+            let Err(error) = sharing.send(&proxy, &mut unsent).await;
             sharing.recover_from(error).await;
         }
     };

@@ -8,16 +8,16 @@ use crate::routing::{Fact, RequestId};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct ReplicaId(pub u64);
 
-/// Replicas' clocks are unrelated, so only the sender can make sense of a time in it.
 #[derive(Debug, Clone)]
 pub(crate) struct Bulletin {
     pub from: ReplicaId,
-    pub sent_at: Duration,
+    /// When its first fact happened, or else when it was sent, on the sender's own clock.
+    pub dated: Duration,
     /// What became of its own requests since its last bulletin.
     pub facts: Vec<Fact>,
     /// The facts are too old to say what is running, though they still say what is cached.
     pub is_late: bool,
-    /// Now and then, all its requests in flight, which mends whatever lost bulletins left wrong.
+    /// Now and then, all its requests in flight, which mends the load that lost bulletins left.
     pub census: Option<Vec<InFlight>>,
     pub holding: Option<Holding>,
 }

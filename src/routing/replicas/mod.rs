@@ -22,6 +22,7 @@ const CENSUS_INTERVAL: Duration = Duration::from_secs(2);
 /// A peer that is silent for this long is taken to be dead, and later is forgotten.
 const SILENCE: Duration = Duration::from_secs(6);
 const FORGOTTEN: Duration = Duration::from_secs(1800);
+const ROLL_CALL_INTERVAL: Duration = Duration::from_millis(250);
 const MAX_PEERS: usize = 256;
 /// Facts that can't be sent pile up to this many, and then the oldest are dropped.
 const MAX_UNSENT: usize = 10_000;
@@ -42,6 +43,7 @@ pub(super) struct Replicas {
     /// How long a bulletin takes to arrive, lately.
     trip: Duration,
     peers: BTreeMap<ReplicaId, Peer>,
+    next_roll_call: Duration,
 }
 
 impl Replicas {
@@ -54,6 +56,7 @@ impl Replicas {
             announced_first: None,
             trip: Duration::ZERO,
             peers: BTreeMap::new(),
+            next_roll_call: Duration::ZERO,
         }
     }
 
@@ -79,7 +82,8 @@ impl Replicas {
     }
 
     pub fn bulletin(&mut self, now: Duration, fleet: &Fleet, held: &HeldRequests) -> Bulletin {
-        let is_late = self.unsent.front().is_some_and(|&(at, _)| now.saturating_sub(at) > LATE);
+        let dated = self.unsent.front().map_or(now, |&(at, _)| at);
+        let is_late = now.saturating_sub(dated) > LATE;
         let census = (is_late || now >= self.next_census).then(|| {
             self.next_census = now + CENSUS_INTERVAL;
             let count = |&request| {
@@ -91,7 +95,7 @@ impl Replicas {
         self.announced_first = held.first().map(|(_, request)| request);
         Bulletin {
             from: self.id,
-            sent_at: now,
+            dated,
             facts: self.unsent.drain(..).map(|(_, fact)| fact).collect(),
             is_late,
             census,
@@ -111,8 +115,8 @@ impl Replicas {
     ) -> bool {
         let (from, now) = (bulletin.from, picture.now);
         if from == self.id {
-            if is_current {
-                self.trip = now.saturating_sub(bulletin.sent_at).max(self.trip * 9 / 10);
+            if is_current && !bulletin.is_late {
+                self.trip = now.saturating_sub(bulletin.dated).max(self.trip * 9 / 10);
             }
             return false;
         }
@@ -134,6 +138,10 @@ impl Replicas {
 
     /// Lets the load of dead peers go. Says whether there were any.
     pub fn expire(&mut self, picture: &mut Picture<'_>) -> bool {
+        if picture.now < self.next_roll_call {
+            return false;
+        }
+        self.next_roll_call = picture.now + ROLL_CALL_INTERVAL;
         let mut any = false;
         self.peers.retain(|_, peer| {
             let silence = picture.now.saturating_sub(peer.heard_at);
@@ -157,13 +165,16 @@ impl Replicas {
     /// When a held request that the policy would now send may go. Every replica sees a worker come
     /// free at once, so each waits long enough to hear from those whose requests rank before it.
     pub fn turn_of(&self, now: Duration, rank: Duration) -> Duration {
-        let goes_first = |&(&id, peer): &(&ReplicaId, &Peer)| {
-            peer.holding.is_some_and(|Holding { first_rank, .. }| {
-                let lead = rank.as_secs_f64() - (peer.heard_at.as_secs_f64() + first_rank);
-                if lead.abs() < SAME_RANK_SECONDS { id < self.id } else { lead > 0.0 }
-            })
+        let first_of = |(&id, peer): (&ReplicaId, &Peer)| {
+            Some((peer.heard_at.as_secs_f64() + peer.holding?.first_rank, id))
         };
-        let turn = self.trip.saturating_mul(2).clamp(*TURN.start(), *TURN.end());
-        now + turn * self.peers.iter().filter(goes_first).count() as u32
+        let mut queue: Vec<_> = self.peers.iter().filter_map(first_of).collect();
+        queue.push((rank.as_secs_f64(), self.id));
+        queue.sort_by(|a, b| a.0.total_cmp(&b.0));
+        for alike in queue.chunk_by_mut(|a, b| b.0 - a.0 < SAME_RANK_SECONDS) {
+            alike.sort_by_key(|&(_, id)| id);
+        }
+        let ahead = queue.iter().take_while(|&&(_, id)| id != self.id).count();
+        now + self.trip.saturating_mul(2).clamp(*TURN.start(), *TURN.end()) * ahead as u32
     }
 }

@@ -12,6 +12,19 @@ use crate::routing::fleet::Fleet;
 use crate::routing::{Fact, Outcome, Policy, RequestId, SessionId, Usage, WorkerId};
 
 const MAX_CLAIMS: usize = 100_000;
+/// A bulletin that took this much longer than the quickest would distort the timings in it.
+const DELAYED_SECONDS: f64 = 0.05;
+/// The quickest is taken to slow by this much with each bulletin, since clocks drift apart.
+const DRIFT_SECONDS: f64 = 0.0005;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Age {
+    Fresh,
+    /// It says what is running, but not when that began or ended.
+    Delayed,
+    /// It says only what is cached.
+    Past,
+}
 
 /// The router's picture, at one instant.
 pub(in crate::routing) struct Picture<'a> {
@@ -35,13 +48,22 @@ pub(super) struct Peer {
     pub heard_at: Duration,
     pub is_live: bool,
     pub holding: Option<Holding>,
+    /// Our clock on hearing less its clock on sending, at the least lately.
+    quickest: f64,
     /// By this router's names for them.
     claims: BTreeMap<RequestId, Claim>,
 }
 
 impl Peer {
     pub fn new(id: ReplicaId, now: Duration) -> Self {
-        Self { id, heard_at: now, is_live: false, holding: None, claims: BTreeMap::new() }
+        Self {
+            id,
+            heard_at: now,
+            is_live: false,
+            holding: None,
+            quickest: f64::INFINITY,
+            claims: BTreeMap::new(),
+        }
     }
 
     /// Every replica numbers its requests from the same start.
@@ -51,8 +73,12 @@ impl Peer {
 
     /// A bulletin that isn't `current` was sent before this router was listening.
     pub fn hear(&mut self, bulletin: &Bulletin, is_current: bool, picture: &mut Picture<'_>) {
+        let age = match is_current && !bulletin.is_late {
+            true => self.age_of_current(bulletin, picture.now),
+            false => Age::Past,
+        };
         for fact in &bulletin.facts {
-            self.take(fact, is_current && !bulletin.is_late, picture);
+            self.take(fact, age, picture);
         }
         if is_current {
             (self.heard_at, self.is_live, self.holding) = (picture.now, true, bulletin.holding);
@@ -68,22 +94,28 @@ impl Peer {
         self.claims.keys().for_each(|&request| picture.cancel(request));
     }
 
-    fn take(&mut self, fact: &Fact, is_timely: bool, picture: &mut Picture<'_>) {
+    fn age_of_current(&mut self, bulletin: &Bulletin, now: Duration) -> Age {
+        let taken = now.as_secs_f64() - bulletin.dated.as_secs_f64();
+        self.quickest = taken.min(self.quickest + DRIFT_SECONDS);
+        if taken - self.quickest < DELAYED_SECONDS { Age::Fresh } else { Age::Delayed }
+    }
+
+    fn take(&mut self, fact: &Fact, age: Age, picture: &mut Picture<'_>) {
         match *fact {
             Fact::Dispatched { request, worker, ref prefix, session, streamed }
                 if self.claims.len() < MAX_CLAIMS =>
             {
                 let request = self.our_name_for(request);
                 let claim = Claim { worker, prefix: prefix.clone(), session, streamed };
-                match is_timely {
-                    true => picture.book(request, &claim),
-                    false => picture.remember(request, &claim),
+                match age {
+                    Age::Past => picture.remember(request, &claim),
+                    _ => picture.book(request, age, &claim),
                 }
                 self.claims.insert(request, claim);
             }
             Fact::FirstToken { request } => {
                 let request = self.our_name_for(request);
-                picture.apply(request, is_timely, Fact::FirstToken { request });
+                picture.apply(request, age, Fact::FirstToken { request });
             }
             Fact::Ended { request, outcome, usage } => {
                 let request = self.our_name_for(request);
@@ -93,7 +125,7 @@ impl Peer {
                 {
                     picture.retract(request, &claim);
                 }
-                picture.apply(request, is_timely, Fact::Ended { request, outcome, usage });
+                picture.apply(request, age, Fact::Ended { request, outcome, usage });
             }
             _ => {}
         }
@@ -108,11 +140,10 @@ impl Peer {
                 return false;
             };
             if is_current && !picture.is_booked(request) {
-                picture.book(request, claim);
-                picture.distrust_timing(request);
+                picture.book(request, Age::Delayed, claim);
             }
             if is_decoding && picture.is_prefilling(request) {
-                picture.apply(request, false, Fact::FirstToken { request });
+                picture.apply(request, Age::Delayed, Fact::FirstToken { request });
             }
             true
         });
@@ -128,28 +159,27 @@ impl Picture<'_> {
         self.fleet.bookings.get(&request).is_some_and(|booking| booking.decode.is_none())
     }
 
-    fn distrust_timing(&mut self, request: RequestId) {
+    fn distrust_timing(&mut self, request: RequestId, age: Age) {
         if let Some(booking) = self.fleet.bookings.get_mut(&request) {
-            booking.is_timed = false;
+            booking.is_timed &= age == Age::Fresh;
         }
     }
 
-    fn apply(&mut self, request: RequestId, is_timely: bool, fact: Fact) {
-        if !is_timely {
-            self.distrust_timing(request);
-        }
+    fn apply(&mut self, request: RequestId, age: Age, fact: Fact) {
+        self.distrust_timing(request, age);
         self.fleet.apply(self.now, fact, self.policy);
     }
 
-    fn book(&mut self, request: RequestId, claim: &Claim) {
+    fn book(&mut self, request: RequestId, age: Age, claim: &Claim) {
         let Claim { worker, ref prefix, session, streamed } = *claim;
         let fact = Fact::Dispatched { request, worker, prefix: prefix.clone(), session, streamed };
-        self.apply(request, true, fact);
+        self.fleet.apply(self.now, fact, self.policy);
+        self.distrust_timing(request, age);
     }
 
     fn cancel(&mut self, request: RequestId) {
         let (outcome, usage) = (Outcome::Cancelled, Usage::default());
-        self.apply(request, false, Fact::Ended { request, outcome, usage });
+        self.apply(request, Age::Delayed, Fact::Ended { request, outcome, usage });
     }
 
     fn retract(&mut self, request: RequestId, claim: &Claim) {

@@ -65,7 +65,7 @@ fn suspect_workers_are_a_last_resort_and_draining_ones_are_none() {
     rig.apply(Fact::WorkerStanding { worker: WorkerId(1), standing: Standing::Draining });
     assert_eq!(rig.route(3, prompt(3, 10)).0, 0);
     let mut arrival = rig.arrival(prompt(4, 10));
-    arrival.allowed.except.push(WorkerId(0));
+    arrival.allowed = Allowed::only([0, 1].map(WorkerId)).except(WorkerId(0));
     assert_eq!(rig.router.arrive(rig.now, arrival), Answer::NoWorker);
 }
 

@@ -19,6 +19,17 @@ fn load_that_bypasses_the_router_counts_from_its_second_reading_until_readings_s
 }
 
 #[test]
+fn readings_a_minute_apart_count_too() {
+    let mut rig = Rig::new("leastdelay", 1);
+    for expected in [0, 4, 4] {
+        assert_eq!(rig.report(0, 4), expected);
+        rig.now += Duration::from_secs(55);
+        rig.router.catch_up(rig.now);
+        assert_eq!(rig.worker(0).unseen_requests(), expected);
+    }
+}
+
+#[test]
 fn our_own_requests_are_not_taken_for_others_when_a_reading_outlives_them() {
     let mut rig = Rig::new("leastdelay", 1);
     for round in 0..3 {

@@ -127,7 +127,7 @@ impl Policy for WaitForIdle {
             idle if idle.worker.requests() == 0 => Choice::send(idle, "idle"),
             _ => Choice::Hold {
                 until: Duration::MAX,
-                rank: Duration::from_secs(scene.tokens().into()),
+                rank: Duration::from_millis(scene.tokens().into()),
             },
         }
     }

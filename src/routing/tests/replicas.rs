@@ -101,8 +101,25 @@ fn facts_that_could_not_be_sent_are_bounded_and_teach_no_timing() {
     assert_eq!(b.hits(prompt(3999, 64)), [0, 64]);
 }
 
+#[test]
+fn only_requests_that_were_heard_of_promptly_teach_their_timing() {
+    for (stall_ms, timings) in [(0, 1), (900, 0)] {
+        let (mut a, mut b) = (leastwork(1), leastwork(2));
+        b.hear(&mut a);
+        let request = a.prefilling(0, 1, prompt(1, 8000));
+        b.now += Duration::from_millis(stall_ms);
+        b.hear(&mut a);
+        assert_eq!(b.load(0), (1, 8000, 0));
+        [a.now, b.now] = [Duration::from_secs(1); 2];
+        a.apply(Fact::FirstToken { request });
+        a.end(request, Outcome::Completed);
+        b.hear(&mut a);
+        assert_eq!(b.worker(0).costs().observations(), timings);
+    }
+}
+
 /// Each replica holds one request for the only worker, which then comes free. Bulletins take 3 ms.
-fn released_by(prompt_tokens: [u32; 4]) -> Vec<usize> {
+fn released_by(ranks_ms: [u64; 4]) -> Vec<usize> {
     let mut rigs = [0, 1, 2, 3].map(|id| replica(id, Box::new(WaitForIdle), 1));
     let running = rigs[3].decoding(0, 0, prompt(0, 100));
     let (mut released, mut on_the_way) = (Vec::new(), Vec::<Bulletin>::new());
@@ -112,7 +129,7 @@ fn released_by(prompt_tokens: [u32; 4]) -> Vec<usize> {
             rig.now = Duration::from_millis(3 * tick);
             arrived.iter().for_each(|bulletin| rig.router.hear(rig.now, bulletin, true));
             if tick == 2 {
-                let arrival = rig.arrival(prompt(1 + number as u64, prompt_tokens[number]));
+                let arrival = rig.arrival(prompt(1 + number as u64, ranks_ms[number] as u32));
                 assert_eq!(rig.router.arrive(rig.now, arrival), Answer::Held);
             } else if tick == 5 && number == 3 {
                 rig.end(running, Outcome::Completed);
@@ -126,6 +143,7 @@ fn released_by(prompt_tokens: [u32; 4]) -> Vec<usize> {
 
 #[test]
 fn a_freed_worker_gets_one_held_request_from_all_replicas_together() {
-    assert_eq!(released_by([900, 700, 200, 800]), [2]);
+    assert_eq!(released_by([9000, 7000, 200, 8000]), [2]);
     assert_eq!(released_by([500; 4]), [0]);
+    assert_eq!(released_by([500, 300, 100, 2000]).len(), 1, "each is close to the next");
 }

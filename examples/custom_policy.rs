@@ -25,7 +25,7 @@ impl Policy for ExpressLane {
     fn choose(&self, scene: &Scene<'_>) -> Choice {
         match scene.lowest(|candidate| self.score(scene, candidate)) {
             best if best.uncached <= self.most_tokens => Choice::send(best, "short"),
-            best if best.worker.queued() == 0 => Choice::send(best, "long"),
+            best if best.worker.prefilling() == 0 => Choice::send(best, "long"),
             _ => Choice::Hold { until: Duration::MAX, rank: scene.now() - scene.waited() },
         }
     }

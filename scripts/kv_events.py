@@ -95,7 +95,7 @@ def arm(worker: str, events: bool) -> None:
             time.sleep(0.1)
         print("With events" if events else "Without events")
         print("predicted reported")
-        for case, prompt in cases(worker, router, int(metric("kv_capacity_tokens"))):
+        for case, prompt in cases(worker, router, int(metric("kv_tokens"))):
             print("{:9} {:8} ".format(*compare(router, admin, prompt)), case, flush=True)
         pairs = list(mixed(worker, router, admin))
         errors = [predicted - reported for predicted, reported in pairs]

@@ -85,7 +85,7 @@ def redis(port: int) -> "contextlib.AbstractContextManager[subprocess.Popen[str]
 
 
 def await_sharing(first: Replica, second: Replica) -> None:
-    states = [(each, name) for each in (first, second) for name in ("sharing_up", "replica_peers")]
+    states = [(each, name) for each in (first, second) for name in ("sharing_up", "sharing_peers")]
     soon(lambda: all(each.metric(name) == 1 for each, name in states), "both replicas share")
 
 
@@ -163,7 +163,7 @@ def main() -> None:
             stack.enter_context(second.chat(99, 1, tokens=5000))
             time.sleep(0.5)
             second.process.kill()
-            soon(lambda: first.metric("replica_peers") == 0, "a killed replica is missed")
+            soon(lambda: first.metric("sharing_peers") == 0, "a killed replica is missed")
         soon(lambda: first.metric("in_flight_requests") == 0, "the dead replica's load expired")
 
 

@@ -12,8 +12,8 @@ use crate::run::{RequestError, seconds};
 #[derive(Debug, Clone, Serialize)]
 pub(super) struct Row {
     pub index: usize,
-    pub scheduled_s: f64,
-    pub admitted_s: f64,
+    pub due_s: f64,
+    pub sent_s: f64,
     pub end_s: f64,
     pub lag_ms: f64,
     pub prompt_tokens: Option<u32>,
@@ -56,8 +56,8 @@ impl Row {
         let schema = bench.prompts.carried_schema(index);
         Self {
             index,
-            scheduled_s: seconds(due),
-            admitted_s: seconds(sent),
+            due_s: seconds(due),
+            sent_s: seconds(sent),
             end_s: seconds(end),
             lag_ms: millis(due, sent),
             prompt_tokens: usage.prompt_tokens,

@@ -31,7 +31,7 @@ fn known_gpu() -> impl TypedValueParser<Value = Gpu> {
 #[command(group = ArgGroup::new("subject").args(["url", "model_config"]).required(true), after_help = "\
 Examples:
   warmlane calibrate --url http://127.0.0.1:8000 --out worker.toml
-  warmlane calibrate --model-config config.json --gpu h100 --out estimate.toml")]
+  warmlane calibrate --model-config config.json --gpu-model h100 --out estimate.toml")]
 pub(super) struct Flags {
     /// One worker, with no other traffic
     #[arg(long, value_name = "URL")]
@@ -48,7 +48,7 @@ pub(super) struct Flags {
     model_config: Option<PathBuf>,
     /// The GPU. For another, give its three figures
     #[arg(long, value_name = "NAME", value_parser = known_gpu(), ignore_case = true, requires = "model_config", help_heading = ESTIMATING)]
-    gpu: Option<Gpu>,
+    gpu_model: Option<Gpu>,
     /// Its memory
     #[arg(long, value_name = "GIB", value_parser = within(0.1..=1e5), requires = "model_config", help_heading = ESTIMATING)]
     gpu_memory_gib: Option<f64>,
@@ -122,8 +122,8 @@ impl Flags {
     fn estimate(&self, config: &Path, given: Sizes) -> Result<(Profile, Findings), Failure> {
         let figure = |given: Option<f64>, known: fn(Gpu) -> f64, flag: &str| {
             given
-                .or(self.gpu.map(known))
-                .ok_or_else(|| Failure::Input(format!("an estimate needs --gpu or {flag}")))
+                .or(self.gpu_model.map(known))
+                .ok_or_else(|| Failure::Input(format!("an estimate needs --gpu-model or {flag}")))
         };
         let gpu = Gpu {
             memory_gib: figure(self.gpu_memory_gib, |gpu| gpu.memory_gib, "--gpu-memory-gib")?,

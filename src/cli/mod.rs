@@ -63,6 +63,10 @@ enum Command {
     /// List the built-in policies and their rules
     Policies,
     /// Print a shell's completion script
+    #[command(after_help = "\
+Examples:
+  warmlane completions bash > ~/.local/share/bash-completion/completions/warmlane
+  warmlane completions fish > ~/.config/fish/completions/warmlane.fish")]
     Completions { shell: clap_complete::Shell },
 }
 

@@ -25,7 +25,7 @@ const ARM: &str = "server";
 #[command(after_help = "\
 Examples:
   warmlane replay --url http://127.0.0.1:30000 --trace traffic.jsonl
-  warmlane replay --url http://127.0.0.1:8000 --trace traffic.jsonl --fit-tokens 4096 --prompt-format text")]
+  warmlane replay --url http://127.0.0.1:8000 --fit-tokens 4096 --prompt-format text")]
 pub(super) struct Flags {
     /// The server or router
     #[arg(long, value_name = "URL")]

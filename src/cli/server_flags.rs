@@ -34,7 +34,7 @@ pub(super) struct AccessFlags {
     ca_cert: Option<PathBuf>,
     /// Fail a request whose reply is silent for this long
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(PATIENCE))]
-    timeout_secs: Duration,
+    idle_timeout_secs: Duration,
     /// The ids that made-up prompts use
     #[arg(long, value_name = "FIRST-LAST", default_value_t)]
     token_range: TokenRange,
@@ -49,7 +49,7 @@ impl AccessFlags {
             },
             key: self.api_key.as_deref().map(|key| secret("--api-key", key)).transpose()?,
             model: self.model.clone(),
-            patience: self.timeout_secs,
+            patience: self.idle_timeout_secs,
             is_llama_cpp: false,
         })
     }

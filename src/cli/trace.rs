@@ -16,6 +16,7 @@ use crate::trace::{self, STUDY_SESSIONS, Shaping, Stats, Trace};
 #[derive(Debug, Subcommand)]
 pub(super) enum Command {
     /// Show a trace's lengths, turns, think times and reuse
+    #[command(after_help = "Example:\n  warmlane trace stats traffic.jsonl --plots results/trace")]
     Stats {
         /// A file, a folder or - for standard input
         path: PathBuf,
@@ -29,10 +30,13 @@ pub(super) enum Command {
         read: ReadFlags,
     },
     /// Write a trace of any format in ours, shaped as asked
+    #[command(
+        after_help = "Example:\n  warmlane trace convert big.csv --sessions 40 --out small.jsonl.zst"
+    )]
     Convert {
         /// A file, a folder or - for standard input
         path: PathBuf,
-        /// The file to write, or - for standard output. A name ending in .gz or .zst compresses it
+        /// The file to write or replace, or - for standard output. A name ending in .gz or .zst compresses it
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
         /// Seeds the shaping
@@ -44,8 +48,9 @@ pub(super) enum Command {
         read: ReadFlags,
     },
     /// Make a synthetic trace with the agentic-kvc study's statistics
+    #[command(after_help = "Example:\n  warmlane trace synth --sessions 60 --out synthetic.jsonl")]
     Synth {
-        /// The file to write, or - for standard output. A name ending in .gz or .zst compresses it
+        /// The file to write or replace, or - for standard output. A name ending in .gz or .zst compresses it
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
         /// Sessions, which all start within 600 s

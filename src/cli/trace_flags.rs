@@ -52,16 +52,16 @@ pub(super) struct ShapeFlags {
     think_scale: Option<f64>,
     /// Cap think times [default: 60 where sessions share no clock]
     #[arg(long, value_name = "SECS", value_parser = span)]
-    max_think: Option<f64>,
+    max_think_secs: Option<f64>,
     /// Start sessions at seeded times within this span [default: 600 where they share no clock]
     #[arg(long, value_name = "SECS", value_parser = span)]
-    start_spread: Option<f64>,
+    start_spread_secs: Option<f64>,
     /// Keep only requests from this time on
     #[arg(long, value_name = "SECS", value_parser = span)]
-    window_start: Option<f64>,
+    window_start_secs: Option<f64>,
     /// Keep only requests before this time
     #[arg(long, value_name = "SECS", value_parser = span)]
-    window_end: Option<f64>,
+    window_end_secs: Option<f64>,
     /// Sample or copy whole sessions to get this many
     #[arg(long, value_name = "N", value_parser = count::<usize>(1..=SESSIONS))]
     sessions: Option<usize>,
@@ -70,10 +70,10 @@ pub(super) struct ShapeFlags {
     load: Option<f64>,
     /// Assume that all prompts begin with the same system prefix
     #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(1..=TOKENS))]
-    shared_prefix: Option<u32>,
+    shared_prefix_tokens: Option<u32>,
     /// Cap output lengths
     #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(1..=TOKENS))]
-    max_output: Option<u32>,
+    max_output_tokens: Option<u32>,
     /// Scale all lengths down to fit a smaller model, keeping the prefix structure
     #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(32..=TOKENS))]
     fit_tokens: Option<u32>,
@@ -89,15 +89,15 @@ impl ShapeFlags {
     pub fn shaping(&self) -> Shaping {
         Shaping {
             think_scale: self.think_scale,
-            max_think: self.max_think,
-            start_spread: self.start_spread,
-            window_start: self.window_start,
-            window_end: self.window_end,
+            max_think: self.max_think_secs,
+            start_spread: self.start_spread_secs,
+            window_start: self.window_start_secs,
+            window_end: self.window_end_secs,
             sessions: self.sessions,
             load: self.load,
             keep_empty: false,
-            shared_prefix: self.shared_prefix,
-            max_output: self.max_output,
+            shared_prefix: self.shared_prefix_tokens,
+            max_output: self.max_output_tokens,
             fit_tokens: self.fit_tokens,
             cut_sessions_at: self.cut_sessions_at,
             concurrent_sessions: self.concurrent_sessions,

@@ -107,7 +107,7 @@ impl Target {
     fn silence(&self) -> RequestError {
         failure(
             "timeout",
-            format!("the server sent nothing for {:?} (--timeout-secs)", self.access.patience),
+            format!("the server sent nothing for {:?} (--idle-timeout-secs)", self.access.patience),
         )
     }
 

@@ -149,8 +149,8 @@ pub(super) async fn attempt(
         relay: Relay::new(body, exchange, &head.headers, (deadline, patience, flag)),
         head,
     };
-    if reply.status().is_success() && !timeouts.header_hold.is_zero() {
-        match reply.relay.hold_until_first_event(timeouts.header_hold).await {
+    if reply.status().is_success() && !timeouts.header_wait.is_zero() {
+        match reply.relay.hold_until_first_event(timeouts.header_wait).await {
             Ok(()) => {}
             Err(Interruption::Broken(cause)) => {
                 return Err(Failure::Send(

@@ -61,12 +61,12 @@ fn lead(ranking: &Ranking) -> String {
         return String::new();
     };
     let percent = |difference: f64| 100.0 * difference / estimate.mean;
-    let subject = match ranking.winner() {
-        Some(_) => ": its mean E2E".to_owned(),
-        None => format!(", and {}'s", ranking.leader),
+    let (subject, other) = match ranking.winner() {
+        Some(_) => (": its mean E2E".to_owned(), "the next best"),
+        None => (format!(", and {}'s", ranking.leader), "the best outside the tie"),
     };
     format!(
-        "{subject} is {:.1}% below that of the next best, {name} ({:.1}% to {:.1}%)",
+        "{subject} is {:.1}% below that of {other}, {name} ({:.1}% to {:.1}%)",
         percent(estimate.mean - ranking.leading_mean()),
         percent(low),
         percent(high)

@@ -36,10 +36,13 @@ pub(super) fn warnings(comparison: &Comparison) -> Vec<String> {
     let unless = |holds: bool, text: &str| holds.then(|| text.to_owned());
     let saturated =
         comparison.modes.iter().filter(|mode| mode.first_runs().all(|(_, r)| r.saturated));
+    let whatever = if comparison.policies.len() > 1 { " whatever the policy" } else { "" };
+    let settings = &comparison.info.settings;
+    let lever = if settings.speed > 1.0 && !settings.scaled_clock { "--speed" } else { "--load" };
     let saturated = saturated.map(|mode| {
         format!(
-            "the fleet is saturated under {} whatever the policy, so latencies mostly measure queues: \
-             add workers, or lower --load",
+            "the fleet is saturated under {}{whatever}, so latencies mostly measure queues: \
+             add workers, or lower {lever}",
             mode.name
         )
     });

@@ -96,7 +96,7 @@ impl Worker {
     }
 
     /// Requests in flight that have no first token yet.
-    pub fn queued(&self) -> u32 {
+    pub fn prefilling(&self) -> u32 {
         self.queued
     }
 

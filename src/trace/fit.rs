@@ -77,7 +77,7 @@ impl Trace {
         self.requests
             .iter_mut()
             .for_each(|request| request.output_tokens = request.output_tokens.min(limit));
-        self.notes.push(format!("{capped} outputs capped at {limit} tokens (--max-output)"));
+        self.notes.push(format!("{capped} outputs capped at {limit} tokens (--max-output-tokens)"));
     }
 
     /// Makes the start of every prompt the same, and leaves the lengths as they are.
@@ -92,7 +92,7 @@ impl Trace {
         }
         let tokens = blocks * self.block_tokens;
         self.notes.push(format!(
-            "the first {tokens} tokens of every prompt are assumed to be the same (--shared-prefix)"
+            "the first {tokens} tokens of every prompt are assumed to be the same (--shared-prefix-tokens)"
         ));
     }
 

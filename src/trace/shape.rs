@@ -124,9 +124,9 @@ impl Trace {
         self.notes.extend(
             scale.map(|scale| format!("think times multiplied by {scale} (--think-scale)")),
         );
-        self.notes.extend(
-            cap.map(|cap| format!("{capped} gaps between turns capped at {cap} s (--max-think)")),
-        );
+        self.notes.extend(cap.map(|cap| {
+            format!("{capped} gaps between turns capped at {cap} s (--max-think-secs)")
+        }));
         self.put_in_order();
     }
 
@@ -155,8 +155,9 @@ impl Trace {
 
     fn spread_starts(&mut self, spread: f64, random: &mut Pcg64Mcg) {
         self.move_sessions(|_| random.random::<f64>() * spread);
-        self.notes
-            .push(format!("sessions start at seeded times within {spread} s (--start-spread)"));
+        self.notes.push(format!(
+            "sessions start at seeded times within {spread} s (--start-spread-secs)"
+        ));
     }
 
     /// The timestamps say when sessions would start if each took as long as it did in the trace.
@@ -180,10 +181,10 @@ impl Trace {
         let (kept, end) = (self.requests.len(), end.min(duration));
         if kept == 0 {
             return Err(ShapeError(format!(
-                "no request lies between --window-start and --window-end: the trace runs from 0 to {duration} s"
+                "no request lies between --window-start-secs and --window-end-secs: the trace runs from 0 to {duration} s"
             )));
         }
-        self.notes.push(format!("kept the {kept} of {before} requests from {start} to {end} s (--window-start, --window-end)"));
+        self.notes.push(format!("kept the {kept} of {before} requests from {start} to {end} s (--window-start-secs, --window-end-secs)"));
         Ok(())
     }
 

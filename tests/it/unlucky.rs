@@ -16,7 +16,7 @@ use crate::support::{Outcome, Process, Scratch};
 const NOBODY: u32 = 65534;
 const REQUESTS: usize = 60;
 const COMPARE: &str = "compare --policy sticky --repeats 1 --dispatch-mode tracets";
-const ESTIMATE: &str = "calibrate --model-config config.json --gpu h100";
+const ESTIMATE: &str = "calibrate --model-config config.json --gpu-model h100";
 
 /// A folder with what the commands read, and a server for those that need one.
 fn setting() -> (Scratch, ScriptedServer) {

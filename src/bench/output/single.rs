@@ -105,7 +105,7 @@ impl Bench {
         if trial.rate.is_none() {
             workload["arrival"] = json!("closed_loop");
         }
-        workload["last_scheduled_s"] = json!(trial.rows.last().map(|row| row.scheduled_s));
+        workload["last_due_s"] = json!(trial.rows.last().map(|row| row.due_s));
         workload["prompts_sha256"] = json!(trial.prompts_sha256);
         results["summary"] = json!(summary);
         results["requests"] = json!(trial.rows);

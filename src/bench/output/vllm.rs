@@ -18,7 +18,7 @@ fn ttft_ms(row: &Row) -> Option<f64> {
 /// Seconds from the run's start to each event with a token.
 fn token_times(row: &Row) -> impl Iterator<Item = f64> {
     let steps = row.ttft_ms.into_iter().chain(row.itl_ms.iter().copied());
-    steps.scan(row.scheduled_s, |time, millis| {
+    steps.scan(row.due_s, |time, millis| {
         *time += millis / 1000.0;
         Some(*time)
     })
@@ -62,12 +62,12 @@ impl Bench {
             "ttfts": each(&|row| json!(ttft_ms(row).map(|millis| millis / 1000.0))),
             "itls": each(&|row| row.itl_ms.iter().map(|millis| millis / 1000.0).collect()),
             "latencies": each(&|row| json!(row.generation_ms() / 1000.0)),
-            "start_times": each(&|row| json!(row.admitted_s)),
+            "start_times": each(&|row| json!(row.sent_s)),
             "queue_times": each(&|row| json!(row.lag_ms / 1000.0)),
             "generated_texts": each(&|row| json!(row.text)),
             "errors": each(&|row| json!(row.error.as_ref().map_or("", |error| &error.message))),
             "max_output_tokens_per_s": busiest_second(succeeded().flat_map(token_times).map(|time| time as u64)),
-            "max_concurrent_requests": busiest_second(succeeded().flat_map(|row| row.admitted_s as u64..=row.end_s as u64)),
+            "max_concurrent_requests": busiest_second(succeeded().flat_map(|row| row.sent_s as u64..=row.end_s as u64)),
             "rtfx": null,
         });
         let ttft: Samples = succeeded().filter_map(ttft_ms).collect();

@@ -28,7 +28,7 @@ fn json_object(text: &str) -> Result<Map<String, Value>, String> {
 #[derive(Debug, Args)]
 #[command(after_help = "\
 Examples:
-  warmlane bench --url http://127.0.0.1:8000 --rate 4 --input-tokens 2048 --output-tokens 1 --slo-ttft-ms 1256
+  warmlane bench --url http://127.0.0.1:8000 --rate 4 --output-tokens 1 --slo-ttft-ms 1256
   warmlane bench --url http://127.0.0.1:8000 --dataset gsm8k.jsonl --concurrency 128 --warmup 10
   warmlane bench --url http://127.0.0.1:8000 --schema schemas/ --rate 32 --arrival poisson")]
 pub(in crate::cli) struct Flags {
@@ -47,14 +47,14 @@ pub(in crate::cli) struct Flags {
     /// The length of each made-up prompt [default: 2048]
     #[arg(long, value_name = "N", value_parser = count::<u32>(1..=MAX_TOKENS.into()), conflicts_with_all = ["dataset", "schema"])]
     pub(super) input_tokens: Option<u32>,
-    /// Forced with made-up prompts, otherwise a cap [default: 128, otherwise 512]
+    /// Forced with made-up prompts, otherwise a cap [default: 128 and 512 respectively]
     #[arg(long, value_name = "N", value_parser = count::<u32>(1..=MAX_TOKENS.into()))]
     pub(super) output_tokens: Option<u32>,
     /// The folder to write [default: a new dated one under results/]
     #[arg(long, value_name = "DIR")]
     pub(super) out: Option<PathBuf>,
     /// A workload file: TOML whose keys are these flags. Flags given here win
-    #[arg(long, value_name = "FILE", alias = "workload")]
+    #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 
     /// GSM8K, ShareGPT, or JSON Lines with `prompt` or `messages`

@@ -21,8 +21,7 @@ pub(super) const MAX_REPLICAS: u64 = 64;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub(super) enum FleetKind {
     /// Modelled workers in virtual time
-    #[value(alias = "simulated")]
-    Sim,
+    Simulated,
     /// Modelled workers behind the real proxy, replayer and sockets
     Mock,
 }
@@ -44,7 +43,7 @@ pub(in crate::cli) struct Flags {
     /// A file, a folder or - for standard input [default: the bundled synthetic trace]
     #[arg(long, value_name = "PATH")]
     pub(super) trace: Option<PathBuf>,
-    /// Policies, by name or file [default: leastdelay and the study's five]
+    /// Policies, by name or file [default: leastdelay, leastwork, unified_ab, unified_def, sticky, lmetric]
     #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = values::policy, value_hint = ValueHint::FilePath)]
     pub(super) policy: Vec<PolicySpec>,
     /// When later turns are sent
@@ -59,15 +58,6 @@ pub(in crate::cli) struct Flags {
     /// The folder to write [default: a new dated one under results/]
     #[arg(long, value_name = "DIR")]
     pub(super) out: Option<PathBuf>,
-    /// Go on with the experiment in --out, which must have the same settings
-    #[arg(long, requires = "out")]
-    pub(super) resume: bool,
-    /// A TOML file whose keys are these flags. Flags given here win
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// Compare at several values of load, workers, replicas or a policy's parameter
-    #[arg(long, value_name = "NAME=A,B")]
-    pub(super) sweep: Option<SweepFlag>,
 
     /// Modelled workers [default: 8]
     #[arg(long, value_name = "N", value_parser = count::<usize>(1..=MAX_WORKERS), conflicts_with_all = ["worker_urls", "router"], help_heading = "Fleet")]
@@ -75,7 +65,7 @@ pub(in crate::cli) struct Flags {
     /// The workers' timing; several are taken in turn. For real workers it gives only the floor [default: h20]
     #[arg(long, value_name = "NAME|FILE", value_delimiter = ',', value_parser = values::profile, value_hint = ValueHint::FilePath, help_heading = "Fleet")]
     pub(super) profile: Vec<Profile>,
-    /// How workers are modelled [default: sim]
+    /// How workers are modelled [default: simulated]
     #[arg(long, value_name = "KIND", conflicts_with_all = ["worker_urls", "router"], help_heading = "Fleet")]
     pub(super) fleet: Option<FleetKind>,
     /// With --fleet mock, run the whole clock faster; otherwise, compress only the schedule
@@ -93,6 +83,16 @@ pub(in crate::cli) struct Flags {
     /// The KV pool of a worker that doesn't publish its own [default: the profile's, or 262144]
     #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(1..=1_000_000_000), help_heading = "Fleet")]
     pub(super) kv_tokens: Option<u32>,
+
+    /// Go on with the experiment in --out, which must have the same settings
+    #[arg(long, requires = "out", help_heading = "Experiment")]
+    pub(super) resume: bool,
+    /// A TOML file whose keys are these flags. Flags given here win
+    #[arg(long, value_name = "FILE", help_heading = "Experiment")]
+    config: Option<PathBuf>,
+    /// Compare at several values of load, workers, replicas or a policy's parameter
+    #[arg(long, value_name = "NAME=A,B", help_heading = "Experiment")]
+    pub(super) sweep: Option<SweepFlag>,
 
     #[command(flatten)]
     pub(super) replicas: ReplicaFlags,

@@ -50,7 +50,7 @@ pub(in crate::cli) struct Flags {
     /// The workers. More can be added while running
     #[arg(long, value_name = "URL", num_args = 0.., value_delimiter = ',')]
     pub(super) worker_urls: Option<Vec<Address>>,
-    /// The policy, by name or file [default: leastdelay]
+    /// The policy, by a name that `warmlane policies` lists or by file [default: leastdelay]
     #[arg(long, value_name = "NAME|FILE", value_parser = values::policy, value_hint = ValueHint::FilePath)]
     pub(super) policy: Option<PolicySpec>,
     /// The address for clients
@@ -174,8 +174,8 @@ pub(super) struct TimeoutFlags {
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Timeouts::DEFAULT.request))]
     pub request_timeout_secs: Duration,
     /// How long a stream's headers wait for its first event, during which it can still be retried
-    #[arg(long, value_name = "SECS", value_parser = within(0.0..=1e8), default_value = in_seconds(Timeouts::DEFAULT.header_hold))]
-    pub header_hold_secs: f64,
+    #[arg(long, value_name = "SECS", value_parser = within(0.0..=1e8), default_value = in_seconds(Timeouts::DEFAULT.header_wait))]
+    pub header_wait_secs: f64,
     /// How long requests get to finish after SIGTERM
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = "300")]
     pub shutdown_timeout_secs: Duration,

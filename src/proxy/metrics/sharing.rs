@@ -9,7 +9,7 @@ const DELAY: Family =
     ("warmlane_sharing_delay_seconds", "How long its last facts took to pass through Redis.");
 const ERRORS: Family =
     ("warmlane_sharing_errors_total", "Failed calls to Redis, and entries that can't be read.");
-const PEERS: Family = ("warmlane_replica_peers", "Other replicas that were heard from lately.");
+const PEERS: Family = ("warmlane_sharing_peers", "Other replicas that were heard from lately.");
 
 pub(super) fn render(page: &Page, proxy: &Proxy) {
     let Some(sharing) = &proxy.sharing else { return };

@@ -86,7 +86,7 @@ pub(super) fn render(page: &Page, status: &WorkerStatus) {
         ),
         (
             ("warmlane_in_flight_requests", "Requests booked on the worker."),
-            Some(status.in_flight.into()),
+            Some(status.in_flight_requests.into()),
         ),
         (
             (
@@ -100,7 +100,7 @@ pub(super) fn render(page: &Page, status: &WorkerStatus) {
                 "warmlane_pending_prefill_tokens",
                 "Uncached prompt tokens that await their first token.",
             ),
-            Some(status.pending_prefill as f64),
+            Some(status.pending_prefill_tokens as f64),
         ),
         (
             ("warmlane_decoding_tokens", "Prompt tokens of the requests that are decoding."),
@@ -111,7 +111,7 @@ pub(super) fn render(page: &Page, status: &WorkerStatus) {
             Some(status.indexed_tokens as f64),
         ),
         (
-            ("warmlane_kv_capacity_tokens", "The size of the worker's KV pool."),
+            ("warmlane_kv_tokens", "The size of the worker's KV pool."),
             Some(status.kv_tokens.into()),
         ),
         (

@@ -26,8 +26,8 @@ pub(super) const SIGNALS: [(&str, Signal); 19] = [
     ("hit_share", |_, c| c.hit_share()),
     ("is_home", |_, c| c.is_home.into()),
     ("requests", |_, c| c.worker.requests().into()),
-    ("queued", |_, c| c.worker.queued().into()),
-    ("decoding", |_, c| (c.worker.requests() - c.worker.queued()).into()),
+    ("prefilling", |_, c| c.worker.prefilling().into()),
+    ("decoding", |_, c| (c.worker.requests() - c.worker.prefilling()).into()),
     ("pending_prefill", |_, c| c.worker.pending_prefill() as f64),
     ("decoding_tokens", |_, c| c.worker.decoding_tokens() as f64),
     ("live_tokens", |_, c| c.worker.live_tokens() as f64),
@@ -50,7 +50,7 @@ pub(super) const SIGNALS: [(&str, Signal); 19] = [
 #[derive(Deserialize)]
 struct Written {
     score: String,
-    #[serde(default, alias = "ties", alias = "tie_break")]
+    #[serde(default)]
     tie_breaks: OneOrMore,
     #[serde(flatten)]
     constants: BTreeMap<String, toml::Value>,

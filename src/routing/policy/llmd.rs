@@ -21,8 +21,8 @@ impl Default for Llmd {
 impl Policy for Llmd {
     fn score(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Score {
         let (worker, (shortest, longest)) = (candidate.worker, scene.queue_range());
-        let short_queue =
-            1.0 - f64::from(worker.queued() - shortest) / f64::from((longest - shortest).max(1));
+        let short_queue = 1.0
+            - f64::from(worker.prefilling() - shortest) / f64::from((longest - shortest).max(1));
         let free =
             (1.0 - worker.live_tokens() as f64 / f64::from(worker.kv_tokens().max(1))).max(0.0);
         let merit = self.prefix_weight * candidate.hit_share()

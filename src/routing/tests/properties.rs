@@ -96,7 +96,7 @@ proptest! {
         prop_assert_eq!(rig.router.held(), 0);
         for worker in rig.router.workers() {
             let tokens = [worker.pending_prefill(), worker.decoding_tokens(), worker.live_tokens()];
-            prop_assert_eq!((worker.requests(), worker.queued(), tokens), (0, 0, [0; 3]));
+            prop_assert_eq!((worker.requests(), worker.prefilling(), tokens), (0, 0, [0; 3]));
             prop_assert_eq!(worker.backlog_seconds(rig.now), 0.0);
         }
     }

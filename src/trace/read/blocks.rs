@@ -58,7 +58,7 @@ pub(super) fn settle(
         } else {
             "`hash_ids`"
         };
-        notes.push(format!("the trace has no {what}, so its prompts share nothing (--shared-prefix assumes a common start)"));
+        notes.push(format!("the trace has no {what}, so its prompts share nothing (--shared-prefix-tokens assumes a common start)"));
     } else if let Some((row, shape)) =
         rows.iter().zip(&shapes).find(|(_, shape)| !shape.fits(block))
     {

@@ -34,7 +34,7 @@ fn time_spent_waiting_for_a_slot_counts_and_is_reported() {
     let results = results(&Scratch::new(), &against(&server, flags));
     assert!(number(&results["summary"]["e2e_ms"]["max"]) >= 800.0 - 140.0);
     assert!(number(&results["summary"]["max_lag_ms"]) >= 700.0 - 140.0);
-    assert_eq!(results["workload"]["last_scheduled_s"], 0.14);
+    assert_eq!(results["workload"]["last_due_s"], 0.14);
 }
 
 #[test]

@@ -92,7 +92,7 @@ fn resume_makes_only_what_is_missing_and_refuses_other_settings() {
 
     here.fails(&command, 2, "--resume");
     here.fails(&format!("{command} --resume --seed 5"), 2, "`seed` was 0 and is now 5");
-    here.fails(&format!("{command} --resume --max-output 2"), 2, "`trace` was");
+    here.fails(&format!("{command} --resume --max-output-tokens 2"), 2, "`trace` was");
     here.succeeds(&format!("{command} --resume"));
     assert_eq!((here.text("out/verdict.json"), here.text(kept)), (verdict, marked));
 }
@@ -140,8 +140,9 @@ fn names_from_files_stay_text() {
 
 #[test]
 fn an_overloaded_fleet_and_a_short_trace_are_warned_of() {
-    let outcome = with_trace(1)
-        .succeeds("compare --sessions 25 --start-spread 1 --workers 1 --policy sticky --repeats 1");
+    let outcome = with_trace(1).succeeds(
+        "compare --sessions 25 --start-spread-secs 1 --workers 1 --policy sticky --repeats 1",
+    );
     assert!(
         outcome.stderr.contains("saturated under thinktime") && outcome.stderr.contains("p99"),
         "{}",

@@ -7,13 +7,13 @@ use super::rig::*;
 #[test]
 fn a_client_that_leaves_at_any_stage_frees_its_load_and_its_worker() {
     let fleet = Fleet::silent(1);
-    let router = Router::over(&fleet, "--policy leastwork --header-hold-secs 1000");
+    let router = Router::over(&fleet, "--policy leastwork --header-wait-secs 1000");
     for stage in ["before headers", "after headers", "mid-body", "not streamed"] {
         let prompt = stage.repeat(100);
         let request = if stage == "not streamed" { chat(&prompt) } else { stream(&prompt) };
         let client = router.open(&request);
         let call = fleet[0].next_call();
-        assert_eq!(router.each("in_flight"), [1], "{stage}");
+        assert_eq!(router.each("in_flight_requests"), [1], "{stage}");
         match stage {
             "after headers" => drop((call.open_stream(), client)),
             "mid-body" => {
@@ -53,12 +53,12 @@ fn a_retry_and_a_change_of_health_leave_other_requests_counted() {
     fleet[0].script(|call| call.fail(500));
     assert_eq!(router.served_by(&chat("moved").session("s")), 1);
     assert_eq!(fleet.counts(), [2, 1]);
-    assert_eq!(router.each("in_flight"), [1, 0]);
+    assert_eq!(router.each("in_flight_requests"), [1, 0]);
 
     for (status, state) in [(500, "down"), (200, "serving")] {
         fleet[0].page("/health", status, "");
         router.await_each("state", [state, "serving"]);
-        assert_eq!(router.each("in_flight"), [1, 0]);
+        assert_eq!(router.each("in_flight_requests"), [1, 0]);
     }
     open.end(DONE);
     assert_eq!(reply.text(), [TOKEN, DONE].concat());
@@ -90,7 +90,8 @@ fn each_apis_prefill_is_booked_until_its_first_token_and_not_its_first_event() {
             json!({"type": "response.output_text.delta", "delta": "a"}),
         ),
     ] {
-        let load = || [router.each("pending_prefill"), router.each("decoding_tokens")].concat();
+        let load =
+            || [router.each("pending_prefill_tokens"), router.each("decoding_tokens")].concat();
         let client = router.open(&post(path, with(body, "stream", true)));
         let call = fleet[0].next_call();
         call.open_stream().send(&format!("data: {opening}\n\n"));
@@ -112,7 +113,7 @@ fn a_reply_that_is_not_streamed_is_taken_to_leave_its_prefill() {
     let router = Router::over(&fleet, "--policy leastwork");
     let _client = router.open(&chat(&text(0, 1000)));
     router.await_each("decoding_tokens", [1004]);
-    assert_eq!(router.each("pending_prefill"), [0]);
+    assert_eq!(router.each("pending_prefill_tokens"), [0]);
 }
 
 #[test]
@@ -123,5 +124,5 @@ fn an_image_is_not_booked_by_its_encoded_length() {
     let body = json!({"stream": true, "messages": [{"role": "user", "content": image}]});
     let _client = router.open(&post(CHAT, body));
     fleet[0].next_call();
-    assert_eq!(router.each("pending_prefill"), [1004]);
+    assert_eq!(router.each("pending_prefill_tokens"), [1004]);
 }

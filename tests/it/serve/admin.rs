@@ -30,7 +30,7 @@ fn a_drained_worker_finishes_its_streams_and_gets_no_more_until_it_is_resumed() 
     fleet.iter().for_each(|worker| worker.script(Call::succeed));
     router.admin(&post("/workers/0/drain", "")).ok();
     assert_eq!(router.served_by(&chat("hi").session("s")), 1);
-    assert_eq!(router.each("in_flight"), [1, 0]);
+    assert_eq!(router.each("in_flight_requests"), [1, 0]);
 
     router.admin(&post("/workers/1/drain", "")).ok();
     router.send(&chat("hi")).refused(503, "no worker");
@@ -52,7 +52,7 @@ fn a_removed_workers_stream_goes_on_and_is_not_counted_out_of_its_successor() {
     let _new = begin(&router, &fleet, &stream("new"));
     call.end(DONE);
     assert_eq!(reply.text(), DONE);
-    assert_eq!(router.each("in_flight"), [1]);
+    assert_eq!(router.each("in_flight_requests"), [1]);
 }
 
 #[test]
@@ -68,7 +68,7 @@ fn an_explanation_gives_each_workers_score_and_books_nothing() {
 
     let unsent = chat_body(&text(1, 1000));
     assert_eq!([router.hits(&unsent), router.hits(&unsent)], [[0, 0]; 2]);
-    assert_eq!(router.each("in_flight"), [0, 0]);
+    assert_eq!(router.each("in_flight_requests"), [0, 0]);
 }
 
 #[test]

@@ -19,7 +19,7 @@ fn requests_that_we_did_not_send_count_as_load_and_a_burst_still_spreads() {
     let router = Router::over(&fleet, &format!("--policy least_requests {QUICK_PROBES}"));
     router.await_each("unseen_requests", [4, 0]);
     assert_eq!(router.metrics().values("unseen_requests"), [4.0, 0.0]);
-    assert_eq!(router.each("in_flight"), [0, 0]);
+    assert_eq!(router.each("in_flight_requests"), [0, 0]);
 
     let send = |n| begin(&router, &fleet, &stream(&text(n, 100)));
     let _first = [0, 1, 2, 3].map(send);

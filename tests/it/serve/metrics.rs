@@ -23,7 +23,7 @@ fn tokens_and_latencies_follow_the_replies() {
         ("prompt_tokens_total", 2048.0),
         ("output_tokens_total", 15.0),
         ("predicted_cached_tokens_total", 1024.0),
-        ("kv_capacity_tokens", 100_000.0),
+        ("kv_tokens", 100_000.0),
         ("e2e_seconds_bucket le=+Inf", 3.0),
         ("decision_seconds_bucket le=+Inf", 3.0),
         ("ttft_seconds_bucket le=+Inf", 2.0),

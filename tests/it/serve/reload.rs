@@ -50,7 +50,7 @@ fn a_worker_that_stays_keeps_its_load_and_its_cache() {
     let router = start(&file(&fleet[0], "policy = \"sticky\""), "");
     let _open = begin(&router, &fleet, &stream(&text(0, 1000)));
     reload(&router, &file(&fleet[0], "policy = \"leastwork\"")).ok();
-    assert_eq!(router.each("in_flight"), [1]);
+    assert_eq!(router.each("in_flight_requests"), [1]);
     assert_eq!(router.hits(&chat_body(&text(0, 1000))), [1004]);
 }
 

@@ -15,7 +15,7 @@ fn with_redis_hung_or_gone_a_replica_serves_and_says_so_without_the_password() {
     router.served_by(&chat("when it has gone"));
     router.await_log("serving from this replica's own view");
     let metrics = router.metrics();
-    assert_eq!([metrics.sum("sharing_up"), metrics.sum("replica_peers")], [0.0; 2]);
+    assert_eq!([metrics.sum("sharing_up"), metrics.sum("sharing_peers")], [0.0; 2]);
     assert!(metrics.sum("sharing_errors_total") > 0.0 && !router.log().contains("hunter2"));
 }
 

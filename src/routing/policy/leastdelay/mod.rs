@@ -135,7 +135,7 @@ impl LeastDelay {
         let held_each = scene.held() as f64 / scene.candidates().len() as f64;
         let is_a_test = held_each >= HELD_FOR_A_TEST
             && queueing.wants_a_test(held_each >= HELD_FOR_AN_URGENT_TEST)
-            && candidate.worker.queued() < TEST_QUEUE;
+            && candidate.worker.prefilling() < TEST_QUEUE;
         if is_a_test || !queueing.is_serial() {
             return 0.0;
         }

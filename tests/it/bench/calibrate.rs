@@ -26,6 +26,6 @@ fn an_estimated_profile_is_labelled_as_one() {
         "intermediate_size":14336,"vocab_size":128256,"max_position_embeddings":131072}"#;
     here.write("config.json", config);
     here.fails("calibrate --model-config config.json --out guess.toml", 2, "--gpu");
-    here.succeeds("calibrate --model-config config.json --gpu H100 --out guess.toml");
+    here.succeeds("calibrate --model-config config.json --gpu-model H100 --out guess.toml");
     assert!(here.text("guess.toml").contains("Estimate, not measured"));
 }

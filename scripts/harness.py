@@ -57,10 +57,10 @@ def running(words: Sequence[Word], **options: Any) -> Iterator["subprocess.Popen
 
 
 @contextlib.contextmanager
-def mocks(workers: int, *flags: Word) -> Iterator[list[str]]:
+def mocks(workers: int, *flags: Word, niceness: int = 0) -> Iterator[list[str]]:
     """Mock workers on free ports, as their URLs."""
     words = [WARMLANE, "mock", "--port", 0, "--workers", workers, *flags]
-    with running(words, stdout=subprocess.PIPE) as process:
+    with running(["nice", "-n", niceness, *words], stdout=subprocess.PIPE) as process:
         assert process.stdout
         yield [process.stdout.readline().strip() for _ in range(workers)]
 

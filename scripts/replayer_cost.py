@@ -48,7 +48,8 @@ def main() -> None:
         profile = Path(name) / "profile.toml"
         profile.write_text(PROFILE)
         for output_tokens in (1, round(1000 / RATE / STEP_SECONDS)):
-            with mocks(1, "--profile", profile) as [url]:
+            # On a small machine the worker would otherwise take the cores from the replayer.
+            with mocks(1, "--profile", profile, niceness=19) as [url]:
                 cost, records = replay(Path(name), url, output_tokens)
             middle = SECONDS / 2
             streams = sum(record["sent_s"] <= middle < record["end_s"] for record in records)

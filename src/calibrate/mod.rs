@@ -78,7 +78,7 @@ pub(crate) async fn calibrate(
     let source = if served.is_mock { "mock" } else { "live" };
     let model = served.model.as_deref().unwrap_or("an unnamed model");
     let verdict = format!(
-        "error {mean:.1}% on average and {worst:.1}% at worst on {} probes that were not fitted",
+        "error of {mean:.1}% on average and {worst:.1}% at worst on {} probes that were not fitted",
         checks.len()
     );
     profile.description =

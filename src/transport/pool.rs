@@ -21,6 +21,8 @@ use super::Address;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// vLLM closes a connection that has been idle for 5 s, and doesn't say so.
 const SWEEPS_KEPT: u8 = 3;
+/// Each holds 28 KB of buffers, and a burst's end would otherwise leave thousands.
+const MOST_IDLE: usize = 32;
 
 pub(super) type Connection = SendRequest<Full<Bytes>>;
 
@@ -92,7 +94,11 @@ impl ReplyBody {
 
     fn free_connection(&mut self) {
         if let Some((connection, idle)) = self.lease.take() {
-            idle.connections.lock().push((connection, 0));
+            let mut connections = idle.connections.lock();
+            if connections.len() == MOST_IDLE {
+                connections.remove(0);
+            }
+            connections.push((connection, 0));
         }
     }
 }

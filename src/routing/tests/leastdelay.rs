@@ -122,3 +122,14 @@ fn slow_steps_are_not_taken_for_long_prefills_once_many_have_passed_together() {
     rig.serve_in_steps(&crowd, Duration::from_millis(100));
     assert!(200.0 * rig.worker(0).costs().compute_seconds(400, 0) < 0.7);
 }
+
+#[test]
+fn abandoned_replies_do_not_make_a_modest_prefill_look_long() {
+    let mut rig = Rig::new("leastdelay", 1);
+    for session in 0..20 {
+        let request = rig.decoding(0, session, prompt(session, 100));
+        let usage = Usage { output_tokens: Some(1), ..Usage::default() };
+        rig.apply(Fact::Ended { request, outcome: Outcome::Cancelled, usage });
+    }
+    assert_eq!(rig.route(99, prompt(99, 8000)).1, "short_prefill");
+}

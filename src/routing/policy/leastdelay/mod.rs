@@ -19,7 +19,7 @@ use self::delay::{Delay, Outlook, Yardstick};
 use self::residents::{Residents, State};
 use self::returns::Returns;
 use crate::routing::{
-    Booking, Candidate, Choice, Milestone, Policy, Scene, Score, SessionId, WorkerId,
+    Booking, Candidate, Choice, Milestone, Outcome, Policy, Scene, Score, SessionId, WorkerId,
 };
 
 /// A prefill is long if it takes this share of a typical reply's decoding, and at least this time.
@@ -209,8 +209,9 @@ impl Policy for LeastDelay {
                 self.workers.entry(worker).or_default().long_prefill_ended = Some(now);
             }
             Milestone::FirstToken => {}
-            Milestone::Ended(_, usage) => {
-                if let Some(tokens) = usage.output_tokens.filter(|&tokens| tokens > 0) {
+            Milestone::Ended(outcome, usage) => {
+                // Replies that are cut short end first, and would make every prefill look long.
+                if let (Outcome::Completed, Some(tokens @ 1..)) = (outcome, usage.output_tokens) {
                     self.replies = (self.replies + 1.0).min(OUTPUT_MEMORY);
                     self.mean_output += (f64::from(tokens) - self.mean_output) / self.replies;
                 }

@@ -38,6 +38,26 @@ fn the_commands_for_comparing_run_as_written() {
 }
 
 #[test]
+fn the_other_commands_that_need_no_server_run_on_small_inputs() {
+    let here = Scratch::new();
+    std::fs::create_dir(here.path("claude-code")).unwrap();
+    for trace in ["traffic.jsonl", "conversation_trace.jsonl", "claude-code/sessions.jsonl"] {
+        here.succeeds(&format!("trace synth --sessions 4 --out {trace}"));
+    }
+    here.write("worker.toml", include_str!("../../profiles/h20.toml"));
+    let pages = pages().into_iter().filter(|(name, _)| !name.ends_with("comparing.md"));
+    let offline: Vec<String> = pages
+        .flat_map(|(_, page)| commands(&page))
+        .filter(|command| command.starts_with("compare") || command.starts_with("trace"))
+        .collect();
+    assert!(offline.len() > 5);
+    for command in offline {
+        let smaller = if command.starts_with("compare") { "--sessions 4 --repeats 1" } else { "" };
+        here.succeeds(&format!("{command} {smaller}"));
+    }
+}
+
+#[test]
 fn every_flag_in_a_command_of_the_manual_exists() {
     let here = Scratch::new();
     for (name, command) in

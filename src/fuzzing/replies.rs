@@ -1,5 +1,6 @@
-//! What workers answer: streams, plain replies, errors and lists of models.
+//! What workers answer: HTTP framing, streams, plain replies, errors and lists of models.
 
+use crate::transport::read_in_pieces;
 use crate::wire::{ReplyWatcher, fault_in, parse_models};
 
 /// What is seen of a reply doesn't depend on how its bytes were cut into reads.
@@ -19,6 +20,7 @@ pub fn replies(body: &[u8]) {
             assert_eq!(watch(read_bytes), whole, "in reads of {read_bytes}");
         }
     }
+    assert_eq!(read_in_pieces(body, 1), read_in_pieces(body, usize::MAX));
     fault_in(body);
     assert!(parse_models(body).is_none_or(|models| !models.is_empty()));
 }

@@ -118,7 +118,7 @@ pub(super) async fn attempt(
         headers: &headers,
         body: &inbound.body,
     };
-    let (mut head, body) = match timeout_at(deadline, client.send(call)).await {
+    let (head, body) = match timeout_at(deadline, client.send(call)).await {
         Ok(Ok(response)) => response.into_parts(),
         Ok(Err(error)) => {
             exchange.end(if matches!(error, SendError::Broken(_)) {
@@ -138,9 +138,6 @@ pub(super) async fn attempt(
         .headers
         .get(CONTENT_TYPE)
         .is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"));
-    if is_stream {
-        headers::detach(&mut head.headers);
-    }
     exchange.begin_reply(
         head.status,
         is_stream && !head.headers.contains_key(http::header::CONTENT_ENCODING),

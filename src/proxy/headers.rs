@@ -56,18 +56,14 @@ pub(super) fn drop_hop_by_hop(headers: &mut HeaderMap) {
     }
 }
 
-/// Copies headers out of the read buffer that they were parsed in, so that a request or a reply
-/// that waits doesn't keep that buffer as well as the one that replaced it.
-pub(super) fn detach(headers: &mut HeaderMap) {
-    for value in headers.values_mut() {
+/// Copies headers out of the read buffer that they were parsed in, so that a request that
+/// waits doesn't keep that buffer as well as the one that replaced it.
+pub(super) fn detach_head(head: &mut http::request::Parts) {
+    for value in head.headers.values_mut() {
         if let Ok(copy) = HeaderValue::from_bytes(value.as_bytes()) {
             *value = copy;
         }
     }
-}
-
-pub(super) fn detach_head(head: &mut http::request::Parts) {
-    detach(&mut head.headers);
     if let Ok(copy) = head.uri.to_string().parse() {
         head.uri = copy;
     }

@@ -4,8 +4,8 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
-use http::uri::{Authority, PathAndQuery, Scheme};
-use http::{HeaderValue, Uri};
+use http::Uri;
+use http::uri::{Authority, Scheme};
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Address {
@@ -44,23 +44,23 @@ impl Address {
         uri.path_and_query("/").build()
     }
 
-    /// The name that its certificate must have, if that isn't its host.
-    pub(super) fn found_as(&self) -> Option<&str> {
-        self.found_as.as_ref().map(|name| name.host().trim_end_matches('.'))
+    /// The name that its certificate must have, if it is reached over TLS.
+    pub(super) fn tls_name(&self) -> Option<&str> {
+        let host = self.named_authority().host().trim_matches(['[', ']']);
+        (self.scheme == Scheme::HTTPS).then_some(host.trim_end_matches('.'))
     }
 
     /// A server may refuse one that differs from the name in the handshake.
-    pub(super) fn host_header(&self) -> HeaderValue {
-        let authority = self.found_as.as_ref().unwrap_or(&self.authority);
-        HeaderValue::from_str(authority.as_str()).expect("an authority is visible ASCII")
+    pub(super) fn host_header(&self) -> &str {
+        self.named_authority().as_str()
     }
 
-    /// A route as the server's request line must have it.
-    pub(super) fn target(&self, path: &PathAndQuery) -> Result<Uri, http::Error> {
-        match self.base_path.as_str() {
-            "" => Ok(path.clone().into()),
-            base => Ok(format!("{base}{path}").parse::<PathAndQuery>()?.into()),
-        }
+    fn named_authority(&self) -> &Authority {
+        self.found_as.as_ref().unwrap_or(&self.authority)
+    }
+
+    pub(super) fn base_path(&self) -> &str {
+        &self.base_path
     }
 }
 
@@ -111,7 +111,7 @@ mod tests {
             assert_eq!(text.parse::<Address>().unwrap().to_string(), "http://host:1");
         }
         let under: Address = "https://host/llm".parse().unwrap();
-        assert_eq!(under.target(&PathAndQuery::from_static("/health?x")).unwrap(), "/llm/health?x");
+        assert_eq!((under.base_path(), under.tls_name()), ("/llm", Some("host")));
         for text in ["host:1", "ftp://host", "http://me:key@host", "http://host:99999", ""] {
             assert!(text.parse::<Address>().is_err(), "{text}");
         }

@@ -5,15 +5,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use http::header::{AUTHORIZATION, HOST};
+use http::header::AUTHORIZATION;
 use http::uri::PathAndQuery;
-use http::{HeaderMap, Method, Request, Response, StatusCode};
-use http_body_util::{BodyExt, Full, Limited};
-use hyper_rustls::{FixedServerNameResolver, HttpsConnector};
+use http::{HeaderMap, Method, Response, StatusCode};
+use http_body_util::{BodyExt, Limited};
 use hyper_util::client::legacy::connect::HttpConnector;
+use tokio_rustls::TlsConnector;
 use tower::{BoxError, ServiceExt};
 
-use super::pool::{Connection, Pool};
+use super::connection::{Connection, Opening};
+use super::framing::Framing;
+use super::pool::Pool;
 use super::{Address, ReplyBody, Secret};
 
 /// A reply can be silent for many minutes, in which a host that has vanished would go unnoticed
@@ -59,7 +61,7 @@ pub(crate) struct Client {
     pool: Arc<Pool>,
 }
 
-/// A request, which may have to be sent twice.
+/// A request. Its headers leave out the host and the length.
 #[derive(Debug)]
 pub(crate) struct Call<'a> {
     pub address: &'a Address,
@@ -79,8 +81,7 @@ pub(crate) fn root_cause(error: &(dyn Error + 'static)) -> String {
 }
 
 impl SendError {
-    fn of_connecting(error: impl Into<BoxError>) -> Self {
-        let error = error.into();
+    fn of_connecting(error: BoxError) -> Self {
         let mut io_errors =
             causes(&*error).filter_map(|cause| cause.downcast_ref::<std::io::Error>());
         match io_errors.any(|cause| cause.kind() == std::io::ErrorKind::ConnectionRefused) {
@@ -107,43 +108,34 @@ impl Client {
     pub async fn send(&self, call: Call<'_>) -> Result<Response<ReplyBody>, SendError> {
         let idle = self.pool.to(call.address);
         let mut pooled = idle.take();
+        let broken = |error: std::io::Error| SendError::Broken(root_cause(&error));
         loop {
-            let mut request = Request::new(Full::new(call.body.clone()));
-            *request.method_mut() = call.method.clone();
-            *request.uri_mut() =
-                call.address.target(call.path).map_err(SendError::of_connecting)?;
-            request.headers_mut().clone_from(call.headers);
-            request.headers_mut().insert(HOST, idle.host.clone());
             let (mut connection, is_reused) = match pooled.take() {
                 Some(connection) => (connection, true),
                 // Boxed, or every request would carry room for a TLS handshake.
-                None => (Box::pin(self.connect(call.address)).await?, false),
+                None => (
+                    Box::pin(self.connect(call.address)).await.map_err(SendError::of_connecting)?,
+                    false,
+                ),
             };
             let sent = Instant::now();
-            match connection.send_request(request).await {
-                Ok(reply) => return Ok(reply.map(|body| ReplyBody::new(body, connection, idle))),
+            match connection.exchange(&call).await {
+                Ok(Opening { head, rest, is_reusable }) => {
+                    let framing = Framing::of(&head, call.method).map_err(broken)?;
+                    let idle = is_reusable.then_some(idle);
+                    return Ok(head.map(|()| ReplyBody::new(connection, idle, framing, &rest)));
+                }
                 Err(_) if is_reused && sent.elapsed() < CLOSED_WITHIN => {}
-                Err(error) => return Err(SendError::Broken(root_cause(&error))),
+                Err(error) => return Err(broken(error)),
             }
         }
     }
 
-    async fn connect(&self, address: &Address) -> Result<Connection, SendError> {
-        let origin = address.origin().map_err(SendError::of_connecting)?;
-        let (tcp, tls) = (self.tcp.clone(), self.tls.clone());
-        let connector = match address.found_as() {
-            None => HttpsConnector::from((tcp, tls)),
-            Some(name) => {
-                let name = name.to_owned().try_into().map_err(SendError::of_connecting)?;
-                HttpsConnector::new(tcp, tls, false, Arc::new(FixedServerNameResolver::new(name)))
-            }
-        };
-        let stream = connector.oneshot(origin).await.map_err(SendError::of_connecting)?;
-        let (connection, driver) = hyper::client::conn::http1::handshake(stream)
-            .await
-            .map_err(SendError::of_connecting)?;
-        tokio::spawn(driver);
-        Ok(connection)
+    async fn connect(&self, address: &Address) -> Result<Connection, BoxError> {
+        let socket = self.tcp.clone().oneshot(address.origin()?).await?.into_inner();
+        let Some(name) = address.tls_name() else { return Ok(Connection(Box::new(socket))) };
+        let tls = TlsConnector::from(self.tls.clone());
+        Ok(Connection(Box::new(tls.connect(name.to_owned().try_into()?, socket).await?)))
     }
 
     /// Gets a page whole.

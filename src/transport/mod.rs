@@ -2,14 +2,19 @@
 
 mod address;
 mod client;
+mod connection;
+mod framing;
 mod pool;
+mod reply_body;
 mod server;
 mod socket;
 mod tls;
 
 pub(crate) use address::Address;
 pub(crate) use client::{Call, Client, ClientSettings, FetchError, SendError, root_cause};
-pub(crate) use pool::ReplyBody;
+#[cfg(fuzzing)]
+pub(crate) use framing::read_in_pieces;
+pub(crate) use reply_body::ReplyBody;
 pub(crate) use server::{BindError, Server, accept, bind, resolve};
 pub(crate) use tls::{Identity, TlsError, client_tls};
 

@@ -48,7 +48,7 @@ impl Flags {
         let (mut workers, mut urls) = (JoinSet::new(), String::new());
         for (index, profile) in self.profile.iter().cycle().take(self.workers).enumerate() {
             let (listener, socket) = bind(&self.host, nth_port("--port", self.port, index)?)?;
-            let (publisher, model) = (self.publisher(index).await?, self.model.clone());
+            let (publisher, model) = (self.publisher(index)?, self.model.clone());
             workers.spawn(mock::serve_with_events(
                 listener,
                 publisher,
@@ -63,11 +63,11 @@ impl Flags {
         Ok(())
     }
 
-    async fn publisher(&self, worker: usize) -> Result<Option<mock::Publisher>, Failure> {
+    fn publisher(&self, worker: usize) -> Result<Option<mock::Publisher>, Failure> {
         let Some(first) = self.kv_event_port else { return Ok(None) };
         let (live, _) = bind(&self.host, nth_port("--kv-event-port", first, 2 * worker)?)?;
         let (replay, _) = bind(&self.host, nth_port("--kv-event-port", first, 2 * worker + 1)?)?;
-        let publisher = mock::Publisher::new(live, replay).await;
+        let publisher = mock::Publisher::new(live, replay);
         publisher.map(Some).map_err(|error| Failure::input(format!("--kv-event-port: {error}")))
     }
 }

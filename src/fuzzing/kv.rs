@@ -1,9 +1,11 @@
-//! The payloads of vLLM's KV events.
+//! The frames and payloads of vLLM's KV events.
 
+use crate::transport::zmtp::read_in_pieces;
 use crate::wire::kv::{Event, decode_batch, parse_sources};
 
 /// Whatever the payload, a stored run has the shape that its readers index it by.
 pub fn kv_events(payload: &[u8]) {
+    assert_eq!(read_in_pieces(payload, 1), read_in_pieces(payload, usize::MAX));
     let _ = parse_sources(payload);
     let Ok(batch) = decode_batch(payload) else { return };
     for event in batch.events {

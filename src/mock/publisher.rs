@@ -1,27 +1,33 @@
 //! Publishes a worker's KV events over ZeroMQ and replays them, as vLLM does.
 
 use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::StreamExt;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
-use tokio::sync::Notify;
-use zeromq::{PubSocket, RouterSocket, Socket, SocketRecv, SocketSend, ZmqMessage};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
 
+use crate::transport::zmtp::{self, Connection, Role};
 use crate::wire::kv::{END_OF_REPLAY, Message};
 
 /// vLLM's default.
 const KEPT_MESSAGES: usize = 10_000;
+/// Any more wait their turn.
+const MAX_PEERS: usize = 256;
 
 /// The latest messages. One that leaves it unsent is lost, as to a slow subscriber of vLLM's.
 pub(super) struct Log {
     /// What `/kv_event_sources` says.
     pub sources: Value,
     messages: Mutex<VecDeque<Message>>,
-    appended: Notify,
+    /// The number that the next message will have.
+    next: watch::Sender<u64>,
 }
 
 impl Log {
@@ -30,12 +36,12 @@ impl Log {
         // Every JSON value has a msgpack form.
         let payload = rmp_serde::to_vec(&(time, events, 0)).unwrap_or_default().into();
         let mut messages = self.messages.lock();
-        let sequence = messages.back().map_or(0, |last| last.sequence + 1);
+        let sequence = *self.next.borrow();
         if messages.len() == KEPT_MESSAGES {
             messages.pop_front();
         }
         messages.push_back(Message { sequence, payload });
-        self.appended.notify_one();
+        self.next.send_replace(sequence + 1);
     }
 
     fn since(&self, sequence: u64) -> Vec<Message> {
@@ -47,12 +53,12 @@ impl Log {
 
 pub(crate) struct Publisher {
     pub(super) log: Arc<Log>,
-    live: PubSocket,
-    replay: RouterSocket,
+    live: TcpListener,
+    replay: TcpListener,
 }
 
 impl Publisher {
-    pub async fn new(live: TcpListener, replay: TcpListener) -> io::Result<Self> {
+    pub fn new(live: TcpListener, replay: TcpListener) -> io::Result<Self> {
         // Only a wildcard tells a subscriber that it is the one to connect.
         let endpoint =
             |on: &TcpListener| on.local_addr().map(|at| format!("tcp://*:{}", at.port()));
@@ -60,50 +66,53 @@ impl Publisher {
             "enable_kv_cache_events": true, "publisher": "zmq", "endpoint": endpoint(&live)?,
             "replay_endpoint": endpoint(&replay)?, "buffer_steps": KEPT_MESSAGES, "topic": "",
         }});
-        let log = Arc::new(Log { sources, messages: Mutex::default(), appended: Notify::new() });
-        let mut publisher = Self { log, live: PubSocket::new(), replay: RouterSocket::new() };
-        publisher.live.bind_listener(live.into_std()?).await.map_err(io::Error::other)?;
-        publisher.replay.bind_listener(replay.into_std()?).await.map_err(io::Error::other)?;
-        Ok(publisher)
+        let log = Log { sources, messages: Mutex::default(), next: watch::Sender::new(0) };
+        Ok(Self { log: Arc::new(log), live, replay })
     }
 
     pub(super) async fn run(self) {
-        tokio::join!(publish(self.live, &self.log), answer_replays(self.replay, &self.log));
-    }
-}
-
-/// With an empty topic.
-fn frames(Message { sequence, payload }: Message) -> ZmqMessage {
-    let mut frames = ZmqMessage::from(Bytes::new());
-    frames.push_back(Bytes::copy_from_slice(&sequence.to_be_bytes()));
-    frames.push_back(payload);
-    frames
-}
-
-async fn publish(mut socket: PubSocket, log: &Log) {
-    let mut next = 0;
-    loop {
-        log.appended.notified().await;
-        for message in log.since(next) {
-            next = message.sequence + 1;
-            // A publisher never learns who heard it.
-            let _ = socket.send(frames(message)).await;
+        let mut subscribers = Connection::callers(self.live, Role::Pub);
+        let mut askers = Connection::callers(self.replay, Role::Router);
+        // A publisher never learns who heard it, so how a peer's turn ends is of no interest.
+        let mut peers = JoinSet::new();
+        loop {
+            let (log, has_room) = (self.log.clone(), peers.len() < MAX_PEERS);
+            tokio::select! {
+                Some(peer) = subscribers.next(), if has_room => {
+                    peers.spawn(async move { publish(peer, &log).await });
+                }
+                Some(peer) = askers.next(), if has_room => {
+                    peers.spawn(async move { answer_replays(peer, &log).await });
+                }
+                Some(_) = peers.join_next() => {}
+            }
         }
     }
 }
 
-async fn answer_replays(mut socket: RouterSocket, log: &Log) {
-    while let Ok(request) = socket.recv().await {
-        let [client, _, from] = &request.into_vec()[..] else { continue };
+/// The topic is empty.
+async fn publish(mut peer: Connection, log: &Log) -> Result<Infallible, zmtp::Error> {
+    let mut appended = log.next.subscribe();
+    let mut next = *appended.borrow_and_update();
+    loop {
+        tokio::select! {
+            subscription = peer.receive() => drop(subscription?),
+            _ = appended.changed() => {}
+        }
+        for Message { sequence, payload } in log.since(next) {
+            next = sequence + 1;
+            peer.send(&[b"", &sequence.to_be_bytes(), &payload]).await?;
+        }
+    }
+}
+
+async fn answer_replays(mut peer: Connection, log: &Log) -> Result<Infallible, zmtp::Error> {
+    loop {
+        let [_, from] = &peer.receive().await?[..] else { continue };
         let Ok(from) = from[..].try_into().map(u64::from_be_bytes) else { continue };
         let end = Message { sequence: END_OF_REPLAY, payload: Bytes::new() };
-        for message in log.since(from).into_iter().chain([end]) {
-            let mut reply = frames(message);
-            reply.push_front(Bytes::new());
-            reply.push_front(client.clone());
-            if socket.send(reply).await.is_err() {
-                break;
-            }
+        for Message { sequence, payload } in log.since(from).into_iter().chain([end]) {
+            peer.send(&[b"", b"", &sequence.to_be_bytes(), &payload]).await?;
         }
     }
 }

@@ -1,4 +1,4 @@
-//! HTTP plumbing that the proxy, the mock and the measuring client share.
+//! The sockets and protocols that the proxy, the mock and the measuring client share.
 
 mod address;
 mod client;
@@ -9,6 +9,7 @@ mod reply_body;
 mod server;
 mod socket;
 mod tls;
+pub(crate) mod zmtp;
 
 pub(crate) use address::Address;
 pub(crate) use client::{Call, Client, ClientSettings, FetchError, SendError, root_cause};

@@ -2,6 +2,7 @@
 
 /// Token counts from a reply. What the reply didn't say is `None`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Usage {
     /// The whole prompt, cached tokens included.
     pub prompt_tokens: Option<u32>,

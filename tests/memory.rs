@@ -26,7 +26,8 @@ fn distinct_prompts_and_sessions_level_off_though_the_clock_is_frozen() {
             arrival.session = (number % 2 == 0).then_some(SessionId(request.0));
             arrival.streamed = number % 3 > 0;
             assert!(matches!(router.arrive(now, arrival), Answer::Send(_)));
-            let usage = Usage { output_tokens: Some(20), ..Usage::default() };
+            let mut usage = Usage::default();
+            usage.output_tokens = Some(20);
             router.apply(now, Fact::Ended { request, outcome: Outcome::Completed, usage });
         }
         let status = std::fs::read_to_string("/proc/self/status").unwrap();

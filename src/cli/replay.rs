@@ -11,7 +11,7 @@ use super::trace_flags::{ReadFlags, Recipe, ShapeFlags, print_notes};
 use super::values::{self, factor};
 use super::{console, signals};
 use crate::engine::Profile;
-use crate::experiment::{Arm, Experiment, Fleet, Stored, Watch, claim_folder};
+use crate::experiment::{Arm, Experiment, Fleet, Results, Watch, claim_folder};
 use crate::failure::Failure;
 use crate::load::PromptFormat;
 use crate::run::RunSettings;
@@ -109,6 +109,6 @@ impl Flags {
             .await;
         drop(bar);
         let run = run.inspect_err(|_| point_to_records(&experiment.folder))?;
-        conclude(Stored::Single(run.ok_or(Failure::Interrupted)?), &experiment.folder, &stop)
+        conclude(Results::Single(run.ok_or(Failure::Interrupted)?), &experiment.folder, &stop)
     }
 }

@@ -6,7 +6,7 @@ use clap::Args;
 use tokio_util::sync::CancellationToken;
 
 use super::console;
-use crate::experiment::Stored;
+use crate::experiment::Results;
 use crate::failure::Failure;
 use crate::report::agreement;
 
@@ -25,7 +25,7 @@ impl Flags {
     pub fn run(self) -> Result<(), Failure> {
         let mut comparisons = Vec::new();
         for (place, folder) in self.folders.iter().enumerate() {
-            let (findings, comparison) = Stored::load(folder)?.write(folder)?;
+            let (findings, comparison) = Results::load(folder)?.write(folder)?;
             console::print(if place > 0 { "\n" } else { "" })?;
             console::show(&findings, Some(&folder.join("index.html")))?;
             comparisons.extend(comparison.map(|comparison| (folder, comparison)));
@@ -53,7 +53,7 @@ impl Flags {
 
 /// Writes and prints the results, and gives the outcome that they call for.
 pub(super) fn conclude(
-    stored: Stored,
+    stored: Results,
     folder: &Path,
     stop: &CancellationToken,
 ) -> Result<(), Failure> {

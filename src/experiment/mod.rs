@@ -20,7 +20,7 @@ use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_pcg::Pcg64Mcg;
 pub(crate) use restart::Restart;
-pub(crate) use stored::Stored;
+pub(crate) use stored::Results;
 use tokio_util::sync::CancellationToken;
 
 use crate::failure::Failure;

@@ -33,13 +33,13 @@ pub(super) fn points_in(folder: &Path) -> Vec<PathBuf> {
 }
 
 /// What a folder holds.
-pub(crate) enum Stored {
+pub(crate) enum Results {
     Single(Comparison),
     Comparison(Comparison),
     Sweep(Vec<(PathBuf, Comparison)>),
 }
 
-impl Stored {
+impl Results {
     pub fn load(folder: &Path) -> Result<Self, FileError> {
         fs::read_dir(folder).map_err(|error| FileError::new(folder, error))?;
         let load = |runs: Vec<PathBuf>| {

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::prefix::PrefixBuilder;
-use crate::wire::{Api, RequestView, ScanError, multipart_model};
+use crate::wire::{Api, RequestView, ScanError, multipart_model, written_otherwise};
 
 /// serde_json's own limit.
 const MAX_DEPTH: usize = 128;
@@ -17,7 +17,9 @@ fn view(api: Api, body: &[u8]) -> Result<RequestView, ScanError> {
 pub fn request_view(body: &[u8]) {
     multipart_model("multipart/form-data; boundary=b", body);
     let parsed = serde_json::from_slice::<Value>(body).ok().map(|value| {
-        let spellings = [value.to_string(), written_otherwise(&value)];
+        let mut sorted = value.clone();
+        sorted.sort_all_objects();
+        let spellings = [value.to_string(), written_otherwise(&sorted)];
         (value, spellings)
     });
     for api in [Api::Completions, Api::Chat, Api::Responses, Api::Messages, Api::Pooling] {
@@ -35,19 +37,4 @@ pub fn request_view(body: &[u8]) {
         });
         assert_eq!(plain, otherwise);
     }
-}
-
-/// Indented, with its keys sorted, and with slashes and everything beyond ASCII escaped.
-fn written_otherwise(value: &Value) -> String {
-    let mut sorted = value.clone();
-    sorted.sort_all_objects();
-    let mut text = String::new();
-    for unit in format!("{sorted:#}").encode_utf16() {
-        match u8::try_from(unit) {
-            Ok(b'/') => text.push_str("\\/"),
-            Ok(ascii @ ..0x80) => text.push(ascii.into()),
-            _ => text.push_str(&format!("\\u{unit:04X}")),
-        }
-    }
-    text
 }

@@ -15,7 +15,7 @@ use super::refusal::Refusal;
 use super::registry::Worker;
 use super::routes::Lane;
 use super::{Proxy, Settings, headers};
-use crate::routing::{Arrival, Fact, Outcome, WorkerId};
+use crate::routing::{Arrival, Outcome, WorkerId};
 use crate::transport::SendError;
 use crate::wire::Api;
 use crate::wire::header::REQUEST_ID;
@@ -115,7 +115,7 @@ impl History {
         match failure {
             Failure::Send(_, error @ (SendError::Refused | SendError::Connect(_))) => {
                 if matches!(error, SendError::Refused) {
-                    registry.tell_router(&worker, Fact::CacheCleared { worker: worker.id });
+                    registry.suspect_restart(&worker);
                 }
                 if probes.interval.is_some() {
                     worker.state.lock().trouble = Some(error.to_string());

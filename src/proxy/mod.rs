@@ -101,7 +101,7 @@ impl Proxy {
             metrics,
             bytes_per_token: BytesPerToken::default(),
             retry_budget: Failover::budget(),
-            responses: Responses::default(),
+            responses: Responses::new(settings.redis.is_some()),
             sharing: settings.redis.clone().map(Sharing::new),
             recorder,
             control_client: Client::new(&settings.client),

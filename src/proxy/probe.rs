@@ -85,7 +85,7 @@ async fn one(proxy: &Proxy, worker: &Arc<Worker>) {
     restarted |=
         proxy.registry.update_health(worker, |health, now| health.probed(now, passed, probes));
     if restarted {
-        proxy.registry.tell_router(worker, Fact::CacheCleared { worker: worker.id });
+        proxy.registry.suspect_restart(worker);
     }
     let mut state = worker.state.lock();
     let wait = probes

@@ -155,17 +155,14 @@ impl Registry {
         self.catalog.store(Arc::new(Catalog::of(&lists)));
     }
 
-    /// Passes on what probes or requests suggest, which the worker's KV events may overrule.
-    pub fn tell_router(&self, worker: &Arc<Worker>, fact: Fact) {
-        let cleared = matches!(fact, Fact::CacheCleared { .. });
-        self.pass_on(worker, fact);
-        if cleared {
-            worker.kv.doubt();
-        }
+    /// Takes a worker's cache as lost, unless its KV events go on to show otherwise.
+    pub fn suspect_restart(&self, worker: &Arc<Worker>) {
+        self.tell_router(worker, Fact::CacheCleared { worker: worker.id });
+        worker.kv.doubt();
     }
 
     /// Gives the routing core a fact about a worker, unless that has been removed meanwhile.
-    pub fn pass_on(&self, worker: &Arc<Worker>, fact: Fact) {
+    pub fn tell_router(&self, worker: &Arc<Worker>, fact: Fact) {
         self.dispatcher.with_router(|router, now| {
             let current =
                 self.workers.get(&worker.id).is_some_and(|known| Arc::ptr_eq(&known, worker));

@@ -9,47 +9,48 @@ use crate::routing::{SessionId, WorkerId};
 const MAX_RESPONSES: usize = 100_000;
 const MAX_UNSENT: usize = 4096;
 
+/// The worker that has a response, and the session that it was part of.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Stored {
+pub(super) struct Keeper {
     /// The hash of the response's id.
-    pub id: u64,
+    pub response: u64,
     pub worker: WorkerId,
     pub session: SessionId,
 }
 
 pub(super) struct Responses {
-    known: Mutex<LruCache<u64, Stored>>,
-    /// Those that other replicas haven't been told of.
-    unsent: Mutex<Vec<Stored>>,
-}
-
-impl Default for Responses {
-    fn default() -> Self {
-        Self { known: Mutex::new(LruCache::new(MAX_RESPONSES)), unsent: Mutex::default() }
-    }
+    known: Mutex<LruCache<u64, Keeper>>,
+    /// Those that other replicas haven't been told of, if there are replicas.
+    unsent: Option<Mutex<Vec<Keeper>>>,
 }
 
 impl Responses {
-    pub fn find(&self, id: &str) -> Option<Stored> {
+    pub fn new(is_shared: bool) -> Self {
+        let known = Mutex::new(LruCache::new(MAX_RESPONSES));
+        Self { known, unsent: is_shared.then(Mutex::default) }
+    }
+
+    pub fn find(&self, id: &str) -> Option<Keeper> {
         self.known.lock().get(&hash_bytes(0, id.as_bytes())).copied()
     }
 
     pub fn remember(&self, id: &str, worker: WorkerId, session: SessionId) {
-        let stored = Stored { id: hash_bytes(0, id.as_bytes()), worker, session };
-        let is_new = self.known.lock().insert(stored.id, stored).is_none();
-        let mut unsent = self.unsent.lock();
-        if is_new && unsent.len() < MAX_UNSENT {
-            unsent.push(stored);
+        let keeper = Keeper { response: hash_bytes(0, id.as_bytes()), worker, session };
+        let is_new = self.known.lock().insert(keeper.response, keeper).is_none();
+        if let Some(mut unsent) = self.unsent.as_ref().filter(|_| is_new).map(Mutex::lock)
+            && unsent.len() < MAX_UNSENT
+        {
+            unsent.push(keeper);
         }
     }
 
-    pub fn take_unsent(&self) -> Vec<Stored> {
-        std::mem::take(&mut self.unsent.lock())
+    pub fn take_unsent(&self) -> Vec<Keeper> {
+        self.unsent.as_ref().map(|unsent| std::mem::take(&mut *unsent.lock())).unwrap_or_default()
     }
 
     /// Takes in what another replica remembers.
-    pub fn learn(&self, responses: Vec<Stored>) {
+    pub fn learn(&self, responses: Vec<Keeper>) {
         let mut known = self.known.lock();
-        responses.into_iter().for_each(|stored| _ = known.insert(stored.id, stored));
+        responses.into_iter().for_each(|keeper| _ = known.insert(keeper.response, keeper));
     }
 }

@@ -56,7 +56,7 @@ pub enum Outcome {
     Failed,
 }
 
-/// What an engine has said about its own cache. Only warmlane's proxy makes these.
+/// What an engine has said about its own cache. It names the router's blocks, which are private.
 #[derive(Debug, Clone)]
 pub struct CacheReport(pub(crate) Vec<BlockChange>);
 
@@ -96,6 +96,8 @@ pub enum Fact {
     /// A worker lost its cache, as it does on a restart.
     CacheCleared { worker: WorkerId },
     /// A worker's engine stored or evicted blocks.
+    #[doc(hidden)]
+    #[non_exhaustive]
     CacheReported { worker: WorkerId, report: CacheReport },
     /// A worker left, and the requests booked on it are forgotten.
     WorkerRemoved { worker: WorkerId },

@@ -66,7 +66,7 @@ impl Fleet {
                     request,
                     slot,
                     hit: self.index.hits(&prefix)[slot],
-                    session: session.unwrap_or_else(|| self.sessions.infer(request, &prefix)),
+                    session: self.session_of(request, &prefix, session),
                     session_inferred: session.is_none(),
                     prefix,
                     streamed,
@@ -117,6 +117,35 @@ impl Fleet {
                 }
             }
             Fact::WorkerRemoved { worker } => self.remove(now, worker, policy),
+        }
+    }
+
+    /// The session that a request named, or else the one that its prompt continues.
+    pub fn session_of(
+        &self,
+        request: RequestId,
+        prefix: &Prefix,
+        named: Option<SessionId>,
+    ) -> SessionId {
+        named.unwrap_or_else(|| self.sessions.infer(request, prefix))
+    }
+
+    /// Notes where a past request left its prompt and its session. The policy isn't told, since
+    /// hours of history pass in an instant, and it would learn that.
+    pub fn remember(
+        &mut self,
+        request: RequestId,
+        worker: WorkerId,
+        prefix: &Prefix,
+        named: Option<SessionId>,
+    ) {
+        let Some(&slot) = self.slots.get(&worker) else { return };
+        let session = self.session_of(request, prefix, named);
+        self.index.release(slot, prefix, request.0);
+        self.sessions.settle(session, worker);
+        if named.is_none() {
+            self.sessions.begin_turn(session, prefix);
+            self.sessions.end_turn(prefix);
         }
     }
 

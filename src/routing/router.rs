@@ -19,10 +19,10 @@ const SHORTEST_HOLD: Duration = Duration::from_millis(1);
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct RouterSettings {
-    /// Seeds [`Scene::random`] and, with `draw_ties`, tie-breaks.
+    /// Seeds [`Scene::random`].
     pub seed: u64,
-    /// Break ties at random instead of in rotation.
-    pub draw_ties: bool,
+    /// Break ties by the seed instead of in rotation.
+    pub(crate) draw_ties: bool,
     /// Sessions remembered. The least recently used is forgotten first.
     pub max_sessions: usize,
     /// Requests held at once. Past this, a request goes to its lowest-scoring worker.
@@ -184,7 +184,7 @@ impl Router {
     }
 
     fn session_of(&self, Arrival { request, prefix, session, .. }: &Arrival) -> SessionId {
-        session.unwrap_or_else(|| self.fleet.sessions.infer(*request, prefix))
+        self.fleet.session_of(*request, prefix, *session)
     }
 
     fn offer(&mut self, now: Duration, arrival: Arrival, so_far: Option<Wait>) -> Answer {

@@ -57,3 +57,14 @@ pub(crate) mod header {
 pub(crate) fn captured(name: &str) -> Vec<u8> {
     std::fs::read(format!("{}/tests/captures/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
 }
+
+/// As Python and PHP write it: indented, with slashes and everything beyond ASCII escaped.
+#[cfg(any(test, fuzzing))]
+pub(crate) fn written_otherwise(value: &serde_json::Value) -> String {
+    let escape = |unit: u16| match unit {
+        0x2f => "\\/".to_owned(),
+        0..0x80 => char::from(unit as u8).to_string(),
+        _ => format!("\\u{unit:04X}"),
+    };
+    format!("{value:#}").encode_utf16().map(escape).collect()
+}

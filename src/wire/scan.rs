@@ -292,6 +292,7 @@ pub(super) mod tests {
     use serde_json::Value;
 
     use super::*;
+    use crate::wire::written_otherwise;
 
     pub fn any_json() -> impl Strategy<Value = Value> {
         let text = || "[a-c\"\\\\/u\n\u{1}é😀\\[\\]{},: ]{0,6}";
@@ -306,16 +307,6 @@ pub(super) mod tests {
                 proptest::collection::vec((text(), inner), 0..5).prop_map(Value::from_iter),
             ]
         })
-    }
-
-    /// As Python and PHP write it: indented, with slashes and everything beyond ASCII escaped.
-    pub fn written_otherwise(value: &Value) -> String {
-        let escape = |unit: u16| match unit {
-            0x2f => "\\/".to_owned(),
-            0..0x80 => char::from(unit as u8).to_string(),
-            _ => format!("\\u{unit:04X}"),
-        };
-        format!("{value:#}").encode_utf16().map(escape).collect()
     }
 
     fn rebuild(json: Json<'_>) -> Value {

@@ -239,7 +239,8 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::wire::scan::tests::{any_json, written_otherwise};
+    use crate::wire::scan::tests::any_json;
+    use crate::wire::written_otherwise;
 
     fn view(api: Api, body: impl ToString) -> RequestView {
         RequestView::of(api, body.to_string().as_bytes(), 64, PrefixBuilder::new(4.0)).unwrap()

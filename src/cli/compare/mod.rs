@@ -16,7 +16,7 @@ use super::trace_flags::{Recipe, print_notes};
 use super::{console, signals, values};
 use crate::engine::Profile;
 use crate::experiment::{
-    Arm, Experiment, Fleet, Servers, Stored, Watch, claim_folder, search_capacity,
+    Arm, Experiment, Fleet, Results, Servers, Watch, claim_folder, search_capacity,
 };
 use crate::failure::Failure;
 use crate::load::Served;
@@ -249,7 +249,7 @@ impl Flags {
         experiments: &[Experiment],
         root: &Path,
         stop: &CancellationToken,
-    ) -> Result<Stored, Failure> {
+    ) -> Result<Results, Failure> {
         let bar = console::progress_bar(experiments.iter().map(Experiment::size).sum());
         let watch = Watch { stop, progress: &|requests| bar.inc(requests as u64) };
         let mut finished = Vec::new();
@@ -260,10 +260,10 @@ impl Flags {
             finished.extend(comparison?.map(|comparison| (experiment.folder.clone(), comparison)));
         }
         match self.sweep {
-            Some(_) if !finished.is_empty() => Ok(Stored::Sweep(finished)),
+            Some(_) if !finished.is_empty() => Ok(Results::Sweep(finished)),
             _ => finished
                 .pop()
-                .map(|(_, comparison)| Stored::Comparison(comparison))
+                .map(|(_, comparison)| Results::Comparison(comparison))
                 .ok_or(Failure::Interrupted),
         }
     }

@@ -186,7 +186,7 @@ impl Follower {
     }
 
     fn tell_router(&mut self) {
-        self.stream.facts().for_each(|fact| self.proxy.registry.pass_on(&self.worker, fact));
+        self.stream.facts().for_each(|fact| self.proxy.registry.tell_router(&self.worker, fact));
     }
 
     fn complain(&mut self, complaint: String) {

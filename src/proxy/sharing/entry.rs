@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::prefix::{Block, Prefix};
-use crate::proxy::responses::Stored;
+use crate::proxy::responses::Keeper;
 use crate::routing::{
     Bulletin, Fact, Holding, InFlight, Outcome, ReplicaId, RequestId, SessionId, Usage, WorkerId,
 };
@@ -100,7 +100,7 @@ impl Event {
 }
 
 impl Entry {
-    pub fn of(bulletin: &Bulletin, responses: &[Stored]) -> Self {
+    pub fn of(bulletin: &Bulletin, responses: &[Keeper]) -> Self {
         let count = |one: &InFlight| (one.request.0, one.is_decoding);
         Self {
             from: bulletin.from.0,
@@ -109,7 +109,10 @@ impl Entry {
             is_late: bulletin.is_late,
             census: bulletin.census.as_ref().map(|census| census.iter().map(count).collect()),
             holding: bulletin.holding.map(|holding| (holding.requests, holding.first_rank)),
-            responses: responses.iter().map(|one| [one.id, one.worker.0, one.session.0]).collect(),
+            responses: responses
+                .iter()
+                .map(|one| [one.response, one.worker.0, one.session.0])
+                .collect(),
         }
     }
 
@@ -123,7 +126,7 @@ impl Entry {
     }
 }
 
-pub(super) fn decode(bytes: &[u8]) -> Option<(Bulletin, Vec<Stored>)> {
+pub(super) fn decode(bytes: &[u8]) -> Option<(Bulletin, Vec<Keeper>)> {
     let entry: Entry = rmp_serde::from_slice(bytes).ok()?;
     let count = |(request, is_decoding)| InFlight { request: RequestId(request), is_decoding };
     let fact = |(request, event): (u64, Event)| event.into_fact(RequestId(request));
@@ -135,12 +138,12 @@ pub(super) fn decode(bytes: &[u8]) -> Option<(Bulletin, Vec<Stored>)> {
         census: entry.census.map(|census| census.into_iter().map(count).collect()),
         holding: entry.holding.map(|(requests, first_rank)| Holding { requests, first_rank }),
     };
-    let stored = |[id, worker, session]: [u64; 3]| Stored {
-        id,
+    let keeper = |[response, worker, session]: [u64; 3]| Keeper {
+        response,
         worker: WorkerId(worker),
         session: SessionId(session),
     };
-    Some((bulletin, entry.responses.into_iter().map(stored).collect()))
+    Some((bulletin, entry.responses.into_iter().map(keeper).collect()))
 }
 
 #[cfg(test)]
@@ -150,7 +153,7 @@ mod tests {
     use super::*;
     use crate::routing::{PolicySpec, Router, RouterSettings};
 
-    fn sample() -> (Bulletin, Vec<Stored>) {
+    fn sample() -> (Bulletin, Vec<Keeper>) {
         let (request, worker) = (RequestId(3), WorkerId(9));
         let prefix = Arc::new(Prefix::from_token_ids(&Vec::from_iter(0..200)));
         let usage = Usage { prompt_tokens: Some(200), cached_tokens: None, output_tokens: Some(4) };
@@ -166,7 +169,7 @@ mod tests {
             census: Some(vec![InFlight { request: RequestId(4), is_decoding: true }]),
             holding: Some(Holding { requests: 2, first_rank: -0.5 }),
         };
-        (bulletin, vec![Stored { id: 1, worker, session: SessionId(2) }])
+        (bulletin, vec![Keeper { response: 1, worker, session: SessionId(2) }])
     }
 
     #[test]

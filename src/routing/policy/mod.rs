@@ -49,6 +49,7 @@ pub trait Policy: Send {
 #[non_exhaustive]
 pub enum Choice {
     /// Send it now.
+    #[non_exhaustive]
     Send {
         /// One of the scene's candidates. Any other is replaced by the lowest score.
         worker: WorkerId,
@@ -56,6 +57,7 @@ pub enum Choice {
         decision: &'static str,
     },
     /// Keep it, and ask again when the fleet changes.
+    #[non_exhaustive]
     Hold {
         /// Ask again by this time, even if nothing has changed.
         until: Duration,
@@ -68,6 +70,11 @@ impl Choice {
     /// Sends the request to a candidate.
     pub fn send(candidate: &Candidate<'_>, decision: &'static str) -> Self {
         Self::Send { worker: candidate.worker.id(), decision }
+    }
+
+    /// Keeps the request until a time at the latest, in the place that `rank` gives it.
+    pub fn hold(until: Duration, rank: Duration) -> Self {
+        Self::Hold { until, rank }
     }
 }
 

@@ -158,7 +158,7 @@ impl PolicySpec {
     }
 
     /// The same policy with one parameter changed.
-    pub fn with_parameter(&self, key: &str, value: f64) -> Result<Self, PolicyError> {
+    pub(crate) fn with_parameter(&self, key: &str, value: f64) -> Result<Self, PolicyError> {
         let mut definition = self.definition.clone();
         definition.insert(key.to_owned(), Value::Float(value));
         Self::from_table(&self.name, definition)

@@ -188,17 +188,7 @@ impl Picture<'_> {
         }
     }
 
-    /// Notes where a past request left its prompt and its session. The policy isn't told, since
-    /// hours of history pass in an instant, and it would learn that.
     fn remember(&mut self, request: RequestId, claim: &Claim) {
-        let Fleet { slots, index, sessions, .. } = self.fleet;
-        let Some(&slot) = slots.get(&claim.worker) else { return };
-        let session = claim.session.unwrap_or_else(|| sessions.infer(request, &claim.prefix));
-        index.release(slot, &claim.prefix, request.0);
-        sessions.settle(session, claim.worker);
-        if claim.session.is_none() {
-            sessions.begin_turn(session, &claim.prefix);
-            sessions.end_turn(&claim.prefix);
-        }
+        self.fleet.remember(request, claim.worker, &claim.prefix, claim.session);
     }
 }

@@ -5,7 +5,7 @@ mod bench;
 mod compare;
 mod layers;
 mod manual;
-mod scripted;
+mod rig;
 mod serve;
 mod support;
 mod traces;

@@ -10,7 +10,8 @@ use std::process::{Child, Command, Stdio};
 
 use rustix::process::{Pid, Resource, Rlimit, geteuid, prlimit};
 
-use crate::scripted::{Reply, ScriptedServer};
+use crate::rig::Fake;
+use crate::rig::scripted::Reply;
 use crate::support::{Outcome, Process, Scratch};
 
 const NOBODY: u32 = 65534;
@@ -19,7 +20,7 @@ const COMPARE: &str = "compare --policy sticky --repeats 1 --dispatch-mode trace
 const ESTIMATE: &str = "calibrate --model-config config.json --gpu-model h100";
 
 /// A folder with what the commands read, and a server for those that need one.
-fn setting() -> (Scratch, ScriptedServer) {
+fn setting() -> (Scratch, Fake) {
     let here = Scratch::new();
     let row =
         |n| format!(r#"{{"timestamp":{n},"input_length":8,"output_length":1,"hash_ids":[{n}]}}"#);
@@ -27,15 +28,15 @@ fn setting() -> (Scratch, ScriptedServer) {
     let model = r#"{"hidden_size":512,"num_hidden_layers":4,"num_attention_heads":8,
         "intermediate_size":2048,"vocab_size":32000,"max_position_embeddings":4096}"#;
     here.write("config.json", model);
-    (here, ScriptedServer::new(|_| Reply::tokens(1)))
+    (here, Fake::replying(|_| Reply::tokens(1)))
 }
 
-fn bench(server: &ScriptedServer) -> String {
+fn bench(server: &Fake) -> String {
     format!("bench --url {} --requests {REQUESTS} --input-tokens 8 --output-tokens 1", server.url)
 }
 
 /// Each command that prints and ends, with a file that it leaves.
-fn printing_commands(server: &ScriptedServer) -> [(String, Option<&'static str>); 12] {
+fn printing_commands(server: &Fake) -> [(String, Option<&'static str>); 12] {
     let url = &server.url;
     [
         (format!("{COMPARE} --trace trace.jsonl --out a"), Some("a/index.html")),

@@ -5,12 +5,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use serde_json::json;
 
 use super::{against, number, results};
-use crate::scripted::{Reply, ScriptedServer};
+use crate::rig::Fake;
+use crate::rig::scripted::Reply;
 use crate::support::Scratch;
 
 #[test]
 fn the_first_token_is_the_first_event_with_one_reasoning_included() {
-    let server = ScriptedServer::new(|_| {
+    let server = Fake::replying(|_| {
         Reply::status(200)
             .delta(10, json!({"role": "assistant", "content": ""}))
             .delta(190, json!({"reasoning": "hm"}))
@@ -27,9 +28,8 @@ fn the_first_token_is_the_first_event_with_one_reasoning_included() {
 
 #[test]
 fn time_spent_waiting_for_a_slot_counts_and_is_reported() {
-    let server = ScriptedServer::new(|_| {
-        Reply::status(200).delta(100, json!({"content": "a"})).finished(0, 1)
-    });
+    let server =
+        Fake::replying(|_| Reply::status(200).delta(100, json!({"content": "a"})).finished(0, 1));
     let flags = "--requests 8 --rate 50 --concurrency 1 --input-tokens 8 --output-tokens 1";
     let results = results(&Scratch::new(), &against(&server, flags));
     assert!(number(&results["summary"]["e2e_ms"]["max"]) >= 800.0 - 140.0);
@@ -40,7 +40,7 @@ fn time_spent_waiting_for_a_slot_counts_and_is_reported() {
 #[test]
 fn a_200_is_not_taken_for_success_and_failures_stay_in_the_slos_denominator() {
     let turn = AtomicUsize::new(0);
-    let server = ScriptedServer::new(move |_| {
+    let server = Fake::replying(move |_| {
         let begun = Reply::status(200).delta(0, json!({"content": "a"}));
         match turn.fetch_add(1, Ordering::Relaxed) {
             0 => begun
@@ -70,7 +70,7 @@ fn a_200_is_not_taken_for_success_and_failures_stay_in_the_slos_denominator() {
 
 #[test]
 fn reads_are_not_events_and_events_are_not_tokens() {
-    let server = ScriptedServer::new(|_| {
+    let server = Fake::replying(|_| {
         Reply::status(200)
             .delta(0, json!({"content": "né"}))
             .delta(0, json!({"content": "日本"}))
@@ -89,11 +89,8 @@ fn reads_are_not_events_and_events_are_not_tokens() {
 
 #[test]
 fn the_first_cause_ends_a_hopeless_run_and_no_table_is_printed() {
-    let (loading, broken) = (
-        ScriptedServer::with_health(503, |_| Reply::tokens(1)),
-        ScriptedServer::new(|_| Reply::status(500)),
-    );
-    let miscounting = ScriptedServer::new(|_| Reply::tokens(128));
+    let (loading, broken) = (Fake::loading(), Fake::replying(|_| Reply::status(500)));
+    let miscounting = Fake::replying(|_| Reply::tokens(128));
     for (server, flags, status, cause) in [
         (&loading, "", 1, "is not ready"),
         (&broken, "--dataset unusable.jsonl", 2, "no usable prompt"),

@@ -7,11 +7,11 @@ mod workloads;
 
 use serde_json::Value;
 
-use crate::scripted::ScriptedServer;
+use crate::rig::Fake;
 use crate::support::Scratch;
 
 /// The command for a scripted server, whose replies claim prompts of 8 tokens.
-fn against(server: &ScriptedServer, flags: &str) -> String {
+fn against(server: &Fake, flags: &str) -> String {
     format!("bench --url {} --warmup 0 --out out {flags}", server.url)
 }
 

@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use serde_json::json;
 
 use super::{against, results};
-use crate::scripted::{Reply, ScriptedServer};
+use crate::rig::Fake;
+use crate::rig::scripted::Reply;
 use crate::support::Scratch;
 
 const SHAPE: &str = "--requests 2 --input-tokens 8 --output-tokens 2";
@@ -12,7 +13,7 @@ const SHAPE: &str = "--requests 2 --input-tokens 8 --output-tokens 2";
 #[test]
 fn matching_rotates_the_rates_passes_over_any_with_a_failure_and_freezes_its_choice() {
     let turn = AtomicUsize::new(0);
-    let server = ScriptedServer::new(move |_| match turn.fetch_add(1, Ordering::Relaxed) {
+    let server = Fake::replying(move |_| match turn.fetch_add(1, Ordering::Relaxed) {
         0 | 4 => Reply::status(500),
         _ => Reply::tokens(2),
     });
@@ -40,9 +41,8 @@ fn matching_rotates_the_rates_passes_over_any_with_a_failure_and_freezes_its_cho
 
 #[test]
 fn a_search_says_when_no_rate_is_feasible() {
-    let server = ScriptedServer::new(|_| {
-        Reply::status(200).delta(5, json!({"content": "a"})).finished(0, 2)
-    });
+    let server =
+        Fake::replying(|_| Reply::status(200).delta(5, json!({"content": "a"})).finished(0, 2));
     let here = Scratch::new();
     let found = results(
         &here,

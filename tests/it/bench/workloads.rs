@@ -3,12 +3,13 @@ use std::collections::HashSet;
 use serde_json::json;
 
 use super::{against, results};
-use crate::scripted::{Reply, ScriptedServer};
+use crate::rig::Fake;
+use crate::rig::scripted::Reply;
 use crate::support::Scratch;
 
 #[test]
 fn prompts_of_a_fixed_shape_and_their_warm_ups_all_begin_differently() {
-    let server = ScriptedServer::new(|_| Reply::tokens(1));
+    let server = Fake::replying(|_| Reply::tokens(1));
     let flags = "--requests 60 --warmup 4 --token-range 100-163 --input-tokens 8 --output-tokens 1 --extra-body '{\"top_k\":3,\"temperature\":null}'";
     Scratch::new().succeeds(&format!("bench --url {} {flags}", server.url));
     let bodies = server.bodies();
@@ -49,7 +50,7 @@ fn a_seed_repeats_the_prompts_and_still_finds_nothing_cached() {
 
 #[test]
 fn answers_are_marked_and_the_warm_up_asks_nothing_of_the_run() {
-    let server = ScriptedServer::new(|_| Reply::saying("Of 3 boxes, #### 1,200."));
+    let server = Fake::replying(|_| Reply::saying("Of 3 boxes, #### 1,200."));
     let here = Scratch::new();
     here.write("sums.jsonl", "\u{feff}{\"question\":\"One?\",\"answer\":\"2*600\\n#### 1200\"}\r\n\r\n{\"question\":\"Two?\",\"answer\":\"#### -3\"}");
     let results =
@@ -65,7 +66,7 @@ fn answers_are_marked_and_the_warm_up_asks_nothing_of_the_run() {
 
 #[test]
 fn every_kind_of_row_is_read_and_unusable_ones_are_counted() {
-    let server = ScriptedServer::new(|_| Reply::saying("ok"));
+    let server = Fake::replying(|_| Reply::saying("ok"));
     let here = Scratch::new();
     let rows = json!([
         {"conversations": [{"from": "gpt", "value": "hello"}, {"from": "human", "value": "a"}]},
@@ -86,7 +87,7 @@ fn every_kind_of_row_is_read_and_unusable_ones_are_counted() {
 
 #[test]
 fn the_chosen_share_carries_schemas_and_replies_are_held_to_them() {
-    let server = ScriptedServer::new(|_| Reply::saying("{\"age\": 3}"));
+    let server = Fake::replying(|_| Reply::saying("{\"age\": 3}"));
     let here = Scratch::new();
     here.write("schemas/age.json", r#"{"type":"object","required":["age"]}"#);
     here.write("schemas/name.json", r#"{"type":"object","required":["name"]}"#);

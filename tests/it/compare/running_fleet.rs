@@ -4,7 +4,8 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::with_trace;
-use crate::scripted::{Reply, ScriptedServer};
+use crate::rig::Fake;
+use crate::rig::scripted::Reply;
 use crate::support::Process;
 
 const SMALL: &str = "compare --trace trace.jsonl --dispatch-mode thinktime";
@@ -56,7 +57,7 @@ fn what_would_spoil_a_run_is_reported_before_it_starts() {
     let here = with_trace(2);
     let workers = here.mocks(1, "--profile quick.toml");
     let url = &workers.urls[0];
-    let loading = ScriptedServer::with_health(503, |_| Reply::tokens(1));
+    let loading = Fake::loading();
     here.fails(&format!("{SMALL} --worker-urls {url} {}", loading.url), 1, "is not ready");
     here.fails(&format!("{SMALL} --worker-urls {url} --model other"), 2, "`mock` with --model");
     here.fails(&format!("compare --worker-urls {url}"), 2, "--fit-tokens 50000");
@@ -73,7 +74,7 @@ fn failed_requests_stay_in_the_total_with_their_cause_and_are_not_retried() {
     let here = with_trace(2);
     let (sound, broken) = (
         here.mocks(1, "--profile quick.toml --model scripted"),
-        ScriptedServer::new(|_| Reply::status(500)),
+        Fake::replying(|_| Reply::status(500)),
     );
     let urls = format!("{} {}", sound.urls[0], broken.url);
     here.fails(
@@ -100,7 +101,7 @@ fn the_same_replay_twice_on_one_server_gives_the_same_hit_rate() {
 #[test]
 fn a_server_that_counts_other_lengths_and_no_hits_is_reported_as_such() {
     let here = with_trace(1);
-    let server = ScriptedServer::new(|body| Reply::tokens(body["max_tokens"].as_u64().unwrap()));
+    let server = Fake::replying(|body| Reply::tokens(body["max_tokens"].as_u64().unwrap()));
     let outcome =
         here.succeeds(&format!("replay --url {} --trace trace.jsonl --out out", server.url));
     assert!(

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::rig::*;
+use crate::rig::*;
 
 #[test]
 fn a_client_that_leaves_at_any_stage_frees_its_load_and_its_worker() {

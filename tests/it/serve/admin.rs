@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
-use super::rig::*;
 use super::streams::begin;
+use crate::rig::*;
 
 fn adding(url: &str) -> Request {
     post("/workers", json!({"url": url}))

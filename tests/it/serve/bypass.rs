@@ -1,7 +1,7 @@
 //! Load that reaches the workers without passing through the router.
 
-use super::rig::*;
 use super::streams::begin;
+use crate::rig::*;
 
 fn report(worker: &Fake, running: u32, waiting: u32) {
     let page = format!(

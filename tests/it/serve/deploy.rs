@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::rig::*;
+use crate::rig::*;
 use crate::support::Scratch;
 
 /// The words of PromQL that the queries use, and the labels that Prometheus adds.

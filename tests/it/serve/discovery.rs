@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
-use super::rig::*;
 use super::streams::begin;
+use crate::rig::*;
 use crate::support::Scratch;
 
 const OFTEN: &str = "--discovery-interval-secs 0.02";

@@ -1,6 +1,6 @@
 //! Retries, and who is blamed for a failure.
 
-use super::rig::*;
+use crate::rig::*;
 use crate::support::Scratch;
 
 /// `sticky` gives a new session on an idle fleet to the first worker that is serving.

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use super::rig::*;
+use crate::rig::*;
 use crate::support::Scratch;
 
 const GIB: f64 = (1 << 30) as f64;

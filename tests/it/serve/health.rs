@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::rig::*;
+use crate::rig::*;
 
 #[test]
 fn one_missed_probe_changes_nothing() {

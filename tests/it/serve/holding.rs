@@ -1,6 +1,6 @@
 //! Requests that the policy holds back.
 
-use super::rig::*;
+use crate::rig::*;
 
 /// A router whose one worker is full with a long prefill, and that is holding a second.
 fn holding_one(fleet: &Fleet) -> (Router, (Connection, Call), Connection) {

@@ -1,6 +1,6 @@
 //! The clients' keys, the workers' key and the admin token.
 
-use super::rig::*;
+use crate::rig::*;
 use crate::support::Scratch;
 
 #[test]

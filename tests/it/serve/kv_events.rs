@@ -1,5 +1,8 @@
-//! KV events over real sockets: from `warmlane mock`, and from a publisher that a test scripts.
+//! KV events over real sockets: from `warmlane mock`, and from a scripted publisher whose ZeroMQ
+//! is not ours.
 
+use std::io::{Read, Write};
+use std::net::TcpListener;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -8,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 use zeromq::{RouterSocket, Socket, SocketRecv, SocketSend, XPubSocket, ZmqMessage};
 
-use super::rig::*;
+use crate::rig::*;
 use crate::support::{Mocks, QUICK_PROFILE, Scratch};
 
 /// A prompt of token ids that shares no start with that of another seed.
@@ -227,7 +230,7 @@ fn a_lost_stream_leaves_the_estimate_and_is_taken_up_where_it_broke() {
     engine.hang_up();
     await_predicted(&router, &[0]);
     router.await_metric("kv_events_connected", 0.0);
-    router.await_log("the engine closed the connection");
+    router.await_log("closed the connection");
     router.send(&post(COMPLETIONS, ids(0, 64))).ok();
 
     engine.published.lock()[0] = numbered(0, b"no longer needed".to_vec());
@@ -281,6 +284,30 @@ fn the_router_listens_for_an_engine_that_connects() {
             await_predicted(&router, &[]);
         }
     }
+}
+
+#[test]
+fn an_endpoint_that_is_something_else_is_named_and_requests_are_still_served() {
+    let (worker, engine) = (Fake::new(), Engine::new(0));
+    let boaster = TcpListener::bind("127.0.0.1:0").unwrap();
+    let boasting = format!("tcp://{}", boaster.local_addr().unwrap());
+    let connection = std::thread::spawn(move || {
+        let (mut socket, _) = boaster.accept().unwrap();
+        let mut greeting = [0; 64];
+        socket.read_exact(&mut greeting).unwrap();
+        let petabyte_frame = [2, 0, 4, 0, 0, 0, 0, 0, 0];
+        socket.write_all(&[&greeting[..], &petabyte_frame].concat()).unwrap();
+        socket
+    });
+    for (endpoint, cause) in
+        [(boasting, "over the limit of 32 MiB"), (engine.replay_endpoint, "and a PUB is needed")]
+    {
+        let flags = format!("--kv-event-source {}={endpoint}", worker.url);
+        let router = Router::over(std::slice::from_ref(&worker), &flags);
+        router.await_log(cause);
+        assert_eq!(router.served_by(&chat("hi")), 0);
+    }
+    connection.join().unwrap();
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::rig::*;
+use crate::rig::*;
 use crate::support::Scratch;
 
 #[test]

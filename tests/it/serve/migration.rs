@@ -1,6 +1,6 @@
 //! Command lines written for vllm-router, held against the table in the manual.
 
-use super::rig::*;
+use crate::rig::*;
 use crate::support::Scratch;
 
 const MANUAL: &str = include_str!("../../../docs/migration.md");

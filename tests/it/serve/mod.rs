@@ -20,7 +20,6 @@ mod overload;
 mod placement;
 mod reload;
 mod replicas;
-mod rig;
 mod routes;
 mod shutdown;
 mod streams;

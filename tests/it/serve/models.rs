@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::rig::*;
+use crate::rig::*;
 
 fn asking_for(model: &str) -> Request {
     post(CHAT, with(chat_body("hi"), "model", model))

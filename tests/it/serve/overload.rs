@@ -1,6 +1,6 @@
 //! Each limit refuses in OpenAI's shape, names its setting, and leaves nothing behind.
 
-use super::rig::*;
+use crate::rig::*;
 
 fn body_of(bytes: usize) -> String {
     format!("{{\"prompt\":\"{}\"}}", "x".repeat(bytes - 13))

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::rig::*;
 use super::routes::ROUTES;
+use crate::rig::*;
 use crate::support::Scratch;
 
 #[test]

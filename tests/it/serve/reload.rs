@@ -2,8 +2,8 @@
 
 use rustix::process::Signal;
 
-use super::rig::*;
 use super::streams::begin;
+use crate::rig::*;
 use crate::support::Scratch;
 
 fn file(worker: &Fake, rest: &str) -> String {

@@ -2,7 +2,7 @@
 
 use std::net::TcpListener;
 
-use super::rig::*;
+use crate::rig::*;
 use crate::support::Scratch;
 
 #[test]

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::rig::*;
+use crate::rig::*;
 
 pub const ROUTES: [&str; 19] = [
     "/v1/completions",

@@ -2,8 +2,8 @@
 
 use rustix::process::Signal;
 
-use super::rig::*;
 use super::streams::begin;
+use crate::rig::*;
 
 fn terminate(router: &Router) {
     router.signal(Signal::TERM);

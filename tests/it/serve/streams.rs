@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::rig::*;
+use crate::rig::*;
 
 /// A stream on a silent fleet, with its first token read.
 pub fn begin(router: &Router, fleet: &Fleet, request: &Request) -> (Call, Reply) {

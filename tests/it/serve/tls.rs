@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
-use super::rig::*;
+use crate::rig::*;
 use crate::support::Scratch;
 
 struct Authority(CertifiedIssuer<'static, KeyPair>);

@@ -4,6 +4,7 @@ mod client;
 mod fake;
 mod http;
 mod router;
+pub mod scripted;
 
 use std::time::{Duration, Instant};
 

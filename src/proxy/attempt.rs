@@ -74,7 +74,7 @@ impl fmt::Display for Failure {
 impl Failure {
     /// The worker never got the request.
     pub fn is_unreachable(&self) -> bool {
-        matches!(self, Self::Send(_, SendError::Refused | SendError::Connect(_)))
+        matches!(self, Self::Send(_, error) if !matches!(error, SendError::Broken(_)))
     }
 
     pub fn into_response(self, api: Api, place: Place) -> Response {

@@ -113,6 +113,7 @@ impl History {
         let Settings { failover, probes, .. } = settings;
         let registry = &proxy.registry;
         match failure {
+            Failure::Send(_, SendError::OutOfFiles) => {}
             Failure::Send(_, error @ (SendError::Refused | SendError::Connect(_))) => {
                 if matches!(error, SendError::Refused) {
                     registry.suspect_restart(&worker);

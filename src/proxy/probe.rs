@@ -82,8 +82,10 @@ async fn one(proxy: &Proxy, worker: &Arc<Worker>) {
         }
     }
     let passed = health.is_ok() || probes.interval.is_none();
-    restarted |=
-        proxy.registry.update_health(worker, |health, now| health.probed(now, passed, probes));
+    if !matches!(health, Err(FetchError::Send(SendError::OutOfFiles))) {
+        restarted |=
+            proxy.registry.update_health(worker, |health, now| health.probed(now, passed, probes));
+    }
     if restarted {
         proxy.registry.suspect_restart(worker);
     }

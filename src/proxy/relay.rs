@@ -44,6 +44,8 @@ pub(super) struct Relay {
     begin_by: Deadline,
     silent_since: Option<Instant>,
     timer: Option<Pin<Box<Sleep>>>,
+    /// What will cut the reply off, once the bytes before it have gone out.
+    breach: Option<Interruption>,
     _place: Option<Place>,
 }
 
@@ -65,6 +67,7 @@ impl Relay {
             begin_by,
             silent_since: None,
             timer: None,
+            breach: None,
             _place: None,
         };
         relay.end_if_complete();
@@ -80,20 +83,23 @@ impl Relay {
         Self { _place: Some(place), ..self }
     }
 
-    /// Reads ahead to the first event, or the first bytes of a plain reply, for at most `limit`.
+    /// Reads ahead to the first event, or through as much of a plain reply as comes at once, for at
+    /// most `limit`.
     pub async fn hold_until_first_event(&mut self, limit: Duration) -> Result<(), Interruption> {
-        let reading = async {
-            let mut held_bytes = 0;
-            while let Some(bytes) = poll_fn(|context| self.poll_upstream(context)).await? {
-                held_bytes += bytes.len();
-                self.held.push_back(bytes);
-                if self.begun || self.exchange.progress().events > 0 || held_bytes > MOST_HELD_BYTES
-                {
-                    break;
+        let mut held_bytes = 0;
+        let reading = poll_fn(|context| {
+            while self.exchange.progress().events == 0 && held_bytes <= MOST_HELD_BYTES {
+                match self.poll_upstream(context)? {
+                    Poll::Ready(Some(bytes)) => {
+                        held_bytes += bytes.len();
+                        self.held.push_back(bytes);
+                    }
+                    Poll::Pending if !self.begun => return Poll::Pending,
+                    Poll::Pending | Poll::Ready(None) => break,
                 }
             }
-            Ok(())
-        };
+            Poll::Ready(Ok(()))
+        });
         tokio::time::timeout(limit, reading).await.unwrap_or(Ok(()))
     }
 
@@ -202,6 +208,9 @@ impl Body for Relay {
         if let Some(bytes) = self.held.pop_front() {
             return Poll::Ready(Some(Ok(Frame::data(bytes))));
         }
+        if let Some(interruption) = self.breach.take() {
+            return Poll::Ready(Some(Err(interruption)));
+        }
         let was_open = !self.exchange.has_ended();
         let next = ready!(self.poll_upstream(context));
         match (&next, self.exchange.ending()) {
@@ -212,13 +221,19 @@ impl Body for Relay {
             }
             _ => {}
         }
-        Poll::Ready(match next {
-            Ok(bytes) => bytes.map(|bytes| Ok(Frame::data(bytes))),
-            Err(interruption) => Some(self.report(interruption)),
-        })
+        match next.map(|bytes| bytes.map(Frame::data)).or_else(|cause| self.report(cause).map(Some))
+        {
+            Ok(frame) => Poll::Ready(frame.map(Ok)),
+            // On an error hyper drops what it hasn't written, which may be the reply's head.
+            Err(interruption) => {
+                self.breach = Some(interruption);
+                context.waker().wake_by_ref();
+                Poll::Pending
+            }
+        }
     }
 
     fn is_end_stream(&self) -> bool {
-        self.upstream.is_none() && self.held.is_empty()
+        self.upstream.is_none() && self.held.is_empty() && self.breach.is_none()
     }
 }

@@ -1,6 +1,7 @@
 //! A pooled HTTP/1.1 client.
 
 use std::error::Error;
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,7 +14,7 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use tokio_rustls::TlsConnector;
 use tower::{BoxError, ServiceExt};
 
-use super::connection::{Connection, Opening};
+use super::connection::{Connection, NoReply, Opening};
 use super::framing::Framing;
 use super::pool::Pool;
 use super::{Address, ReplyBody, Secret};
@@ -21,6 +22,9 @@ use super::{Address, ReplyBody, Secret};
 /// A reply can be silent for many minutes, in which a host that has vanished would go unnoticed
 /// and a NAT would forget the connection.
 const KEEPALIVE: Duration = Duration::from_secs(15);
+const KEEPALIVE_PROBES: u32 = 3;
+/// `ENFILE` and `EMFILE`, which have these numbers on every Unix.
+const OUT_OF_FILES: [i32; 2] = [23, 24];
 /// A connection that breaks later than this was not already closed: the request may have run.
 const CLOSED_WITHIN: Duration = Duration::from_secs(1);
 const MAX_PAGE_BYTES: usize = 16 << 20;
@@ -38,6 +42,9 @@ pub(crate) enum SendError {
     Refused,
     #[error("cannot connect: {0}")]
     Connect(String),
+    /// Our own lack, which says nothing of the server.
+    #[error("cannot connect, since warmlane has too many open files: raise its `ulimit -n`")]
+    OutOfFiles,
     /// The server may have begun on the request.
     #[error("the connection broke: {0}")]
     Broken(String),
@@ -57,7 +64,7 @@ pub(crate) enum FetchError {
 #[derive(Debug, Clone)]
 pub(crate) struct Client {
     tcp: HttpConnector,
-    tls: Arc<rustls::ClientConfig>,
+    settings: ClientSettings,
     pool: Arc<Pool>,
 }
 
@@ -82,12 +89,16 @@ pub(crate) fn root_cause(error: &(dyn Error + 'static)) -> String {
 
 impl SendError {
     fn of_connecting(error: BoxError) -> Self {
-        let mut io_errors =
-            causes(&*error).filter_map(|cause| cause.downcast_ref::<std::io::Error>());
-        match io_errors.any(|cause| cause.kind() == std::io::ErrorKind::ConnectionRefused) {
-            true => Self::Refused,
-            false => Self::Connect(root_cause(&*error)),
+        let io_error = causes(&*error).filter_map(|cause| cause.downcast_ref::<io::Error>()).last();
+        match io_error.map(|error| (error.kind(), error.raw_os_error())) {
+            Some((io::ErrorKind::ConnectionRefused, _)) => Self::Refused,
+            Some((_, Some(code))) if OUT_OF_FILES.contains(&code) => Self::OutOfFiles,
+            _ => Self::Connect(root_cause(&*error)),
         }
+    }
+
+    fn broken(error: &io::Error) -> Self {
+        Self::Broken(root_cause(error))
     }
 }
 
@@ -98,44 +109,61 @@ impl Client {
         tcp.set_nodelay(true);
         tcp.set_keepalive(Some(KEEPALIVE));
         tcp.set_keepalive_interval(Some(KEEPALIVE));
-        tcp.set_keepalive_retries(Some(3));
+        tcp.set_keepalive_retries(Some(KEEPALIVE_PROBES));
+        // No probe is sent while a request is unacknowledged, so that needs a limit of its own.
+        #[cfg(target_os = "linux")]
+        tcp.set_tcp_user_timeout(Some(KEEPALIVE * (1 + KEEPALIVE_PROBES)));
+        // This divides the time among a name's addresses.
         tcp.set_connect_timeout(Some(settings.connect_timeout));
-        Self { tcp, tls: settings.tls.clone(), pool: Pool::new() }
+        Self { tcp, settings: settings.clone(), pool: Pool::new() }
     }
 
     /// Sends a request. If a pooled connection turns out to have been closed, which is nobody's
     /// fault, it is sent once more on a new one.
     pub async fn send(&self, call: Call<'_>) -> Result<Response<ReplyBody>, SendError> {
         let idle = self.pool.to(call.address);
-        let mut pooled = idle.take();
-        let broken = |error: std::io::Error| SendError::Broken(root_cause(&error));
+        let (mut pooled, mut first_failure) = (idle.take(), None);
         loop {
             let (mut connection, is_reused) = match pooled.take() {
                 Some(connection) => (connection, true),
                 // Boxed, or every request would carry room for a TLS handshake.
-                None => (
-                    Box::pin(self.connect(call.address)).await.map_err(SendError::of_connecting)?,
-                    false,
-                ),
+                None => match Box::pin(self.connect(call.address)).await {
+                    Ok(connection) => (connection, false),
+                    // The request may be what killed the server, so it mustn't pass for unsent.
+                    Err(error) => return Err(first_failure.unwrap_or(error)),
+                },
             };
             let sent = Instant::now();
             match connection.exchange(&call).await {
                 Ok(Opening { head, rest, is_reusable }) => {
-                    let framing = Framing::of(&head, call.method).map_err(broken)?;
+                    let framing = Framing::of(&head, call.method);
+                    let framing = framing.map_err(|error| SendError::broken(&error))?;
                     let idle = is_reusable.then_some(idle);
                     return Ok(head.map(|()| ReplyBody::new(connection, idle, framing, &rest)));
                 }
-                Err(_) if is_reused && sent.elapsed() < CLOSED_WITHIN => {}
-                Err(error) => return Err(broken(error)),
+                Err(NoReply { cause, had_begun: false })
+                    if is_reused && sent.elapsed() < CLOSED_WITHIN =>
+                {
+                    first_failure = Some(SendError::broken(&cause));
+                }
+                Err(NoReply { cause, .. }) => return Err(SendError::broken(&cause)),
             }
         }
     }
 
-    async fn connect(&self, address: &Address) -> Result<Connection, BoxError> {
-        let socket = self.tcp.clone().oneshot(address.origin()?).await?.into_inner();
-        let Some(name) = address.tls_name() else { return Ok(Connection(Box::new(socket))) };
-        let tls = TlsConnector::from(self.tls.clone());
-        Ok(Connection(Box::new(tls.connect(name.to_owned().try_into()?, socket).await?)))
+    /// The time limit covers the look-up and the handshake too.
+    async fn connect(&self, address: &Address) -> Result<Connection, SendError> {
+        let connecting = async {
+            let socket = self.tcp.clone().oneshot(address.origin()?).await?.into_inner();
+            let Some(name) = address.tls_name() else { return Ok(Connection(Box::new(socket))) };
+            let tls = TlsConnector::from(self.settings.tls.clone());
+            Ok(Connection(Box::new(tls.connect(name.to_owned().try_into()?, socket).await?)))
+        };
+        let limit = self.settings.connect_timeout;
+        match tokio::time::timeout(limit, connecting).await {
+            Ok(outcome) => outcome.map_err(SendError::of_connecting),
+            Err(_) => Err(SendError::Connect(format!("no answer within {limit:?}"))),
+        }
     }
 
     /// Gets a page whole.

@@ -14,7 +14,7 @@ use http::{Method, Response};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::Call;
-use super::framing::{keeps_alive, parse_head};
+use super::framing::{keeps_alive, malformed, parse_head};
 
 const READ_BYTES: usize = 16 << 10;
 
@@ -30,6 +30,13 @@ pub(super) struct Opening {
     /// What came after the head, still framed.
     pub rest: Vec<u8>,
     pub is_reusable: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct NoReply {
+    pub cause: io::Error,
+    /// Some bytes came, so the server did get the request.
+    pub had_begun: bool,
 }
 
 pub(super) fn closed_early() -> io::Error {
@@ -74,10 +81,11 @@ impl Connection {
 
     /// Sends a request and waits for its reply's head. A server may refuse a request before it has
     /// read it all, and then stop reading or close, so this listens while it writes.
-    pub async fn exchange(&mut self, call: &Call<'_>) -> io::Result<Opening> {
+    pub async fn exchange(&mut self, call: &Call<'_>) -> Result<Opening, NoReply> {
         let head = request_head(call);
         let mut unsent = Buf::chain(&head[..], &call.body[..]);
         let (mut written, mut received, mut reply) = (None, Vec::new(), None);
+        let mut had_begun = false;
         let head = poll_fn(|context| {
             if written.is_none()
                 && let Poll::Ready(outcome) = self.poll_write(context, &mut unsent)
@@ -85,12 +93,13 @@ impl Connection {
                 written = Some(outcome.is_ok());
             }
             if reply.is_none() {
-                reply = Some(ready!(self.poll_head(context, &mut received))?);
+                reply = Some(ready!(self.poll_head(context, &mut received, &mut had_begun))?);
             }
             let head = reply.take_if(|head| written.is_some() || !head.status().is_success());
             head.map_or(Poll::Pending, |head| Poll::Ready(io::Result::Ok(head)))
         })
-        .await?;
+        .await;
+        let head = head.map_err(|cause| NoReply { cause, had_begun })?;
         Ok(Opening {
             is_reusable: written == Some(true) && keeps_alive(&head),
             head,
@@ -119,6 +128,7 @@ impl Connection {
         &mut self,
         context: &mut Context<'_>,
         received: &mut Vec<u8>,
+        had_begun: &mut bool,
     ) -> Poll<io::Result<Response<()>>> {
         loop {
             let keep = |bytes: &[u8]| {
@@ -128,10 +138,13 @@ impl Connection {
             if ready!(self.poll_read(context, keep))? == 0 {
                 return Poll::Ready(Err(closed_early()));
             }
+            *had_begun = true;
             while let Some((head, length)) = parse_head(received)? {
                 received.drain(..length);
-                if !head.status().is_informational() {
-                    return Poll::Ready(Ok(head));
+                match head.status().as_u16() {
+                    101 => return Poll::Ready(Err(malformed("the server switched protocols"))),
+                    100..200 => {}
+                    _ => return Poll::Ready(Ok(head)),
                 }
             }
         }

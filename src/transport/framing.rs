@@ -46,7 +46,8 @@ pub(super) fn parse_head(bytes: &[u8]) -> io::Result<Option<(Response<()>, usize
 /// The items of a header that is a list.
 fn items(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
     let lines = headers.get_all(name).into_iter().map(HeaderValue::as_bytes);
-    lines.flat_map(|line| line.split(|&byte| byte == b',')).map(<[u8]>::trim_ascii)
+    let items = lines.flat_map(|line| line.split(|&byte| byte == b',')).map(<[u8]>::trim_ascii);
+    items.filter(|item| !item.is_empty())
 }
 
 pub(super) fn keeps_alive(head: &Response<()>) -> bool {
@@ -78,11 +79,16 @@ impl Framing {
         if method == Method::HEAD || matches!(head.status().as_u16(), 204 | 304) {
             return Ok(Self::Ended);
         }
-        if let Some(coding) = items(head.headers(), TRANSFER_ENCODING).last() {
-            let is_chunked = coding.eq_ignore_ascii_case(b"chunked");
-            return Ok(if is_chunked { Self::ChunkSize(None) } else { Self::UntilClosed });
+        if head.headers().contains_key(TRANSFER_ENCODING) {
+            let mut codings = items(head.headers(), TRANSFER_ENCODING);
+            return match (codings.next(), codings.next()) {
+                (Some(only), None) if only.eq_ignore_ascii_case(b"chunked") => {
+                    Ok(Self::ChunkSize(None))
+                }
+                _ => Err(malformed("the reply has a transfer coding other than chunked")),
+            };
         }
-        let mut lengths = items(head.headers(), CONTENT_LENGTH);
+        let mut lengths = head.headers().get_all(CONTENT_LENGTH).iter().map(HeaderValue::as_bytes);
         let Some(first) = lengths.next() else { return Ok(Self::UntilClosed) };
         let is_sound = first.iter().all(u8::is_ascii_digit) && lengths.all(|other| other == first);
         match str::from_utf8(first).ok().filter(|_| is_sound).and_then(|text| text.parse().ok()) {
@@ -154,7 +160,7 @@ mod tests {
 
     use super::*;
 
-    const CHUNKED: &str = "transfer-encoding: gzip, Chunked\r\ncontent-length: 1";
+    const CHUNKED: &str = "transfer-encoding: Chunked,\r\ncontent-length: 1";
 
     fn reply(fields: &str, body: &str) -> Vec<u8> {
         format!("HTTP/1.1 200 OK\r\n{fields}\r\n\r\n{body}").into_bytes()
@@ -163,7 +169,7 @@ mod tests {
     #[test]
     fn each_framing_gives_the_same_body_however_it_is_cut() {
         for (fields, bytes, body, state) in [
-            ("content-length: 5, 5", "hello, and more", "hello", "Ended"),
+            ("content-length: 5\r\ncontent-length: 5", "hello, and more", "hello", "Ended"),
             ("content-length: 9", "hello", "hello", "Length(4)"),
             ("server: x", "hello", "hello", "UntilClosed"),
             (
@@ -185,10 +191,11 @@ mod tests {
     }
 
     #[test]
-    fn unsound_lengths_and_endless_heads_are_refused() {
-        for length in ["-1", "+1", "", "1, 2", "99999999999999999999"] {
+    fn unsound_lengths_other_codings_and_endless_heads_are_refused() {
+        for length in ["-1", "+1", "", "1, 1", "99999999999999999999"] {
             assert_eq!(read_in_pieces(&reply(&format!("content-length: {length}"), "x"), 1), None);
         }
+        assert_eq!(read_in_pieces(&reply("transfer-encoding: gzip, chunked", ""), 1), None);
         assert!(
             parse_head(format!("HTTP/1.1 200 OK\r\na: {}", "x".repeat(70_000)).as_bytes()).is_err()
         );

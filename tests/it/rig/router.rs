@@ -114,6 +114,17 @@ impl Router {
         kill_process(Pid::from_child(&self.process.0), signal).unwrap();
     }
 
+    /// It can open no file or socket meanwhile.
+    #[cfg(target_os = "linux")]
+    pub fn without_spare_files<T>(&self, meanwhile: impl FnOnce() -> T) -> T {
+        use rustix::process::{Resource, Rlimit, getrlimit, prlimit};
+        let (pid, files) = (Some(Pid::from_child(&self.process.0)), Resource::Nofile);
+        let before = prlimit(pid, files, Rlimit { current: Some(0), ..getrlimit(files) }).unwrap();
+        let outcome = meanwhile();
+        prlimit(pid, files, before).unwrap();
+        outcome
+    }
+
     pub fn exit_status(&mut self) -> Option<i32> {
         wait_for("the router to exit", || self.process.0.try_wait().unwrap()).code()
     }

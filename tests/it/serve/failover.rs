@@ -136,6 +136,70 @@ fn a_reused_connection_that_the_worker_closes_is_retried_once_with_no_penalty() 
 }
 
 #[test]
+fn a_request_is_not_sent_again_to_a_worker_that_began_to_answer_it() {
+    for beginning in ["HTTP/1.1 200", "HTTP/1.1 100 Continue\r\n\r\n", "HTTP/1.1 101 X\r\n\r\n"] {
+        let fleet = Fleet::of(1);
+        let router = Router::over(&fleet, "--threads 1 --disable-retries");
+        router.served_by(&chat("hi"));
+        fleet[0].script(move |call| {
+            let _ = call.write(beginning);
+            call.cut();
+        });
+        router.send(&chat("hi")).refused(502, "the worker failed");
+        assert_eq!(fleet.counts(), [2]);
+    }
+}
+
+#[test]
+fn a_request_that_kills_its_workers_reaches_no_more_than_its_retries_allow() {
+    let fleet = Fleet::of(4);
+    let flags = format!("--threads 1 --policy round_robin --retry-max-retries 1 {NO_PROBES}");
+    let router = Router::over(&fleet, &flags);
+    fleet.iter().for_each(|_| _ = router.served_by(&chat("hi")));
+    fleet.iter().for_each(Fake::fall_silent);
+    let client = router.open(&chat("poison"));
+    (0..2).for_each(|_| fleet[fleet.next_call().0].stop());
+    client.reply().refused(502, "the connection broke");
+    assert_eq!(fleet.counts().iter().sum::<usize>(), 4 + 2);
+}
+
+#[test]
+fn a_plain_reply_that_breaks_at_once_is_retried_or_else_shows_its_status() {
+    let broken = |status: u16| {
+        move |call: &Call| {
+            let head = format!("HTTP/1.1 {status} X\r\ntransfer-encoding: chunked\r\n\r\n");
+            let _ = call.write(head + "2\r\n{}\r\nnonsense");
+        }
+    };
+    let fleet = Fleet::of(2);
+    let router = Router::over(&fleet, FIRST_SERVING);
+    fleet[0].script(broken(200));
+    assert_eq!(router.served_by(&chat("hi").session("a")), 1);
+    fleet[0].script(broken(413));
+    assert_eq!(router.send(&chat("hi").session("b")).status, 413);
+}
+
+#[test]
+fn a_handshake_that_is_never_answered_ends_at_the_connect_timeout() {
+    let mute = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("https://{}", mute.local_addr().unwrap());
+    let flags = format!("serve --worker-urls {url} --connect-timeout-secs 0.1");
+    Router::start(Scratch::new(), &flags).send(&chat("hi")).refused(503, "no answer within 100ms");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn the_routers_own_lack_of_files_is_not_held_against_a_worker() {
+    let fleet = Fleet::of(1);
+    fleet[0].script(|call| call.reply(200, "connection: close\r\n", "{}"));
+    let router = Router::over(&fleet, &format!("--health-failure-threshold 1 {NO_PROBES}"));
+    let connection = router.send(&chat("hi")).ok().reuse();
+    let reply = router.without_spare_files(|| connection.send(&chat("hi")).reply());
+    reply.refused(503, "ulimit -n");
+    assert_eq!(router.each("state"), ["serving"]);
+}
+
+#[test]
 fn a_worker_that_says_retry_after_is_left_alone_even_by_retries() {
     let fleet = Fleet::of(2);
     fleet[0].script(|call| call.reply(429, "retry-after: 200\r\n", "{}"));

@@ -30,11 +30,11 @@ groups:
           summary: "Clients of {{ $labels.instance }} are seeing workers' failures despite retries."
 
       - alert: WarmlaneShedding
-        expr: sum by (instance, reason) (rate(warmlane_refusals_total{reason=~"queue_full|queue_timeout|buffer_full|no_worker"}[5m])) > 0
+        expr: sum by (instance, cause) (rate(warmlane_refusals_total{cause=~"queue_full|queue_timeout|buffer_full|no_worker"}[5m])) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "The router at {{ $labels.instance }} is refusing requests: {{ $labels.reason }}."
+          summary: "The router at {{ $labels.instance }} is refusing requests: {{ $labels.cause }}."
 
       # Set the seconds to your own objective.
       - alert: WarmlaneSlowFirstTokens

@@ -52,7 +52,7 @@ def compare(urls: list[str], folder: Path) -> None:
     reports = read_json(folder / "compare/thinktime.json")
     ours, blind = reports["leastwork"], reports["round_robin"]
     expect(ours["source"] == "live" and ours["n_ok"] == SESSIONS * TURNS, "every request ran live")
-    expect(ours["prompt_drift"]["max_tokens"] == 0, "the engine counted the trace's lengths")
+    expect(ours["prompt_drift"]["largest_error_tokens"] == 0, "the engine counted our lengths")
     expect(ours["apc"] > blind["apc"], "leastwork's hit rate beats round robin's")
 
 

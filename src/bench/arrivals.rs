@@ -50,7 +50,7 @@ mod tests {
 
     #[test]
     fn gaps_have_the_rate_and_the_spread_of_their_kind() {
-        for (kind, burstiness, spread) in [
+        for (kind, burstiness, distribution) in [
             (ArrivalKind::Even, 1.0, 0.0),
             (ArrivalKind::Poisson, 1.0, 1.0),
             (ArrivalKind::Gamma, 0.25, 2.0),
@@ -59,7 +59,7 @@ mod tests {
             let gaps: Vec<f64> =
                 times.windows(2).map(|pair| (pair[1] - pair[0]).as_secs_f64() * 4.0).collect();
             assert!((times[8000].as_secs_f64() - 2000.0).abs() < 1e-6);
-            assert!((gaps.std_dev() - spread).abs() < 0.1, "{kind:?}");
+            assert!((gaps.std_dev() - distribution).abs() < 0.1, "{kind:?}");
         }
     }
 }

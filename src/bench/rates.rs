@@ -65,8 +65,8 @@ impl Bench {
         watch: Watch<'_>,
     ) -> Result<bool, Failure> {
         let number = done.iter().filter(|trial| trial.rate == Some(rate)).count();
-        tracing::info!("running {rate} requests a second, trial {number}");
-        let folder = self.folder.join(format!("rate-{rate}/trial-{number}"));
+        tracing::info!("running {rate} requests a second, repeat {number}");
+        let folder = self.folder.join(format!("rate-{rate}/repeat-{number}"));
         let Some(trial) = self.trial(Some(rate), done.len(), &folder, watch).await? else {
             return Ok(false);
         };

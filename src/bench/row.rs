@@ -81,7 +81,7 @@ impl Row {
     }
 
     /// From being sent to its end.
-    pub fn generation_ms(&self) -> f64 {
+    pub fn sent_to_end_ms(&self) -> f64 {
         self.e2e_ms - self.lag_ms
     }
 }

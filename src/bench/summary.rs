@@ -11,7 +11,7 @@ use crate::run::Slo;
 use crate::summary::{Samples, ratio};
 
 #[derive(Debug, Clone, Serialize)]
-pub(super) struct Spread {
+pub(super) struct Distribution {
     pub n: usize,
     pub mean: Option<f64>,
     pub std: Option<f64>,
@@ -27,7 +27,7 @@ pub(super) struct Spread {
     pub samples: Samples,
 }
 
-impl FromIterator<f64> for Spread {
+impl FromIterator<f64> for Distribution {
     fn from_iter<I: IntoIterator<Item = f64>>(values: I) -> Self {
         let samples: Samples = values.into_iter().collect();
         let [min, p25, p50, p75, p90, p95, p99, max] =
@@ -63,7 +63,7 @@ pub(super) struct SloResult {
     pub goodput_rps: Option<f64>,
 }
 
-/// Spreads and token totals are of the requests that succeeded.
+/// Distributions and token totals are of the requests that succeeded.
 #[derive(Debug, Clone, Serialize)]
 pub(super) struct Summary {
     pub completed: usize,
@@ -73,33 +73,32 @@ pub(super) struct Summary {
     pub total_input_tokens: Option<u64>,
     pub total_cached_tokens: Option<u64>,
     pub total_output_tokens: Option<u64>,
-    pub requests_per_s: Option<f64>,
-    pub output_tokens_per_s: Option<f64>,
-    pub total_tokens_per_s: Option<f64>,
-    pub output_tokens_per_s_per_client: Option<f64>,
-    pub max_lag_ms: Option<f64>,
+    pub throughput_rps: Option<f64>,
+    pub decode_tps: Option<f64>,
+    pub input_and_output_tps: Option<f64>,
+    pub decode_tps_per_client: Option<f64>,
     pub slo: Option<SloResult>,
     pub accuracy: Option<Score>,
     pub schema_validity: Option<Score>,
-    pub ttft_ms: Spread,
-    pub tpot_ms: Spread,
-    pub itl_ms: Spread,
-    pub last_itl_ms: Spread,
-    pub longest_itl_ms: Spread,
-    pub generation_ms: Spread,
-    pub e2e_ms: Spread,
-    pub lag_ms: Spread,
-    pub input_tokens: Spread,
-    pub output_tokens: Spread,
-    pub request_tokens_per_s: Spread,
-    pub characters: Spread,
+    pub ttft_ms: Distribution,
+    pub tpot_ms: Distribution,
+    pub itl_ms: Distribution,
+    pub last_itl_ms: Distribution,
+    pub longest_itl_ms: Distribution,
+    pub sent_to_end_ms: Distribution,
+    pub e2e_ms: Distribution,
+    pub lag_ms: Distribution,
+    pub prompt_tokens: Distribution,
+    pub output_tokens: Distribution,
+    pub request_output_tps: Distribution,
+    pub characters: Distribution,
 }
 
 impl Summary {
     pub fn of(bench: &Bench, trials: &[&Trial]) -> Self {
         let rows: Vec<&Row> = trials.iter().flat_map(|trial| &trial.rows).collect();
         let succeeded = || rows.iter().filter(|row| row.error.is_none());
-        let spread =
+        let distribution =
             |figure: fn(&Row) -> Option<f64>| succeeded().filter_map(|row| figure(row)).collect();
         let total = |tokens: fn(&Row) -> Option<u32>| {
             succeeded().map(|row| tokens(row).map(u64::from)).sum::<Option<u64>>()
@@ -111,7 +110,7 @@ impl Summary {
         for error in rows.iter().filter_map(|row| row.error.as_ref()) {
             *errors.entry(error.cause.clone()).or_default() += 1;
         }
-        let lag_ms: Spread = rows.iter().map(|row| row.lag_ms).collect();
+        let lag_ms: Distribution = rows.iter().map(|row| row.lag_ms).collect();
         let clients = bench.arrivals.concurrency.map(|clients| clients.min(bench.requests) as f64);
         let whole = trials.iter().all(|trial| trial.rows.len() == bench.requests);
         Self {
@@ -122,13 +121,14 @@ impl Summary {
             total_input_tokens: input,
             total_cached_tokens: total(|row| row.cached_tokens),
             total_output_tokens: output,
-            requests_per_s: per_second(Some(succeeded().count() as u64)),
-            output_tokens_per_s: per_second(output),
-            total_tokens_per_s: per_second(input.zip(output).map(|(input, output)| input + output)),
-            output_tokens_per_s_per_client: per_second(output)
+            throughput_rps: per_second(Some(succeeded().count() as u64)),
+            decode_tps: per_second(output),
+            input_and_output_tps: per_second(
+                input.zip(output).map(|(input, output)| input + output),
+            ),
+            decode_tps_per_client: per_second(output)
                 .zip(clients)
                 .map(|(rate, clients)| rate / clients),
-            max_lag_ms: lag_ms.max,
             slo: bench.slo.zip(Score::of(&rows, |row| row.pass)).map(|(slo, score)| SloResult {
                 slo,
                 passed: score.right,
@@ -139,20 +139,20 @@ impl Summary {
             }),
             accuracy: Score::of(&rows, |row| row.correct),
             schema_validity: Score::of(&rows, |row| row.valid),
-            ttft_ms: spread(|row| row.ttft_ms),
-            tpot_ms: spread(|row| row.tpot_ms),
+            ttft_ms: distribution(|row| row.ttft_ms),
+            tpot_ms: distribution(|row| row.tpot_ms),
             itl_ms: succeeded().flat_map(|row| row.itl_ms.iter().copied()).collect(),
-            last_itl_ms: spread(|row| row.itl_ms.last().copied()),
-            longest_itl_ms: spread(|row| row.itl_ms.iter().copied().reduce(f64::max)),
-            generation_ms: spread(|row| Some(row.generation_ms())),
-            e2e_ms: spread(|row| Some(row.e2e_ms)),
+            last_itl_ms: distribution(|row| row.itl_ms.last().copied()),
+            longest_itl_ms: distribution(|row| row.itl_ms.iter().copied().reduce(f64::max)),
+            sent_to_end_ms: distribution(|row| Some(row.sent_to_end_ms())),
+            e2e_ms: distribution(|row| Some(row.e2e_ms)),
             lag_ms,
-            input_tokens: spread(|row| row.prompt_tokens.map(f64::from)),
-            output_tokens: spread(|row| row.output_tokens.map(f64::from)),
-            request_tokens_per_s: spread(|row| {
-                ratio(1000.0 * f64::from(row.output_tokens?), row.generation_ms())
+            prompt_tokens: distribution(|row| row.prompt_tokens.map(f64::from)),
+            output_tokens: distribution(|row| row.output_tokens.map(f64::from)),
+            request_output_tps: distribution(|row| {
+                ratio(1000.0 * f64::from(row.output_tokens?), row.sent_to_end_ms())
             }),
-            characters: spread(|row| Some(row.text.chars().count() as f64)),
+            characters: distribution(|row| Some(row.text.chars().count() as f64)),
         }
     }
 

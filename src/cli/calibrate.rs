@@ -54,7 +54,7 @@ pub(super) struct Flags {
     gpu_memory_gib: Option<f64>,
     /// Its memory's bandwidth
     #[arg(long, value_name = "TB/S", value_parser = within(0.001..=1e3), requires = "model_config", help_heading = ESTIMATING)]
-    gpu_bandwidth_tbps: Option<f64>,
+    gpu_bandwidth_tb_per_s: Option<f64>,
     /// Its dense arithmetic at 16 bits
     #[arg(long, value_name = "TFLOPS", value_parser = within(0.01..=1e6), requires = "model_config", help_heading = ESTIMATING)]
     gpu_tflops: Option<f64>,
@@ -128,9 +128,9 @@ impl Flags {
         let gpu = Gpu {
             memory_gib: figure(self.gpu_memory_gib, |gpu| gpu.memory_gib, "--gpu-memory-gib")?,
             terabytes_a_second: figure(
-                self.gpu_bandwidth_tbps,
+                self.gpu_bandwidth_tb_per_s,
                 |gpu| gpu.terabytes_a_second,
-                "--gpu-bandwidth-tbps",
+                "--gpu-bandwidth-tb-per-s",
             )?,
             teraflops: figure(self.gpu_tflops, |gpu| gpu.teraflops, "--gpu-tflops")?,
         };

@@ -32,9 +32,9 @@ pub(super) struct AccessFlags {
     /// Trust these authorities (PEM) for https, instead of the public ones
     #[arg(long, value_name = "FILE")]
     ca_cert: Option<PathBuf>,
-    /// Fail a request whose reply is silent for this long
+    /// Fail a request that waits this long for a token, its first or a later one
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(PATIENCE))]
-    idle_timeout_secs: Duration,
+    token_timeout_secs: Duration,
     /// The ids that made-up prompts use
     #[arg(long, value_name = "FIRST-LAST", default_value_t)]
     token_range: TokenRange,
@@ -49,7 +49,7 @@ impl AccessFlags {
             },
             key: self.api_key.as_deref().map(|key| secret("--api-key", key)).transpose()?,
             model: self.model.clone(),
-            patience: self.idle_timeout_secs,
+            patience: self.token_timeout_secs,
             is_llama_cpp: false,
         })
     }

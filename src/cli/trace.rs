@@ -16,7 +16,7 @@ use crate::trace::{self, STUDY_SESSIONS, Shaping, Stats, Trace};
 #[derive(Debug, Subcommand)]
 pub(super) enum Command {
     /// Show a trace's lengths, turns, think times and reuse
-    #[command(after_help = "Example:\n  warmlane trace stats traffic.jsonl --plots results/trace")]
+    #[command(after_help = "Example:\n  warmlane trace stats traffic.jsonl --figs results/trace")]
     Stats {
         /// A file, a folder or - for standard input
         path: PathBuf,
@@ -25,7 +25,7 @@ pub(super) enum Command {
         json: bool,
         /// Also draw them, as trace.svg and trace.png in this folder
         #[arg(long, value_name = "DIR")]
-        plots: Option<PathBuf>,
+        figs: Option<PathBuf>,
         #[command(flatten)]
         read: ReadFlags,
     },
@@ -65,11 +65,10 @@ pub(super) enum Command {
 impl Command {
     pub fn run(self) -> Result<(), Failure> {
         match self {
-            Self::Stats { path, json, plots, read } => {
+            Self::Stats { path, json, figs, read } => {
                 let (name, stats) = (Recipe::name_of(&path), Stats::of(&read.read(&path)?));
                 stats.notes.iter().for_each(|note| print_note(note));
-                plots
-                    .map(|folder| trace_figure(&name, &stats).save(&folder, "trace"))
+                figs.map(|folder| trace_figure(&name, &stats).save(&folder, "trace"))
                     .transpose()?;
                 match json {
                     true => console::write_out(|out| {

@@ -79,7 +79,7 @@ pub(super) struct ShapeFlags {
     fit_tokens: Option<u32>,
     /// End each session at its first request longer than this
     #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(2..=TOKENS))]
-    cut_sessions_at: Option<u32>,
+    cut_sessions_at_tokens: Option<u32>,
     /// Keep this many sessions running, starting one as another ends
     #[arg(long, value_name = "N", value_parser = count::<usize>(1..=SESSIONS))]
     concurrent_sessions: Option<usize>,
@@ -99,7 +99,7 @@ impl ShapeFlags {
             shared_prefix: self.shared_prefix_tokens,
             max_output: self.max_output_tokens,
             fit_tokens: self.fit_tokens,
-            cut_sessions_at: self.cut_sessions_at,
+            cut_sessions_at: self.cut_sessions_at_tokens,
             concurrent_sessions: self.concurrent_sessions,
         }
     }

@@ -146,10 +146,10 @@ fn sample_gpus(
     let (sender, samples) = mpsc::channel();
     let note = move |worker, reading: Reading| {
         let _ = sender.send(GpuSample {
-            t_s: seconds(clock.now()),
+            time_s: seconds(clock.now()),
             worker,
-            util: reading.utilization,
-            mem_mb: reading.memory_bytes.map(|bytes| bytes as f64 / MEBIBYTE),
+            utilization_percent: reading.utilization,
+            memory_mib: reading.memory_bytes.map(|bytes| bytes as f64 / MEBIBYTE),
         });
     };
     let sampler = servers.gpus.clone().map(|(gpus, groups)| {

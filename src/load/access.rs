@@ -11,7 +11,7 @@ pub(crate) struct Access {
     pub settings: ClientSettings,
     pub key: Option<Secret>,
     pub model: Option<String>,
-    /// The longest that a reply may be silent.
+    /// The longest wait for a token.
     pub patience: Duration,
     pub is_llama_cpp: bool,
 }

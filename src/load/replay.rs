@@ -11,7 +11,7 @@ use super::body::{PromptFormat, forced_chat, forced_completion};
 use super::{Probe, Target};
 use crate::clock::Clock;
 use crate::engine::Profile;
-use crate::run::{Record, Workload, seconds};
+use crate::run::{Record, Workload, millis, seconds};
 use crate::trace::{Prompts, Schedule, TokenRange};
 use crate::wire::header;
 
@@ -129,7 +129,7 @@ impl Replay {
             decision: measured.decision.map(Into::into),
             due_s: seconds(due),
             sent_s: seconds(measured.sent.max(due)),
-            held_s: seconds(measured.held),
+            held_ms: millis(measured.held),
             first_token_s: measured.first_token.map(seconds),
             last_token_s: measured.last_token.map(seconds),
             end_s: seconds(measured.end),

@@ -146,8 +146,8 @@ pub(super) async fn attempt(
         relay: Relay::new(body, exchange, &head.headers, (deadline, patience, flag)),
         head,
     };
-    if reply.status().is_success() && !timeouts.header_wait.is_zero() {
-        match reply.relay.hold_until_first_event(timeouts.header_wait).await {
+    if reply.status().is_success() && !timeouts.retry_window.is_zero() {
+        match reply.relay.hold_until_first_event(timeouts.retry_window).await {
             Ok(()) => {}
             Err(Interruption::Broken(cause)) => {
                 return Err(Failure::Send(

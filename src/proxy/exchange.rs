@@ -219,7 +219,7 @@ impl Exchange {
         self.ticket.end(outcome, usage);
         self.worker.counts.ended(ending);
         let now = self.proxy.clock.now();
-        tracing::debug!(request_id = headers::shown(&self.request_id), worker = %self.worker.spec, decision = self.ticket.dispatch.decision, outcome = <&str>::from(ending), elapsed = ?now.saturating_sub(self.arrived), "attempt ended");
+        tracing::debug!(request_id = headers::shown(&self.request_id), worker = %self.worker.spec, decision = self.ticket.dispatch.decision, outcome = <&str>::from(ending), elapsed_ms = now.saturating_sub(self.arrived).as_millis() as u64, "attempt ended");
         if ending == Ending::Ok {
             self.note_success(now, usage);
         } else if ending == Ending::Cancelled && self.first_and_last_token.is_none() {

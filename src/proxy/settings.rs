@@ -65,7 +65,7 @@ impl Settings {
                 first_token: never,
                 idle: never,
                 request: never,
-                header_wait: Duration::ZERO,
+                retry_window: Duration::ZERO,
             },
             failover: Failover {
                 retries: 0,
@@ -115,7 +115,7 @@ pub(crate) struct Timeouts {
     /// From dispatch to the start of any reply, which for one that isn't streamed is its end.
     pub request: Duration,
     /// How long a stream's headers wait for its first event, during which it can still be retried.
-    pub header_wait: Duration,
+    pub retry_window: Duration,
 }
 
 impl Timeouts {
@@ -123,7 +123,7 @@ impl Timeouts {
         first_token: Duration::from_secs(600),
         idle: Duration::from_secs(120),
         request: Duration::from_secs(1800),
-        header_wait: Duration::from_secs(50),
+        retry_window: Duration::from_secs(50),
     };
 
     /// How long a reply may take to begin, and the flag that says so.

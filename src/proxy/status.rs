@@ -8,7 +8,6 @@ use super::Proxy;
 use super::registry::Worker;
 use crate::gpu::Reading;
 use crate::routing::Standing;
-use crate::wire::EngineMetrics;
 
 #[derive(Serialize)]
 pub(super) struct WorkerStatus {
@@ -23,7 +22,7 @@ pub(super) struct WorkerStatus {
     pub decoding_tokens: u64,
     pub indexed_tokens: u64,
     pub kv_tokens: u32,
-    pub engine: EngineMetrics,
+    pub engine_kv_usage_ratio: Option<f64>,
     #[serde(skip)]
     pub standing: Standing,
     #[serde(skip)]
@@ -56,7 +55,7 @@ impl Proxy {
                     decoding_tokens: load.decoding_tokens(),
                     indexed_tokens: router.cached_tokens(load),
                     kv_tokens: load.kv_tokens(),
-                    engine: state.engine,
+                    engine_kv_usage_ratio: state.engine.kv_usage,
                     standing,
                     gpu: if state.gpus.is_some() { state.gpu } else { Reading::default() },
                     worker: worker.clone(),

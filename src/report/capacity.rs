@@ -21,6 +21,7 @@ pub(crate) struct Capacity {
 /// A figure is `None` if nothing that was tried met the SLO.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct CapacityRow {
+    #[serde(rename = "dispatch_mode")]
     pub mode: DispatchMode,
     pub policy: String,
     pub highest_load: Option<Bound>,

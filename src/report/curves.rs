@@ -78,7 +78,8 @@ fn coverage(
 fn gpu_row(share: &Share<'_>, window: Window) -> Vec<Option<f64>> {
     let mut bins = vec![Vec::new(); TIME_BINS];
     for sample in &share.gpu {
-        bins[(in_bins(sample.t_s, window) as usize).min(TIME_BINS - 1)].extend(sample.util);
+        bins[(in_bins(sample.time_s, window) as usize).min(TIME_BINS - 1)]
+            .extend(sample.utilization_percent);
     }
     bins.into_iter().map(|readings| Samples::from_iter(readings).mean()).collect()
 }

@@ -75,7 +75,7 @@ pub(crate) struct Floor {
 pub(crate) struct PromptDrift {
     pub requests_that_differ: usize,
     pub mean_relative_error: f64,
-    pub max_tokens: u32,
+    pub largest_error_tokens: u32,
 }
 
 #[derive(Debug, Clone, Copy, Serialize)]
@@ -172,7 +172,7 @@ impl Report {
                 Status::Complete => session_ms(records),
                 Status::Partial => Summary::default(),
             },
-            held_ms: records.iter().map(|record| record.held_s * 1000.0).collect(),
+            held_ms: records.iter().map(|record| record.held_ms).collect(),
             lag_ms: records.iter().map(|record| (record.sent_s - record.due_s) * 1000.0).collect(),
             prompt_drift: prompt_drift(&succeeded),
             slo: info.settings.slo.map(|slo| {
@@ -241,7 +241,7 @@ fn prompt_drift(succeeded: &[&Record]) -> Option<PromptDrift> {
     let relative = counted()
         .map(|(counted, traced)| f64::from(counted.abs_diff(traced)) / f64::from(traced.max(1)));
     Some(PromptDrift {
-        max_tokens: gaps().max()?,
+        largest_error_tokens: gaps().max()?,
         requests_that_differ: gaps().filter(|&gap| gap > 0).count(),
         mean_relative_error: relative.sum::<f64>() / gaps().count() as f64,
     })

@@ -67,7 +67,8 @@ pub(super) fn results(comparison: &Comparison, mode: &Mode) -> Table {
 
 /// Every estimate of the verdict, a row each, for a spreadsheet.
 pub(super) fn estimates(comparison: &Comparison) -> Table {
-    let header = "source mode metric policy mean low high vs_best_low vs_best_high repeats";
+    let header =
+        "source dispatch_mode metric policy mean low high vs_best_low vs_best_high repeats";
     let mut table = Table::new("", header.split(' '));
     for mode in &comparison.modes {
         for (key, ranking) in &mode.rankings {

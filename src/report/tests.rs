@@ -20,7 +20,7 @@ fn record(
 ) -> Record {
     let fields = json!({
         "index": index, "chat_id": index, "session": index / 2, "turn": 1, "worker": worker, "decision": "why",
-        "due_s": due_s, "sent_s": due_s, "held_s": 0.0, "first_token_s": first_token_s, "last_token_s": end_s, "end_s": end_s,
+        "due_s": due_s, "sent_s": due_s, "held_ms": 0.0, "first_token_s": first_token_s, "last_token_s": end_s, "end_s": end_s,
         "input_length": input, "prompt_tokens": input, "cached_tokens": cached, "output_tokens": output, "best_cached_tokens": cached,
     });
     serde_json::from_value(fields).unwrap()
@@ -28,10 +28,10 @@ fn record(
 
 fn run(mode: &str, policy: &str, repeat: u32, records: Vec<Record>) -> Run {
     let info = json!({
-        "version": 1, "warmlane": "0", "status": "complete", "source": "live", "mode": mode, "policy": policy,
+        "version": 1, "warmlane": "0", "status": "complete", "source": "live", "dispatch_mode": mode, "policy": policy,
         "definition": {}, "repeat": repeat, "seed": 0,
         "trace": {"name": "t", "digest": "0", "requests": records.len(), "sessions": 1, "synthetic": false, "notes": []},
-        "settings": {"policies": ["a", "b"], "modes": ["thinktime", "tracets"], "repeats": 4, "workers": 3, "worker_urls": [],
+        "settings": {"policies": ["a", "b"], "dispatch_modes": ["thinktime", "tracets"], "repeats": 4, "workers": 3, "worker_urls": [],
             "profiles": [], "speed": 1.0, "scaled_clock": false, "command": []},
     });
     Run { info: serde_json::from_value(info).unwrap(), records, gpu: Vec::new() }
@@ -48,7 +48,12 @@ fn figures_mean_what_they_do_in_the_study() {
     ];
     let gpu = [(1.0, 0, 100.0), (3.0, 0, 20.0), (4.0, 0, 60.0), (4.0, 1, 10.0), (13.0, 1, 100.0)];
     let gpu = gpu
-        .map(|(t_s, worker, util)| GpuSample { t_s, worker, util: Some(util), mem_mb: Some(util) })
+        .map(|(time_s, worker, util)| GpuSample {
+            time_s,
+            worker,
+            utilization_percent: Some(util),
+            memory_mib: Some(util),
+        })
         .into();
     let report = json!(Report::of(&Run { gpu, ..run("tracets", "a", 0, records) }));
     for (pointer, expected) in [

@@ -108,12 +108,14 @@ fn lagging(comparison: &Comparison) -> Option<String> {
 
 fn drifting(comparison: &Comparison) -> Option<String> {
     let drifts = comparison.runs().filter_map(|run| run.report.prompt_drift);
-    let worst = drifts.max_by_key(|drift| drift.max_tokens).filter(|drift| drift.max_tokens > 0)?;
+    let worst = drifts
+        .max_by_key(|drift| drift.largest_error_tokens)
+        .filter(|drift| drift.largest_error_tokens > 0)?;
     Some(format!(
         "the server's prompt lengths differ from the trace's in {} requests, by {:.2}% on average and \
          {} tokens at most: --prompt-format ids is exact where a server takes it",
         worst.requests_that_differ,
         100.0 * worst.mean_relative_error,
-        worst.max_tokens
+        worst.largest_error_tokens
     ))
 }

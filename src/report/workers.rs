@@ -65,7 +65,7 @@ pub(super) fn shares(run: &Run, window: Option<Window>) -> BTreeMap<usize, Share
         }
     }
     let inside =
-        |sample: &&GpuSample| window.is_some_and(|w| (w.start..=w.end).contains(&sample.t_s));
+        |sample: &&GpuSample| window.is_some_and(|w| (w.start..=w.end).contains(&sample.time_s));
     for sample in run.gpu.iter().filter(inside) {
         shares.entry(sample.worker).or_default().gpu.push(sample);
     }
@@ -75,7 +75,7 @@ pub(super) fn shares(run: &Run, window: Option<Window>) -> BTreeMap<usize, Share
 impl Share<'_> {
     /// When each request was with the worker.
     pub fn stays(&self) -> impl Iterator<Item = (f64, f64)> {
-        self.records.iter().map(|r| ((r.sent_s + r.held_s).min(r.end_s), r.end_s))
+        self.records.iter().map(|r| ((r.sent_s + r.held_ms / 1000.0).min(r.end_s), r.end_s))
     }
 
     /// The stays, with those that overlap joined.
@@ -126,11 +126,16 @@ pub(super) fn per_worker(run: &Run, window: Option<Window>) -> BTreeMap<usize, W
             }
             None => share.traffic(window, run.info.source),
         };
-        let utilization: Samples = share.gpu.iter().filter_map(|sample| sample.util).collect();
+        let utilization: Samples =
+            share.gpu.iter().filter_map(|sample| sample.utilization_percent).collect();
         let report = WorkerReport {
             gpu_util_mean: utilization.mean(),
             gpu_util_max: utilization.max(),
-            gpu_mem_max_mb: share.gpu.iter().filter_map(|sample| sample.mem_mb).reduce(f64::max),
+            gpu_mem_max_mb: share
+                .gpu
+                .iter()
+                .filter_map(|sample| sample.memory_mib)
+                .reduce(f64::max),
             ..traffic
         };
         (index, report)

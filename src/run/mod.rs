@@ -54,7 +54,7 @@ pub(crate) struct RequestError {
     pub message: String,
 }
 
-/// Times are seconds from the run's start.
+/// Times in seconds count from the run's start.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Record {
     /// Its place in the trace, in timestamp order.
@@ -69,7 +69,7 @@ pub(crate) struct Record {
     pub due_s: f64,
     pub sent_s: f64,
     /// How long the router held it.
-    pub held_s: f64,
+    pub held_ms: f64,
     pub first_token_s: Option<f64>,
     pub last_token_s: Option<f64>,
     pub end_s: f64,
@@ -118,12 +118,16 @@ pub(crate) fn seconds(time: Duration) -> f64 {
     (time.as_secs() as f64 * 1e6 + f64::from(time.subsec_micros())) / 1e6
 }
 
+pub(crate) fn millis(time: Duration) -> f64 {
+    time.as_micros() as f64 / 1e3
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) struct GpuSample {
-    pub t_s: f64,
+    pub time_s: f64,
     pub worker: usize,
-    pub util: Option<f64>,
-    pub mem_mb: Option<f64>,
+    pub utilization_percent: Option<f64>,
+    pub memory_mib: Option<f64>,
 }
 
 /// What a request must meet, and the share of requests that must meet it.
@@ -196,6 +200,7 @@ impl Default for Replication {
 pub(crate) struct RunSettings {
     /// Every arm's name, in the order given.
     pub policies: Vec<String>,
+    #[serde(rename = "dispatch_modes")]
     pub modes: Vec<DispatchMode>,
     pub repeats: u32,
     /// 0 if the server's workers aren't known.
@@ -229,6 +234,7 @@ pub(crate) struct RunInfo {
     pub warmlane: String,
     pub status: Status,
     pub source: Source,
+    #[serde(rename = "dispatch_mode")]
     pub mode: DispatchMode,
     pub policy: String,
     /// The policy's file or, for an outside router, its URL.

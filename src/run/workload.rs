@@ -49,7 +49,7 @@ impl Workload {
             decision: None,
             due_s: 0.0,
             sent_s: 0.0,
-            held_s: 0.0,
+            held_ms: 0.0,
             first_token_s: None,
             last_token_s: None,
             end_s: 0.0,

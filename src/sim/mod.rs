@@ -13,7 +13,7 @@ pub(crate) use self::routers::Routers;
 use crate::engine::{Engine, Event, Profile};
 use crate::prefix::hash_pair;
 use crate::routing::{Answer, Arrival, Fact, Outcome, RequestId, SessionId, Usage, WorkerId};
-use crate::run::{Record, Workload, seconds};
+use crate::run::{Record, Workload, millis, seconds};
 use crate::trace::Schedule;
 
 /// The stop signal is looked at once in this many events.
@@ -122,8 +122,8 @@ impl<'a> Simulation<'a> {
             return;
         };
         let worker = self.index_of[&dispatch.worker];
-        (record.worker, record.decision, record.held_s) =
-            (Some(worker), Some(dispatch.decision.into()), seconds(dispatch.held_for));
+        (record.worker, record.decision, record.held_ms) =
+            (Some(worker), Some(dispatch.decision.into()), millis(dispatch.held_for));
         let prefix = self
             .workload
             .tree
@@ -269,7 +269,7 @@ mod tests {
                 crate::trace::parse(&(0..1500).map(row).collect::<String>()),
             );
             let records = simulate_on(profile, "leastdelay", &workload, 2, Replication::default());
-            let held = records.iter().map(|record| record.held_s).fold(0.0, f64::max);
+            let held = records.iter().map(|record| record.held_ms / 1000.0).fold(0.0, f64::max);
             assert!(held < 15.0, "{held} s with {output} tokens at {rate} on {profile:?}");
         }
     }

@@ -29,7 +29,7 @@ impl Trace {
             _ => Err(ShapeError(format!(
                 "{too_long} of {} requests are longer than the {limit} tokens that the model allows (the longest has {}, \
                  prompt and output together): scale all lengths down with --fit-tokens {limit}, or end sessions there with \
-                 --cut-sessions-at {limit}",
+                 --cut-sessions-at-tokens {limit}",
                 self.requests.len(),
                 self.longest_request(),
             ))),
@@ -46,7 +46,7 @@ impl Trace {
         }
         let dropped = before - self.requests.len();
         self.notes.push(format!(
-            "sessions end at their first request longer than {limit} tokens, which leaves out {dropped} of {before} requests (--cut-sessions-at)"
+            "sessions end at their first request longer than {limit} tokens, which leaves out {dropped} of {before} requests (--cut-sessions-at-tokens)"
         ));
         Ok(())
     }
@@ -152,7 +152,8 @@ mod tests {
     fn a_trace_too_long_for_the_model_is_refused_with_the_flags_that_help() {
         let message = read_bundled().unwrap().fit_model(4096).unwrap_err().to_string();
         assert!(
-            message.contains("--fit-tokens 4096") && message.contains("--cut-sessions-at 4096")
+            message.contains("--fit-tokens 4096")
+                && message.contains("--cut-sessions-at-tokens 4096")
         );
     }
 

@@ -1,28 +1,21 @@
 //! The few figures that we read from an engine's `/metrics` page.
 
-use serde::Serialize;
-
 use crate::exposition::samples;
 
 /// Beyond any real counter, and so far below the largest float that no sum overflows.
 const MOST: f64 = 1e18;
 
 /// `None` is unknown, which never counts as zero.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub(crate) struct EngineMetrics {
     pub kv_tokens: Option<u32>,
     pub kv_usage: Option<f64>,
     pub running: Option<f64>,
     pub waiting: Option<f64>,
-    #[serde(skip)]
     pub started_at: Option<f64>,
-    #[serde(skip)]
     pub finished_requests: Option<f64>,
-    #[serde(skip)]
     pub prompt_tokens: Option<f64>,
-    #[serde(skip)]
     pub cached_tokens: Option<f64>,
-    #[serde(skip)]
     pub output_tokens: Option<f64>,
 }
 

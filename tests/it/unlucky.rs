@@ -89,7 +89,7 @@ fn a_file_on_a_full_disk_is_named_and_a_measured_profile_is_still_printed() {
         ("trace convert trace.jsonl --out full", "full"),
         ("trace convert trace.jsonl --out full.gz", "full.gz"),
         ("trace synth --sessions 1 --out full.zst", "full.zst"),
-        ("trace stats trace.jsonl --plots .", "trace.svg"),
+        ("trace stats trace.jsonl --figs .", "trace.svg"),
     ] {
         here.fails(arguments, 2, &format!("{file}: cannot write: No space left"));
     }
@@ -204,7 +204,7 @@ fn a_read_only_folder_is_named_before_any_request_is_sent() {
         ("report done".to_owned(), "done/"),
         ("trace convert trace.jsonl --out empty/t".to_owned(), "empty/t"),
         ("trace synth --sessions 1 --out empty/t".to_owned(), "empty/t"),
-        ("trace stats trace.jsonl --plots empty".to_owned(), "empty/"),
+        ("trace stats trace.jsonl --figs empty".to_owned(), "empty/"),
         (
             "serve --worker-urls --port 0 --prometheus-port 0 --record empty/t".to_owned(),
             "--record",

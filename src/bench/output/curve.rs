@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::RESULTS;
-use crate::bench::summary::{Spread, Summary};
+use crate::bench::summary::{Distribution, Summary};
 use crate::bench::trial::Trial;
 use crate::bench::{Bench, Goal, OperatingPoint};
 use crate::report::Findings;
@@ -16,10 +16,10 @@ use crate::run::{FileError, write_json};
 #[derive(Debug, Serialize)]
 struct Point {
     rate: f64,
-    trials: usize,
+    repeats: usize,
     /// Of the trials' own means.
-    trial_ttft_ms: Spread,
-    trial_tpot_ms: Spread,
+    repeat_ttft_ms: Distribution,
+    repeat_tpot_ms: Distribution,
     /// Rate times mean E2E, by Little's law.
     requests_in_flight: Option<f64>,
     distance: Option<f64>,
@@ -33,12 +33,12 @@ const COLUMNS: [Column; 11] = [
     ("TTFT p90, ms", |point| point.summary.ttft_ms.p90),
     ("TPOT mean, ms", |point| point.summary.tpot_ms.mean),
     ("E2E p90, ms", |point| point.summary.e2e_ms.p90),
-    ("Completed/s", |point| point.summary.requests_per_s),
+    ("Completed/s", |point| point.summary.throughput_rps),
     ("SLO met, %", |point| Some(100.0 * point.summary.slo?.pass_rate)),
     ("In flight", |point| point.requests_in_flight),
     ("TPOT p90, ms", |point| point.summary.tpot_ms.p90),
-    ("Trials' TTFT std", |point| point.trial_ttft_ms.std.filter(|_| point.trials > 1)),
-    ("Trials' TPOT std", |point| point.trial_tpot_ms.std.filter(|_| point.trials > 1)),
+    ("Repeats' TTFT std", |point| point.repeat_ttft_ms.std.filter(|_| point.repeats > 1)),
+    ("Repeats' TPOT std", |point| point.repeat_tpot_ms.std.filter(|_| point.repeats > 1)),
     ("Distance, %", |point| Some(100.0 * point.distance?)),
 ];
 
@@ -48,13 +48,13 @@ fn measured(points: &[Point]) -> impl Iterator<Item = Column> {
 
 fn table(points: &[Point]) -> Table {
     let header =
-        ["Rate", "Trials", "Failed"].into_iter().chain(measured(points).map(|(name, _)| name));
+        ["Rate", "Repeats", "Failed"].into_iter().chain(measured(points).map(|(name, _)| name));
     let mut table = Table::new("By requests a second", header);
     for point in points {
         let figures = measured(points).map(|(_, read)| Cell::number(read(point)));
         table.push(
             point.rate,
-            [point.trials, point.summary.failed].map(Cell::count).into_iter().chain(figures),
+            [point.repeats, point.summary.failed].map(Cell::count).into_iter().chain(figures),
         );
     }
     table
@@ -87,9 +87,9 @@ impl Bench {
                 pooled.iter().map(|trial| Summary::of(self, &[trial])).collect();
             Point {
                 rate,
-                trials: pooled.len(),
-                trial_ttft_ms: each.iter().filter_map(|trial| trial.ttft_ms.mean).collect(),
-                trial_tpot_ms: each.iter().filter_map(|trial| trial.tpot_ms.mean).collect(),
+                repeats: pooled.len(),
+                repeat_ttft_ms: each.iter().filter_map(|trial| trial.ttft_ms.mean).collect(),
+                repeat_tpot_ms: each.iter().filter_map(|trial| trial.tpot_ms.mean).collect(),
                 requests_in_flight: summary.e2e_ms.mean.map(|millis| rate * millis / 1000.0),
                 distance: target.and_then(|target| target.distance(&summary)),
                 summary,

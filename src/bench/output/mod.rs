@@ -62,7 +62,7 @@ impl Bench {
                 format!("{count} requests failed with {cause}; requests.jsonl has each message")
             })
             .collect();
-        if let Some(lag) = summary.max_lag_ms.filter(|&lag| lag > WORRYING_LAG_MS) {
+        if let Some(lag) = summary.lag_ms.max.filter(|&lag| lag > WORRYING_LAG_MS) {
             let fix = if self.arrivals.concurrency.is_some() {
                 "raise --concurrency or lower --rate"
             } else {
@@ -76,7 +76,7 @@ impl Bench {
             warnings.push("replies had no usage, so token counts and TPOT are unknown".to_owned());
         }
         if let Content::Shape { input_tokens, .. } = self.prompts.content {
-            let counted = &summary.input_tokens;
+            let counted = &summary.prompt_tokens;
             if let Some(mean) = counted.mean.filter(|&mean| mean != f64::from(input_tokens)) {
                 warnings.push(format!("the server counted {mean:.1} prompt tokens on average, not {input_tokens}: --api completions is exact"));
             }

@@ -6,29 +6,29 @@ use serde_json::json;
 
 use super::RESULTS;
 use crate::bench::Bench;
-use crate::bench::summary::{Spread, Summary};
+use crate::bench::summary::{Distribution, Summary};
 use crate::bench::trial::Trial;
 use crate::report::Findings;
 use crate::report::figure::{Chart, Figure, Panel};
 use crate::report::table::{Cell, Table};
 use crate::run::{FileError, write_json};
 
-fn spreads(summary: &Summary) -> impl Iterator<Item = (&'static str, &Spread)> {
+fn distributions(summary: &Summary) -> impl Iterator<Item = (&'static str, &Distribution)> {
     let all = [
         ("TTFT, ms", &summary.ttft_ms),
         ("TPOT, ms", &summary.tpot_ms),
         ("Inter-token gap, ms", &summary.itl_ms),
         ("E2E, ms", &summary.e2e_ms),
-        ("Input tokens", &summary.input_tokens),
+        ("Input tokens", &summary.prompt_tokens),
         ("Output tokens", &summary.output_tokens),
         ("Last gap, ms", &summary.last_itl_ms),
         ("Longest gap, ms", &summary.longest_itl_ms),
-        ("Generation, ms", &summary.generation_ms),
+        ("Generation, ms", &summary.sent_to_end_ms),
         ("Send lag, ms", &summary.lag_ms),
-        ("Output tokens/s", &summary.request_tokens_per_s),
+        ("Output tokens/s", &summary.request_output_tps),
         ("Characters", &summary.characters),
     ];
-    all.into_iter().filter(|(_, spread)| spread.n > 0)
+    all.into_iter().filter(|(_, distribution)| distribution.n > 0)
 }
 
 fn tables(summary: &Summary) -> Vec<Table> {
@@ -36,7 +36,7 @@ fn tables(summary: &Summary) -> Vec<Table> {
         "Each request",
         ["Figure", "mean", "min", "p50", "p75", "p90", "p95", "p99", "max", "n"],
     );
-    for (name, s) in spreads(summary) {
+    for (name, s) in distributions(summary) {
         let figures = [s.mean, s.min, s.p50, s.p75, s.p90, s.p95, s.p99, s.max].map(Cell::number);
         each.push(name, figures.into_iter().chain([Cell::count(s.n)]));
     }
@@ -47,10 +47,10 @@ fn tables(summary: &Summary) -> Vec<Table> {
         ("Duration, s", Cell::Number(summary.duration_s, 2)),
         ("Input tokens", tokens(summary.total_input_tokens)),
         ("Output tokens", tokens(summary.total_output_tokens)),
-        ("Requests/s", Cell::number(summary.requests_per_s)),
-        ("Output tokens/s", Cell::number(summary.output_tokens_per_s)),
-        ("Total tokens/s", Cell::number(summary.total_tokens_per_s)),
-        ("Output tokens/s a client", Cell::number(summary.output_tokens_per_s_per_client)),
+        ("Requests/s", Cell::number(summary.throughput_rps)),
+        ("Output tokens/s", Cell::number(summary.decode_tps)),
+        ("Total tokens/s", Cell::number(summary.input_and_output_tps)),
+        ("Output tokens/s a client", Cell::number(summary.decode_tps_per_client)),
         ("Goodput, requests/s", Cell::number(summary.slo.and_then(|slo| slo.goodput_rps))),
     ];
     let mut all = Table::new("Totals", ["Figure", "Value"]);
@@ -82,13 +82,17 @@ fn verdict(summary: &Summary) -> Vec<String> {
 }
 
 fn histograms(title: String, summary: &Summary) -> Figure {
-    let panel = |(name, spread): (&str, &Spread)| Panel {
+    let panel = |(name, distribution): (&str, &Distribution)| Panel {
         title: name.to_owned(),
         x_label: String::new(),
         y_label: "count".to_owned(),
-        chart: Chart::histogram(spread.samples.values()),
+        chart: Chart::histogram(distribution.samples.values()),
     };
-    Figure { title, legend: Vec::new(), panels: spreads(summary).take(6).map(panel).collect() }
+    Figure {
+        title,
+        legend: Vec::new(),
+        panels: distributions(summary).take(6).map(panel).collect(),
+    }
 }
 
 impl Bench {

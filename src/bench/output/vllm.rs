@@ -53,15 +53,15 @@ impl Bench {
             "failed": summary.failed,
             "total_input_tokens": summary.total_input_tokens,
             "total_output_tokens": summary.total_output_tokens,
-            "request_throughput": summary.requests_per_s,
+            "request_throughput": summary.throughput_rps,
             "request_goodput": summary.slo.and_then(|slo| slo.goodput_rps),
-            "output_throughput": summary.output_tokens_per_s,
-            "total_token_throughput": summary.total_tokens_per_s,
+            "output_throughput": summary.decode_tps,
+            "total_token_throughput": summary.input_and_output_tps,
             "input_lens": each(&|row| json!(row.prompt_tokens)),
             "output_lens": each(&|row| json!(row.output_tokens)),
             "ttfts": each(&|row| json!(ttft_ms(row).map(|millis| millis / 1000.0))),
             "itls": each(&|row| row.itl_ms.iter().map(|millis| millis / 1000.0).collect()),
-            "latencies": each(&|row| json!(row.generation_ms() / 1000.0)),
+            "latencies": each(&|row| json!(row.sent_to_end_ms() / 1000.0)),
             "start_times": each(&|row| json!(row.sent_s)),
             "queue_times": each(&|row| json!(row.lag_ms / 1000.0)),
             "generated_texts": each(&|row| json!(row.text)),
@@ -75,7 +75,7 @@ impl Bench {
             ("ttft", &ttft),
             ("tpot", &summary.tpot_ms.samples),
             ("itl", &summary.itl_ms.samples),
-            ("e2el", &summary.generation_ms.samples),
+            ("e2el", &summary.sent_to_end_ms.samples),
         ];
         for (name, samples) in latencies {
             let [p50, p90, p99] = [0.5, 0.9, 0.99].map(|share| samples.interpolated(share));

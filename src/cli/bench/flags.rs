@@ -88,7 +88,7 @@ pub(in crate::cli) struct Flags {
     #[command(flatten)]
     pub(super) slo: SloFlags,
     /// Search from --rate for the highest rate that meets the SLO
-    #[arg(long, conflicts_with_all = ["match_ttft_ms", "trials"], help_heading = RATES)]
+    #[arg(long, conflicts_with_all = ["match_ttft_ms", "repeats"], help_heading = RATES)]
     pub(super) find_rate: bool,
     /// Choose among the rates the nearest to this mean TTFT, and freeze it in workload.toml
     #[arg(long, value_name = "MS", value_parser = within(0.001..=1e9), requires_all = ["match_tpot_ms", "rate"], help_heading = RATES)]
@@ -98,9 +98,9 @@ pub(in crate::cli) struct Flags {
     pub(super) match_tpot_ms: Option<f64>,
     /// Trials of each rate, in rotated order [default: 3 when matching, otherwise 1]
     #[arg(long, value_name = "N", value_parser = count::<usize>(1..=100), requires = "rate", help_heading = RATES)]
-    pub(super) trials: Option<usize>,
+    pub(super) repeats: Option<usize>,
     /// Take --rate to be per GPU, and multiply it by this
-    #[arg(long, value_name = "N", value_parser = count::<u32>(1..=100_000), default_value_t = 1, help_heading = RATES)]
+    #[arg(long, value_name = "N", value_parser = count::<u32>(1..=100_000), default_value_t = 1, requires = "rate", help_heading = RATES)]
     pub(super) gpu_count: u32,
     #[command(flatten)]
     pub(super) restart: RestartFlags,

@@ -89,7 +89,7 @@ impl Flags {
             .match_ttft_ms
             .zip(self.match_tpot_ms)
             .map(|(ttft_ms, tpot_ms)| OperatingPoint { ttft_ms, tpot_ms });
-        let trials = self.trials.unwrap_or(if target.is_some() { MATCHING_TRIALS } else { 1 });
+        let trials = self.repeats.unwrap_or(if target.is_some() { MATCHING_TRIALS } else { 1 });
         match (self.find_rate, &rates[..]) {
             (true, _) if self.slo.slo().is_none() => {
                 Err(Failure::input("--find-rate needs --slo-ttft-ms or --slo-tpot-ms"))

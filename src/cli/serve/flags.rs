@@ -174,8 +174,8 @@ pub(super) struct TimeoutFlags {
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Timeouts::DEFAULT.request))]
     pub request_timeout_secs: Duration,
     /// How long a stream's headers wait for its first event, during which it can still be retried
-    #[arg(long, value_name = "SECS", value_parser = within(0.0..=1e8), default_value = in_seconds(Timeouts::DEFAULT.header_wait))]
-    pub header_wait_secs: f64,
+    #[arg(long, value_name = "SECS", value_parser = within(0.0..=1e8), default_value = in_seconds(Timeouts::DEFAULT.retry_window))]
+    pub retry_window_secs: f64,
     /// How long requests get to finish after SIGTERM
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = "300")]
     pub shutdown_timeout_secs: Duration,

@@ -49,7 +49,7 @@ impl Flags {
                 first_token: timeouts.first_token_timeout_secs,
                 idle: timeouts.idle_timeout_secs,
                 request: timeouts.request_timeout_secs,
-                header_wait: Duration::from_secs_f64(timeouts.header_wait_secs),
+                retry_window: Duration::from_secs_f64(timeouts.retry_window_secs),
             },
             failover: Failover {
                 retries: if failure.disable_retries { 0 } else { failure.retry_max_retries },

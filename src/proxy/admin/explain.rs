@@ -65,9 +65,8 @@ pub(super) async fn explain(
             "hit": candidate.hit,
             "uncached": candidate.uncached,
             "is_home": candidate.is_home,
-            "in_flight_requests": candidate.worker.booked_requests(),
-            "unseen_requests": candidate.worker.unseen_requests(),
-            "pending_prefill_tokens": candidate.worker.pending_prefill(),
+            "requests": candidate.worker.requests(),
+            "pending_prefill": candidate.worker.pending_prefill(),
         }));
         Some(json!({
             "policy": settings.policy.name(),

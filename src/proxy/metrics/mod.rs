@@ -59,8 +59,8 @@ impl Metrics {
             });
         let page = Page(builder.expect("the bucket lists are not empty").build_recorder());
         // Prometheus sees no increase in a series that first appears at 1.
-        for reason in Refusal::VARIANTS {
-            page.counter(REFUSALS, &[Label::new("reason", *reason)]).increment(0);
+        for cause in Refusal::VARIANTS {
+            page.counter(REFUSALS, &[Label::new("cause", *cause)]).increment(0);
         }
         for outcome in ["ok", "error"] {
             page.counter(RELOADS, &[Label::new("outcome", outcome)]).increment(0);
@@ -113,8 +113,8 @@ impl Metrics {
         }
     }
 
-    pub fn refused(&self, reason: &'static str) {
-        self.page.counter(REFUSALS, &[Label::new("reason", reason)]).increment(1);
+    pub fn refused(&self, cause: &'static str) {
+        self.page.counter(REFUSALS, &[Label::new("cause", cause)]).increment(1);
     }
 
     pub fn reloaded(&self, succeeded: bool) {

@@ -119,7 +119,7 @@ pub(super) fn render(page: &Page, status: &WorkerStatus) {
                 "warmlane_engine_kv_usage_ratio",
                 "The share of the KV pool held by live requests, as the engine reports it.",
             ),
-            status.engine.kv_usage,
+            status.engine_kv_usage_ratio,
         ),
         (
             ("warmlane_gpu_utilization_ratio", "The mean utilisation of the worker's GPUs."),

@@ -20,7 +20,7 @@ type Signal = fn(&Scene<'_>, &Candidate<'_>) -> f64;
 
 /// `docs/policies.md` says what each means.
 pub(super) const SIGNALS: [(&str, Signal); 19] = [
-    ("tokens", |scene, _| scene.tokens().into()),
+    ("prompt_tokens", |scene, _| scene.tokens().into()),
     ("hit", |_, c| c.hit.into()),
     ("uncached", |_, c| c.uncached.into()),
     ("hit_share", |_, c| c.hit_share()),
@@ -101,7 +101,8 @@ impl Term {
                 .get(name)
                 .and_then(|value| value.clone().try_into().ok())
                 .map(Variable::Constant);
-            signal.or(constant).ok_or_else(|| {
+            // So that a signal added later changes no file that has a number of that name.
+            constant.or(signal).ok_or_else(|| {
                 format!("unknown name `{name}` in `{text}`; the signals are {}", signal_names())
             })
         };
@@ -159,12 +160,10 @@ impl TryFrom<Written> for Formula {
                 .map(|text| Term::parse(text, &constants))
                 .collect::<Result<_, _>>()?,
         };
-        for name in constants.keys() {
-            if SIGNALS.iter().any(|(signal, _)| signal == name) {
-                return Err(format!("`{name}` is a signal, and can't be given a value"));
-            }
+        for (name, value) in &constants {
             let mut terms = formula.tie_breaks.iter().chain([&formula.score]);
-            if !terms.any(|term| term.expression.var_names().contains(name)) {
+            let is_number = value.is_float() || value.is_integer();
+            if !(is_number && terms.any(|term| term.expression.var_names().contains(name))) {
                 return Err(format!(
                     "unknown key `{name}`: expected `score`, `tie_breaks` or a number that they use"
                 ));
@@ -193,6 +192,12 @@ mod tests {
             let term = Term::parse(&format!("2 * {name} + 1"), &BTreeMap::new()).unwrap();
             assert_eq!(term.expression.var_names(), [name]);
         }
+    }
+
+    #[test]
+    fn a_files_own_number_hides_a_signal_of_its_name() {
+        let term = Term::parse("hit", &BTreeMap::from([("hit".to_owned(), 3.into())])).unwrap();
+        assert!(matches!(term.variables[..], [Variable::Constant(3.0)]));
     }
 
     #[test]

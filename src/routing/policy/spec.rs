@@ -218,11 +218,14 @@ mod tests {
             ("rule = 'leastwork'\nkappa = -1", "`kappa` must be a finite number"),
             ("rule = 'sticky'\nversion = 2", "reads version 1"),
             ("rule = ", "line 1"),
-            ("score = 'uncachd + 1'", "`uncachd` in `uncachd + 1`; the signals are tokens, hit"),
+            (
+                "score = 'uncachd + 1'",
+                "`uncachd` in `uncachd + 1`; the signals are prompt_tokens, hit",
+            ),
             ("score = 'maximum(hit, 1)'", "`maximum` is not a function"),
             ("score = '(hit'", "is not a formula"),
             ("score = 'hit'\ntie_braeks = ['index']", "unknown key `tie_braeks`"),
-            ("score = 'hit'\nhit = 1", "is a signal"),
+            ("score = 'hit'\nhit = 'all'", "or a number that they use"),
         ] {
             let message = PolicySpec::from_toml("p", text).unwrap_err().to_string();
             assert!(message.contains(cause), "{text:?}: {message}");

@@ -33,7 +33,7 @@ fn time_spent_waiting_for_a_slot_counts_and_is_reported() {
     let flags = "--requests 8 --rate 50 --concurrency 1 --input-tokens 8 --output-tokens 1";
     let results = results(&Scratch::new(), &against(&server, flags));
     assert!(number(&results["summary"]["e2e_ms"]["max"]) >= 800.0 - 140.0);
-    assert!(number(&results["summary"]["max_lag_ms"]) >= 700.0 - 140.0);
+    assert!(number(&results["summary"]["lag_ms"]["max"]) >= 700.0 - 140.0);
     assert_eq!(results["workload"]["last_due_s"], 0.14);
 }
 

@@ -7,7 +7,7 @@ use crate::rig::*;
 #[test]
 fn a_client_that_leaves_at_any_stage_frees_its_load_and_its_worker() {
     let fleet = Fleet::silent(1);
-    let router = Router::over(&fleet, "--policy leastwork --header-wait-secs 1000");
+    let router = Router::over(&fleet, "--policy leastwork --retry-window-secs 1000");
     for stage in ["before headers", "after headers", "mid-body", "not streamed"] {
         let prompt = stage.repeat(100);
         let request = if stage == "not streamed" { chat(&prompt) } else { stream(&prompt) };

@@ -30,7 +30,7 @@ fn a_worker_that_wants_a_key_on_every_path_is_probed_scraped_and_served() {
     let router = Router::over(&fleet, "--api-key workers");
     assert_eq!(router.each("state"), ["serving"]);
     assert_eq!(router.each("models")[0][0], "m");
-    assert_eq!(router.each("engine")[0]["kv_usage"], 0.0);
+    assert_eq!(router.each("engine_kv_usage_ratio")[0], 0.0);
     router.served_by(&chat("hi").bearer("the client's own"));
 }
 

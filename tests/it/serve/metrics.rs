@@ -74,7 +74,7 @@ fn a_renamed_engine_gauge_is_read_under_either_name_and_is_unknown_under_neither
     }
     let router = Router::over(&fleet, QUICK_PROBES);
     fleet[2].await_probe();
-    let usage: Vec<_> = router.each("engine").iter().map(|e| e["kv_usage"].clone()).collect();
+    let usage = router.each("engine_kv_usage_ratio");
     assert_eq!(usage, [json!(0.25), json!(0.25), Value::Null]);
     assert_eq!(router.metrics().values("engine_kv_usage_ratio"), [0.25, 0.25]);
     assert_eq!(router.log().matches("no KV usage").count(), 1);

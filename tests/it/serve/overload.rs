@@ -82,7 +82,7 @@ fn a_request_waits_in_the_queue_only_so_long() {
     let router = Router::over(&fleet, "--max-concurrent-requests 1 --queue-timeout-secs 0.05");
     let _first = (router.open(&chat("first")), fleet[0].next_call());
     router.send(&chat("second")).refused(429, "--queue-timeout-secs");
-    assert_eq!(router.metrics().sum("refusals_total reason=queue_timeout"), 1.0);
+    assert_eq!(router.metrics().sum("refusals_total cause=queue_timeout"), 1.0);
 }
 
 #[test]

@@ -108,7 +108,7 @@ fn a_stalled_stream_ends_in_an_error_event_is_not_replayed_and_frees_its_load() 
 #[test]
 fn a_long_prefill_is_not_idleness_and_its_headers_are_held_only_so_long() {
     let fleet = Fleet::silent(1);
-    let router = Router::over(&fleet, "--idle-timeout-secs 0.05 --header-wait-secs 0.3");
+    let router = Router::over(&fleet, "--idle-timeout-secs 0.05 --retry-window-secs 0.3");
     let (client, call) = (router.open(&stream("hi")), fleet[0].next_call());
     call.open_stream();
     let mut reply = client.reply();
@@ -125,7 +125,7 @@ fn keep_alive_comments_do_not_put_off_the_first_token_timeout() {
             std::thread::sleep(Duration::from_millis(20));
         }
     });
-    let router = Router::over(&fleet, "--first-token-timeout-secs 0.5 --header-wait-secs 0");
+    let router = Router::over(&fleet, "--first-token-timeout-secs 0.5 --retry-window-secs 0");
     assert!(router.send(&stream("hi")).text().contains("--first-token-timeout-secs"));
 }
 

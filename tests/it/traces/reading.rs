@@ -122,7 +122,7 @@ fn a_conversion_says_that_its_source_had_no_sessions() {
 fn statistics_are_drawn_on_request() {
     let here = Scratch::new();
     here.write("t.jsonl", conversations());
-    let tables = here.succeeds("trace stats t.jsonl --plots figs").stdout;
+    let tables = here.succeeds("trace stats t.jsonl --figs figs").stdout;
     assert!(tables.contains("from the same session") && tables.contains("Think time"));
     assert!(here.text("figs/trace.svg").contains("Hit rate by cache size"));
     assert!(here.path("figs/trace.png").exists());

@@ -139,7 +139,10 @@ fn a_replay_of_text_reports_how_far_its_lengths_drifted() {
         here.succeeds(&format!("replay --url {url} --trace t.csv --prompt-format text --out out"));
     assert!(outcome.stderr.contains("prompt lengths differ"), "{}", outcome.stderr);
     let drift = &here.json("out/report.json")["prompt_drift"];
-    assert_eq!((&drift["requests_that_differ"], &drift["max_tokens"]), (&json!(1), &json!(5)));
+    assert_eq!(
+        (&drift["requests_that_differ"], &drift["largest_error_tokens"]),
+        (&json!(1), &json!(5))
+    );
 }
 
 #[test]

@@ -48,7 +48,7 @@ fn no_more_sessions_overlap_than_were_asked_for() {
 fn every_flag_at_once_shapes_a_comparison_as_it_does_a_conversion() {
     let flags = "--think-scale 2 --max-think-secs 12 --start-spread-secs 20 --window-start-secs 1 --window-end-secs 55 \
         --sessions 4 --load 2.5 --shared-prefix-tokens 512 --max-output-tokens 3 --fit-tokens 1000 \
-        --cut-sessions-at 900 --concurrent-sessions 3 --seed 5";
+        --cut-sessions-at-tokens 900 --concurrent-sessions 3 --seed 5";
     let (here, rows) = shaped(flags);
     let length = |row: &Value, key: &str| row[key].as_u64().unwrap();
     assert!(
@@ -75,7 +75,7 @@ fn shaping_that_leaves_nothing_or_too_much_names_its_flag() {
     let (here, _) = shaped("");
     for (flags, cause) in [
         ("--window-start-secs 20 --window-end-secs 10", "--window-start-secs"),
-        ("--cut-sessions-at 100", "--fit-tokens 100"),
+        ("--cut-sessions-at-tokens 100", "--fit-tokens 100"),
         ("--load 1000000", "limit of 20000000 requests"),
         ("--load 0", "--load"),
     ] {

@@ -49,17 +49,25 @@ pub(crate) struct Outcome {
     pub failed_requests: usize,
     /// The rate that matched an operating point, if one was sought.
     pub matched_rate: Option<f64>,
+    /// What ended it after some trials, such as a server that died of the load.
+    pub cut_short_by: Option<Failure>,
 }
 
 impl Bench {
     pub async fn run(&self, goal: &Goal, watch: Watch<'_>) -> Result<Outcome, Failure> {
-        let trials = match goal {
-            Goal::Measure(rate) => Vec::from_iter(self.trial(*rate, 0, &self.folder, watch).await?),
-            Goal::Curve { rates, trials, .. } => self.curve(rates, *trials, watch).await?,
-            Goal::HighestFeasible { start } => self.search(*start, watch).await?,
+        let mut trials = Vec::new();
+        let ending = match goal {
+            Goal::Measure(rate) => {
+                self.trial(*rate, 0, &self.folder, watch).await.map(|trial| trials.extend(trial))
+            }
+            Goal::Curve { rates, trials: each, .. } => {
+                self.curve(rates, *each, &mut trials, watch).await
+            }
+            Goal::HighestFeasible { start } => self.search(*start, &mut trials, watch).await,
         };
         let rows = || trials.iter().flat_map(|trial: &Trial| &trial.rows);
         if !rows().any(|row| row.error.is_none()) {
+            ending?;
             let first = rows().find_map(|row| row.error.as_ref()).ok_or(Failure::Interrupted)?;
             return Err(Failure::Server(format!(
                 "every request failed, the first with {}: {}",
@@ -69,8 +77,8 @@ impl Bench {
         let failed_requests = rows().filter(|row| row.error.is_some()).count();
         let (findings, matched_rate) = match goal {
             Goal::Measure(_) => (self.write_trial(&trials[0], &self.folder, true)?, None),
-            _ => self.write_rates(goal, &trials, watch.stop.is_cancelled())?,
+            _ => self.write_rates(goal, &trials, watch.stop.is_cancelled() || ending.is_err())?,
         };
-        Ok(Outcome { findings, failed_requests, matched_rate })
+        Ok(Outcome { findings, failed_requests, matched_rate, cut_short_by: ending.err() })
     }
 }

@@ -169,7 +169,7 @@ impl Prompts {
         format!("{content}, by {}", self.api_name())
     }
 
-    pub(super) fn api_name(&self) -> &'static str {
+    pub fn api_name(&self) -> &'static str {
         if self.api == Api::Chat { "chat" } else { "completions" }
     }
 }

@@ -80,30 +80,35 @@ impl Bench {
         &self,
         rates: &[f64],
         trials: usize,
+        done: &mut Vec<Trial>,
         watch: Watch<'_>,
-    ) -> Result<Vec<Trial>, Failure> {
+    ) -> Result<(), Failure> {
         let order: Vec<f64> = (0..trials)
             .flat_map(|round| rates.iter().cycle().skip(round).take(rates.len()))
             .copied()
             .collect();
-        let mut done = Vec::new();
         for rate in order {
-            if !self.add_trial(rate, &mut done, watch).await? {
+            if !self.add_trial(rate, done, watch).await? {
                 break;
             }
         }
-        Ok(done)
+        Ok(())
     }
 
-    pub(super) async fn search(&self, start: f64, watch: Watch<'_>) -> Result<Vec<Trial>, Failure> {
-        let (mut done, mut feasible, mut infeasible) = (Vec::new(), None, None);
+    pub(super) async fn search(
+        &self,
+        start: f64,
+        done: &mut Vec<Trial>,
+        watch: Watch<'_>,
+    ) -> Result<(), Failure> {
+        let (mut feasible, mut infeasible) = (None, None);
         while let Some(rate) = next_rate(start, feasible, infeasible)
-            && self.add_trial(rate, &mut done, watch).await?
+            && self.add_trial(rate, done, watch).await?
         {
             let met = Summary::of(self, &Vec::from_iter(done.last())).is_feasible();
             *if met { &mut feasible } else { &mut infeasible } = Some(rate);
         }
-        Ok(done)
+        Ok(())
     }
 }
 

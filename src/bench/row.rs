@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::Bench;
 use crate::load::Measurement;
-use crate::run::{RequestError, seconds};
+use crate::run::{self, Decoding, RequestError, seconds};
 
 /// Latencies count from when it was due.
 #[derive(Debug, Clone, Serialize)]
@@ -34,7 +34,7 @@ pub(super) struct Row {
 }
 
 fn millis(from: Duration, to: Duration) -> f64 {
-    to.saturating_sub(from).as_micros() as f64 / 1e3
+    run::millis(to.saturating_sub(from))
 }
 
 impl Row {
@@ -45,14 +45,8 @@ impl Row {
         let text = text.unwrap_or_default();
         let reply = error.is_none().then_some(text.as_str());
         let ttft_ms = first_token.map(|first| millis(due, first));
-        let gaps =
-            usage.output_tokens.filter(|&tokens| tokens > 1).map(|tokens| f64::from(tokens - 1));
-        let tpot_ms = first_token
-            .zip(last_token)
-            .zip(gaps)
-            .map(|((first, last), gaps)| millis(first, last) / gaps);
-        // With no usage a reply of several events has a TPOT, but an unknown one.
-        let tpot_unknown = usage.output_tokens.is_none() && token_times.len() > 1;
+        let span_ms = first_token.zip(last_token).map(|(first, last)| millis(first, last));
+        let decoding = Decoding { span_ms, output_tokens: usage.output_tokens };
         let schema = bench.prompts.carried_schema(index);
         Self {
             index,
@@ -64,14 +58,10 @@ impl Row {
             cached_tokens: usage.cached_tokens,
             output_tokens: usage.output_tokens,
             ttft_ms,
-            tpot_ms,
+            tpot_ms: decoding.tpot_ms(),
             e2e_ms: millis(due, end),
             itl_ms: token_times.windows(2).map(|pair| millis(pair[0], pair[1])).collect(),
-            pass: bench.slo.map(|slo| {
-                error.is_none()
-                    && slo.is_met(ttft_ms, tpot_ms)
-                    && !(tpot_unknown && slo.tpot_ms.is_some())
-            }),
+            pass: bench.slo.map(|slo| error.is_none() && slo.is_met(ttft_ms, decoding)),
             correct: bench.prompts.is_correct(index, reply),
             schema: schema.map(|schema| schema.name.clone()),
             valid: schema.map(|schema| reply.is_some_and(|reply| schema.accepts(reply))),
@@ -80,7 +70,6 @@ impl Row {
         }
     }
 
-    /// From being sent to its end.
     pub fn sent_to_end_ms(&self) -> f64 {
         self.e2e_ms - self.lag_ms
     }

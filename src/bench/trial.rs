@@ -33,8 +33,8 @@ impl Trial {
 }
 
 impl Bench {
-    /// `number` counts the trials before this one, none of whose prompts it repeats. `None` if it
-    /// was stopped before it began.
+    /// `number` counts the trials before this one, none of whose made-up prompts it repeats. `None`
+    /// if it was stopped before it began.
     pub(super) async fn trial(
         &self,
         rate: Option<f64>,

@@ -84,12 +84,6 @@ impl Model {
                 }
                 None => (feed_forward(&["intermediate_size", "n_inner"])?, 0.0, 1.0),
             };
-        let quantization = &config["quantization_config"];
-        let bits = quantization["bits"].as_f64().or(match quantization["quant_method"].as_str() {
-            Some("fp8") => Some(8.0),
-            Some("mxfp4") => Some(4.0),
-            _ => None,
-        });
         Ok(Self {
             layers,
             shared: layers * (attention + dense),
@@ -98,7 +92,7 @@ impl Model {
             expert_share,
             attention_width: layers * heads * head,
             kv_values: layers * latent.unwrap_or(2.0 * kv_width),
-            weight_bytes: bits.unwrap_or(16.0) / 8.0,
+            weight_bytes: weight_bits(config, text)? / 8.0,
             max_tokens: optional(&["max_position_embeddings", "n_positions"]),
         })
     }
@@ -107,6 +101,30 @@ impl Model {
         let reached = 1.0 - (1.0 - self.expert_share).powf(batch);
         (self.shared + self.vocabulary + self.experts * reached) * self.weight_bytes
     }
+}
+
+/// A guess at a scheme that isn't known could be out by a factor of four, so it is refused.
+fn weight_bits(config: &Value, text: &Value) -> Result<f64, String> {
+    let Some(scheme) = [config, text]
+        .map(|part| &part["quantization_config"])
+        .into_iter()
+        .find(|scheme| !scheme.is_null())
+    else {
+        return Ok(16.0);
+    };
+    let groups = scheme["config_groups"].as_object().into_iter().flat_map(|groups| groups.values());
+    let stated = groups.map(|group| &group["weights"]["num_bits"]).chain([&scheme["bits"]]);
+    let implied = match scheme["quant_method"].as_str() {
+        Some("fp8" | "fbgemm_fp8") => Some(8.0),
+        Some("mxfp4") => Some(4.0),
+        _ if scheme["load_in_4bit"] == true => Some(4.0),
+        _ if scheme["load_in_8bit"] == true => Some(8.0),
+        _ => None,
+    };
+    let bits = stated.filter_map(Value::as_f64).reduce(f64::max).or(implied);
+    bits.filter(|bits| (1.0..=32.0).contains(bits)).ok_or_else(|| {
+        "`quantization_config` doesn't say how many bits a weight has: add `bits` to it".to_owned()
+    })
 }
 
 /// For one worker on `gpus` of them. Its front end is taken to be the default profile's.
@@ -178,6 +196,17 @@ mod tests {
             guess.step_seconds(8, 200_000.0) / h20.step_seconds(8, 200_000.0),
         ];
         assert!(ratios.iter().all(|ratio| (0.5..2.0).contains(ratio)), "{ratios:?}");
+    }
+
+    #[test]
+    fn quantised_weights_are_counted_at_their_size_or_else_refused() {
+        let bits = |scheme: &str| {
+            let config = format!(r#"{{"quantization_config":{scheme}}}"#).parse().unwrap();
+            weight_bits(&config, &config).ok()
+        };
+        assert_eq!(bits(r#"{"config_groups":{"a":{"weights":{"num_bits":4}}}}"#), Some(4.0));
+        assert_eq!((bits(r#"{"quant_method":"fp8"}"#), bits("null")), (Some(8.0), Some(16.0)));
+        assert_eq!(bits(r#"{"quant_method":"other"}"#), None);
     }
 
     #[test]

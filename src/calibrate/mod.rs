@@ -108,7 +108,10 @@ async fn sized(target: &Target, served: &Served, given: Sizes) -> Result<Profile
         serde_json::from_slice(&page("/props").await).unwrap_or_default();
     let slots = properties["total_slots"].as_u64().and_then(|slots| u32::try_from(slots).ok());
     let unknown = |what: &str, flag: &str| {
-        Failure::Input(format!("{} doesn't publish {what}: give it with {flag}", target.address))
+        Failure::Input(format!(
+            "{} doesn't publish {what}: give it with {flag} or, if that is a router, give one worker's --url",
+            target.address
+        ))
     };
     let max_model_len = given
         .max_model_len

@@ -101,7 +101,10 @@ impl Flags {
         let written = write_file(&self.out, |out| out.write_all(text.as_bytes()));
         let shown = console::show(&findings, None).and(console::print(format_args!("\n{text}")));
         written?;
-        console::note(format_args!("wrote {}", self.out.display()));
+        console::note(format_args!(
+            "wrote {}: give it to compare as --profile",
+            self.out.display()
+        ));
         shown
     }
 

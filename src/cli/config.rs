@@ -1,6 +1,6 @@
 //! `--config`: a TOML file whose keys are a command's flags, so that the two can never disagree.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use clap::error::ErrorKind;
@@ -112,6 +112,10 @@ pub(super) fn in_a_line(error: &clap::Error) -> String {
 
 /// A path in the file counts from the file's folder, so that the two can move together.
 fn beside(folder: &Path, flag: &Arg, text: &str) -> OsString {
+    if let Some(comma) = flag.get_value_delimiter().filter(|&comma| text.contains(comma)) {
+        let items = text.split(comma).map(|item| beside(folder, flag, item));
+        return Vec::from_iter(items).join(OsStr::new(&comma.to_string()));
+    }
     let is_path = match flag.get_value_hint() {
         ValueHint::AnyPath => text != "-",
         // A name or a path.

@@ -1,6 +1,9 @@
 //! `warmlane mock`.
 
+use std::net::SocketAddr;
+
 use clap::{Args, ValueHint};
+use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
 use super::values::{self, MAX_WORKERS, count, factor};
@@ -47,7 +50,7 @@ impl Flags {
         let (mut stops, clock) = (signals::Stops::catch()?, Clock::start(self.speed));
         let (mut workers, mut urls) = (JoinSet::new(), String::new());
         for (index, profile) in self.profile.iter().cycle().take(self.workers).enumerate() {
-            let (listener, socket) = bind(&self.host, nth_port("--port", self.port, index)?)?;
+            let (listener, socket) = self.listen("--port", self.port, index)?;
             let (publisher, model) = (self.publisher(index)?, self.model.clone());
             workers.spawn(mock::serve_with_events(
                 listener,
@@ -65,16 +68,23 @@ impl Flags {
 
     fn publisher(&self, worker: usize) -> Result<Option<mock::Publisher>, Failure> {
         let Some(first) = self.kv_event_port else { return Ok(None) };
-        let (live, _) = bind(&self.host, nth_port("--kv-event-port", first, 2 * worker)?)?;
-        let (replay, _) = bind(&self.host, nth_port("--kv-event-port", first, 2 * worker + 1)?)?;
+        let (live, _) = self.listen("--kv-event-port", first, 2 * worker)?;
+        let (replay, _) = self.listen("--kv-event-port", first, 2 * worker + 1)?;
         let publisher = mock::Publisher::new(live, replay);
         publisher.map(Some).map_err(|error| Failure::input(format!("--kv-event-port: {error}")))
     }
-}
 
-fn nth_port(flag: &str, first: u16, index: usize) -> Result<u16, Failure> {
-    let port = if first == 0 { Ok(0) } else { u16::try_from(usize::from(first) + index) };
-    port.map_err(|_| {
-        Failure::input(format!("the workers' ports would run past 65535: lower {flag}"))
-    })
+    /// On the port that is `index` after a flag's.
+    fn listen(
+        &self,
+        flag: &str,
+        first: u16,
+        index: usize,
+    ) -> Result<(TcpListener, SocketAddr), Failure> {
+        let port = if first == 0 { Ok(0) } else { u16::try_from(usize::from(first) + index) };
+        let port = port.map_err(|_| {
+            Failure::input(format!("the workers' ports would run past 65535: lower {flag}"))
+        })?;
+        bind(&self.host, port).map_err(|error| Failure::Input(format!("{error} (--host, {flag})")))
+    }
 }

@@ -79,9 +79,9 @@ struct Invocation {
 impl Invocation {
     fn parse(words: &[OsString]) -> Result<Self, clap::Error> {
         let mut definition = Cli::command();
+        let explain = |error| serve::explain_peer_flag(error, words);
         let words = config::expand(&definition, serve::as_subcommand(words))?;
-        let matches =
-            definition.try_get_matches_from_mut(&words).map_err(serve::explain_peer_flag)?;
+        let matches = definition.try_get_matches_from_mut(&words).map_err(explain)?;
         Ok(Self { command: Cli::from_arg_matches(&matches)?.command, words })
     }
 

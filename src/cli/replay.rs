@@ -88,6 +88,8 @@ impl Flags {
                 workers: 0,
                 worker_urls: Vec::new(),
                 profiles: self.profile.into_iter().collect(),
+                kv_tokens: None,
+                max_hold_secs: None,
                 speed: self.speed,
                 replication: Default::default(),
                 scaled_clock: false,

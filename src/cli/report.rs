@@ -53,12 +53,12 @@ impl Flags {
 
 /// Writes and prints the results, and gives the outcome that they call for.
 pub(super) fn conclude(
-    stored: Results,
+    results: Results,
     folder: &Path,
     stop: &CancellationToken,
 ) -> Result<(), Failure> {
-    let failed = stored.failed_requests();
-    let (findings, _) = stored.write(folder).inspect_err(|_| point_to_records(folder))?;
+    let failed = results.failed_requests();
+    let (findings, _) = results.write(folder).inspect_err(|_| point_to_records(folder))?;
     console::show(&findings, Some(&folder.join("index.html")))?;
     Failure::unless_clean(failed, stop.is_cancelled())
 }

@@ -131,6 +131,9 @@ impl GpuFlags {
     pub fn groups(&self, workers: usize) -> Result<&[GpuGroup], Failure> {
         match self.gpus.len() {
             given if given == 0 || given == workers => Ok(&self.gpus),
+            _ if workers == 0 => {
+                Err(Failure::input("--gpus needs --worker-urls, whose GPUs they are"))
+            }
             given => Err(Failure::Input(format!(
                 "--gpus has {given} entries for the {workers} workers of --worker-urls: give one each, such as 0,1 or 0+1,2+3"
             ))),

@@ -8,11 +8,11 @@ use super::values::{count, factor, within};
 use crate::failure::Failure;
 use crate::run::Workload;
 use crate::trace::{
-    self, DispatchMode, MAX_TOKENS, ReadOptions, Shaping, TimeUnit, Trace, WARNING,
+    self, DispatchMode, MAX_REQUESTS, MAX_TOKENS, ReadOptions, Shaping, TimeUnit, Trace, WARNING,
 };
 
 const TOKENS: u64 = MAX_TOKENS as u64;
-const SESSIONS: u64 = 20_000_000;
+const SESSIONS: u64 = MAX_REQUESTS as u64;
 
 fn span(text: &str) -> Result<f64, String> {
     within(0.0..=1e9)(text)
@@ -116,7 +116,7 @@ pub(super) struct Recipe {
 }
 
 impl Recipe {
-    /// Only the last part of the path, since a report is passed on.
+    /// Only the last part of the path, which is enough for a title.
     pub fn name_of(path: &Path) -> String {
         match path.file_name() {
             _ if path == Path::new("-") => "standard input".to_owned(),

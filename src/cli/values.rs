@@ -75,7 +75,7 @@ pub(super) fn profile(text: &str) -> Result<Profile, String> {
         None => {
             let known: Vec<_> = Profile::preset_names().collect();
             Err(format!(
-                "unknown profile: give a path to a .toml file, or one of {}",
+                "unknown profile: give a .toml file, such as `warmlane calibrate` writes, or one of {}",
                 known.join(", ")
             ))
         }

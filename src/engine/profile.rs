@@ -69,6 +69,12 @@ impl Profile {
         Ok(profile)
     }
 
+    pub fn with_kv_tokens(self, kv_tokens: u32) -> Result<Self, ProfileError> {
+        let profile = Self { kv_tokens, ..self };
+        profile.check().map_err(ProfileError)?;
+        Ok(profile)
+    }
+
     /// A worker of this size on which everything takes no time.
     pub fn untimed(
         kv_tokens: u32,
@@ -116,17 +122,18 @@ impl Profile {
                 return Err(format!("`{key}` must be from {least} to 1000000000, not {value}"));
             }
         }
-        for (key, seconds) in [
-            ("front", self.front),
-            ("front_per_token", self.front_per_token),
-            ("step", self.step),
-            ("decode_per_request", self.decode_per_request),
-            ("decode_per_context_token", self.decode_per_context_token),
-            ("prefill_per_token", self.prefill_per_token),
-            ("prefill_per_token_squared", self.prefill_per_token_squared),
+        // With these, no trace within its limits outlasts the simulator's clock.
+        for (key, seconds, most) in [
+            ("front", self.front, 100.0),
+            ("front_per_token", self.front_per_token, 100.0),
+            ("step", self.step, 100.0),
+            ("decode_per_request", self.decode_per_request, 100.0),
+            ("decode_per_context_token", self.decode_per_context_token, 0.001),
+            ("prefill_per_token", self.prefill_per_token, 100.0),
+            ("prefill_per_token_squared", self.prefill_per_token_squared, 0.001),
         ] {
-            if !(0.0..=100.0).contains(&seconds) {
-                return Err(format!("`{key}` must be from 0 to 100 seconds, not {seconds}"));
+            if !(0.0..=most).contains(&seconds) {
+                return Err(format!("`{key}` must be from 0 to {most} seconds, not {seconds}"));
             }
         }
         Ok(())

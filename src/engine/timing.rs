@@ -16,7 +16,7 @@ pub(super) fn picos_of(time: Duration) -> Picos {
 
 /// Rounds up, so that a driver that wakes at the result finds the moment past.
 pub(super) fn duration_of(picos: Picos) -> Duration {
-    Duration::from_nanos(u64::try_from(picos.div_ceil(1000)).unwrap_or(u64::MAX))
+    Duration::from_nanos_u128(picos.div_ceil(1000).min(Duration::MAX.as_nanos()))
 }
 
 /// The decoding requests of a step.

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use tokio::task::JoinSet;
 
-use super::Restart;
+use super::{Arm, Restart};
 use crate::clock::Clock;
 use crate::engine::Profile;
 use crate::failure::Failure;
 use crate::gpu::{GpuGroup, Gpus};
-use crate::load::{Access, PromptFormat, Served};
+use crate::load::{Access, DiscoveryError, PromptFormat, Served};
 use crate::mock;
-use crate::run::PromptSettings;
+use crate::run::{PromptSettings, Record, Run};
 use crate::trace::TokenRange;
 use crate::transport::{Address, bind};
 
@@ -38,9 +38,22 @@ impl Servers {
     pub fn prompt_settings(&self) -> PromptSettings {
         PromptSettings {
             model: self.access.model.clone(),
-            format: format!("{:?}", self.format).to_lowercase(),
+            format: self.format.to_string(),
             token_range: self.tokens.to_string(),
         }
+    }
+
+    /// The servers that an arm sends to, other than a mock fleet.
+    pub(super) fn needed_by(&self, arm: &Arm) -> Vec<Address> {
+        self.workers.iter().chain(arm.address()).cloned().collect()
+    }
+
+    /// A server that is gone after a run with failures, and that no restart will bring back.
+    pub(super) async fn outage_during(&self, run: &Run, arm: &Arm) -> Option<DiscoveryError> {
+        if self.restart.is_some() || run.records.iter().all(Record::is_ok) {
+            return None;
+        }
+        self.access.discover(&self.needed_by(arm)).await.err()
     }
 }
 

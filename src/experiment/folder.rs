@@ -14,12 +14,24 @@ const DEFAULT_PARENT: &str = "results";
 /// Marks a folder as a run's. It is written first, and so also shows that the folder can be written.
 const MARKER: &str = "warmlane.json";
 
-/// Makes the folder for a new run: the one given, unless it holds a run, or else a dated one.
+/// What any command may write at the top of its folder.
+const OUTPUTS: &str = "agreement.md bench.json capacity.json figs gpu.jsonl index.html report.json \
+    requests.jsonl runs summary.csv summary.md sweep.json thinktime.json tracets.json verdict.json \
+    vllm-bench.json workload.toml";
+
+/// Makes the folder for a new run: the one given, unless something there would be lost, or else a
+/// dated one.
 pub(crate) fn claim_folder(given: Option<&Path>, kind: &str) -> Result<PathBuf, FileError> {
     let folder = match given {
         Some(folder) if holds_a_run(folder) => {
             let resume = if kind == "compare" { ", or go on with it by --resume" } else { "" };
             let cause = format!("it holds a run already: choose another --out{resume}");
+            return Err(FileError::new(folder, cause));
+        }
+        Some(folder)
+            if let Some(name) = OUTPUTS.split(' ').find(|name| folder.join(name).exists()) =>
+        {
+            let cause = format!("it holds `{name}`, which a run may replace: choose another --out");
             return Err(FileError::new(folder, cause));
         }
         Some(folder) => {

@@ -13,7 +13,7 @@ use crate::failure::Failure;
 use crate::gpu::{Reading, Sampler};
 use crate::load::Replay;
 use crate::proxy::{Listeners, Proxy, Running, Settings, WorkerSpec};
-use crate::routing::PolicySpec;
+use crate::routing::{PolicySpec, RouterSettings};
 use crate::run::{GpuSample, Run, RunInfo, RunWriter, seconds};
 use crate::transport::{Address, bind};
 
@@ -28,7 +28,6 @@ impl Experiment {
         folder: &Path,
         watch: Watch<'_>,
     ) -> Result<Option<Run>, Failure> {
-        tracing::info!("running {} under {}, repeat {}", job.arm.name(), job.mode, job.repeat);
         let speed = self.settings.speed;
         let (clock_speed, schedule_speed) =
             if self.settings.scaled_clock { (speed, 1.0) } else { (1.0, speed) };
@@ -42,7 +41,9 @@ impl Experiment {
         };
         let meter = Meter::new(&servers.access, &workers);
         let preparing = async {
-            restart(job.arm, servers, &workers).await?;
+            if let Some(restart) = &servers.restart {
+                restart.run(&servers.access, &servers.needed_by(job.arm)).await?;
+            }
             Ok::<_, Failure>(meter.read_when_idle().await)
         };
         let Some(before) = watch.stop.run_until_cancelled(preparing).await.transpose()? else {
@@ -54,7 +55,14 @@ impl Experiment {
             Arm::Outside { address, .. } => (None, address.clone()),
             Arm::Policy(policy) => {
                 let ordered = order.iter().map(|&worker| &workers[worker]);
-                let (proxy, address) = start_proxy(job, policy, ordered, servers, clock).await?;
+                let (proxy, address) = start_proxy(
+                    job.router_settings(&self.settings),
+                    policy,
+                    ordered,
+                    servers,
+                    clock,
+                )
+                .await?;
                 (Some(proxy), address)
             }
         };
@@ -107,19 +115,8 @@ impl Experiment {
     }
 }
 
-async fn restart(arm: &Arm, servers: &Servers, workers: &[Address]) -> Result<(), Failure> {
-    if let Some(restart) = &servers.restart {
-        let mut needed = workers.to_vec();
-        if let Arm::Outside { address, .. } = arm {
-            needed.push(address.clone());
-        }
-        restart.run(&servers.access, &needed).await?;
-    }
-    Ok(())
-}
-
 async fn start_proxy(
-    job: &Job<'_>,
+    router: RouterSettings,
     policy: &PolicySpec,
     workers: impl Iterator<Item = &Address>,
     servers: &Servers,
@@ -128,7 +125,7 @@ async fn start_proxy(
     let workers = workers.flat_map(|address| WorkerSpec::ranks_of(address, 1)).collect();
     let mut settings =
         Settings::for_experiment(workers, policy.clone(), servers.access.settings.clone());
-    settings.router = job.router_settings();
+    settings.router = router;
     settings.keys.worker = servers.access.key.clone();
     settings.kv_tokens = servers.kv_tokens;
     let (public, socket) = bind(LOOPBACK, 0)?;

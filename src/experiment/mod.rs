@@ -12,6 +12,7 @@ mod stored;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub(crate) use capacity::search_capacity;
 pub(crate) use fleet::Servers;
@@ -47,6 +48,13 @@ impl Arm {
         match self {
             Self::Policy(policy) => policy.name(),
             Self::Outside { name, .. } => name,
+        }
+    }
+
+    pub fn address(&self) -> Option<&Address> {
+        match self {
+            Self::Policy(_) => None,
+            Self::Outside { address, .. } => Some(address),
         }
     }
 }
@@ -86,11 +94,13 @@ impl Job<'_> {
         Schedule::new(&workload.trace, self.mode, speed, self.perturbation())
     }
 
-    fn router_settings(&self) -> RouterSettings {
+    fn router_settings(&self, settings: &RunSettings) -> RouterSettings {
+        let default = RouterSettings::default();
         RouterSettings {
+            max_hold: settings.max_hold_secs.map_or(default.max_hold, Duration::from_secs_f64),
             seed: self.perturbation().unwrap_or(self.seed),
             draw_ties: self.repeat > 0,
-            ..RouterSettings::default()
+            ..default
         }
     }
 
@@ -162,7 +172,8 @@ impl Experiment {
         }
     }
 
-    /// Makes every run that the folder doesn't hold complete. `None` if stopped before the first.
+    /// Makes every run that the folder doesn't hold complete, for as long as the servers last.
+    /// `None` if stopped before the first.
     pub async fn run(&self, watch: Watch<'_>) -> Result<Option<Comparison>, Failure> {
         let (mut digests, jobs) = self.split_off_finished()?;
         (watch.progress)(digests.len() * self.workload.info.requests);
@@ -170,8 +181,19 @@ impl Experiment {
             Fleet::Simulated => digests.extend(self.simulate_all(&jobs, watch)?),
             Fleet::Mock(servers) | Fleet::Running(servers) => {
                 for job in jobs.iter().take_while(|_| !watch.stop.is_cancelled()) {
-                    let run = self.replay(job, servers, &self.folder_of(job), watch).await?;
-                    digests.extend(run.as_ref().map(Digest::of));
+                    let Job { arm, mode, repeat, .. } = job;
+                    tracing::info!("running {} under {mode}, repeat {repeat}", arm.name());
+                    let folder = self.folder_of(job);
+                    let Some(mut run) = self.replay(job, servers, &folder, watch).await? else {
+                        break;
+                    };
+                    let outage = servers.outage_during(&run, arm).await;
+                    outage.as_ref().map(|_| run.spoil(&folder)).transpose()?;
+                    digests.push(Digest::of(&run));
+                    if let Some(outage) = outage {
+                        tracing::warn!("no more runs are made, since {outage}");
+                        break;
+                    }
                 }
             }
         }

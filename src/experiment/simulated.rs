@@ -19,7 +19,8 @@ impl Experiment {
         let Arm::Policy(policy) = job.arm else { return Vec::new() };
         let schedule = job.schedule(workload, self.settings.speed);
         let (profiles, order) = (&self.settings.profiles, job.worker_order(workers));
-        let routers = Routers::new(policy, job.router_settings(), self.settings.replication);
+        let routers =
+            Routers::new(policy, job.router_settings(&self.settings), self.settings.replication);
         Simulation::new(workload, schedule, routers, profiles, &order).run(stop)
     }
 

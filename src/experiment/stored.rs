@@ -53,6 +53,14 @@ impl Results {
             })
         };
         if Run::is_in(folder) {
+            let whole = std::path::absolute(folder).unwrap_or_default();
+            if let Some(runs) = whole.ancestors().nth(3).filter(|runs| runs.ends_with(RUNS))
+                && RunInfo::load(folder)?.settings.planned_runs() > 1
+            {
+                let comparison = runs.parent().unwrap_or(runs).display();
+                let cause = format!("it is one run of a comparison: give {comparison}");
+                return Err(FileError::new(folder, cause));
+            }
             return load(vec![folder.to_owned()]).map(Self::Single);
         }
         let points = points_in(folder);

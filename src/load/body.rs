@@ -1,13 +1,12 @@
 //! Request bodies that make a server compute a prompt of known length and generate an exact number of tokens.
 
 use bytes::Bytes;
-use serde::Serialize;
 use serde_json::Value;
 
 use crate::wire::Api;
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub(crate) enum PromptFormat {
     /// Token ids to /v1/completions, which gives exact lengths
     #[default]

@@ -7,7 +7,7 @@ use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderValue, Method};
 use http_body_util::{BodyExt, Limited};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::Access;
 use super::body::{forced_chat, with_plain_output};
@@ -20,6 +20,8 @@ use crate::wire::{Api, Progress, ReplyWatcher, fault_in, header};
 const MAX_ERROR_BYTES: usize = 1 << 20;
 const TEMPLATE_PROBE_WORDS: u32 = 16;
 const MAX_DECISION_BYTES: usize = 64;
+/// Events with a token, beyond any forced length, after which a stream is taken to have no end.
+const MAX_EXTRA_EVENTS: u32 = 1_000_000;
 
 /// A server, and how to talk to it.
 #[derive(Debug, Clone)]
@@ -63,6 +65,14 @@ pub(crate) struct Measurement {
     pub error: Option<RequestError>,
 }
 
+/// What is asked of a reply's stream.
+struct Wanted {
+    detailed: bool,
+    most_events: u32,
+    /// When the next token must have come. Other bytes, such as keep-alive comments, don't count.
+    by: Instant,
+}
+
 fn failure(cause: impl Into<String>, message: impl ToString) -> RequestError {
     RequestError { cause: cause.into(), message: message.to_string() }
 }
@@ -75,8 +85,10 @@ impl Target {
         let mut measurement = Measurement { sent: clock.now(), ..Measurement::default() };
         let mut watcher = ReplyWatcher::reading(probe.detailed);
         let (forced_tokens, detailed) = (probe.forced_tokens, probe.detailed);
+        let most_events = forced_tokens.unwrap_or(0).saturating_add(MAX_EXTRA_EVENTS);
+        let wanted = Wanted { detailed, most_events, by: Instant::now() + self.access.patience };
         let outcome = match self.open(probe, &mut measurement).await {
-            Ok(body) => self.follow(body, &mut watcher, &mut measurement, detailed, clock).await,
+            Ok(body) => self.follow(body, &mut watcher, &mut measurement, wanted, clock).await,
             Err(error) => Err(error),
         };
         let progress = watcher.progress();
@@ -107,7 +119,10 @@ impl Target {
     fn silence(&self) -> RequestError {
         failure(
             "timeout",
-            format!("the server sent nothing for {:?} (--idle-timeout-secs)", self.access.patience),
+            format!(
+                "the server sent no token for {:?} (--token-timeout-secs)",
+                self.access.patience
+            ),
         )
     }
 
@@ -165,12 +180,12 @@ impl Target {
         mut body: ReplyBody,
         watcher: &mut ReplyWatcher,
         seen: &mut Measurement,
-        detailed: bool,
+        mut wanted: Wanted,
         clock: Clock,
     ) -> Result<(), RequestError> {
         while !watcher.progress().stream_ended {
             let Some(frame) =
-                timeout(self.access.patience, body.frame()).await.map_err(|_| self.silence())?
+                timeout_at(wanted.by, body.frame()).await.map_err(|_| self.silence())?
             else {
                 watcher.finish();
                 return Ok(());
@@ -188,8 +203,12 @@ impl Target {
                 (seen.first_token, seen.last_token) = (seen.first_token.or(Some(now)), Some(now));
                 seen.token_times.extend(std::iter::repeat_n(
                     now,
-                    if detailed { new_events as usize } else { 0 },
+                    if wanted.detailed { new_events as usize } else { 0 },
                 ));
+                wanted.by = Instant::now() + self.access.patience;
+            }
+            if watcher.progress().token_events > wanted.most_events {
+                return Err(failure("long_output", "the stream seems to have no end"));
             }
         }
         seen.end = clock.now();

@@ -14,7 +14,9 @@ use crate::wire::{Api, ApiError, MAX_VALUES};
 pub(super) enum Refusal {
     #[error("a valid API key is needed, as a bearer token or in x-api-key")]
     Unauthorized,
-    #[error("there is no such route")]
+    #[error(
+        "there is no such route here: --port has those for clients, and --prometheus-port the rest"
+    )]
     UnknownRoute,
     #[error("this route doesn't take that method")]
     WrongMethod,

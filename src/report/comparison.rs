@@ -41,18 +41,27 @@ pub(super) struct Mode {
     pub name: DispatchMode,
     /// Each policy's runs, of which there is at least one, in order of repeat.
     pub runs: IndexMap<String, Vec<Digest>>,
-    /// The repeats that every policy completed. Only these can be compared.
+    /// The repeats in which every policy that ever served a request did so. Only these can be compared.
     pub paired: BTreeSet<u32>,
     pub rankings: IndexMap<&'static str, Ranking>,
+}
+
+fn only_failed(runs: &[Digest]) -> bool {
+    runs.iter().all(|run| run.info.status == Status::Complete && run.report.n_ok == 0)
 }
 
 impl Mode {
     fn new(name: DispatchMode, runs: IndexMap<String, Vec<Digest>>) -> Self {
         let completed = |runs: &Vec<Digest>| -> BTreeSet<u32> {
             let complete = runs.iter().filter(|run| run.info.status == Status::Complete);
-            complete.map(|run| run.info.repeat).collect()
+            complete.filter(|run| run.report.n_ok > 0).map(|run| run.info.repeat).collect()
         };
-        let paired = runs.values().map(completed).reduce(|a, b| &a & &b).unwrap_or_default();
+        let paired = runs
+            .values()
+            .filter(|runs| !only_failed(runs))
+            .map(completed)
+            .reduce(|a, b| &a & &b)
+            .unwrap_or_default();
         let mut mode = Self { name, runs, paired, rankings: IndexMap::new() };
         let ranked = metric::ALL.into_iter().filter_map(|m| Some((m.key, mode.rank(m)?)));
         mode.rankings = ranked.collect();
@@ -88,6 +97,15 @@ impl Mode {
     /// The floor or ceiling of a metric, from the run that got furthest.
     pub fn limit(&self, metric: Metric) -> Option<f64> {
         metric.limit(&self.first_runs().max_by_key(|(_, run)| run.report.n_total)?.1.report)
+    }
+
+    /// The policies that the rankings leave out, since they served nothing.
+    pub fn broken(&self) -> Vec<String> {
+        self.runs
+            .iter()
+            .filter(|(_, runs)| only_failed(runs))
+            .map(|(name, _)| name.clone())
+            .collect()
     }
 
     pub fn failed(&self, policy: &str) -> usize {
@@ -132,10 +150,14 @@ impl Comparison {
         self.runs().map(|run| run.report.failed()).sum()
     }
 
-    pub(super) fn is_partial(&self) -> bool {
-        let settings = &self.info.settings;
-        let planned = settings.modes.len() * settings.policies.len() * settings.repeats as usize;
-        self.runs().filter(|run| run.info.status == Status::Complete).count() < planned
+    pub fn is_partial(&self) -> bool {
+        let complete = self.runs().filter(|run| run.info.status == Status::Complete);
+        complete.count() < self.info.settings.planned_runs()
+    }
+
+    /// The policy that wins on mean E2E in the first mode, if one does.
+    pub fn winner(&self) -> Option<&str> {
+        self.modes.first()?.rankings.get(metric::E2E_MEAN.key)?.winner()
     }
 
     /// What ran where, in a line.
@@ -153,8 +175,12 @@ impl Comparison {
             (replicas, Some(delay)) => format!(" behind {replicas} replicas {delay} ms apart"),
             (replicas, None) => format!(" behind {replicas} isolated replicas"),
         };
+        let pace = match settings.speed {
+            speed if speed == 1.0 || settings.scaled_clock => String::new(),
+            speed => format!(", sent at {speed} times its pace"),
+        };
         format!(
-            "{source}{partial}: {} ({synthetic}{} requests, {} sessions){workers}{replicas}",
+            "{source}{partial}: {} ({synthetic}{} requests, {} sessions){workers}{replicas}{pace}",
             trace.name, trace.requests, trace.sessions
         )
     }

@@ -1,4 +1,4 @@
-//! Records to summaries, verdicts, tables, figures and a page. It never asks how they were made.
+//! Records to summaries, verdicts, tables, figures and a page. It needs nothing but the records.
 
 mod agreement;
 mod capacity;

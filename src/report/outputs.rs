@@ -219,9 +219,11 @@ pub(crate) fn write_sweep(folder: &Path, sweep: &Sweep) -> Result<Findings, File
             .into_iter()
             .map(move |text| format!("at {} {value}, {text}", sweep.axis))
     });
+    let is_partial = sweep.points.iter().any(|(_, comparison)| comparison.is_partial());
+    let partial = if is_partial { ", PARTIAL" } else { "" };
     let findings = Findings {
         headline: format!(
-            "{}: {}, sweeping {}",
+            "{}{partial}: {}, sweeping {}",
             first.info.source, first.info.trace.name, sweep.axis
         ),
         verdict: sweep.verdict(),

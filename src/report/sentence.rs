@@ -15,7 +15,11 @@ pub(super) fn verdict(comparison: &Comparison) -> Vec<String> {
     }
     let each =
         comparison.modes.iter().map(|mode| format!("Under {}, {}.", mode.name, outcome(mode)));
-    each.chain(effect_of_mode(comparison)).collect()
+    let left_out = comparison.modes.iter().filter_map(|mode| {
+        let broken = Some(listed(&mode.broken())).filter(|names| !names.is_empty())?;
+        Some(format!("Under {}, every request of {broken} failed.", mode.name))
+    });
+    each.chain(left_out).chain(effect_of_mode(comparison)).collect()
 }
 
 pub(super) fn listed(names: &[String]) -> String {

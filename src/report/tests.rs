@@ -111,6 +111,25 @@ fn the_verdict_says_who_wins_and_whether_the_mode_changes_that() {
 }
 
 #[test]
+fn a_repeat_that_wholly_failed_drops_out_for_all_and_a_policy_that_always_did_is_named() {
+    let verdict = |fails: fn(&str, u32) -> bool| {
+        let arms = [("a", 1.0), ("b", 2.0), ("c", 4.0)];
+        let runs = arms.into_iter().flat_map(|arm| (0..4).map(move |repeat| (arm, repeat)));
+        let digests = runs.map(|((policy, end), repeat)| {
+            let error = RequestError { cause: "timeout".to_owned(), message: String::new() };
+            let error = fails(policy, repeat).then_some(error);
+            let records = vec![Record { error, ..record(0, 0, [0.0, 0.5, end], [9, 0, 2]) }];
+            Digest::of(&run("tracets", policy, repeat, records))
+        });
+        sentence::verdict(&Comparison::new(digests.collect()).unwrap()).join(" ")
+    };
+    let once = verdict(|policy, repeat| (policy, repeat) == ("a", 1));
+    assert!(once.contains("a wins") && once.contains("1 of a's requests failed"), "{once}");
+    let always = verdict(|policy, _| policy == "a");
+    assert!(always.contains("b wins") && always.contains("every request of a failed"), "{always}");
+}
+
+#[test]
 fn equal_policies_with_their_own_draws_get_a_false_winner_no_more_often_than_stated() {
     let shaping = Shaping { start_spread: Some(1.0), fit_tokens: Some(2000), ..Shaping::default() };
     let workload = Workload::new(String::new(), shaping.apply(synthesize(8, 1), 0).unwrap());

@@ -34,6 +34,10 @@ impl BlockIds {
         self.0.shrink_to_fit();
     }
 
+    pub fn runs(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn len(&self) -> u32 {
         self.0.iter().map(|run| run.len).sum()
     }

@@ -28,8 +28,10 @@ use self::ids::BlockIds;
 use crate::prefix::hash_pair;
 
 /// Limits on what is read or made. Past them a trace is refused.
-const MAX_REQUESTS: usize = 20_000_000;
+pub(crate) const MAX_REQUESTS: usize = 20_000_000;
 pub(crate) const MAX_TOKENS: u32 = 10_000_000;
+/// These take 3.2 GB.
+const MAX_ID_RUNS: usize = 200_000_000;
 const MAX_SECONDS: f64 = 1e9;
 
 /// Starts a note that tells of a fault in the file, as opposed to an assumption.
@@ -131,8 +133,8 @@ impl Trace {
 
     /// A hash of everything that affects a replay.
     pub fn digest(&self) -> String {
-        let mut hash =
-            hash_pair(self.block_tokens.into(), self.concurrent_sessions.unwrap_or(0) as u64);
+        let settings = [self.concurrent_sessions.unwrap_or(0) as u64, self.has_sessions.into()];
+        let mut hash = settings.into_iter().fold(self.block_tokens.into(), hash_pair);
         for request in &self.requests {
             let fields = [
                 request.parent.map_or(u64::MAX, |parent| parent as u64),
@@ -162,6 +164,21 @@ impl Trace {
             stays
         });
         self.put_in_order();
+    }
+
+    /// Needed before sessions are moved or started apart from one another.
+    fn cut_links_between_sessions(&mut self) {
+        let mut cut = 0;
+        for index in 0..self.requests.len() {
+            let Request { parent, session, .. } = self.requests[index];
+            if parent.is_some_and(|parent| self.requests[parent].session != session) {
+                (self.requests[index].parent, self.requests[index].think) = (None, None);
+                cut += 1;
+            }
+        }
+        self.notes.extend((cut > 0).then(|| {
+            format!("{cut} turns whose parent is in another session no longer wait for it")
+        }));
     }
 
     /// Restores the promised order after a change. Parents must come before their children

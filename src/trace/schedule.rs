@@ -2,7 +2,6 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::fmt;
 use std::time::Duration;
 
 use rand::{RngExt, SeedableRng};
@@ -24,22 +23,15 @@ use super::Trace;
     Serialize,
     Deserialize,
     clap::ValueEnum,
+    strum::Display,
 )]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub(crate) enum DispatchMode {
     /// A later turn is sent its think time after the turn before ends, as an agent does
     Thinktime,
     /// A later turn is sent at its timestamp, or when the turn before ends if that is later
     Tracets,
-}
-
-impl fmt::Display for DispatchMode {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(match self {
-            Self::Thinktime => "thinktime",
-            Self::Tracets => "tracets",
-        })
-    }
 }
 
 #[derive(Debug, Clone, Default)]
@@ -120,7 +112,7 @@ impl<'a> Schedule<'a> {
     }
 
     fn run_time(&self, trace_seconds: f64) -> Duration {
-        Duration::from_nanos((trace_seconds * self.scale * 1e9).round() as u64)
+        Duration::from_nanos_u128((trace_seconds * self.scale * 1e9).round() as u128)
     }
 
     pub fn next_due(&self) -> Option<Duration> {

@@ -8,7 +8,7 @@ use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
 use super::ids::first_unused;
-use super::{Label, MAX_REQUESTS, MAX_SECONDS, Trace};
+use super::{Label, MAX_ID_RUNS, MAX_REQUESTS, MAX_SECONDS, Trace};
 
 /// What is assumed for sessions that share no clock.
 const DEFAULT_START_SPREAD: f64 = 600.0;
@@ -37,16 +37,19 @@ pub(crate) struct Shaping {
     pub concurrent_sessions: Option<usize>,
 }
 
+fn scaled(sessions: usize, factor: f64) -> usize {
+    (sessions as f64 * factor).round().max(1.0) as usize
+}
+
 impl Shaping {
     /// The same, at a multiple of its load.
     pub fn at_load(&self, factor: f64) -> Self {
         if factor == 1.0 {
             return self.clone();
         }
-        let scaled = |sessions: usize| (sessions as f64 * factor).round().max(1.0) as usize;
         Self {
             load: Some(self.load.unwrap_or(1.0) * factor),
-            concurrent_sessions: self.concurrent_sessions.map(scaled),
+            concurrent_sessions: self.concurrent_sessions.map(|sessions| scaled(sessions, factor)),
             ..self.clone()
         }
     }
@@ -73,8 +76,7 @@ impl Shaping {
         }
         if self.sessions.is_some() || self.load.is_some() {
             let base = self.sessions.unwrap_or(trace.sessions.len());
-            let wanted = (base as f64 * self.load.unwrap_or(1.0)).round().max(1.0);
-            trace.resample_sessions(wanted as usize, &mut random)?;
+            trace.resample_sessions(scaled(base, self.load.unwrap_or(1.0)), &mut random)?;
         }
         if !keep_empty {
             trace.fill_empty_lengths();
@@ -91,7 +93,9 @@ impl Shaping {
         if let Some(tokens) = self.cut_sessions_at {
             trace.cut_sessions_at(tokens)?;
         }
-        if let Some(sessions) = self.concurrent_sessions {
+        // Where the trace fixes how many sessions run at once, that number is its load.
+        let own = trace.concurrent_sessions.zip(self.load).map(|(own, load)| scaled(own, load));
+        if let Some(sessions) = self.concurrent_sessions.or(own) {
             trace.run_concurrently(sessions);
         }
         if trace.duration() > MAX_SECONDS {
@@ -141,6 +145,7 @@ impl Trace {
     }
 
     fn move_sessions(&mut self, mut start_for: impl FnMut(f64) -> f64) {
+        self.cut_links_between_sessions();
         let shifts: Vec<f64> = self
             .session_spans()
             .iter()
@@ -202,6 +207,13 @@ impl Trace {
                 "--load or --sessions would make more than the limit of {MAX_REQUESTS} requests"
             )));
         }
+        let id_runs: usize = self.requests.iter().map(|request| request.ids.runs()).sum();
+        if rounds.saturating_mul(id_runs) > MAX_ID_RUNS {
+            return Err(ShapeError(format!(
+                "--load or --sessions would make more than the limit of {MAX_ID_RUNS} block ids"
+            )));
+        }
+        self.cut_links_between_sessions();
         let mut order: Vec<usize> = (0..sessions).collect();
         order.shuffle(random);
         let spans = self.session_spans();
@@ -259,6 +271,35 @@ mod tests {
         );
         assert!((thrice.apc_ceiling - once.apc_ceiling).abs() < 1e-9);
         assert!(thrice.notes[0].contains("274 sessions multiplied to 822"));
+    }
+
+    #[test]
+    fn load_multiplies_the_sessions_at_once_whether_a_flag_or_the_trace_gives_them() {
+        let by_flag = Shaping { concurrent_sessions: Some(4), ..Shaping::default() };
+        let carrying = by_flag.apply(read_bundled().unwrap(), 1).unwrap();
+        for (shaping, trace) in [(by_flag, read_bundled().unwrap()), (Shaping::default(), carrying)]
+        {
+            assert_eq!(shaping.at_load(2.0).apply(trace, 1).unwrap().concurrent_sessions, Some(8));
+        }
+    }
+
+    #[test]
+    fn a_child_in_another_session_is_set_free_when_sessions_move() {
+        let rows = r#"
+            {"chat_id":1,"parent_chat_id":-1,"session_id":"a","timestamp":0,"input_length":9,"output_length":1}
+            {"chat_id":2,"parent_chat_id":1,"session_id":"b","timestamp":1,"input_length":9,"output_length":1}
+            {"chat_id":3,"parent_chat_id":-1,"session_id":"c","timestamp":9,"input_length":9,"output_length":1}"#;
+        let moves = [
+            Shaping { start_spread: Some(100.0), ..Shaping::default() },
+            Shaping { load: Some(3.0), ..Shaping::default() },
+            Shaping { concurrent_sessions: Some(1), ..Shaping::default() },
+        ];
+        for shaping in moves {
+            let trace = shaping.apply(parse(rows), 1).unwrap();
+            assert!(trace.requests.iter().all(|request| request.parent.is_none()));
+            assert!(trace.notes.iter().any(|note| note.contains("another session")));
+        }
+        assert_eq!(Shaping::default().apply(parse(rows), 1).unwrap().requests[1].parent, Some(0));
     }
 
     #[test]

@@ -10,6 +10,7 @@ use crate::bench::summary::Summary;
 use crate::bench::trial::Trial;
 use crate::bench::{ArrivalKind, Bench};
 use crate::summary::Samples;
+use crate::wire::Api;
 
 fn ttft_ms(row: &Row) -> Option<f64> {
     Some(row.ttft_ms? - row.lag_ms)
@@ -35,7 +36,7 @@ impl Bench {
         let each =
             |field: &dyn Fn(&Row) -> Value| -> Value { trial.rows.iter().map(field).collect() };
         let succeeded = || trial.rows.iter().filter(|row| row.error.is_none());
-        let backend = if self.prompts.api_name() == "chat" { "openai-chat" } else { "openai" };
+        let backend = if self.prompts.api == Api::Chat { "openai-chat" } else { "openai" };
         let mut results = json!({
             "date": jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S").to_string(),
             "source": self.source,

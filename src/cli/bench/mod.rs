@@ -1,11 +1,7 @@
 //! `warmlane bench`.
 
 mod flags;
-
-use std::io::Write;
-use std::path::Path;
-
-use serde_json::json;
+mod workload;
 
 pub(super) use self::flags::Flags;
 use self::flags::Route;
@@ -16,7 +12,7 @@ use crate::bench::{
 use crate::experiment::{Watch, claim_folder};
 use crate::failure::Failure;
 use crate::load::Served;
-use crate::run::{FORMAT_VERSION, FileError, Source, write_file};
+use crate::run::Source;
 use crate::wire::Api;
 
 const DEFAULT_REQUESTS: usize = 64;
@@ -77,6 +73,7 @@ impl Flags {
         let shown = console::show(&outcome.findings, Some(&bench.folder.join("bench.json")));
         outcome.matched_rate.map(|rate| self.freeze(&bench, rate)).transpose()?;
         shown?;
+        outcome.cut_short_by.map_or(Ok(()), Err)?;
         Failure::unless_clean(outcome.failed_requests, stop.is_cancelled())
     }
 
@@ -168,49 +165,5 @@ impl Flags {
             salts_cache: served.max_tokens.is_some(),
             extra: self.extra_body.clone().unwrap_or_default(),
         })
-    }
-
-    /// Writes the workload at the chosen rate. It has no seed, so no later run repeats these prompts.
-    fn freeze(&self, bench: &Bench, rate: f64) -> Result<(), FileError> {
-        let (Bench { prompts, arrivals, slo, .. }, path) =
-            (bench, bench.folder.join("workload.toml"));
-        let whole = |path: &Path| {
-            std::path::absolute(path).ok().map(|path| path.to_string_lossy().into_owned())
-        };
-        let shape = if let Content::Shape { input_tokens, tokens } = prompts.content {
-            Some((input_tokens, tokens.to_string()))
-        } else {
-            None
-        };
-        let (input_tokens, token_range) = shape.unzip();
-        let mut settings = json!({
-            "version": FORMAT_VERSION,
-            "rate": rate,
-            "arrival": arrivals.kind,
-            "burstiness": self.burstiness,
-            "concurrency": arrivals.concurrency,
-            "requests": bench.requests,
-            "warmup": bench.warm_ups,
-            "api": if prompts.api == Api::Chat { "chat" } else { "completions" },
-            "input_tokens": input_tokens,
-            "output_tokens": prompts.output_tokens,
-            "token_range": token_range,
-            "dataset": self.dataset.as_deref().and_then(whole),
-            "schema": self.schema.as_deref().and_then(whole),
-            "schema_share": self.schema.as_ref().map(|_| self.schema_share),
-            "extra_body": self.extra_body.as_ref().map(|fields| json!(fields).to_string()),
-            "slo_ttft_ms": slo.and_then(|slo| slo.ttft_ms),
-            "slo_tpot_ms": slo.and_then(|slo| slo.tpot_ms),
-            "slo_target": slo.map(|slo| slo.target),
-        });
-        settings
-            .as_object_mut()
-            .into_iter()
-            .for_each(|settings| settings.retain(|_, value| !value.is_null()));
-        write_file(&path, |out| {
-            out.write_all(toml::to_string(&settings).map_err(std::io::Error::other)?.as_bytes())
-        })?;
-        console::note(format_args!("wrote {}: run it with --config", path.display()));
-        Ok(())
     }
 }

@@ -62,10 +62,10 @@ pub(in crate::cli) struct Flags {
     /// Modelled workers [default: 8]
     #[arg(long, value_name = "N", value_parser = count::<usize>(1..=MAX_WORKERS), conflicts_with_all = ["worker_urls", "router"], help_heading = "Fleet")]
     pub(super) workers: Option<usize>,
-    /// The workers' timing; several are taken in turn. For real workers it gives only the floor [default: h20]
+    /// The workers' timing; several are taken in turn. For real workers it gives only the floor [default: h20, if they are modelled]
     #[arg(long, value_name = "NAME|FILE", value_delimiter = ',', value_parser = values::profile, value_hint = ValueHint::FilePath, help_heading = "Fleet")]
     pub(super) profile: Vec<Profile>,
-    /// How workers are modelled [default: simulated]
+    /// How workers are modelled; real ones are given by --worker-urls [default: simulated]
     #[arg(long, value_name = "KIND", conflicts_with_all = ["worker_urls", "router"], help_heading = "Fleet")]
     pub(super) fleet: Option<FleetKind>,
     /// With --fleet mock, run the whole clock faster; otherwise, compress only the schedule
@@ -80,9 +80,12 @@ pub(in crate::cli) struct Flags {
     /// How prompts are sent
     #[arg(long, value_name = "FORMAT", value_enum, default_value_t, help_heading = "Fleet")]
     pub(super) prompt_format: PromptFormat,
-    /// The KV pool of a worker that doesn't publish its own [default: the profile's, or 262144]
+    /// The KV pool of a modelled worker, or of a real one that doesn't publish its own [default: the profile's, or 262144]
     #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(1..=1_000_000_000), help_heading = "Fleet")]
     pub(super) kv_tokens: Option<u32>,
+    /// The longest that a policy may hold a request, as in serve [default: 300]
+    #[arg(long, value_name = "SECS", value_parser = within(0.0..=1e6), help_heading = "Fleet")]
+    pub(super) max_hold_secs: Option<f64>,
 
     /// Go on with the experiment in --out, which must have the same settings
     #[arg(long, requires = "out", help_heading = "Experiment")]

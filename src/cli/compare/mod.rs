@@ -20,7 +20,8 @@ use crate::experiment::{
 };
 use crate::failure::Failure;
 use crate::load::Served;
-use crate::run::{Axis, RunSettings};
+use crate::routing::PolicySpec;
+use crate::run::{Axis, Replication, RunSettings};
 use crate::trace::Trace;
 
 const DEFAULT_POLICIES: [&str; 6] =
@@ -54,7 +55,7 @@ impl Flags {
         print_notes(&experiments[0].workload.trace);
 
         let stop = signals::stop_token()?;
-        let stored = self.run_all(&experiments, &root, &stop).await?;
+        let results = self.run_all(&experiments, &root, &stop).await?;
         if let Some((slo, trace)) = capacity.filter(|_| !stop.is_cancelled()) {
             tracing::info!("searching for each policy's capacity (--skip-capacity)");
             let at_load = |load| recipe.workload(trace.clone(), load).ok();
@@ -62,7 +63,14 @@ impl Flags {
                 .map(|found| found.save(&root))
                 .transpose()?;
         }
-        conclude(stored, &root, &stop)
+        let winner = deployable_winner(&results, &experiments[0].arms);
+        conclude(results, &root, &stop)?;
+        if let Some(name) = winner {
+            tracing::info!(
+                "to deploy the winner: warmlane serve --policy {name} --worker-urls URL.."
+            );
+        }
+        Ok(())
     }
 
     fn is_on_running_servers(&self) -> bool {
@@ -135,13 +143,10 @@ impl Flags {
             });
         }
         values::refuse_repeated_workers(&self.worker_urls)?;
-        let routers = self.router.iter().filter_map(|arm| match arm {
-            Arm::Outside { address, .. } => Some(address.clone()),
-            Arm::Policy(_) => None,
-        });
+        let routers = Vec::from_iter(self.router.iter().filter_map(Arm::address).cloned());
         let mut access = self.access.access()?;
         let mut served = access.settle_model(&self.worker_urls).await?;
-        let behind_routers = access.settle_model(&routers.collect::<Vec<_>>()).await?;
+        let behind_routers = access.settle_model(&routers).await?;
         if self.worker_urls.is_empty() {
             served = behind_routers;
         }
@@ -158,16 +163,27 @@ impl Flags {
         }))
     }
 
+    fn profiles(&self) -> Result<Vec<Profile>, Failure> {
+        let mut profiles = self.profile.clone();
+        if self.is_on_running_servers() {
+            return Ok(profiles);
+        }
+        if profiles.is_empty() {
+            profiles.push(values::profile(Profile::DEFAULT_NAME).map_err(Failure::Input)?);
+        }
+        let Some(kv_tokens) = self.kv_tokens else { return Ok(profiles) };
+        let resized = profiles.into_iter().map(|profile| profile.with_kv_tokens(kv_tokens));
+        resized
+            .collect::<Result<_, _>>()
+            .map_err(|error| Failure::Input(format!("--kv-tokens: {error}")))
+    }
+
     fn settings(
         &self,
         arms: &[Arm],
         fleet: &Fleet,
         command: Vec<String>,
     ) -> Result<RunSettings, Failure> {
-        let mut profiles = self.profile.clone();
-        if profiles.is_empty() && !self.is_on_running_servers() {
-            profiles.push(values::profile(Profile::DEFAULT_NAME).map_err(Failure::Input)?);
-        }
         let (workers, repeats, prompts) = match fleet {
             Fleet::Simulated => (DEFAULT_WORKERS, SIMULATED_REPEATS, None),
             Fleet::Mock(servers) => (DEFAULT_WORKERS, 1, Some(servers.prompt_settings())),
@@ -185,8 +201,17 @@ impl Flags {
             repeats: self.repeats.unwrap_or(repeats),
             workers: self.workers.unwrap_or(workers),
             worker_urls: self.worker_urls.iter().map(ToString::to_string).collect(),
-            profiles,
-            replication: self.replicas.replication(),
+            profiles: self.profiles()?,
+            kv_tokens: if let Fleet::Running(servers) = fleet {
+                Some(servers.kv_tokens)
+            } else {
+                None
+            },
+            max_hold_secs: self.max_hold_secs,
+            replication: match fleet {
+                Fleet::Simulated => self.replicas.replication(),
+                _ => Replication::default(),
+            },
             speed: self.speed,
             scaled_clock: matches!(fleet, Fleet::Mock(_)),
             prompts,
@@ -257,7 +282,12 @@ impl Flags {
             let comparison = experiment.run(watch).await.inspect_err(|_| {
                 tracing::info!("what had finished is in {}: go on with --resume", root.display());
             });
-            finished.extend(comparison?.map(|comparison| (experiment.folder.clone(), comparison)));
+            let Some(comparison) = comparison? else { break };
+            let is_partial = comparison.is_partial();
+            finished.push((experiment.folder.clone(), comparison));
+            if is_partial {
+                break;
+            }
         }
         match self.sweep {
             Some(_) if !finished.is_empty() => Ok(Results::Sweep(finished)),
@@ -267,4 +297,12 @@ impl Flags {
                 .ok_or(Failure::Interrupted),
         }
     }
+}
+
+/// The winner's name, if `serve` knows it by that.
+fn deployable_winner(results: &Results, arms: &[Arm]) -> Option<String> {
+    let Results::Comparison(comparison) = results else { return None };
+    let preset = PolicySpec::preset(comparison.winner()?).ok()?;
+    let is_preset = |arm: &Arm| matches!(arm, Arm::Policy(policy) if policy.definition() == preset.definition());
+    arms.iter().any(is_preset).then(|| preset.name().to_owned())
 }

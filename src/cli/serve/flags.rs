@@ -40,7 +40,7 @@ fn route(text: &str) -> Result<PathAndQuery, &'static str> {
 
 #[derive(Debug, Args)]
 #[command(after_help = "\
-SIGHUP reloads the workers, the policy, keys, timeouts and the certificate. SIGTERM drains.
+SIGHUP reloads the workers, the policy, keys, the certificate and how failures are met. SIGTERM drains.
 
 Examples:
   warmlane serve --worker-urls http://127.0.0.1:8000 http://127.0.0.1:8001

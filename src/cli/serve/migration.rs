@@ -26,7 +26,7 @@ pub(in crate::cli) fn as_subcommand(words: &[OsString]) -> Vec<OsString> {
     words
 }
 
-pub(in crate::cli) fn explain_peer_flag(error: clap::Error) -> clap::Error {
+pub(in crate::cli) fn explain_peer_flag(mut error: clap::Error, typed: &[OsString]) -> clap::Error {
     let context = |kind| match error.get(kind) {
         Some(ContextValue::String(text)) => text.as_str(),
         _ => "",
@@ -45,6 +45,12 @@ pub(in crate::cli) fn explain_peer_flag(error: clap::Error) -> clap::Error {
             if flag.starts_with("--policy ") && REFUSED_POLICIES.contains(&value) =>
         {
             format!("{value} is a policy of vllm-router that warmlane doesn't have")
+        }
+        ErrorKind::UnknownArgument if as_subcommand(typed) != typed => {
+            let tip = "flags with no command before them are those of `warmlane serve`, and \
+                `warmlane --help` lists the commands";
+            error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+            return error;
         }
         _ => return error,
     };

@@ -74,6 +74,9 @@ pub(super) fn into_trace(
     };
     trace.reorder(&order);
     trace.put_in_order();
+    if trace.concurrent_sessions.is_some() {
+        trace.cut_links_between_sessions();
+    }
     Ok(trace)
 }
 

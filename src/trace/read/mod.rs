@@ -25,7 +25,8 @@ use row::RawRow;
 pub(crate) use source::decode;
 pub(crate) use times::TimeUnit;
 
-use super::{Format, MAX_REQUESTS, Trace, WARNING};
+use super::ids::BlockIds;
+use super::{Format, MAX_ID_RUNS, MAX_REQUESTS, Trace, WARNING};
 
 pub(crate) const BUNDLED_NAME: &str = "traces/study-synthetic.jsonl";
 const BUNDLED: &[u8] = include_bytes!("../../../traces/study-synthetic.jsonl");
@@ -101,6 +102,7 @@ impl Files {
 struct Reading {
     files: Files,
     rows: Vec<RawRow>,
+    id_runs: usize,
     format: Option<Format>,
     /// Above every block id so far, for formats whose ids restart in each session.
     next_block_id: u64,
@@ -134,6 +136,13 @@ impl Reading {
             return Err(self
                 .files
                 .error(row.place, format!("more than the limit of {MAX_REQUESTS} requests: read a part, as `head` cuts one")));
+        }
+        self.id_runs += row.ids.as_ref().map_or(0, BlockIds::runs);
+        if self.id_runs > MAX_ID_RUNS {
+            let cause = format!(
+                "more than the limit of {MAX_ID_RUNS} block ids, those in sequence counting as one: read a part, as `head` cuts one"
+            );
+            return Err(self.files.error(row.place, cause));
         }
         self.rows.push(row);
         Ok(())

@@ -88,6 +88,15 @@ fn reads_are_not_events_and_events_are_not_tokens() {
 }
 
 #[test]
+fn events_with_no_token_do_not_put_off_the_timeout() {
+    let server = Fake::replying(|_| {
+        (0..100).fold(Reply::status(200), |reply, _| reply.delta(20, json!({}))).finished(0, 1)
+    });
+    let flags = "--requests 1 --input-tokens 8 --output-tokens 1 --token-timeout-secs 0.5";
+    Scratch::new().fails(&against(&server, flags), 1, "no token for 500ms");
+}
+
+#[test]
 fn the_first_cause_ends_a_hopeless_run_and_no_table_is_printed() {
     let (loading, broken) = (Fake::loading(), Fake::replying(|_| Reply::status(500)));
     let miscounting = Fake::replying(|_| Reply::tokens(128));

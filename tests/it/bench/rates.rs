@@ -40,6 +40,20 @@ fn matching_rotates_the_rates_passes_over_any_with_a_failure_and_freezes_its_cho
 }
 
 #[test]
+fn the_rates_that_finished_are_reported_when_the_server_dies() {
+    let turn = AtomicUsize::new(0);
+    let server = Fake::replying(move |_| match turn.fetch_add(1, Ordering::Relaxed) {
+        ..6 => Reply::tokens(2),
+        _ => Reply::status(500),
+    });
+    let (here, url) = (Scratch::new(), &server.url);
+    let command =
+        format!("bench --url {url} {SHAPE} --find-rate --rate 100 --slo-ttft-ms 1e9 --out out");
+    assert!(here.fails(&command, 1, "every warm-up request failed").stdout.contains("PARTIAL"));
+    assert_eq!(here.json("out/bench.json")["highest_feasible_rate"], 200.0);
+}
+
+#[test]
 fn a_search_says_when_no_rate_is_feasible() {
     let server =
         Fake::replying(|_| Reply::status(200).delta(5, json!({"content": "a"})).finished(0, 2));

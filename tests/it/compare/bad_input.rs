@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::process::Stdio;
 
 use super::with_trace;
@@ -23,7 +24,8 @@ fn wrong_flags_and_files_are_named_before_anything_is_written() {
         ("--profile h21", "one of h20"),
         ("--workers 0", "--workers"),
         ("--speed nan", "--speed"),
-        ("--gpus 0", "--worker-urls"),
+        ("--gpus 0", "needs --worker-urls"),
+        ("--kv-tokens 5", "--kv-tokens: `kv_tokens` must be"),
         ("--config plan.toml", "unknown setting `wrokers`"),
         ("--config none.toml", "none.toml: `workers`: invalid value"),
         ("--config secret.toml", "secret.toml: line 1"),
@@ -34,6 +36,38 @@ fn wrong_flags_and_files_are_named_before_anything_is_written() {
     }
     assert!(!here.path("results").exists());
     here.fails("report .", 2, "holds no run");
+    here.fails("--trace trace.jsonl", 2, "lists the commands");
+}
+
+#[test]
+fn a_folder_is_refused_if_it_holds_a_name_that_any_command_writes() {
+    let here = with_trace(2);
+    let workers = here.mocks(1, "--profile quick.toml");
+    let (url, compare) =
+        (&workers.urls[0], "compare --trace trace.jsonl --policy sticky --repeats 1");
+    let bench = format!("bench --url {url} --requests 2 --input-tokens 8 --output-tokens 2");
+    let commands = [
+        format!("{compare} --slo-ttft-ms 1000"),
+        format!("{compare} --sweep workers=1"),
+        format!("replay --url {url} --trace trace.jsonl"),
+        format!("{bench} --rate 900 --repeats 1 --match-ttft-ms 1 --match-tpot-ms 1"),
+        bench,
+    ];
+    let mut names = BTreeSet::new();
+    for (out, command) in commands.iter().enumerate() {
+        here.write(&format!("{out}/notes.txt"), "mine");
+        here.succeeds(&format!("{command} --out {out}"));
+        let entries = std::fs::read_dir(here.path(&out.to_string())).unwrap();
+        names.extend(entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()));
+    }
+    names
+        .retain(|name| !["notes.txt", "warmlane.json", "workers-1", "rate-900"].contains(&&**name));
+    assert!(names.len() > 15, "{names:?}");
+    for name in names {
+        here.write(&format!("has-{name}/{name}"), "mine");
+        here.fails(&format!("{compare} --out has-{name}"), 2, "choose another --out");
+    }
+    here.fails("report 0/runs/tracets/sticky/0", 2, "one run of a comparison");
 }
 
 #[test]

@@ -4,8 +4,8 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::with_trace;
-use crate::rig::Fake;
 use crate::rig::scripted::Reply;
+use crate::rig::{Call, Fake, Fleet};
 use crate::support::Process;
 
 const SMALL: &str = "compare --trace trace.jsonl --dispatch-mode thinktime";
@@ -85,6 +85,29 @@ fn failed_requests_stay_in_the_total_with_their_cause_and_are_not_retried() {
     let report = &here.json("out/thinktime.json")["round_robin"];
     assert_eq!([&report["n_total"], &report["n_ok"], &report["errors"]["http_500"]], [6, 3, 3]);
     assert_eq!((report["source"].as_str(), broken.bodies().len()), (Some("live"), 3));
+}
+
+#[test]
+fn an_outage_stops_a_comparison_and_its_run_is_made_again_on_resuming() {
+    let (here, fleet) = (with_trace(1), Fleet::silent(1));
+    let command =
+        format!("{SMALL} --worker-urls {} --policy sticky,random --out out", fleet[0].url);
+    let outcome = std::thread::scope(|scope| {
+        let comparing = scope.spawn(|| here.run(&command));
+        while fleet[0].next_call().header("x-session-id").is_none() {
+            fleet[0].last_call().succeed();
+        }
+        fleet[0].stop();
+        comparing.join().unwrap()
+    });
+    outcome.failed(1, "no more runs are made");
+    assert_eq!(here.json("out/thinktime.json")["sticky"]["status"], "partial");
+    assert!(!here.path("out/runs/thinktime/random").exists());
+
+    fleet[0].script(Call::succeed);
+    fleet[0].start();
+    here.succeeds(&format!("{command} --resume"));
+    assert_eq!(here.json("out/thinktime.json")["sticky"]["n_ok"], 3);
 }
 
 #[test]

@@ -149,3 +149,46 @@ fn an_overloaded_fleet_and_a_short_trace_are_warned_of() {
         outcome.stderr
     );
 }
+
+#[test]
+fn the_pool_the_hold_limit_and_the_pace_take_effect_and_are_stated() {
+    let here = with_trace(1);
+    let run = |out: &str, flags: &str| {
+        let command = "compare --sessions 60 --workers 2 --policy leastdelay --repeats 1";
+        let outcome =
+            here.succeeds(&format!("{command} --dispatch-mode tracets --out {out} {flags}"));
+        let report = &here.json(&format!("{out}/tracets.json"))["leastdelay"];
+        (
+            report["apc"].as_f64().unwrap(),
+            report["held_ms"]["p99"].as_f64().unwrap(),
+            outcome.stdout,
+        )
+    };
+    let (apc, held, _) = run("plain", "");
+    assert!(run("roomy", "--kv-tokens 10000000").0 > apc);
+    assert!(held > 500.0 && run("impatient", "--max-hold-secs 0.5").1 == 500.0);
+    assert!(run("fast", "--speed 2").2.contains("sent at 2 times its pace"));
+}
+
+#[test]
+fn a_run_that_lasts_for_centuries_ends() {
+    let here = with_trace(1);
+    let trace = here.text("trace.jsonl").replace("\"timestamp\":0.04", "\"timestamp\":9e7");
+    here.write("long.jsonl", trace);
+    here.succeeds(
+        "compare --trace long.jsonl --speed 0.001 --repeats 1 --dispatch-mode tracets --out out",
+    );
+    assert_eq!(here.json("out/tracets.json")["leastdelay"]["n_ok"], 3);
+}
+
+#[test]
+fn a_list_in_one_string_of_a_config_file_may_mix_names_and_paths() {
+    let here = with_trace(1);
+    here.write("plan/mine.toml", "score = 'uncached'");
+    here.write(
+        "plan/plan.toml",
+        "policy = 'sticky,mine.toml'\ntrace = '../trace.jsonl'\nrepeats = 1",
+    );
+    here.succeeds("compare --config plan/plan.toml --out out");
+    assert_eq!(here.json("out/tracets.json")["mine"]["n_ok"], 3);
+}

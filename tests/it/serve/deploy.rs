@@ -13,12 +13,13 @@ const PROMQL: &str = "sum avg avg_over_time max min rate increase histogram_quan
 /// A router that has every series, those of GPUs, recording, discovery and replicas included.
 pub fn exporting_everything() -> (Router, Fake) {
     let worker = Fake::new();
-    let flags = "--gpus 0 --nvml-library ./nvml.so --record traffic.jsonl";
+    let flags = "--gpus 0 --nvml-library ./nvml.so --record traffic.jsonl --kv-events";
     let flags = format!("{flags} --redis-url redis+unix:///no/such/socket");
     let flags = format!("serve --worker-urls {0} --worker-dns {0} {flags}", worker.url);
     let router = Router::start(super::gpus::with_stand_in(), &flags);
     router.served_by(&stream("hi"));
     until("a GPU reading", || !router.metrics().values("gpu_utilization_ratio").is_empty());
+    until("a follower", || !router.metrics().values("kv_events_connected").is_empty());
     (router, worker)
 }
 

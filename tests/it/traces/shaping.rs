@@ -82,3 +82,12 @@ fn shaping_that_leaves_nothing_or_too_much_names_its_flag() {
         here.fails(&format!("trace convert t.jsonl --out - {flags}"), 2, cause);
     }
 }
+
+#[test]
+fn a_file_that_is_replaced_stays_as_private_as_it_was() {
+    use std::os::unix::fs::PermissionsExt;
+    let (here, _) = shaped("");
+    std::fs::set_permissions(here.path("shaped.jsonl"), PermissionsExt::from_mode(0o600)).unwrap();
+    here.succeeds("trace convert t.jsonl --out shaped.jsonl");
+    assert_eq!(here.path("shaped.jsonl").metadata().unwrap().permissions().mode() & 0o777, 0o600);
+}

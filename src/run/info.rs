@@ -1,0 +1,134 @@
+//! A run's description, which `run.json` holds.
+
+use std::num::NonZeroUsize;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::{Slo, SweepPoint};
+use crate::engine::Profile;
+use crate::trace::DispatchMode;
+
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub(crate) enum Source {
+    Simulated,
+    Mock,
+    Live,
+}
+
+/// A run is `Partial` on disk from its start, so that one that is killed says so.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Status {
+    Complete,
+    Partial,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct TraceInfo {
+    pub name: String,
+    pub digest: String,
+    pub requests: usize,
+    pub sessions: usize,
+    pub synthetic: bool,
+    /// What was assumed in reading it and what was done to it.
+    pub notes: Vec<String>,
+}
+
+/// What a worker's own counters say that it did during a run.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct WorkerTotals {
+    pub requests: Option<f64>,
+    pub new_prefill_tokens: Option<f64>,
+    pub output_tokens: Option<f64>,
+}
+
+/// The routers in front of a simulated fleet.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Replication {
+    pub replicas: u32,
+    /// How long one takes to hear what another did. With none, it never does.
+    pub delay_ms: Option<f64>,
+}
+
+impl Default for Replication {
+    fn default() -> Self {
+        Self { replicas: 1, delay_ms: None }
+    }
+}
+
+/// What all runs of one comparison have in common.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct RunSettings {
+    /// Every arm's name, in the order given.
+    pub policies: Vec<String>,
+    #[serde(rename = "dispatch_modes")]
+    pub modes: Vec<DispatchMode>,
+    pub repeats: u32,
+    /// 0 if the server's workers aren't known.
+    #[serde(serialize_with = "zero_as_null", deserialize_with = "null_as_zero")]
+    pub workers: usize,
+    pub worker_urls: Vec<String>,
+    /// Workers take these in turn.
+    pub profiles: Vec<Profile>,
+    /// The pool assumed for a running worker that doesn't publish its own.
+    pub kv_tokens: Option<u32>,
+    /// `None` for the router's default.
+    pub max_hold_secs: Option<f64>,
+    #[serde(default)]
+    pub replication: Replication,
+    pub speed: f64,
+    /// The speed was that of the whole clock, and not only of the schedule.
+    pub scaled_clock: bool,
+    /// How prompts were sent, if they were.
+    pub prompts: Option<PromptSettings>,
+    pub slo: Option<Slo>,
+    pub sweep: Option<SweepPoint>,
+    pub command: Vec<String>,
+}
+
+impl RunSettings {
+    pub fn planned_runs(&self) -> usize {
+        self.modes.len() * self.policies.len() * self.repeats as usize
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct PromptSettings {
+    pub model: Option<String>,
+    pub format: String,
+    pub token_range: String,
+}
+
+/// The contents of `run.json`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct RunInfo {
+    pub version: u32,
+    pub warmlane: String,
+    pub status: Status,
+    pub source: Source,
+    #[serde(rename = "dispatch_mode")]
+    pub mode: DispatchMode,
+    pub policy: String,
+    /// The policy's file or, for an outside router, its URL.
+    pub definition: serde_json::Value,
+    pub repeat: u32,
+    pub seed: u64,
+    pub trace: TraceInfo,
+    pub settings: RunSettings,
+    /// Whether every worker reported no requests at the start. `None` if that wasn't to be had.
+    pub started_idle: Option<bool>,
+    /// For runs whose replies don't name their worker.
+    pub worker_totals: Option<Vec<WorkerTotals>>,
+}
+
+fn zero_as_null<S: Serializer>(count: &usize, serializer: S) -> Result<S::Ok, S::Error> {
+    NonZeroUsize::new(*count).serialize(serializer)
+}
+
+fn null_as_zero<'de, D: Deserializer<'de>>(deserializer: D) -> Result<usize, D::Error> {
+    Ok(Option::deserialize(deserializer)?.unwrap_or(0))
+}

@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderValue};
 
 use super::refusal::Refusal;
 use super::{Proxy, Settings, headers};
-use crate::prefix::PrefixBuilder;
+use crate::prefix::{PrefixBuilder, hash_bytes};
 use crate::routing::{Allowed, Arrival, SessionId};
 use crate::wire::{Api, RequestView, ScanError, multipart_model};
 
@@ -42,9 +42,11 @@ impl Proxy {
         }
     }
 
+    /// Takes the view's prefix.
     pub(super) fn arrival(
         &self,
-        view: RequestView,
+        api: Api,
+        view: &mut RequestView,
         headers: &HeaderMap,
     ) -> Result<Arrival, Refusal> {
         let unknown = |_| {
@@ -58,17 +60,23 @@ impl Proxy {
         };
         let mut only =
             self.registry.catalog.load().serving(view.model.as_deref()).map_err(unknown)?;
-        let mut session = headers::session(headers)
-            .or_else(|| view.session.map(|name| SessionId::named(name.as_bytes())));
-        let stored = view.previous_response.and_then(|id| self.responses.find(&id));
+        let named = headers::session(headers)
+            .or_else(|| view.session.as_ref().map(|name| SessionId::named(name.as_bytes())));
+        // A client's calls to another model share no cache with these, and may need other workers.
+        let model = view.model.as_deref().unwrap_or_default();
+        let mut session = named.map(|named| SessionId(hash_bytes(named.0, model.as_bytes())));
+        let stored = view.previous_response.as_ref().and_then(|id| self.responses.find(id));
         if let Some(stored) = stored.filter(|stored| self.registry.get(stored.worker).is_some()) {
             only = Some(Arc::new([stored.worker].into_iter().collect()));
             session = session.or(Some(stored.session));
         }
-        let arrival = Arrival::new(self.dispatcher.new_request(), Arc::new(view.prefix));
+        let arrival =
+            Arrival::new(self.dispatcher.new_request(), Arc::new(std::mem::take(&mut view.prefix)));
         Ok(Arrival {
             session,
             streamed: view.stream,
+            // A batch of inputs looks like one long prompt, and has no decodes to be spaced out for.
+            may_be_held: api.generates(),
             allowed: Allowed { only, except: Vec::new() },
             ..arrival
         })

@@ -53,6 +53,10 @@ impl Catalog {
         }
     }
 
+    pub fn may_serve(&self, worker: WorkerId, model: Option<&str>) -> bool {
+        self.serving(model).is_ok_and(|only| only.is_none_or(|only| only.contains(&worker)))
+    }
+
     /// The merged `/v1/models` page, if any worker has said what it serves.
     pub fn page(&self) -> Option<Value> {
         let entries: Vec<_> = self.entries.values().collect();

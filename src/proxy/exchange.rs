@@ -82,7 +82,7 @@ impl Exchange {
         inbound: &Inbound<'_>,
     ) -> Self {
         let dispatch = &ticket.dispatch;
-        proxy.metrics.dispatched(dispatch);
+        proxy.metrics.dispatched(dispatch, inbound.arrival.held_before);
         let sighting =
             proxy.recorder.as_ref().and_then(|recorder| recorder.sight(inbound, dispatch.session));
         Self {

@@ -15,7 +15,7 @@ use super::refusal::Refusal;
 use super::registry::Worker;
 use super::routes::Lane;
 use super::{Proxy, Settings, headers};
-use crate::routing::{Arrival, Outcome, WorkerId};
+use crate::routing::{Arrival, Dispatch, Outcome};
 use crate::transport::SendError;
 use crate::wire::Api;
 use crate::wire::header::REQUEST_ID;
@@ -29,14 +29,24 @@ pub(super) struct Inbound<'a> {
     pub head: &'a http::request::Parts,
     pub body: Bytes,
     pub arrival: Arrival,
+    pub model: Option<String>,
     pub text_bytes: Option<usize>,
     pub arrived: Duration,
 }
 
 impl Inbound<'_> {
-    /// Makes it a new attempt, for any worker but this.
-    fn turn_from(&mut self, worker: WorkerId, proxy: &Proxy) {
-        self.arrival.allowed.except.push(worker);
+    /// The chosen worker, unless it has gone, or joined since the request came and lacks its model.
+    fn worker_for(&self, dispatch: &Dispatch, proxy: &Proxy) -> Option<Arc<Worker>> {
+        let is_at_once = dispatch.held_for.is_zero() && self.arrival.allowed.except.is_empty();
+        let may_serve =
+            || proxy.registry.catalog.load().may_serve(dispatch.worker, self.model.as_deref());
+        proxy.registry.get(dispatch.worker).filter(|_| is_at_once || may_serve())
+    }
+
+    /// Makes it a new attempt, for any worker but this one.
+    fn turn_from(&mut self, dispatch: &Dispatch, proxy: &Proxy) {
+        self.arrival.allowed.except.push(dispatch.worker);
+        self.arrival.held_before = dispatch.held_for;
         self.arrival.request = proxy.dispatcher.new_request();
     }
 }
@@ -62,14 +72,15 @@ pub(super) async fn forward(
     let mut history = History::default();
     let mut last_failure = None;
     while let Some(mut ticket) = proxy.dispatcher.route(inbound.arrival.clone()).await {
-        let Some(worker) = proxy.registry.get(ticket.dispatch.worker) else {
+        let Some(worker) = inbound.worker_for(&ticket.dispatch, proxy) else {
             ticket.end(Outcome::Failed, Default::default());
-            inbound.turn_from(ticket.dispatch.worker, proxy);
+            inbound.turn_from(&ticket.dispatch, proxy);
             continue;
         };
         if last_failure.is_some() {
             proxy.metrics.retries.increment(1);
         }
+        let dispatch = ticket.dispatch;
         let exchange =
             Exchange::new(proxy.clone(), settings.clone(), worker.clone(), ticket, &inbound);
         match attempt(&lane.client, settings, &inbound, exchange).await {
@@ -83,7 +94,7 @@ pub(super) async fn forward(
             }
             Err(failure) => {
                 tracing::warn!(request_id = headers::shown(&inbound.head.headers[REQUEST_ID]), worker = %worker.spec, "attempt failed: {failure}");
-                inbound.turn_from(worker.id, proxy);
+                inbound.turn_from(&dispatch, proxy);
                 history.assign_blame(proxy, settings, worker, &failure);
                 let retry = history.may_retry(proxy, settings, &failure);
                 // What a worker said tells the client more than that another was not there.

@@ -144,13 +144,21 @@ async fn inference(
         let mut view = proxy.view(api, &head.headers, &bytes, &settings)?;
         view.previous_response = view.previous_response.or(response_id);
         let text_bytes = view.text_bytes;
-        let arrival = proxy.arrival(view, &head.headers)?;
+        let arrival = proxy.arrival(api, &mut view, &head.headers)?;
         let place = proxy.admission.enter(accepted).await?;
         headers::prepare_for_workers(&mut head.headers, &settings.keys, request_id.clone());
         forward(
             &lane,
             &settings,
-            Inbound { api, head: &head, body: bytes, arrival, text_bytes, arrived },
+            Inbound {
+                api,
+                head: &head,
+                body: bytes,
+                arrival,
+                model: view.model,
+                text_bytes,
+                arrived,
+            },
             place,
         )
         .await

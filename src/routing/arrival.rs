@@ -47,12 +47,23 @@ pub struct Arrival {
     pub streamed: bool,
     /// The workers that it may use.
     pub allowed: Allowed,
+    /// How long its earlier attempts were held, which counts towards the longest hold.
+    pub(crate) held_before: Duration,
+    pub(crate) may_be_held: bool,
 }
 
 impl Arrival {
     /// A streamed request that names no session and may use any worker.
     pub fn new(request: RequestId, prefix: Arc<Prefix>) -> Self {
-        Self { request, prefix, session: None, streamed: true, allowed: Allowed::default() }
+        Self {
+            request,
+            prefix,
+            session: None,
+            streamed: true,
+            allowed: Allowed::default(),
+            held_before: Duration::ZERO,
+            may_be_held: true,
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::index::LastUse;
+use super::index::{Displaced, LastUse};
 use super::{Outcome, SessionId, Usage, WorkerId};
 use crate::prefix::Prefix;
 
@@ -40,6 +40,8 @@ pub struct Booking {
     pub(super) session_inferred: bool,
     pub(super) hit: u32,
     pub(super) hit_last_used: Option<LastUse>,
+    /// Kept until the worker is seen to have taken the request.
+    pub(super) displaced: Displaced,
     pub(super) dispatched_at: Duration,
     pub(super) prefill_seconds: f64,
     /// The part of its prefill that keeps the engine busy, and one step of its decoding alone.
@@ -71,6 +73,11 @@ impl Booking {
     /// The tokens of its prompt that the worker was expected to compute.
     pub fn uncached(&self) -> u32 {
         self.tokens() - self.hit
+    }
+
+    /// Whether, with this outcome, the worker can be taken never to have computed it.
+    pub(super) fn was_refused(&self, outcome: Outcome) -> bool {
+        outcome == Outcome::Failed && !self.decode.is_some_and(|start| start.seen)
     }
 
     /// The hit that the engine reports, taken as a share, since our counts may come from bytes.

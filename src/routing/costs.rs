@@ -20,6 +20,10 @@ const DRIFT: f64 = 1e-4;
 const NOISE: f64 = 0.02;
 /// A surprise counts as at most this many standard deviations.
 const OUTLIER: f64 = 3.0;
+/// One quick prefill may be a hit that wasn't foreseen. It takes this many to bound the rates, and
+/// each cut keeps at least this share of them.
+const PREFILLS_FOR_A_BOUND: f64 = 4.0;
+const DEEPEST_CUT: f64 = 0.5;
 
 /// Amounts of engine work: requests, new tokens, attention pairs, then decode steps with the
 /// requests and the context tokens that those steps carried.
@@ -96,9 +100,9 @@ impl CostModel {
     /// Learns that the prefills in `work` all fitted in `seconds`, so can't have cost more.
     pub(super) fn bound_compute(&mut self, work: Work, seconds: f64) {
         let expected = self.rates[1] * work.0[1] + self.rates[2] * work.0[2];
-        if expected > seconds && seconds > 0.0 {
+        if expected > seconds && seconds > 0.0 && work.0[0] >= PREFILLS_FOR_A_BOUND {
             for row in [1, 2] {
-                self.set_rate(row, self.rates[row] * seconds / expected);
+                self.set_rate(row, self.rates[row] * (seconds / expected).max(DEEPEST_CUT));
             }
         }
     }

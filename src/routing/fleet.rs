@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use slab::Slab;
 
 use super::easing::Easing;
-use super::index::PrefixIndex;
+use super::index::{Displaced, PrefixIndex};
 use super::sessions::Sessions;
 use super::{
     Booking, Fact, Milestone, Outcome, Policy, RequestId, SessionId, Usage, Worker, WorkerId,
@@ -139,7 +139,7 @@ impl Fleet {
         prefix: &Prefix,
         named: Option<SessionId>,
     ) {
-        let Some(&slot) = self.slots.get(&worker) else { return };
+        let Some(&slot) = self.slots.get(&worker).filter(|_| prefix.tokens() > 0) else { return };
         let session = self.session_of(request, prefix, named);
         self.index.release(slot, prefix, request.0);
         self.sessions.settle(session, worker);
@@ -159,8 +159,11 @@ impl Fleet {
         self.dispatches += 1;
         worker.last_dispatch = self.dispatches;
         let hit_last_used = self.index.last_use_of_hit(slot, &prefix, hit);
-        self.index.touch(slot, &prefix, request.0);
-        self.sessions.settle(session, worker.id());
+        let displaced = self.index.touch(slot, &prefix, request.0);
+        // A request with no prompt, such as one to count tokens, is no turn of its session.
+        if prefix.tokens() > 0 {
+            self.sessions.settle(session, worker.id());
+        }
         if session_inferred {
             self.sessions.begin_turn(session, &prefix);
         }
@@ -173,6 +176,7 @@ impl Fleet {
             session_inferred,
             hit,
             hit_last_used,
+            displaced,
             dispatched_at: now,
             prefill_seconds: 0.0,
             compute_seconds: 0.0,
@@ -221,6 +225,9 @@ impl Fleet {
     ) {
         if let Some(booking) = self.bookings.get_mut(&request).filter(|b| b.decode.is_none()) {
             self.workers[booking.slot].first_token(now, booking, seen);
+            if seen {
+                booking.displaced = Displaced::default();
+            }
             policy.observe(now, Milestone::FirstToken, booking);
         }
     }
@@ -233,7 +240,10 @@ impl Fleet {
         usage: Usage,
         policy: &mut dyn Policy,
     ) {
-        let Some(booking) = self.bookings.remove(&request) else { return };
+        let Some(mut booking) = self.bookings.remove(&request) else { return };
+        // No reply is longer than its worker's pool, and such a count would skew all that is learned.
+        let output_tokens = usage.output_tokens.filter(|&tokens| tokens <= booking.kv_tokens);
+        let usage = Usage { output_tokens, ..usage };
         self.unstreamed.remove(&(booking.expected_first_token(), request));
         let worker = &mut self.workers[booking.slot];
         let timings_before = worker.costs.observations();
@@ -243,7 +253,7 @@ impl Fleet {
                 self.index.check_hit(booking.slot, used, booking.hit, found as u32);
             }
         }
-        worker.end(&booking);
+        worker.end(now, &booking);
         let timings = worker.costs.observations();
         if timings > timings_before
             && (timings <= SHARED_OBSERVATIONS
@@ -254,8 +264,9 @@ impl Fleet {
         }
 
         match outcome {
-            Outcome::Failed if !booking.decode.is_some_and(|start| start.seen) => {
+            _ if booking.was_refused(outcome) => {
                 self.index.retract(booking.slot, &booking.prefix, request.0);
+                self.index.restore(booking.slot, std::mem::take(&mut booking.displaced));
             }
             // A failure after the first token may be a crash: don't bring a cleared cache back.
             Outcome::Failed => {}

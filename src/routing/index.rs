@@ -33,6 +33,10 @@ struct Cached {
     idle: bool,
 }
 
+/// What a prompt pushed out of a cache, least recently used first.
+#[derive(Debug, Default)]
+pub(super) struct Displaced(Vec<(u64, Cached)>);
+
 /// One worker's blocks, least recently used first.
 #[derive(Debug, Default)]
 struct Cache {
@@ -40,6 +44,8 @@ struct Cache {
     tokens: u64,
     capacity: u32,
     latest: LastUse,
+    /// All that was used up to then has been lost.
+    cleared: LastUse,
     /// The last use of blocks that a reply showed to be gone, until another bears that out.
     missed: Option<LastUse>,
     /// The blocks that the engine says it has, with how many times over.
@@ -86,6 +92,7 @@ impl PrefixIndex {
 
     pub fn clear(&mut self, slot: usize) {
         self.shrink_to(slot, 0);
+        self.caches[slot].cleared = self.caches[slot].latest;
         self.amend(slot, BlockChange::Unconfirmed);
     }
 
@@ -111,13 +118,16 @@ impl PrefixIndex {
     }
 
     /// Marks a prompt as in use. Its tail becomes older than its head, so is evicted first.
-    pub fn touch(&mut self, slot: usize, prefix: &Prefix, user: u64) {
+    pub fn touch(&mut self, slot: usize, prefix: &Prefix, user: u64) -> Displaced {
         self.use_blocks(slot, prefix, user, false);
+        let capacity = self.caches[slot].capacity;
+        Displaced(std::iter::from_fn(|| self.evict_beyond(slot, capacity)).collect())
     }
 
     /// As [`touch`](Self::touch), for a request that has ended.
     pub fn release(&mut self, slot: usize, prefix: &Prefix, user: u64) {
         self.use_blocks(slot, prefix, user, true);
+        self.shrink_to(slot, self.caches[slot].capacity);
     }
 
     fn use_blocks(&mut self, slot: usize, prefix: &Prefix, user: u64, idle: bool) {
@@ -140,8 +150,6 @@ impl PrefixIndex {
                 }
             }
         }
-        let capacity = cache.capacity;
-        self.shrink_to(slot, capacity);
     }
 
     /// Takes up room for tokens that no prompt will be matched against, such as a reply.
@@ -165,6 +173,23 @@ impl PrefixIndex {
             {
                 cache.tokens -= u64::from(entry.remove().tokens);
                 self.holders.remove(block.hash, slot);
+            }
+        }
+    }
+
+    /// Puts back, as the oldest, what there is room for of blocks that were displaced for nothing.
+    pub fn restore(&mut self, slot: usize, displaced: Displaced) {
+        let cache = &mut self.caches[slot];
+        for (hash, block) in displaced.0.into_iter().rev() {
+            let tokens = cache.tokens + u64::from(block.tokens);
+            if tokens > cache.capacity.into() || block.used <= cache.cleared {
+                break;
+            }
+            if !cache.blocks.contains_key(&hash) {
+                cache.blocks.insert(hash, block);
+                cache.blocks.to_front(&hash);
+                cache.tokens = tokens;
+                self.holders.add(hash, slot);
             }
         }
     }
@@ -242,13 +267,16 @@ impl PrefixIndex {
     }
 
     fn shrink_to(&mut self, slot: usize, tokens: u32) {
-        let cache = &mut self.caches[slot];
-        while cache.tokens > u64::from(tokens)
-            && let Some((hash, evicted)) = cache.blocks.pop_front()
-        {
-            cache.tokens -= u64::from(evicted.tokens);
-            self.holders.remove(hash, slot);
-        }
+        while self.evict_beyond(slot, tokens).is_some() {}
+    }
+
+    /// Evicts the least recently used block, if the cache holds more than `tokens`.
+    fn evict_beyond(&mut self, slot: usize, tokens: u32) -> Option<(u64, Cached)> {
+        let cache = Some(&mut self.caches[slot]).filter(|cache| cache.tokens > tokens.into())?;
+        let (hash, evicted) = cache.blocks.pop_front()?;
+        cache.tokens -= u64::from(evicted.tokens);
+        self.holders.remove(hash, slot);
+        Some((hash, evicted))
     }
 
     #[cfg(test)]

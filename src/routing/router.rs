@@ -91,6 +91,7 @@ impl Router {
     }
 
     /// Decides where a request goes and, unless it is held, books it there.
+    /// Its id must not be that of a request in flight.
     pub fn arrive(&mut self, now: Duration, arrival: Arrival) -> Answer {
         self.catch_up(now);
         self.offer(now, arrival, None)
@@ -127,6 +128,7 @@ impl Router {
     }
 
     /// Scores a request without booking it. `None` if it has no worker to go to.
+    /// Call [`catch_up`](Self::catch_up) first if time has passed.
     pub fn explain(&self, now: Duration, arrival: &Arrival) -> Option<Explanation<'_>> {
         let scene = self.scene(now, now, self.session_of(arrival), arrival)?;
         let scores = scene.candidates.iter().map(|c| (*c, self.policy.score(&scene, c))).collect();
@@ -190,13 +192,14 @@ impl Router {
     fn offer(&mut self, now: Duration, arrival: Arrival, so_far: Option<Wait>) -> Answer {
         let (since, session) = match so_far {
             Some(wait) => (wait.since, wait.session),
-            None => (now, self.session_of(&arrival)),
+            None => (now.saturating_sub(arrival.held_before), self.session_of(&arrival)),
         };
         let Some(scene) = self.scene(now, since, session, &arrival) else {
             return Answer::NoWorker;
         };
         let deadline = since.saturating_add(self.settings.max_hold);
-        let may_hold = now < deadline && self.held.len() < self.settings.max_held;
+        let may_hold =
+            arrival.may_be_held && now < deadline && self.held.len() < self.settings.max_held;
         let lowest = || scene.lowest(|candidate| self.policy.score(&scene, candidate));
         let (candidate, decision) = match self.policy.choose(&scene) {
             Choice::Send { worker, decision } => {

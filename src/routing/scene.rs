@@ -96,7 +96,7 @@ impl<'a> Scene<'a> {
     }
 
     /// The fewest and the most prefilling requests on any candidate.
-    pub fn queue_range(&self) -> (u32, u32) {
+    pub(super) fn queue_range(&self) -> (u32, u32) {
         *self.queue_range.get_or_init(|| {
             let queues = self.candidates.iter().map(|candidate| candidate.worker.prefilling());
             queues.fold((u32::MAX, 0), |(least, most), queue| (least.min(queue), most.max(queue)))

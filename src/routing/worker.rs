@@ -70,7 +70,7 @@ impl Worker {
         self.id
     }
 
-    /// Its place in this router's list.
+    /// Its number in this router. Numbers start at 0, and that of a removed worker is given out again.
     pub fn index(&self) -> usize {
         self.slot
     }
@@ -167,7 +167,12 @@ impl Worker {
         });
     }
 
-    pub(super) fn end(&mut self, booking: &Booking) {
+    pub(super) fn end(&mut self, now: Duration, booking: &Booking) {
+        // If its prefill was the one under way, the time spent so far went to it and not to the next.
+        let waited = now.saturating_sub(booking.dispatched_at).as_secs_f64();
+        if booking.decode.is_none() && waited >= booking.queued_seconds {
+            self.backlog_since = now;
+        }
         match booking.decode {
             Some(_) => self.decoding_tokens -= u64::from(booking.tokens()),
             None => self.leave_queue(booking),

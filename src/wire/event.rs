@@ -107,7 +107,8 @@ pub(super) struct Event<'a> {
     kind: Option<Text<'a>>,
     object: Option<Text<'a>>,
     choices: Option<Vec<Choice<'a>>>,
-    usage: Option<WireUsage>,
+    /// Read apart, so that one odd count doesn't hide the rest of the event.
+    usage: Option<Value>,
     error: Option<IgnoredAny>,
     /// The Responses API's and Anthropic's descriptions of the whole reply.
     response: Option<Value>,
@@ -176,9 +177,9 @@ impl Event<'_> {
 
     pub fn update_usage(&self, usage: &mut Usage) {
         let nested = [&self.response, &self.message].into_iter().flatten();
-        for nested in nested.filter_map(|whole| WireUsage::deserialize(&whole["usage"]).ok()) {
-            nested.update(usage);
+        let given = nested.map(|whole| &whole["usage"]).chain(&self.usage);
+        for counts in given.filter_map(|counts| WireUsage::deserialize(counts).ok()) {
+            counts.update(usage);
         }
-        self.usage.iter().for_each(|own| own.update(usage));
     }
 }

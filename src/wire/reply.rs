@@ -96,7 +96,7 @@ impl ReplyWatcher {
             Framing::Plain { start, last_bytes, after_usage } => {
                 keep_some(start, bytes);
                 after_usage.iter_mut().for_each(|kept| keep_some(kept, bytes));
-                // The key can't occur inside a string, where its quotes would be escaped.
+                // Inside a reply's text the key's quotes would be escaped, and usage comes last.
                 let carried = last_bytes.len();
                 last_bytes.extend(bytes.iter().take(USAGE_KEY.len() - 1));
                 let across_reads =
@@ -218,6 +218,14 @@ mod tests {
                 "{name}"
             );
         }
+    }
+
+    #[test]
+    fn odd_usage_does_not_hide_the_rest_of_its_event() {
+        let mut watcher = ReplyWatcher::reading(false);
+        let event = r#"{"choices":[{"finish_reason":"stop"}],"usage":{"prompt_tokens":-1}}"#;
+        watcher.feed(format!("data: {event}\n\n").as_bytes());
+        assert!(watcher.progress.generation_ended);
     }
 
     #[test]

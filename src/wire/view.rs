@@ -86,6 +86,7 @@ impl RequestView {
                     "documents",
                     "items",
                     "text_2",
+                    "texts",
                 ]);
                 scored.into_iter().for_each(|texts| key.content(texts));
             }
@@ -187,7 +188,8 @@ impl PromptKey {
             input.into_iter().for_each(|input| self.structure(input));
         } else {
             self.only_text = false;
-            self.builder.mark(&digest(part).to_le_bytes(), TOKENS_A_MEDIUM);
+            let tokens = if is_medium(part) { TOKENS_A_MEDIUM } else { TOKENS_A_MESSAGE };
+            self.builder.mark(&digest(part).to_le_bytes(), tokens);
         }
     }
 
@@ -197,6 +199,18 @@ impl PromptKey {
         write_sorted(value, &mut text);
         self.builder.text(&text);
     }
+}
+
+/// Each API has names of its own, such as `image_url` and `input_audio`, for the type or the key.
+fn is_medium(part: Json<'_>) -> bool {
+    let names_one = |name: &[u8]| {
+        let mut words = name.split(|&byte| byte == b'_');
+        words.any(|word| matches!(word, b"image" | b"audio" | b"video" | b"file" | b"document"))
+    };
+    part.members().any(|(key, value)| match &*key {
+        b"type" => value.kind() == Kind::String && names_one(&value.spelling()),
+        key => names_one(key),
+    })
 }
 
 fn write_sorted(value: Json<'_>, out: &mut Vec<u8>) {
@@ -285,6 +299,16 @@ mod tests {
             assert_eq!(shared(api, &first, &second), 1.0, "{api:?}");
             assert!(shared(api, &second, &first) < 1.0, "{api:?}");
         }
+    }
+
+    #[test]
+    fn only_a_part_that_names_a_medium_counts_as_one() {
+        let tokens = |part: Value| {
+            view(Api::Chat, json!({"messages": [{"content": [part]}]})).prefix.tokens()
+        };
+        assert!(tokens(json!({"type": "image", "source": {}})) > TOKENS_A_MEDIUM);
+        assert!(tokens(json!({"input_audio": {}})) > TOKENS_A_MEDIUM);
+        assert!(tokens(json!({"type": "tool_reference", "tool_name": "ls"})) < 20);
     }
 
     #[test]

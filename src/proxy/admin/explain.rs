@@ -44,10 +44,9 @@ pub(super) async fn explain(
     body: Bytes,
 ) -> Answer {
     let settings = proxy.settings.load();
-    let view = proxy
-        .view(api_of(query.route.as_deref(), &body)?, &headers, &body, &settings)
-        .map_err(bad_request)?;
-    let arrival = proxy.arrival(view, &headers).map_err(bad_request)?;
+    let api = api_of(query.route.as_deref(), &body)?;
+    let mut view = proxy.view(api, &headers, &body, &settings).map_err(bad_request)?;
+    let arrival = proxy.arrival(api, &mut view, &headers).map_err(bad_request)?;
     let explained = proxy.dispatcher.with_router(|router, now| {
         router.catch_up(now);
         let explanation = router.explain(now, &arrival)?;

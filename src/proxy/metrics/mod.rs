@@ -4,6 +4,8 @@ mod page;
 mod sharing;
 mod workers;
 
+use std::time::Duration;
+
 use dashmap::DashMap;
 use metrics::{Counter, Histogram, Label};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder};
@@ -104,12 +106,12 @@ impl Metrics {
         self.page.counter(family, labels)
     }
 
-    pub fn dispatched(&self, dispatch: &Dispatch) {
+    pub fn dispatched(&self, dispatch: &Dispatch, held_before: Duration) {
         let register =
             || self.page.counter(DECISIONS, &[Label::new("decision", dispatch.decision)]);
         self.decisions.entry(dispatch.decision).or_insert_with(register).increment(1);
-        if !dispatch.held_for.is_zero() {
-            self.hold.record(dispatch.held_for);
+        if dispatch.held_for > held_before {
+            self.hold.record(dispatch.held_for - held_before);
         }
     }
 

@@ -80,3 +80,48 @@ fn explaining_changes_nothing_and_agrees_with_the_decision() {
         assert_eq!(explained, Choice::Send { worker, decision });
     }
 }
+
+#[test]
+fn a_refused_prompt_gives_back_the_room_that_it_took_unless_the_cache_was_lost_meanwhile() {
+    for (is_cleared, hit) in [(false, 40_960), (true, 0)] {
+        let mut rig = Rig::new("leastwork", 1);
+        (1..=2).for_each(|session| rig.served(0, session, prompt(session, 40_960)));
+        let refused = rig.prefilling(0, 3, prompt(3, 150_000));
+        assert_eq!(rig.hits(prompt(1, 40_960)), [0]);
+        if is_cleared {
+            rig.apply(Fact::CacheCleared { worker: WorkerId(0) });
+        }
+        rig.end(refused, Outcome::Failed);
+        assert_eq!([1, 2].map(|session| rig.hits(prompt(session, 40_960))[0]), [hit; 2]);
+    }
+}
+
+#[test]
+fn a_request_with_no_prompt_leaves_its_session_where_it_was() {
+    let mut rig = Rig::new("sticky", 2);
+    rig.served(0, 1, prompt(1, 4096));
+    rig.served(1, 1, Prefix::default());
+    assert_eq!(rig.route(1, prompt(1, 5000)), (0, "affinity"));
+}
+
+#[test]
+fn the_time_that_a_cancelled_prefill_had_is_not_credited_to_the_next() {
+    let mut rig = Rig::new("leastwork", 1);
+    let [first, _, last] = [1, 2, 3].map(|n| rig.prefilling(0, n, prompt(n, 30_000)));
+    let each = rig.worker(0).costs().prefill_seconds(30_000, 0);
+    rig.now = Duration::from_secs_f64(each / 2.0);
+    for (cancelled, prefills_left) in [(last, 1.5), (first, 1.0)] {
+        rig.end(cancelled, Outcome::Cancelled);
+        assert!((rig.worker(0).backlog_seconds(rig.now) / each - prefills_left).abs() < 1e-6);
+    }
+}
+
+#[test]
+fn an_impossible_count_of_output_tokens_is_ignored() {
+    let mut rig = Rig::new("leastwork", 1);
+    rig.served(0, 1, prompt(1, 4096));
+    let request = rig.decoding(0, 2, prompt(2, 100));
+    let usage = Usage { output_tokens: Some(u32::MAX), ..Usage::default() };
+    rig.apply(Fact::Ended { request, outcome: Outcome::Completed, usage });
+    assert_eq!(rig.hits(prompt(1, 4096)), [4096]);
+}

@@ -133,3 +133,45 @@ fn abandoned_replies_do_not_make_a_modest_prefill_look_long() {
     }
     assert_eq!(rig.route(99, prompt(99, 8000)).1, "short_prefill");
 }
+
+#[test]
+fn one_hit_that_was_not_foreseen_barely_moves_the_learned_cost_of_prefill() {
+    let mut rig = Rig::new("leastdelay", 1);
+    let mut serve = |session, millis| {
+        let request = rig.prefilling(0, session, prompt(session, 50_000));
+        rig.now += Duration::from_millis(millis);
+        rig.apply(Fact::FirstToken { request });
+        rig.end(request, Outcome::Completed);
+        rig.worker(0).costs().prefill_seconds(50_000, 0)
+    };
+    let learned = (0..80).map(|session| serve(session, 2000)).last().unwrap();
+    assert!(serve(99, 20) > 0.8 * learned);
+}
+
+#[test]
+fn neither_a_refused_prompt_nor_an_empty_one_changes_who_is_thought_to_live_on_a_worker() {
+    let score_after = |event: fn(&mut Rig)| {
+        let mut rig = Rig::new("leastdelay", 1);
+        rig.served(0, 1, prompt(1, 30_000));
+        event(&mut rig);
+        let arrival = rig.arrival(prompt(9, 60_000));
+        rig.router.explain(rig.now, &arrival).unwrap().scores[0].1
+    };
+    let refusal = |rig: &mut Rig| {
+        let request = rig.prefilling(0, 2, prompt(2, 60_000));
+        rig.end(request, Outcome::Failed);
+    };
+    assert_eq!(score_after(refusal), score_after(|_| {}));
+    assert_eq!(score_after(|rig| rig.served(0, 1, Prefix::default())), score_after(|_| {}));
+}
+
+#[test]
+fn time_held_in_earlier_attempts_counts_towards_the_longest_hold() {
+    let mut rig = Rig::new("leastdelay", 1);
+    rig.now = Duration::from_secs(1000);
+    rig.prefilling(0, 1, prompt(1, 40_000));
+    let held_before = RouterSettings::default().max_hold;
+    let arrival = Arrival { held_before, ..rig.arrival(prompt(2, 40_000)) };
+    let (_, dispatch) = rig.send(arrival);
+    assert_eq!((dispatch.decision, dispatch.held_for), ("hold_limit", held_before));
+}

@@ -41,3 +41,23 @@ fn a_held_request_is_refused_when_its_last_worker_is_removed() {
     router.admin(&Request::new("DELETE", "/workers/0", "")).ok();
     second.reply().refused(503, "no worker");
 }
+
+#[test]
+fn a_held_request_does_not_go_to_a_newcomer_that_lacks_its_model() {
+    let (fleet, newcomer) = (Fleet::silent(1), Fake::new());
+    newcomer.serve_models(&["other"]);
+    let (router, (_first, call), second) = holding_one(&fleet);
+    router.admin(&post("/workers", serde_json::json!({"url": newcomer.url}))).ok();
+    fleet[0].script(Call::succeed);
+    call.succeed();
+    assert_eq!((second.reply().ok().worker(), newcomer.count()), (0, 0));
+}
+
+#[test]
+fn a_batch_of_embeddings_is_never_held() {
+    let fleet = Fleet::silent(1);
+    let (router, ..) = &holding_one(&fleet);
+    fleet[0].script(Call::succeed);
+    let batch = serde_json::json!({"input": Vec::from_iter((2..200).map(|n| text(n, 500)))});
+    assert_eq!(router.send(&post("/v1/embeddings", batch)).ok().header("x-warmlane-held-ms"), None);
+}

@@ -44,6 +44,17 @@ fn a_retry_never_goes_to_a_worker_without_the_model() {
 }
 
 #[test]
+fn a_call_to_another_model_does_not_move_a_session() {
+    let fleet = Fleet::of(3);
+    fleet[2].serve_models(&["small"]);
+    let router = Router::over(&fleet, "--policy sticky");
+    router.served_by(&asking_for("m").session("s"));
+    router.served_by(&asking_for("small").session("s"));
+    let reply = router.send(&asking_for("m").session("s"));
+    assert_eq!(reply.header("x-warmlane-decision"), Some("affinity"));
+}
+
+#[test]
 fn an_adapter_is_followed_as_it_is_loaded_and_unloaded() {
     let fleet = Fleet::of(2);
     let router = Router::over(&fleet, QUICK_PROBES);

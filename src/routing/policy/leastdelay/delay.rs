@@ -49,7 +49,8 @@ pub(super) struct Delay<'a> {
     pub stalled: f64,
     /// Of the resting sessions that would return to find its prefill in their way.
     pub blocked: f64,
-    /// Of the sessions that would have to compute again what it pushes out of the cache.
+    /// Of the sessions that would have to compute again what it pushes out of the cache, or that
+    /// would no longer fit there together.
     pub evicted: f64,
 }
 

@@ -118,8 +118,8 @@ impl LeastDelay {
         best
     }
 
-    fn is_long(&self, prefill_seconds: f64, step_seconds: f64) -> bool {
-        prefill_seconds > (LONG_SHARE * self.mean_output * step_seconds).max(LEAST_LONG_SECONDS)
+    fn is_long(&self, compute_seconds: f64, step_seconds: f64) -> bool {
+        compute_seconds > (LONG_SHARE * self.mean_output * step_seconds).max(LEAST_LONG_SECONDS)
     }
 
     /// How much longer a long prefill should wait for this worker.
@@ -195,6 +195,8 @@ impl Policy for LeastDelay {
     fn observe(&mut self, now: Duration, milestone: Milestone, booking: &Booking) {
         let (session, worker) = (booking.session(), booking.worker());
         match milestone {
+            // With no prompt it is no turn of its session.
+            _ if booking.tokens() == 0 => {}
             Milestone::Dispatched => {
                 self.returns.wake(now, session);
                 if self.returns.home(session) != Some(worker) {
@@ -216,11 +218,11 @@ impl Policy for LeastDelay {
                     self.mean_output += (f64::from(tokens) - self.mean_output) / self.replies;
                 }
                 let state = State::Resting { since: now, kind: self.returns.rest(now, session) };
-                self.workers.entry(worker).or_default().end(
-                    booking,
-                    state,
-                    usage.output_tokens.unwrap_or(0),
-                );
+                let residents = self.workers.entry(worker).or_default();
+                match booking.was_refused(outcome) {
+                    true => residents.retract(booking, state),
+                    false => residents.end(booking, state, usage.output_tokens.unwrap_or(0)),
+                }
             }
         }
     }

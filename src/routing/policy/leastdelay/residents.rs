@@ -81,6 +81,20 @@ impl Residents {
         self.renew(booking, state, kept, kept, output_tokens);
     }
 
+    /// Takes back what a request would have brought, had the worker served it.
+    pub fn retract(&mut self, booking: &Booking, state: State) {
+        let session = booking.session();
+        self.list.retain_mut(|resident| {
+            if !resident.is(session) {
+                return true;
+            }
+            resident.tokens = booking.tokens() - booking.uncached();
+            resident.own_tokens = resident.own_tokens.saturating_sub(booking.uncached());
+            resident.state = state;
+            resident.own_tokens > 0 || resident.waste_before > 0
+        });
+    }
+
     /// Makes a session the most recently used. Of what it had, all but `kept` becomes waste.
     fn renew(
         &mut self,

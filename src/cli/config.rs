@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use clap::error::ErrorKind;
+use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command, ValueHint};
 use toml::{Table, Value};
@@ -68,8 +68,13 @@ fn flags_in(
         }
         let is_switch = matches!(flag.get_action(), ArgAction::SetTrue);
         let may_be_bare = flag.get_num_args().is_some_and(|values| values.min_values() == 0);
-        if may_be_bare && value.as_array().is_some_and(Vec::is_empty) {
-            flags.push(format!("--{long}").into());
+        if value.as_array().is_some_and(Vec::is_empty) {
+            if flag.is_hide_env_values_set() {
+                return Err(format!(
+                    "`{key}` is empty, which would let anyone in: if that is meant, leave it out"
+                ));
+            }
+            flags.extend(may_be_bare.then(|| format!("--{long}").into()));
         }
         for value in value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice) {
             let text = match value {
@@ -105,7 +110,13 @@ fn check_value(command: &Command, word: &OsString) -> Result<(), String> {
 
 /// An error's cause, without the usage that follows it.
 pub(super) fn in_a_line(error: &clap::Error) -> String {
-    let text = error.to_string();
+    let text = match error.get(ContextKind::InvalidValue) {
+        // It may be a URL with a password, and this goes to a log.
+        Some(ContextValue::String(value)) if value.contains('@') => {
+            error.to_string().replace(value, "...")
+        }
+        _ => error.to_string(),
+    };
     let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
     cause.split_whitespace().collect::<Vec<_>>().join(" ")
 }

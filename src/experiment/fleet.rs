@@ -12,7 +12,7 @@ use crate::failure::Failure;
 use crate::gpu::{GpuGroup, Gpus};
 use crate::load::{Access, DiscoveryError, PromptFormat, Served};
 use crate::mock;
-use crate::run::{PromptSettings, Record, Run};
+use crate::run::PromptSettings;
 use crate::trace::TokenRange;
 use crate::transport::{Address, bind};
 
@@ -48,10 +48,12 @@ impl Servers {
         self.workers.iter().chain(arm.address()).cloned().collect()
     }
 
-    /// A server that is gone after a run with failures, and that no restart will bring back.
-    pub(super) async fn outage_during(&self, run: &Run, arm: &Arm) -> Option<DiscoveryError> {
-        if self.restart.is_some() || run.records.iter().all(Record::is_ok) {
-            return None;
+    /// Why an arm can't be served now, if it can't.
+    pub(super) async fn outage(&self, arm: &Arm) -> Option<DiscoveryError> {
+        if let Some(router) = arm.address()
+            && let Err(error) = self.access.check_readiness(router).await
+        {
+            return Some(error);
         }
         self.access.discover(&self.needed_by(arm)).await.err()
     }

@@ -1,4 +1,4 @@
-//! One run over real sockets: the replayer, through the proxy or an outside router, onto workers.
+//! Runs over real sockets: the replayer, through the proxy or an outside router, onto workers.
 
 use std::path::Path;
 use std::sync::{Arc, mpsc};
@@ -11,15 +11,53 @@ use super::{Arm, Experiment, Fleet, Job, Servers, Watch};
 use crate::clock::Clock;
 use crate::failure::Failure;
 use crate::gpu::{Reading, Sampler};
-use crate::load::Replay;
+use crate::load::{Replay, UNREACHABLE};
 use crate::proxy::{Listeners, Proxy, Running, Settings, WorkerSpec};
+use crate::report::Digest;
 use crate::routing::{PolicySpec, RouterSettings};
-use crate::run::{GpuSample, Run, RunInfo, RunWriter, seconds};
+use crate::run::{GpuSample, Record, Run, RunInfo, RunWriter, seconds};
 use crate::transport::{Address, bind};
 
 const MEBIBYTE: f64 = (1 << 20) as f64;
 
+pub(super) struct Replayed {
+    pub run: Run,
+    /// Some request found no server to take it.
+    met_an_outage: bool,
+}
+
 impl Experiment {
+    /// A run that met an outage says nothing of its policy, so it is left to be made again.
+    pub(super) async fn replay_all(
+        &self,
+        jobs: &[Job<'_>],
+        servers: &Servers,
+        watch: Watch<'_>,
+    ) -> Result<Vec<Digest>, Failure> {
+        let mut digests = Vec::new();
+        for job in jobs.iter().take_while(|_| !watch.stop.is_cancelled()) {
+            let (Job { arm, mode, repeat, .. }, folder) = (job, self.folder_of(job));
+            tracing::info!("running {} under {mode}, repeat {repeat}", arm.name());
+            let Some(Replayed { mut run, met_an_outage }) =
+                self.replay(job, servers, &folder, watch).await?
+            else {
+                break;
+            };
+            let has_failures = !run.records.iter().all(Record::is_ok);
+            let lasting = if has_failures { servers.outage(arm).await } else { None };
+            if met_an_outage || lasting.is_some() {
+                tracing::warn!("a server was out of reach, so this run counts as partial");
+                run.spoil(&folder)?;
+            }
+            digests.push(Digest::of(&run));
+            if let Some(outage) = lasting.filter(|_| servers.restart.is_none()) {
+                tracing::warn!("no more runs are made, since {outage}");
+                break;
+            }
+        }
+        Ok(digests)
+    }
+
     /// `None` if it was stopped before it began.
     pub(super) async fn replay(
         &self,
@@ -27,7 +65,7 @@ impl Experiment {
         servers: &Servers,
         folder: &Path,
         watch: Watch<'_>,
-    ) -> Result<Option<Run>, Failure> {
+    ) -> Result<Option<Replayed>, Failure> {
         let speed = self.settings.speed;
         let (clock_speed, schedule_speed) =
             if self.settings.scaled_clock { (speed, 1.0) } else { (1.0, speed) };
@@ -85,7 +123,7 @@ impl Experiment {
         let schedule = job.schedule(&self.workload, schedule_speed);
         let clock = clock.restarted_in(Replay::LEAD);
         let (sampler, samples) = sample_gpus(servers, clock)?;
-        let mut any_placed = false;
+        let (mut any_placed, mut met_an_outage) = (false, false);
         let replayed = replay.run(schedule, template_tokens, clock, watch.stop, |mut record| {
             // A router's numbers for the workers are not the user's.
             if !workers.is_empty() {
@@ -95,6 +133,7 @@ impl Experiment {
                     .and_then(|place| order.get(place).copied());
             }
             any_placed |= record.worker.is_some();
+            met_an_outage |= record.error.as_ref().is_some_and(|error| error.cause == UNREACHABLE);
             (watch.progress)(1);
             writer.add_records(vec![record])?;
             writer.add_gpu_samples(&samples.try_iter().collect::<Vec<_>>())
@@ -102,6 +141,7 @@ impl Experiment {
         let replayed = replayed.await;
         let sampled = sampler.map(drop).is_some();
         if let Some(proxy) = proxy {
+            met_an_outage |= proxy.has_missed_a_worker();
             proxy.stop().await;
         }
         replayed?;
@@ -111,7 +151,7 @@ impl Experiment {
             // The readings give each worker a row, whose traffic is unknown and not zero.
             writer.info_mut().worker_totals = Some(Vec::new());
         }
-        Ok(Some(writer.finish()?))
+        Ok(Some(Replayed { run: writer.finish()?, met_an_outage }))
     }
 }
 

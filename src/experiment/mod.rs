@@ -180,21 +180,7 @@ impl Experiment {
         match &self.fleet {
             Fleet::Simulated => digests.extend(self.simulate_all(&jobs, watch)?),
             Fleet::Mock(servers) | Fleet::Running(servers) => {
-                for job in jobs.iter().take_while(|_| !watch.stop.is_cancelled()) {
-                    let Job { arm, mode, repeat, .. } = job;
-                    tracing::info!("running {} under {mode}, repeat {repeat}", arm.name());
-                    let folder = self.folder_of(job);
-                    let Some(mut run) = self.replay(job, servers, &folder, watch).await? else {
-                        break;
-                    };
-                    let outage = servers.outage_during(&run, arm).await;
-                    outage.as_ref().map(|_| run.spoil(&folder)).transpose()?;
-                    digests.push(Digest::of(&run));
-                    if let Some(outage) = outage {
-                        tracing::warn!("no more runs are made, since {outage}");
-                        break;
-                    }
-                }
+                digests.extend(self.replay_all(&jobs, servers, watch).await?);
             }
         }
         Ok(Comparison::new(digests))
@@ -207,7 +193,7 @@ impl Experiment {
         watch: Watch<'_>,
     ) -> Result<Option<Comparison>, Failure> {
         let Some(job) = self.jobs().first().copied() else { return Ok(None) };
-        let run = self.replay(&job, servers, &self.folder, watch).await?;
-        Ok(Comparison::new(run.iter().map(Digest::of).collect()))
+        let replayed = self.replay(&job, servers, &self.folder, watch).await?;
+        Ok(Comparison::new(replayed.iter().map(|replayed| Digest::of(&replayed.run)).collect()))
     }
 }

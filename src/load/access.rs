@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::discover::discover;
+use super::discover::{check_readiness, discover};
 use super::{DiscoveryError, Served, Target};
 use crate::transport::{Address, Client, ClientSettings, Secret};
 
@@ -28,6 +28,10 @@ impl Access {
 
     pub async fn discover(&self, addresses: &[Address]) -> Result<Served, DiscoveryError> {
         discover(&self.client(), addresses, self.key.as_ref(), self.model.as_deref()).await
+    }
+
+    pub async fn check_readiness(&self, router: &Address) -> Result<(), DiscoveryError> {
+        check_readiness(&self.client(), router, self.key.as_ref()).await
     }
 
     /// Checks the servers and, if no model was named, takes theirs.

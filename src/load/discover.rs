@@ -30,6 +30,20 @@ pub(crate) struct Served {
     pub is_mock: bool,
 }
 
+/// A router goes on answering when its workers are gone, and only this route says so.
+pub(super) async fn check_readiness(
+    client: &Client,
+    router: &Address,
+    key: Option<&Secret>,
+) -> Result<(), DiscoveryError> {
+    match client.fetch(router, &PathAndQuery::from_static("/readiness"), key, PATIENCE).await {
+        Err(error @ FetchError::Status(StatusCode::SERVICE_UNAVAILABLE)) => {
+            Err(DiscoveryError::NotReady(router.clone(), error))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// With no model wanted, the first server's first is taken.
 pub(crate) async fn discover(
     client: &Client,

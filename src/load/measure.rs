@@ -17,6 +17,8 @@ use crate::transport::{Address, Call, Client, ReplyBody, SendError, root_cause};
 use crate::usage::Usage;
 use crate::wire::{Api, Progress, ReplyWatcher, fault_in, header};
 
+/// The cause of a request for which no connection could be made.
+pub(crate) const UNREACHABLE: &str = "unreachable";
 const MAX_ERROR_BYTES: usize = 1 << 20;
 const TEMPLATE_PROBE_WORDS: u32 = 16;
 const MAX_DECISION_BYTES: usize = 64;
@@ -145,7 +147,7 @@ impl Target {
             .await
             .map_err(|_| self.silence())?;
         let cause = |error: &SendError| {
-            if matches!(error, SendError::Broken(_)) { "connection_broken" } else { "unreachable" }
+            if matches!(error, SendError::Broken(_)) { "connection_broken" } else { UNREACHABLE }
         };
         let (head, body) = response.map_err(|error| failure(cause(&error), error))?.into_parts();
 

@@ -78,7 +78,10 @@ impl Failure {
     }
 
     pub fn into_response(self, api: Api, place: Place) -> Response {
-        let message = format!("the worker failed: {self}");
+        let message = match self {
+            Self::Send(_, SendError::OutOfFiles) => self.to_string(),
+            _ => format!("the worker failed: {self}"),
+        };
         let (stamp, status, kind) = match self {
             Self::Reply(reply) => return reply.into_response(place),
             Self::Send(stamp, SendError::Broken(_)) => {

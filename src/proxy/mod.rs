@@ -41,6 +41,7 @@ pub(crate) use record::Recorder;
 pub(crate) use server::{Listeners, Running};
 pub(crate) use settings::{Failover, Keys, Limits, Probes, Settings, Timeouts};
 pub(crate) use sharing::RedisUrl;
+use tokio::sync::Notify;
 use tower::retry::budget::TpsBudget;
 pub(crate) use worker_spec::WorkerSpec;
 
@@ -55,10 +56,16 @@ use self::sharing::Sharing;
 use crate::clock::Clock;
 use crate::gpu::{Gpus, Sampler};
 use crate::prefix::BytesPerToken;
-use crate::transport::Client;
+use crate::transport::{Client, Renewal};
 
 /// Reads the settings again, or says what is wrong with them.
-pub(crate) type Reloader = Box<dyn Fn() -> Result<Settings, String> + Send + Sync>;
+pub(crate) type Reloader = Box<dyn Fn() -> Result<Reloaded, String> + Send + Sync>;
+
+/// None of it is in force yet.
+pub(crate) struct Reloaded {
+    pub settings: Settings,
+    pub certificate: Option<Renewal>,
+}
 
 /// What all serving threads share.
 pub(crate) struct Proxy {
@@ -70,6 +77,8 @@ pub(crate) struct Proxy {
     roster: Roster,
     /// Held through a round of look-ups or a reload, so that those take turns.
     watches: tokio::sync::Mutex<WatchedSources>,
+    /// The time to the next round of look-ups may have changed.
+    reloaded: Notify,
     admission: Admission,
     metrics: Metrics,
     bytes_per_token: BytesPerToken,
@@ -96,6 +105,7 @@ impl Proxy {
             registry: Registry::new(dispatcher.clone()),
             roster: Roster::default(),
             watches: WatchedSources::of(&settings.discovery).into(),
+            reloaded: Notify::new(),
             dispatcher,
             admission: Admission::new(&settings.limits),
             metrics,
@@ -119,20 +129,24 @@ impl Proxy {
     /// Puts the settings in force again, from their source. Requests in flight are not touched.
     pub async fn reload(self: &Arc<Self>) -> Result<(), String> {
         let mut watches = self.watches.lock().await;
-        let reloaded: Result<Settings, String> = async {
+        let reloaded: Result<Reloaded, String> = async {
             let read = self.reloader.as_ref().ok_or("there are no settings to read again")?;
-            let settings = read()?;
-            watches.adopt(&settings, &self.metrics).await?;
-            Ok(settings)
+            let reloaded = read()?;
+            watches.adopt(&reloaded.settings, &self.metrics).await?;
+            Ok(reloaded)
         }
         .await;
         self.metrics.reloaded(reloaded.is_ok());
-        let mut settings = reloaded
+        let Reloaded { mut settings, certificate } = reloaded
             .inspect_err(|cause| tracing::error!("the old settings stay in force: {cause}"))?;
         let old = self.settings.load_full();
         // The bounds in force were sized at the start.
         settings.limits = old.limits.clone();
         settings.kv_tokens = old.kv_tokens;
+        certificate.into_iter().for_each(Renewal::install);
+        if settings.keys.clients.is_empty() && !old.keys.clients.is_empty() {
+            tracing::warn!("there are no --client-api-keys any more, so any client is served");
+        }
         if settings.policy.definition() != old.policy.definition() {
             self.dispatcher.set_policy(&settings.policy);
         }
@@ -144,6 +158,7 @@ impl Proxy {
         );
         self.settings.store(Arc::new(settings));
         drop(watches);
+        self.reloaded.notify_one();
         probe::all(self, &added).await;
         Ok(())
     }

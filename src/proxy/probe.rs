@@ -72,8 +72,15 @@ async fn one(proxy: &Proxy, worker: &Arc<Worker>) {
             }
             _ => {}
         }
+        let has_answered = matches!(metrics, Ok(_) | Err(FetchError::Status(_)));
         let metrics = metrics.map(|page| EngineMetrics::parse(&page, worker.spec.rank));
         let metrics = metrics.unwrap_or_default();
+        if has_answered
+            && metrics.kv_usage.is_none()
+            && !std::mem::replace(&mut worker.state.lock().warned_of_metrics, true)
+        {
+            tracing::warn!(worker = %worker.spec, "its metrics give no KV usage, so that stays unknown; its pool size is --kv-tokens unless they give one");
+        }
         restarted |= note_metrics(proxy, worker, metrics);
         // An experiment's policies must see only what they would in the simulator.
         if let Some(requests) = metrics.requests().filter(|_| probes.interval.is_some()) {
@@ -115,9 +122,6 @@ fn note_metrics(proxy: &Proxy, worker: &Arc<Worker>, metrics: EngineMetrics) -> 
     let before = state.engine;
     state.engine =
         EngineMetrics { started_at: metrics.started_at.or(before.started_at), ..metrics };
-    if metrics.kv_usage.is_none() && !std::mem::replace(&mut state.warned_of_metrics, true) {
-        tracing::warn!(worker = %worker.spec, "its metrics give no KV usage, so that stays unknown; its pool size is --kv-tokens unless they give one");
-    }
     drop(state);
     if let Some(kv_tokens) = metrics.kv_tokens.filter(|_| metrics.kv_tokens != before.kv_tokens) {
         proxy.registry.tell_router(worker, Fact::WorkerAdded { worker: worker.id, kv_tokens });

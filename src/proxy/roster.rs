@@ -122,6 +122,12 @@ impl Lists {
     /// Adds the listed workers, and drains the rest.
     fn apply(&mut self, registry: &Registry, settings: &Settings) -> Vec<Arc<Worker>> {
         let ease_in = if self.running { settings.discovery.ease_in } else { Duration::ZERO };
+        // One that is now found by another name must show that name's certificate.
+        let is_renamed = |worker: &Arc<Worker>| {
+            let name = worker.spec.address.tls_name();
+            self.spec(worker.id).is_some_and(|spec| spec.address.tls_name() != name)
+        };
+        registry.remove(registry.all().into_iter().filter(is_renamed).map(|worker| worker.id));
         let listed = || self.given.iter().chain(&self.found);
         let added: Vec<_> = listed()
             .filter_map(|(_, spec)| registry.add(spec, settings.kv_tokens, ease_in))

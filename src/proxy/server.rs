@@ -11,6 +11,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
+use super::exchange::Ending;
 use super::{Limits, Proxy, admin, discovery, kv, probe, routes, sharing};
 use crate::transport::{Server, accept};
 
@@ -75,6 +76,11 @@ impl Running {
             tasks.spawn(Server::new(admin::app(proxy.clone()), None, patience).run(listener));
         }
         Ok(Self { proxy, tasks, threads_done })
+    }
+
+    /// Whether any request has been sent to a worker that couldn't be reached.
+    pub fn has_missed_a_worker(&self) -> bool {
+        self.proxy.registry.all().iter().any(|worker| worker.counts.of(Ending::Unreachable) > 0)
     }
 
     /// Fails readiness, refuses new requests, and returns when those accepted have ended.

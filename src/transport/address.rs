@@ -45,7 +45,7 @@ impl Address {
     }
 
     /// The name that its certificate must have, if it is reached over TLS.
-    pub(super) fn tls_name(&self) -> Option<&str> {
+    pub fn tls_name(&self) -> Option<&str> {
         let host = self.named_authority().host().trim_matches(['[', ']']);
         (self.scheme == Scheme::HTTPS).then_some(host.trim_end_matches('.'))
     }

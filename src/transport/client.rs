@@ -21,8 +21,8 @@ use super::{Address, ReplyBody, Secret};
 
 /// A reply can be silent for many minutes, in which a host that has vanished would go unnoticed
 /// and a NAT would forget the connection.
-const KEEPALIVE: Duration = Duration::from_secs(15);
-const KEEPALIVE_PROBES: u32 = 3;
+pub(super) const KEEPALIVE: Duration = Duration::from_secs(15);
+pub(super) const KEEPALIVE_PROBES: u32 = 3;
 /// `ENFILE` and `EMFILE`, which have these numbers on every Unix.
 const OUT_OF_FILES: [i32; 2] = [23, 24];
 /// A connection that breaks later than this was not already closed: the request may have run.

@@ -17,7 +17,7 @@ pub(crate) use client::{Call, Client, ClientSettings, FetchError, SendError, roo
 pub(crate) use framing::read_in_pieces;
 pub(crate) use reply_body::ReplyBody;
 pub(crate) use server::{BindError, Server, accept, bind, resolve};
-pub(crate) use tls::{Identity, TlsError, client_tls};
+pub(crate) use tls::{Identity, Renewal, TlsError, client_tls};
 
 /// A bearer token, kept where it can't reach a log by accident.
 #[derive(Clone, PartialEq, Eq)]

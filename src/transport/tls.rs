@@ -76,9 +76,12 @@ impl Identity {
         Ok(Arc::new(Self(ArcSwap::from_pointee(certified_key(chain_file, key_file)?))))
     }
 
-    /// Connections that are open keep the old certificate.
-    pub fn renew(&self, chain_file: &Path, key_file: &Path) -> Result<(), TlsError> {
-        certified_key(chain_file, key_file).map(|key| self.0.store(Arc::new(key)))
+    pub fn renewal(
+        self: Arc<Self>,
+        chain_file: &Path,
+        key_file: &Path,
+    ) -> Result<Renewal, TlsError> {
+        Ok(Renewal { identity: self, key: certified_key(chain_file, key_file)? })
     }
 
     pub fn server_tls(self: Arc<Self>) -> Result<Arc<ServerConfig>, TlsError> {
@@ -86,6 +89,19 @@ impl Identity {
             ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
         let builder = builder.map_err(error_in(Path::new("TLS")))?;
         Ok(Arc::new(builder.with_no_client_auth().with_cert_resolver(self)))
+    }
+}
+
+/// A new certificate that has been read and checked.
+pub(crate) struct Renewal {
+    identity: Arc<Identity>,
+    key: CertifiedKey,
+}
+
+impl Renewal {
+    /// Connections that are open keep the old one.
+    pub fn install(self) {
+        self.identity.0.store(Arc::new(self.key));
     }
 }
 

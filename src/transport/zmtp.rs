@@ -9,11 +9,13 @@ use std::time::Duration;
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
+use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 
 use super::accept;
+use super::client::{KEEPALIVE, KEEPALIVE_PROBES};
 
 /// The ids of several million tokens, which is far more than one step of an engine stores.
 const MAX_MESSAGE_BYTES: usize = 32 << 20;
@@ -77,9 +79,7 @@ pub(crate) struct Connection {
 
 impl Connection {
     pub async fn dial(host: &str, port: u16, role: Role) -> Result<Self, Error> {
-        let socket = TcpStream::connect((host, port)).await?;
-        socket.set_nodelay(true)?;
-        Self::greet(socket, role).await
+        Self::greet(TcpStream::connect((host, port)).await?, role).await
     }
 
     /// The callers that turn out to be sockets of the right kind.
@@ -93,6 +93,10 @@ impl Connection {
 
     async fn greet(mut socket: TcpStream, role: Role) -> Result<Self, Error> {
         let (name, peers) = role.names();
+        socket.set_nodelay(true)?;
+        // A subscriber never writes again, so would not otherwise notice that its peer had vanished.
+        let probes = TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE);
+        SockRef::from(&socket).set_tcp_keepalive(&probes.with_retries(KEEPALIVE_PROBES))?;
         socket.write_all(&introduction(name)).await?;
         let mut connection = Self { socket, unread: BytesMut::new(), decoder: Decoder::default() };
         while !take_greeting(&mut connection.unread)? {

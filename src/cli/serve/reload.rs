@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::Flags;
 use crate::cli::{Command, Invocation};
 use crate::failure::Failure;
-use crate::proxy::{Reloader, Settings};
+use crate::proxy::{Reloaded, Reloader};
 use crate::transport::Identity;
 
 /// What the router started with, as far as a reload needs to know.
@@ -70,15 +70,14 @@ impl Flags {
 }
 
 impl Start {
-    fn adopt(&self, flags: &Flags) -> Result<Settings, Failure> {
+    fn adopt(&self, flags: &Flags) -> Result<Reloaded, Failure> {
         let settings = flags.settings(self.admin_is_local)?;
-        // Last, so that a wrong setting leaves the certificate as it was.
-        if let Some((identity, (chain, key))) = self.identity.as_ref().zip(flags.certificate()) {
-            identity.renew(chain, key)?;
-        }
+        let renewed = self.identity.clone().zip(flags.certificate());
+        let certificate = renewed.map(|(identity, (chain, key))| identity.renewal(chain, key));
+        let certificate = certificate.transpose()?;
         for (flag, _) in flags.fixed().iter().filter(|now| !self.fixed.contains(now)) {
             tracing::warn!("{flag} has changed, which takes effect only at the next start");
         }
-        Ok(settings)
+        Ok(Reloaded { settings, certificate })
     }
 }

@@ -18,7 +18,7 @@ impl Flags {
     pub(super) fn settings(&self, admin_is_local: bool) -> Result<Settings, Failure> {
         let Self { routing, timeouts, failure, limits, security, .. } = self;
         let discovery = self.discovery.discovery();
-        Ok(Settings {
+        let settings = Settings {
             workers: self.workers(!discovery.sources.is_empty())?,
             discovery,
             ranks: routing.intra_node_data_parallel_size,
@@ -70,7 +70,16 @@ impl Flags {
             redis: (self.redis_url.as_deref().map(str::parse).transpose())
                 .map_err(|cause| Failure::Input(format!("--redis-url: {cause}")))?,
             request_id_headers: self.request_id_headers.clone(),
-        })
+        };
+        let is_worker = |url: &&String| {
+            settings.workers.iter().any(|worker| worker.address.to_string() == **url)
+        };
+        if settings.discovery.sources.is_empty()
+            && let Some(url) = settings.kv_events.listed.keys().find(|url| !is_worker(url))
+        {
+            tracing::warn!("--kv-event-source: {url} is not among the --worker-urls");
+        }
+        Ok(settings)
     }
 
     /// The files of the chain and of its key.

@@ -112,6 +112,8 @@ impl WatchedSources {
             new.push((watch, workers));
         }
         self.0.retain(|watch| sources.contains(&watch.source));
+        // A worker may have been moved from the settings into one of these.
+        self.refresh(settings, metrics).await;
         for (mut watch, workers) in new {
             watch.note(Ok(workers), metrics);
             self.0.push(watch);
@@ -135,7 +137,10 @@ impl WatchedSources {
 /// Keeps the workers in step with the sources, for as long as this is polled.
 pub(super) async fn keep_looking(proxy: Arc<Proxy>) {
     loop {
-        tokio::time::sleep(proxy.settings.load_full().discovery.interval).await;
+        let interval = proxy.settings.load().discovery.interval;
+        if tokio::time::timeout(interval, proxy.reloaded.notified()).await.is_ok() {
+            continue;
+        }
         let mut watches = proxy.watches.lock().await;
         let settings = proxy.settings.load_full();
         watches.refresh(&settings, &proxy.metrics).await;

@@ -88,7 +88,9 @@ struct Listing {
 fn workers_in(text: &str, ranks: u32) -> Result<Vec<WorkerSpec>, String> {
     let listing: Listing = toml::from_str(text).map_err(|error| {
         let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-        format!("line {}: {}", before.matches('\n').count() + 1, error.message())
+        // A value of the wrong type is quoted, and may be a URL with a password.
+        let cause = Some(error.message()).filter(|cause| !cause.contains('@'));
+        format!("line {}: {}", before.matches('\n').count() + 1, cause.unwrap_or("expected a list"))
     })?;
     if let Some(found) = listing.version {
         version::check(&found, FORMAT_VERSION)?;
@@ -147,6 +149,7 @@ mod tests {
         for (text, ranks, cause) in [
             ("", 1, "`worker_urls`"),
             ("worker_urls = []\nurls = []", 1, "line 2: unknown field `urls`"),
+            ("worker_urls = 'http://me:key@a'", 1, "line 1: expected a list"),
             ("worker_urls = []\nversion = 2", 1, "reads version 1"),
             ("worker_urls = ['http://a', 'b:1']", 1, "entry 2 of `worker_urls`: expected a URL"),
             ("worker_urls = ['http://a', 'http://A/']", 1, "http://a is listed twice"),

@@ -95,10 +95,12 @@ impl Subscription {
     pub async fn next(&mut self) -> Result<Message, SocketError> {
         let endpoint = &self.endpoint;
         tokio::select! {
-            _ = self.rivals.next() => Err(SocketError::Shared(endpoint.clone())),
+            // An engine that has hung up and called again is no second one.
+            biased;
             frames = self.connection.receive() => {
                 numbered(endpoint, &frames.map_err(|error| SocketError::Failed(endpoint.clone(), error))?)
             }
+            _ = self.rivals.next() => Err(SocketError::Shared(endpoint.clone())),
         }
     }
 }

@@ -27,6 +27,10 @@ impl WorkerCounts {
         self.endings[ending as usize].fetch_add(1, Ordering::Relaxed);
     }
 
+    pub fn of(&self, ending: Ending) -> u64 {
+        self.endings[ending as usize].load(Ordering::Relaxed)
+    }
+
     pub fn served(&self, predicted_hit: u32, usage: Usage) {
         for (total, tokens) in [
             (&self.prompt_tokens, usage.prompt_tokens),
@@ -40,10 +44,10 @@ impl WorkerCounts {
     }
 
     fn render(&self, page: &Page, labels: &[Label]) {
-        for (ending, count) in Ending::VARIANTS.iter().zip(&self.endings) {
+        for &ending in Ending::VARIANTS {
             let labels = [labels, &[Label::new("outcome", <&str>::from(ending))]].concat();
             page.counter(("warmlane_requests_total", "Attempts that have ended."), &labels)
-                .absolute(count.load(Ordering::Relaxed));
+                .absolute(self.of(ending));
         }
         for (family, total) in [
             (

@@ -1,7 +1,8 @@
 //! A trace file that grows by whole rows.
 
-use std::fs::{File, OpenOptions};
+use std::fs::{File, Metadata, OpenOptions};
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::trace::{RECORDED, Row};
@@ -30,6 +31,7 @@ fn check_continuable(file: &File, block_tokens: u32) -> io::Result<()> {
             return Err(foreign());
         }
         return match serde_json::from_slice(line) {
+            Err(error) if error.is_data() => Err(foreign()),
             Err(_) => continue,
             Ok(Recorded { r#type, timestamp, .. })
                 if r#type.as_deref() != Some(RECORDED) || timestamp < EARLIEST_TIMESTAMP =>
@@ -49,6 +51,7 @@ fn check_continuable(file: &File, block_tokens: u32) -> io::Result<()> {
 
 pub(super) struct TraceFile {
     path: PathBuf,
+    block_tokens: u32,
     file: File,
     /// The file ends in part of a row, which the next must not run on from.
     ragged: bool,
@@ -64,14 +67,38 @@ impl TraceFile {
             file.seek(SeekFrom::End(-1))?;
             file.read_exact(&mut last)?;
         }
-        Ok(Self { path: path.to_owned(), file, ragged: last != [b'\n'], failing: false })
+        Ok(Self {
+            path: path.to_owned(),
+            block_tokens,
+            file,
+            ragged: last != [b'\n'],
+            failing: false,
+        })
     }
 
-    /// Writes a row at once, so that a crash loses at most part of one. Says whether it did.
-    pub fn append(&mut self, row: &Row) -> bool {
+    /// Starts a new file if this one has been renamed or deleted, as by a log rotator.
+    fn follow_path(&mut self) -> io::Result<()> {
+        let identity = |file: Metadata| (file.dev(), file.ino());
+        if self.path.metadata().map(identity).ok() != Some(identity(self.file.metadata()?)) {
+            *self = Self { failing: self.failing, ..Self::open(&self.path, self.block_tokens)? };
+        }
+        Ok(())
+    }
+
+    /// Writes a row at once, so that a crash loses at most part of one.
+    fn write(&mut self, row: &Row) -> io::Result<()> {
+        self.follow_path()?;
         let mut line = if self.ragged { vec![b'\n'] } else { Vec::new() };
-        let length_before = self.file.metadata().map(|metadata| metadata.len());
+        let length_before = self.file.metadata()?.len();
         let outcome = row.write_line(&mut line).and_then(|()| self.file.write_all(&line));
+        self.ragged =
+            outcome.is_err() && (self.file.set_len(length_before).is_err() || self.ragged);
+        outcome
+    }
+
+    /// Says whether the row was written.
+    pub fn append(&mut self, row: &Row) -> bool {
+        let outcome = self.write(row);
         match (&outcome, std::mem::replace(&mut self.failing, outcome.is_err())) {
             (Err(error), false) => tracing::error!(
                 "cannot record to {}, so rows are lost until that passes: {error}",
@@ -80,8 +107,6 @@ impl TraceFile {
             (Ok(()), true) => tracing::info!("recording to {} again", self.path.display()),
             _ => {}
         }
-        self.ragged = outcome.is_err()
-            && (length_before.and_then(|length| self.file.set_len(length)).is_err() || self.ragged);
         outcome.is_ok()
     }
 }

@@ -23,6 +23,7 @@ use crate::routing::ReplicaId;
 /// After a bulletin, facts gather for at least this long.
 const GATHERING: Duration = Duration::from_millis(2);
 const RETRY: Duration = Duration::from_millis(500);
+const MAX_COMPLAINTS: usize = 8;
 /// Sharing counts as up while our own bulletins come back, and take less than this to do it.
 const LONGEST_TRIP: Duration = Duration::from_secs(1);
 const LONGEST_SILENCE: Duration = Duration::from_secs(4);
@@ -36,7 +37,8 @@ pub(super) struct Sharing {
     id: ReplicaId,
     /// When our own last bulletin came back and how long it took, unless Redis has failed since.
     echo: Mutex<Option<(Duration, Duration)>>,
-    last_error: Mutex<Option<String>>,
+    /// What has been logged since sharing last worked.
+    complaints: Mutex<Vec<String>>,
     errors: AtomicU64,
     /// The size of `MEAN_OF_ENTRIES` typical entries.
     recent_bytes: AtomicUsize,
@@ -56,7 +58,7 @@ impl Sharing {
             url,
             id: ReplicaId(rand::random()),
             echo: Mutex::default(),
-            last_error: Mutex::default(),
+            complaints: Mutex::default(),
             errors: AtomicU64::new(0),
             recent_bytes: AtomicUsize::new(MEAN_OF_ENTRIES * ENTRY_OVERHEAD_BYTES),
             caught_up: CancellationToken::new(),
@@ -117,10 +119,18 @@ impl Sharing {
             proxy.responses.learn(responses);
         } else if is_current {
             let now = proxy.clock.now();
-            self.last_error.lock().take();
+            self.complaints.lock().clear();
             if self.echo.lock().replace((now, now.saturating_sub(bulletin.dated))).is_none() {
                 tracing::info!(redis = %self.url, "sharing with other replicas");
             }
+        }
+    }
+
+    fn complain(&self, cause: String) {
+        let mut complaints = self.complaints.lock();
+        if complaints.len() < MAX_COMPLAINTS && !complaints.contains(&cause) {
+            tracing::warn!(redis = %self.url, "serving from this replica's own view: {cause}");
+            complaints.push(cause);
         }
     }
 
@@ -128,10 +138,7 @@ impl Sharing {
         self.errors.fetch_add(1, Relaxed);
         self.echo.lock().take();
         self.caught_up.cancel();
-        let cause = error.to_string();
-        if self.last_error.lock().replace(cause.clone()).as_ref() != Some(&cause) {
-            tracing::warn!(redis = %self.url, "serving from this replica's own view: {cause}");
-        }
+        self.complain(error.to_string());
         tokio::time::sleep(RETRY).await;
     }
 }

@@ -94,9 +94,7 @@ fn an_outage_stops_a_comparison_and_its_run_is_made_again_on_resuming() {
         format!("{SMALL} --worker-urls {} --policy sticky,random --out out", fleet[0].url);
     let outcome = std::thread::scope(|scope| {
         let comparing = scope.spawn(|| here.run(&command));
-        while fleet[0].next_call().header("x-session-id").is_none() {
-            fleet[0].last_call().succeed();
-        }
+        fleet[0].next_call();
         fleet[0].stop();
         comparing.join().unwrap()
     });
@@ -108,6 +106,26 @@ fn an_outage_stops_a_comparison_and_its_run_is_made_again_on_resuming() {
     fleet[0].start();
     here.succeeds(&format!("{command} --resume"));
     assert_eq!(here.json("out/thinktime.json")["sticky"]["n_ok"], 3);
+}
+
+#[test]
+fn a_run_is_partial_if_a_worker_was_away_for_part_of_it_or_a_router_has_none_left() {
+    let (here, fleet) = (with_trace(1), Fleet::silent(2));
+    let flags = format!("--worker-urls {} {} --policy round_robin", fleet[0].url, fleet[1].url);
+    std::thread::scope(|scope| {
+        scope.spawn(|| here.fails(&format!("{SMALL} {flags} --out away"), 1, "out of reach"));
+        let first_turn = fleet[0].next_call();
+        fleet[1].stop();
+        first_turn.succeed();
+        let third_turn = fleet[0].next_call();
+        fleet[1].start();
+        third_turn.succeed();
+    });
+    assert_eq!(here.json("away/thinktime.json")["round_robin"]["status"], "partial");
+
+    let router = Fake::replying(|_| Reply::status(503));
+    router.page("/readiness", 503, "");
+    here.fails(&format!("{SMALL} --router r={} --repeats 2", router.url), 1, "no more runs");
 }
 
 #[test]

@@ -55,6 +55,22 @@ fn a_worker_that_stays_keeps_its_load_and_its_cache() {
 }
 
 #[test]
+fn a_reload_looks_sources_up_again_and_takes_their_new_interval_at_once() {
+    let (worker, later, here) = (Fake::new(), Fake::new(), Scratch::new());
+    let watching =
+        |seconds| format!("worker_file = 'list.toml'\ndiscovery_interval_secs = {seconds}");
+    here.write("list.toml", "worker_urls = []");
+    here.write("w.toml", file(&worker, &watching(1000.0)));
+    let router = Router::start(here, "serve --config w.toml");
+    router.served_by(&chat(&text(0, 1000)));
+    router.here.write("list.toml", file(&worker, ""));
+    reload(&router, &watching(0.02)).ok();
+    assert_eq!(router.hits(&chat_body(&text(0, 1000))), [1004]);
+    router.here.write("list.toml", file(&later, ""));
+    router.await_each("url", [&*later.url]);
+}
+
+#[test]
 fn a_bad_file_stops_a_start_and_leaves_a_running_router_as_it_was() {
     let (worker, other) = (Fake::new(), Fake::new());
     let router = start(&file(&worker, "policy = \"sticky\""), "");
@@ -64,6 +80,8 @@ fn a_bad_file_stops_a_start_and_leaves_a_running_router_as_it_was() {
         (file(&other, "policy = \"best\""), "leastwork"),
         (file(&other, "idle_timeout_secs = -1"), "--idle-timeout-secs"),
         (file(&other, "api_key = \"\""), "--api-key"),
+        (file(&other, "client_api_keys = []"), "would let anyone in"),
+        ("worker_urls = ['http://me:hunter2@a']".to_owned(), "`worker_urls`"),
         (file(&other, "ca_cert = \"gone.pem\""), "gone.pem"),
         (file(&other, "gpus = [0, 1]"), "--gpus has 2"),
         (format!("worker_urls = [\"{0}\", \"{0}/\"]", other.url), "twice"),
@@ -78,6 +96,7 @@ fn a_bad_file_stops_a_start_and_leaves_a_running_router_as_it_was() {
     router.signal(Signal::HUP);
     router.await_metric("reloads_total outcome=error", cases.len() as f64 + 1.0);
 
+    assert!(!router.log().contains("hunter2"));
     assert_eq!(policy(&router), "sticky");
     router.served_by(&chat("hi"));
     assert_eq!([worker.count(), other.count()], [1, 0]);

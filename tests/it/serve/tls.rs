@@ -69,6 +69,33 @@ fn clients_are_served_over_tls_and_a_reload_renews_the_certificate() {
 }
 
 #[test]
+fn a_reload_that_is_refused_leaves_the_certificate() {
+    let (old, here) = (Authority::new(), Scratch::new());
+    let settings = "worker_urls = []\ntls_cert = 'cert.pem'\ntls_key = 'key.pem'";
+    old.certify("127.0.0.1", &here);
+    here.write("w.toml", settings);
+    let router = Router::start(here, "serve --config w.toml");
+    Authority::new().certify("127.0.0.1", &router.here);
+    router.here.write("w.toml", format!("{settings}\nworker_file = 'gone.toml'"));
+    router.admin(&post("/reload", "")).refused(400, "gone.toml");
+    old.connect(&router).send(&get("/health")).reply().ok();
+}
+
+#[test]
+fn a_worker_that_a_reload_finds_by_another_name_is_held_to_that_one() {
+    let (authority, worker, here) = (Authority::new(), Fake::new(), Scratch::new());
+    let secure = authority.router("localhost", &worker);
+    let by_ip = format!("worker_dns = 'https://{}'\nca_cert = 'ca.pem'", secure.address);
+    here.write("ca.pem", authority.0.pem());
+    here.write("w.toml", &by_ip);
+    let router = Router::start(here, "serve --config w.toml");
+    assert_eq!(router.each("state"), ["down"]);
+    router.here.write("w.toml", by_ip.replace("127.0.0.1", "localhost"));
+    router.admin(&post("/reload", "")).ok();
+    assert_eq!(router.each("state"), ["serving"]);
+}
+
+#[test]
 fn a_worker_is_used_only_if_a_trusted_authority_vouches_for_its_name() {
     let (authority, worker) = (Authority::new(), Fake::new());
     for (name, flags, fault) in [

@@ -226,6 +226,19 @@ fn a_recording_cut_by_a_crash_loads_with_a_warning_and_can_go_on() {
 }
 
 #[test]
+fn a_recording_that_is_rotated_goes_on_in_a_new_file() {
+    let here = Scratch::new();
+    let workers = here.mocks(1, "--profile quick.toml");
+    let proxy = Recording::start(&here, &workers, "recorded.jsonl");
+    for (rows, kept_as) in [(1, "monday.jsonl"), (2, "tuesday.jsonl")] {
+        proxy.chat("", &[message("user", "Hello")]);
+        proxy.wait_for_rows("written", rows);
+        std::fs::rename(here.path("recorded.jsonl"), here.path(kept_as)).unwrap();
+        assert_eq!(here.text(kept_as).lines().count(), 1);
+    }
+}
+
+#[test]
 fn a_file_that_new_rows_would_spoil_is_left_alone() {
     let here = Scratch::new();
     let workers = here.mocks(1, "--profile quick.toml");
@@ -233,10 +246,12 @@ fn a_file_that_new_rows_would_spoil_is_left_alone() {
     proxy.chat("", &[message("user", "Hello")]);
     proxy.wait_for_rows("written", 1);
     here.write("t.jsonl", conversations());
+    here.write("mine.json", r#"{"version":1,"name":"mine"}"#);
     here.succeeds("trace convert recorded.jsonl --out converted.jsonl");
     for (record, cause) in [
         ("recorded.jsonl --record-block-size 64", "was recorded with --record-block-size"),
         ("t.jsonl", "is not a recording"),
+        ("mine.json", "is not a recording"),
         ("converted.jsonl", "is not a recording"),
     ] {
         let log = std::fs::File::create(here.path("refusal.log")).unwrap();

@@ -133,7 +133,39 @@ def under_load(survivor: Replica) -> Iterator[None]:
     expect(list(outcomes) == ["served"], f"no request failed on the survivor: {dict(outcomes)}")
 
 
+def held_requests_take_turns() -> None:
+    """One worker, busy with a prefill of some seconds, and another held at each replica."""
+    port = free_port()
+    with (
+        mocks(1) as workers,
+        redis(port),
+        replica(workers, port) as first,
+        replica(workers, port) as second,
+        ThreadPoolExecutor(3) as pool,
+    ):
+        await_sharing(first, second)
+
+        def prefill(through: Replica, token: int) -> None:
+            body = {"prompt": [token] * 50_000, "stream": True, "max_tokens": 1}
+            through.finish(through.open("/v1/completions", body))
+
+        pool.submit(prefill, first, 1000)
+        soon(lambda: second.metric("in_flight_requests") == 1, "both replicas see the prefill")
+        held = [pool.submit(prefill, first, 1001), pool.submit(prefill, second, 1002)]
+
+        def holding() -> float:
+            return first.metric("held_requests") + second.metric("held_requests")
+
+        soon(lambda: holding() == 2, "each replica holds a request")
+        soon(lambda: holding() < 2, "one is released")
+        time.sleep(0.5)
+        expect(holding() == 1, "the other stays held, though it saw the same worker come free")
+        for each in held:
+            each.result()
+
+
 def main() -> None:
+    held_requests_take_turns()
     port = free_port()
     with contextlib.ExitStack() as stack:
         workers = stack.enter_context(mocks(4))

@@ -1,87 +1,50 @@
 //! `serve --record`, fed by `replay`, in front of mock workers.
 
 use std::collections::HashMap;
-use std::io::{Read, Write};
-use std::net::TcpStream;
-use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
 use super::{ceiling, conversations, rows, stats};
+use crate::rig::{CHAT, Request, Router, post, wait_for};
 use crate::support::{Mocks, Process, Scratch};
 
-/// Only a failing test waits the whole time.
-fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + Duration::from_secs(60);
-    loop {
-        if let Some(found) = attempt() {
-            return found;
-        }
-        assert!(Instant::now() < deadline, "never saw {what}");
-        std::thread::sleep(Duration::from_millis(20));
-    }
-}
-
-fn exchange(address: &str, request: &str, headers: &str, body: &str) -> String {
-    let mut stream = TcpStream::connect(address).unwrap();
-    let head = format!("host: {address}\r\nconnection: close\r\ncontent-length: {}", body.len());
-    write!(stream, "{request} HTTP/1.1\r\n{headers}{head}\r\n\r\n{body}").unwrap();
-    let mut reply = String::new();
-    stream.read_to_string(&mut reply).unwrap();
-    reply
-}
-
 fn serve_command(workers: &Mocks, record: &str) -> String {
-    format!(
-        "serve --worker-urls {} --policy leastwork --port 0 --prometheus-port 0 --log-format json --record {record}",
-        workers.urls.join(" ")
-    )
+    format!("serve --worker-urls {} --policy leastwork --record {record}", workers.urls.join(" "))
 }
 
+/// A router that records into a folder which outlasts it.
 struct Recording<'a> {
     here: &'a Scratch,
-    address: String,
-    admin: String,
-    _process: Process,
+    router: Router,
 }
 
 impl<'a> Recording<'a> {
     fn start(here: &'a Scratch, workers: &Mocks, record: &str) -> Self {
-        let log = std::fs::File::create(here.path("serve.log")).unwrap();
-        let process =
-            Process(here.command(&serve_command(workers, record)).stderr(log).spawn().unwrap());
-        let listening: Value = eventually("the proxy listen", || {
-            here.text("serve.log").lines().find(|line| line.contains("\"listening\""))?.parse().ok()
-        });
-        let [address, admin] =
-            ["address", "admin"].map(|key| listening[key].as_str().unwrap().to_owned());
-        eventually("the proxy ready", || {
-            exchange(&address, "GET /readiness", "", "").starts_with("HTTP/1.1 200").then_some(())
-        });
-        Self { here, address, admin, _process: process }
+        let command = serve_command(workers, &format!("'{}'", here.path(record).display()));
+        Self { here, router: Router::start(Scratch::new(), &command) }
     }
 
     fn wait_for_rows(&self, outcome: &str, rows: usize) {
-        let line = format!("warmlane_recorded_requests_total{{outcome=\"{outcome}\"}} {rows}\n");
-        eventually(&line, || {
-            exchange(&self.admin, "GET /metrics", "", "").contains(&line).then_some(())
-        });
+        self.router
+            .await_metric(&format!("recorded_requests_total outcome={outcome}"), rows as f64);
     }
 
     /// Replays the conversations, and returns what `replay` wrote to standard error.
     fn replay(&self, flags: &str) -> String {
         self.here.write("t.jsonl", conversations());
-        let url = format!("http://{}", self.address);
+        let url = format!("http://{}", self.router.address);
         self.here
             .succeeds(&format!("replay --url {url} --trace t.jsonl --speed 20 --out out {flags}"))
             .stderr
     }
 
-    fn chat(&self, headers: &str, messages: &[Value]) {
-        let body = json!({"messages": messages, "max_tokens": 3}).to_string();
-        let reply = exchange(&self.address, "POST /v1/chat/completions", headers, &body);
-        assert!(reply.starts_with("HTTP/1.1 200"), "{reply}");
+    fn chat(&self, messages: &[Value]) {
+        self.router.served_by(&chat_of(messages));
     }
+}
+
+fn chat_of(messages: &[Value]) -> Request {
+    post(CHAT, json!({"messages": messages, "max_tokens": 3}))
 }
 
 fn message(role: &str, content: impl Into<String>) -> Value {
@@ -154,7 +117,7 @@ fn unnamed_conversations_are_told_apart_by_their_prefixes() {
     for turn in 0..3 {
         for (number, chat) in chats.iter_mut().enumerate() {
             chat.push(message("user", format!("Question {turn} of chat {number}. ").repeat(30)));
-            proxy.chat("", chat);
+            proxy.chat(chat);
             proxy.wait_for_rows("written", 3 * turn + number + 1);
             chat.push(message("assistant", "So it is."));
         }
@@ -174,10 +137,8 @@ fn a_recording_has_no_text_and_no_id_that_a_guess_could_be_tested_against() {
     let workers = here.mocks(1, "--profile quick.toml");
     let [one, other] = ["one.jsonl", "other.jsonl"].map(|name| {
         let proxy = Recording::start(&here, &workers, name);
-        proxy.chat(
-            "x-session-id: marguerite\r\n",
-            &[message("user", "My password is swordfish. ".repeat(40))],
-        );
+        let secret = message("user", "My password is swordfish. ".repeat(40));
+        proxy.router.served_by(&chat_of(&[secret]).session("marguerite"));
         proxy.wait_for_rows("written", 1);
         rows(&here.text(name)).remove(0)
     });
@@ -198,7 +159,7 @@ fn a_full_disk_is_counted_and_logged_once_and_fails_no_request() {
     proxy.replay("");
     assert_eq!(here.json("out/report.json")["n_ok"], 24);
     proxy.wait_for_rows("failed", 24);
-    assert_eq!(here.text("serve.log").matches("cannot record to /dev/full").count(), 1);
+    assert_eq!(proxy.router.log().matches("cannot record to /dev/full").count(), 1);
 }
 
 #[test]
@@ -208,7 +169,7 @@ fn a_recording_cut_by_a_crash_loads_with_a_warning_and_can_go_on() {
     let record_two_and_die = || {
         let proxy = Recording::start(&here, &workers, "recorded.jsonl");
         for text in ["One. ", "Two. "] {
-            proxy.chat("", &[message("user", text.repeat(200))]);
+            proxy.chat(&[message("user", text.repeat(200))]);
         }
         proxy.wait_for_rows("written", 2);
     };
@@ -231,7 +192,7 @@ fn a_recording_that_is_rotated_goes_on_in_a_new_file() {
     let workers = here.mocks(1, "--profile quick.toml");
     let proxy = Recording::start(&here, &workers, "recorded.jsonl");
     for (rows, kept_as) in [(1, "monday.jsonl"), (2, "tuesday.jsonl")] {
-        proxy.chat("", &[message("user", "Hello")]);
+        proxy.chat(&[message("user", "Hello")]);
         proxy.wait_for_rows("written", rows);
         std::fs::rename(here.path("recorded.jsonl"), here.path(kept_as)).unwrap();
         assert_eq!(here.text(kept_as).lines().count(), 1);
@@ -243,7 +204,7 @@ fn a_file_that_new_rows_would_spoil_is_left_alone() {
     let here = Scratch::new();
     let workers = here.mocks(1, "--profile quick.toml");
     let proxy = Recording::start(&here, &workers, "recorded.jsonl");
-    proxy.chat("", &[message("user", "Hello")]);
+    proxy.chat(&[message("user", "Hello")]);
     proxy.wait_for_rows("written", 1);
     here.write("t.jsonl", conversations());
     here.write("mine.json", r#"{"version":1,"name":"mine"}"#);
@@ -255,10 +216,14 @@ fn a_file_that_new_rows_would_spoil_is_left_alone() {
         ("converted.jsonl", "is not a recording"),
     ] {
         let log = std::fs::File::create(here.path("refusal.log")).unwrap();
-        let mut serve =
-            Process(here.command(&serve_command(&workers, record)).stderr(log).spawn().unwrap());
+        let mut serve = Process(
+            here.command(&(serve_command(&workers, record) + " --port 0 --prometheus-port 0"))
+                .stderr(log)
+                .spawn()
+                .unwrap(),
+        );
         assert_eq!(
-            eventually("serve refuse the file", || serve.0.try_wait().unwrap()).code(),
+            wait_for("serve to refuse the file", || serve.0.try_wait().unwrap()).code(),
             Some(2)
         );
         assert!(here.text("refusal.log").contains(cause), "{record}");

@@ -44,7 +44,10 @@ def wait_for(url: str, seconds: float = 60) -> None:
 @contextlib.contextmanager
 def running(words: Sequence[Word], **options: Any) -> Iterator["subprocess.Popen[str]"]:
     """Ends the process on leaving."""
-    process = subprocess.Popen([str(word) for word in words], text=True, **options)
+    try:
+        process = subprocess.Popen([str(word) for word in words], text=True, **options)
+    except FileNotFoundError as error:
+        raise SystemExit(f"cannot run {words[0]}: install or build it first") from error
     try:
         yield process
     finally:

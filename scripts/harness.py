@@ -41,13 +41,17 @@ def wait_for(url: str, seconds: float = 60) -> None:
     raise SystemExit(f"{url} gave no answer within {seconds} s")
 
 
+def spawn(words: Sequence[Word], **options: Any) -> "subprocess.Popen[str]":
+    try:
+        return subprocess.Popen([str(word) for word in words], text=True, **options)
+    except FileNotFoundError as error:
+        raise SystemExit(f"cannot run {words[0]}: install or build it first") from error
+
+
 @contextlib.contextmanager
 def running(words: Sequence[Word], **options: Any) -> Iterator["subprocess.Popen[str]"]:
     """Ends the process on leaving."""
-    try:
-        process = subprocess.Popen([str(word) for word in words], text=True, **options)
-    except FileNotFoundError as error:
-        raise SystemExit(f"cannot run {words[0]}: install or build it first") from error
+    process = spawn(words, **options)
     try:
         yield process
     finally:
@@ -86,7 +90,7 @@ def cost_of(*words: Word) -> Cost:
     """Of a warmlane command that must succeed."""
     with tempfile.TemporaryFile("w+") as output:
         started = time.monotonic()
-        process = subprocess.Popen([WARMLANE, *map(str, words)], stdout=output, stderr=output)
+        process = spawn([WARMLANE, *words], stdout=output, stderr=output)
         _, status, usage = os.wait4(process.pid, 0)
         elapsed, process.returncode = time.monotonic() - started, status
         if status:

@@ -21,7 +21,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness import WARMLANE, Word, expect, free_port, megabytes, metric, running, wait_for
+from harness import WARMLANE, Word, expect, free_port, megabytes, metric, running, spawn, wait_for
 
 # Slow steps keep streams open at little cost, and a large pool keeps them from queueing.
 PROFILE = """
@@ -60,12 +60,13 @@ class Worker:
         self.reservation.bind(("127.0.0.1", 0))
         port = str(self.reservation.getsockname()[1])
         self.url = f"http://127.0.0.1:{port}"
-        self.words = [WARMLANE, "mock", "--workers", "1", "--port", port, "--profile", profile]
+        self.words: list[Word] = [WARMLANE, "mock", "--workers", 1, "--port", port]
+        self.words += ["--profile", profile]
         self.outages: list[tuple[float, float]] = []
         self.start()
 
     def start(self) -> None:
-        self.process = subprocess.Popen(list(map(str, self.words)), stdout=subprocess.DEVNULL)
+        self.process = spawn(self.words, stdout=subprocess.DEVNULL)
 
     def kill(self) -> None:
         self.process.kill()

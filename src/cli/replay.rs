@@ -92,6 +92,8 @@ impl Flags {
                 max_hold_secs: None,
                 speed: self.speed,
                 replication: Default::default(),
+                withheld: Default::default(),
+                token_timeout_secs: None,
                 scaled_clock: false,
                 prompts: Some(servers.prompt_settings()),
                 slo: self.slo.slo(),

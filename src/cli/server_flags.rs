@@ -34,7 +34,7 @@ pub(super) struct AccessFlags {
     ca_cert: Option<PathBuf>,
     /// Fail a request that waits this long for a token, its first or a later one
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(PATIENCE))]
-    token_timeout_secs: Duration,
+    pub token_timeout_secs: Duration,
     /// The ids that made-up prompts use
     #[arg(long, value_name = "FIRST-LAST", default_value_t)]
     token_range: TokenRange,

@@ -29,6 +29,13 @@ pub(crate) enum Event {
     Finished { request: u64, at: Duration },
 }
 
+/// What a request has generated so far.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Output {
+    pub tokens: u32,
+    pub last_at: Duration,
+}
+
 /// What vLLM's metrics page would show.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct Gauges {
@@ -107,7 +114,7 @@ impl Engine {
         if let Some((batch, quiet)) = self.scheduler.quiet_steps() {
             let steps = self.times.steps_within(batch, quiet, limit.saturating_sub(self.clock));
             self.clock += self.times.of(batch, steps);
-            self.scheduler.decode(steps);
+            self.scheduler.decode(steps, duration_of(self.clock));
         }
     }
 
@@ -132,6 +139,12 @@ impl Engine {
     /// Each running request and the tokens that it has generated.
     pub fn progress(&self) -> impl Iterator<Item = (u64, u32)> {
         self.scheduler.running().iter().map(|sequence| (sequence.id, sequence.generated))
+    }
+
+    /// `None` before its first token and after its last.
+    pub fn output_of(&self, request: u64) -> Option<Output> {
+        let sequence = self.scheduler.find(request).filter(|sequence| sequence.generated > 0)?;
+        Some(Output { tokens: sequence.generated, last_at: sequence.last_token_at })
     }
 
     pub fn gauges(&self) -> Gauges {

@@ -47,6 +47,10 @@ impl Scheduler {
         &self.running
     }
 
+    pub fn find(&self, request: u64) -> Option<&Sequence> {
+        self.running.iter().chain(&self.waiting).find(|sequence| sequence.id == request)
+    }
+
     pub fn enqueue(&mut self, sequence: Sequence) {
         self.waiting.push_back(sequence);
         self.steady = false;
@@ -123,6 +127,7 @@ impl Scheduler {
             }
             let request = sequence.id;
             sequence.generated += 1;
+            sequence.last_token_at = at;
             if sequence.generated == 1 {
                 events.push(Event::FirstToken {
                     request,
@@ -154,11 +159,12 @@ impl Scheduler {
         Some((Batch { requests, context_tokens }, until_a_finish.min(until_full)))
     }
 
-    /// Takes some of the [`quiet_steps`](Self::quiet_steps).
-    pub fn decode(&mut self, steps: u32) {
+    /// Takes some of the [`quiet_steps`](Self::quiet_steps), of which the last ends `at`.
+    pub fn decode(&mut self, steps: u32, at: Duration) {
         for sequence in &mut self.running {
             sequence.extend(steps, &mut self.pool, self.profile.page_tokens);
             sequence.generated += steps;
+            sequence.last_token_at = at;
         }
     }
 

@@ -1,5 +1,7 @@
 //! One request inside the engine, and the KV space that it holds.
 
+use std::time::Duration;
+
 use super::pool::KvPool;
 use super::profile::Profile;
 use crate::prefix::{Block, Prefix, hash_pair};
@@ -11,6 +13,7 @@ pub(super) struct Sequence {
     prefix: Prefix,
     pub output_tokens: u32,
     pub generated: u32,
+    pub last_token_at: Duration,
     /// Tokens whose KV exists or is scheduled.
     pub computed: u32,
     /// The hit at its first admission. A preemption doesn't change what is reported.
@@ -27,6 +30,7 @@ impl Sequence {
             prefix,
             output_tokens,
             generated: 0,
+            last_token_at: Duration::ZERO,
             computed: 0,
             cached_tokens: None,
             shared_blocks: 0,

@@ -104,9 +104,12 @@ impl Experiment {
                 (Some(proxy), address)
             }
         };
+        let mut target = servers.access.target(address);
+        // Like the router's longest hold, the token timeout is on the run's clock.
+        target.access.patience = target.access.patience.div_f64(clock_speed);
         let replay = Arc::new(Replay {
             workload: self.workload.clone(),
-            target: servers.access.target(address),
+            target,
             format: servers.format,
             tokens: servers.tokens,
             salt: rand::random(),

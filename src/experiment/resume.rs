@@ -26,7 +26,12 @@ impl Experiment {
             let before = RunInfo::load(&run)?;
             let change = match planned.get(&run) {
                 Some((experiment, job)) => {
-                    first_change("", &fixed_part(&before), &fixed_part(&experiment.info(job)))
+                    let mut now = experiment.info(job);
+                    // Runs of an earlier release don't say what theirs was.
+                    if before.settings.token_timeout_secs.is_none() {
+                        now.settings.token_timeout_secs = None;
+                    }
+                    first_change("", &fixed_part(&before), &fixed_part(&now))
                 }
                 None => Some("it is not one of the runs asked for now".to_owned()),
             };

@@ -1,5 +1,7 @@
 //! Runs in virtual time, on all cores.
 
+use std::time::Duration;
+
 use rayon::prelude::*;
 use tokio_util::sync::CancellationToken;
 
@@ -21,7 +23,11 @@ impl Experiment {
         let (profiles, order) = (&self.settings.profiles, job.worker_order(workers));
         let routers =
             Routers::new(policy, job.router_settings(&self.settings), self.settings.replication);
-        Simulation::new(workload, schedule, routers, profiles, &order).run(stop)
+        let timeout = self.settings.token_timeout_secs.map(Duration::from_secs_f64);
+        Simulation::new(workload, schedule, routers, profiles, &order)
+            .withholding(&self.settings.withheld)
+            .with_token_timeout(timeout.unwrap_or(Duration::MAX))
+            .run(stop)
     }
 
     pub(super) fn simulate_all(

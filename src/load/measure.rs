@@ -119,13 +119,7 @@ impl Target {
     }
 
     fn silence(&self) -> RequestError {
-        failure(
-            "timeout",
-            format!(
-                "the server sent no token for {:?} (--token-timeout-secs)",
-                self.access.patience
-            ),
-        )
+        RequestError::timeout(self.access.patience)
     }
 
     async fn open(

@@ -7,6 +7,7 @@ use indexmap::IndexMap;
 use super::curves::Curves;
 use super::metric::{self, Metric};
 use super::schema::Report;
+use super::sentence::listed;
 use super::verdict::Ranking;
 use super::warnings::looks_saturated;
 use crate::run::{Run, RunInfo, Status};
@@ -180,8 +181,21 @@ impl Comparison {
             speed => format!(", sent at {speed} times its pace"),
         };
         format!(
-            "{source}{partial}: {} ({synthetic}{} requests, {} sessions){workers}{replicas}{pace}",
-            trace.name, trace.requests, trace.sessions
+            "{source}{partial}: {} ({synthetic}{} requests, {} sessions){workers}{replicas}{pace}{}",
+            trace.name,
+            trace.requests,
+            trace.sessions,
+            self.withholding()
         )
+    }
+
+    /// The end of a headline, if the router was kept from knowing anything.
+    pub(super) fn withholding(&self) -> String {
+        let withheld = Vec::from_iter(self.info.settings.withheld.iter().map(ToString::to_string));
+        if withheld.is_empty() {
+            String::new()
+        } else {
+            format!(", withholding {}", listed(&withheld))
+        }
     }
 }

@@ -223,8 +223,11 @@ pub(crate) fn write_sweep(folder: &Path, sweep: &Sweep) -> Result<Findings, File
     let partial = if is_partial { ", PARTIAL" } else { "" };
     let findings = Findings {
         headline: format!(
-            "{}{partial}: {}, sweeping {}",
-            first.info.source, first.info.trace.name, sweep.axis
+            "{}{partial}: {}, sweeping {}{}",
+            first.info.source,
+            first.info.trace.name,
+            sweep.axis,
+            first.withholding()
         ),
         verdict: sweep.verdict(),
         tables: sweep.tables(),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::comparison::{Comparison, Digest};
-use crate::run::{Record, Status};
+use crate::run::{Record, Source, Status};
 use crate::summary::ratio;
 
 /// TTFT this many times what it would be without queues, for a quarter of a run, is saturation.
@@ -85,10 +85,12 @@ fn failures(comparison: &Comparison) -> impl Iterator<Item = String> {
             causes.entry(cause).or_insert((0, &report.error_examples[cause])).0 += count;
         }
     }
-    causes.into_iter().map(|(cause, (count, example))| {
+    let log =
+        if comparison.info.source == Source::Simulated { "" } else { "; check the server's log" };
+    causes.into_iter().map(move |(cause, (count, example))| {
         format!(
             "{count} requests failed with {cause} and are left out of the latencies (requests.jsonl \
-             has each; check the server's log): {example}"
+             has each{log}): {example}"
         )
     })
 }

@@ -1,5 +1,6 @@
 //! A run's description, which `run.json` holds.
 
+use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -60,6 +61,33 @@ impl Default for Replication {
     }
 }
 
+/// Something that real clients often don't give a router.
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    clap::ValueEnum,
+    strum::Display,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub(crate) enum Withheld {
+    /// Replies have no token counts, though a stream's events are still counted
+    Usage,
+    /// Replies come whole, so their first token isn't seen
+    Streaming,
+    /// Requests name no session
+    Sessions,
+    /// Prompts are text, whose length is known only to within 15%
+    Tokens,
+}
+
 /// What all runs of one comparison have in common.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct RunSettings {
@@ -80,6 +108,11 @@ pub(crate) struct RunSettings {
     pub max_hold_secs: Option<f64>,
     #[serde(default)]
     pub replication: Replication,
+    /// What a simulated router isn't told.
+    #[serde(default)]
+    pub withheld: BTreeSet<Withheld>,
+    /// How long a simulated client waits for a token. `None` for ever, and for real clients.
+    pub token_timeout_secs: Option<f64>,
     pub speed: f64,
     /// The speed was that of the whole clock, and not only of the schedule.
     pub scaled_clock: bool,

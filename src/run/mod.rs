@@ -11,7 +11,8 @@ mod workload;
 
 pub(crate) use file::{FileError, LineWriter, read_json, read_text, write_file, write_json};
 pub(crate) use info::{
-    PromptSettings, Replication, RunInfo, RunSettings, Source, Status, TraceInfo, WorkerTotals,
+    PromptSettings, Replication, RunInfo, RunSettings, Source, Status, TraceInfo, Withheld,
+    WorkerTotals,
 };
 pub(crate) use record::{Decoding, GpuSample, Record, RequestError, millis, seconds};
 pub(crate) use slo::Slo;

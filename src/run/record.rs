@@ -14,6 +14,15 @@ pub(crate) struct RequestError {
     pub message: String,
 }
 
+impl RequestError {
+    pub fn timeout(waited: Duration) -> Self {
+        Self {
+            cause: "timeout".to_owned(),
+            message: format!("the server sent no token for {waited:?} (--token-timeout-secs)"),
+        }
+    }
+}
+
 /// Times in seconds count from the run's start.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Record {

@@ -17,6 +17,16 @@ const ENGINE_BLOCK_TOKENS: u32 = 512;
 struct Node {
     parent: usize,
     end: u32,
+    /// The first session to send them.
+    author: u32,
+}
+
+impl Node {
+    const NO_AUTHOR: u32 = u32::MAX;
+
+    fn new(parent: usize, end: u32) -> Self {
+        Self { parent, end, author: Self::NO_AUTHOR }
+    }
 }
 
 /// The start of a prompt that an earlier one also had.
@@ -74,7 +84,7 @@ impl PromptTree {
         });
 
         // In dictionary order, each prompt branches off the path of the one before.
-        let mut nodes = vec![Node { parent: ROOT, end: 0 }];
+        let mut nodes = vec![Node::new(ROOT, 0)];
         let mut ends = vec![ROOT; requests.len()];
         let mut tip = ROOT;
         let mut previous = None::<&super::Request>;
@@ -92,16 +102,22 @@ impl PromptTree {
                 (below, tip) = (tip, nodes[tip].parent);
             }
             if nodes[tip].end < shared {
-                nodes.push(Node { parent: tip, end: shared });
+                nodes.push(Node::new(tip, shared));
                 tip = nodes.len() - 1;
                 nodes[below].parent = tip;
             }
             if request.input_tokens > shared {
-                nodes.push(Node { parent: tip, end: request.input_tokens });
+                nodes.push(Node::new(tip, request.input_tokens));
                 tip = nodes.len() - 1;
             }
             ends[index] = tip;
             previous = Some(request);
+        }
+        for (request, mut node) in requests.iter().zip(ends.iter().copied()) {
+            while nodes[node].author == Node::NO_AUTHOR {
+                nodes[node].author = request.session as u32;
+                node = nodes[node].parent;
+            }
         }
         Self { nodes, ends }
     }
@@ -122,6 +138,30 @@ impl PromptTree {
             }
             hash_pair(node as u64, end.into())
         })
+    }
+
+    /// The same blocks, with the lengths that the proxy would guess from their text. `scale_of` gives
+    /// the guess over the truth for the text that a session was the first to send.
+    pub fn estimated_prefix(&self, request: usize, scale_of: impl Fn(usize) -> f64) -> Prefix {
+        let exact = self.router_prefix(request);
+        let mut path: SmallVec<[usize; 32]> = self.ancestry(request).collect();
+        let (mut node, mut scale) = (self.nodes[ROOT], 1.0);
+        // Where the current node ends by the estimate, and where the last block did.
+        let (mut node_end, mut end) = (0.0, 0);
+        let blocks = exact.blocks().iter().map(|block| {
+            while node.end < block.end
+                && let Some(next) = path.pop().map(|next| self.nodes[next])
+            {
+                scale = scale_of(next.author as usize);
+                node_end += scale * f64::from(next.end - node.end);
+                node = next;
+            }
+            let estimate = node_end - scale * f64::from(node.end - block.end);
+            end = (estimate.round() as u32).max(end + 1);
+            Block { end, ..*block }
+        });
+        let is_ragged = exact.whole_blocks().len() < exact.blocks().len();
+        Prefix::from_blocks(blocks.collect()).with_ragged_end(is_ragged)
     }
 
     /// A request's prompt for the engine model: cut at the last page before every branch, so that

@@ -12,7 +12,7 @@ use crate::engine::Profile;
 use crate::experiment::Arm;
 use crate::load::PromptFormat;
 use crate::routing::PolicySpec;
-use crate::run::Replication;
+use crate::run::{Replication, Withheld};
 use crate::trace::DispatchMode;
 use crate::transport::Address;
 
@@ -86,6 +86,9 @@ pub(in crate::cli) struct Flags {
     /// The longest that a policy may hold a request, as in serve [default: 300]
     #[arg(long, value_name = "SECS", value_parser = within(0.0..=1e6), help_heading = "Fleet")]
     pub(super) max_hold_secs: Option<f64>,
+    /// Keep from the simulated router what real clients often don't give it
+    #[arg(long, value_name = "A,B", value_delimiter = ',', help_heading = "Fleet")]
+    pub(super) withhold: Vec<Withheld>,
 
     /// Go on with the experiment in --out, which must have the same settings
     #[arg(long, requires = "out", help_heading = "Experiment")]

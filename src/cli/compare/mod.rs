@@ -34,7 +34,7 @@ impl Flags {
     pub(super) async fn run(self, command: Vec<String>) -> Result<(), Failure> {
         let arms = self.arms()?;
         let (trace, name) = self.read.read_or_bundled(self.trace.as_deref())?;
-        self.refuse_replicas_of_a_real_proxy()?;
+        self.refuse_what_is_only_simulated()?;
         let fleet = self.fleet().await?;
         let settings = self.settings(&arms, &fleet, command)?;
         let recipe = Recipe {
@@ -77,13 +77,18 @@ impl Flags {
         !(self.worker_urls.is_empty() && self.router.is_empty())
     }
 
-    fn refuse_replicas_of_a_real_proxy(&self) -> Result<(), Failure> {
+    fn refuse_what_is_only_simulated(&self) -> Result<(), Failure> {
         let is_swept =
             self.sweep.iter().flat_map(|sweep| &sweep.0).any(|p| p.axis == Axis::Replicas);
         let is_real = self.is_on_running_servers() || self.fleet == Some(FleetKind::Mock);
         if is_real && (is_swept || self.replicas.replication().replicas > 1) {
             return Err(Failure::input(
                 "replicas are only simulated: to measure real ones, give their load balancer as --router",
+            ));
+        }
+        if is_real && !self.withhold.is_empty() {
+            return Err(Failure::input(
+                "--withhold works only in simulation: leave out --fleet mock, --worker-urls and --router",
             ));
         }
         Ok(())
@@ -212,6 +217,9 @@ impl Flags {
                 Fleet::Simulated => self.replicas.replication(),
                 _ => Replication::default(),
             },
+            withheld: self.withhold.iter().copied().collect(),
+            token_timeout_secs: matches!(fleet, Fleet::Simulated)
+                .then(|| self.access.token_timeout_secs.as_secs_f64()),
             speed: self.speed,
             scaled_clock: matches!(fleet, Fleet::Mock(_)),
             prompts,

@@ -1,6 +1,7 @@
 //! `warmlane compare`, `replay` and `report`.
 
 mod bad_input;
+mod clients;
 mod running_fleet;
 mod simulated;
 mod sweeps;

@@ -9,7 +9,9 @@ pub(crate) struct Summary {
     pub mean: Option<f64>,
     pub p50: Option<f64>,
     pub p90: Option<f64>,
+    pub p95: Option<f64>,
     pub p99: Option<f64>,
+    pub max: Option<f64>,
 }
 
 /// `None` where there is no whole to take a part of.
@@ -69,7 +71,9 @@ impl Samples {
             mean: self.mean(),
             p50: self.percentile(50),
             p90: self.percentile(90),
+            p95: self.percentile(95),
             p99: self.percentile(99),
+            max: self.max(),
         }
     }
 }

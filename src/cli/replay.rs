@@ -15,7 +15,7 @@ use crate::experiment::{Arm, Experiment, Fleet, Results, Watch, claim_folder};
 use crate::failure::Failure;
 use crate::load::PromptFormat;
 use crate::run::RunSettings;
-use crate::trace::DispatchMode;
+use crate::trace::{DispatchMode, Shaping};
 use crate::transport::Address;
 
 /// What the one arm is called in tables and figures.
@@ -72,9 +72,8 @@ impl Flags {
             self.gpus.attach(self.access.servers(access, served, self.prompt_format)?)?;
         let recipe = Recipe {
             name,
-            shaping: self.shape.shaping(),
+            shaping: Shaping { model_limit: servers.served.max_tokens, ..self.shape.shaping() },
             seed: self.seed,
-            longest_request: servers.served.max_tokens,
             modes: vec![self.dispatch_mode],
         };
         let experiment = Experiment {
@@ -97,6 +96,7 @@ impl Flags {
                 scaled_clock: false,
                 prompts: Some(servers.prompt_settings()),
                 slo: self.slo.slo(),
+                rank_by: None,
                 sweep: None,
                 command,
             },

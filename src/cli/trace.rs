@@ -11,7 +11,7 @@ use super::values::count;
 use crate::failure::Failure;
 use crate::report::{trace_figure, trace_findings};
 use crate::run::write_file;
-use crate::trace::{self, STUDY_SESSIONS, Shaping, Stats, Trace};
+use crate::trace::{self, Cut, STUDY_SESSIONS, Shaping, Stats, Trace};
 
 #[derive(Debug, Subcommand)]
 pub(super) enum Command {
@@ -90,6 +90,9 @@ impl Command {
                 let shaping = Shaping { keep_empty: true, ..shape.shaping() };
                 let trace = shaping.apply(read.read(&path)?, seed)?;
                 print_notes(&trace);
+                if let Some(warning) = trace.cut.and_then(Cut::warning) {
+                    tracing::warn!("{warning}");
+                }
                 save(&trace, &out)
             }
             Self::Synth { out, sessions, seed } => save(&trace::synthesize(sessions, seed), &out),

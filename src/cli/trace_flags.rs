@@ -80,7 +80,8 @@ pub(super) struct ShapeFlags {
     /// End each session at its first request longer than this
     #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(2..=TOKENS))]
     cut_sessions_at_tokens: Option<u32>,
-    /// Keep this many sessions running, starting one as another ends
+    /// Keep this many sessions running, starting one as another ends. Sessions are copied if there
+    /// are under four times as many
     #[arg(long, value_name = "N", value_parser = count::<usize>(1..=SESSIONS))]
     concurrent_sessions: Option<usize>,
 }
@@ -101,17 +102,17 @@ impl ShapeFlags {
             fit_tokens: self.fit_tokens,
             cut_sessions_at: self.cut_sessions_at_tokens,
             concurrent_sessions: self.concurrent_sessions,
+            model_limit: None,
         }
     }
 }
 
 /// How a trace as read becomes what is replayed.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(super) struct Recipe {
     pub name: String,
     pub shaping: Shaping,
     pub seed: u64,
-    pub longest_request: Option<u32>,
     pub modes: Vec<DispatchMode>,
 }
 
@@ -124,9 +125,13 @@ impl Recipe {
         }
     }
 
+    pub fn with_concurrency(&self, sessions: usize) -> Self {
+        let shaping = Shaping { concurrent_sessions: Some(sessions), ..self.shaping.clone() };
+        Self { shaping, ..self.clone() }
+    }
+
     pub fn workload(&self, trace: Trace, load: f64) -> Result<Workload, Failure> {
         let mut trace = self.shaping.at_load(load).apply(trace, self.seed)?;
-        self.longest_request.map_or(Ok(()), |limit| trace.fit_model(limit))?;
         if self.modes.contains(&DispatchMode::Thinktime) {
             trace.notes.extend(trace.thinktime_caveat());
         }

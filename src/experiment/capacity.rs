@@ -4,8 +4,8 @@ use rayon::prelude::*;
 use tokio_util::sync::CancellationToken;
 
 use super::{Arm, Experiment, Job};
-use crate::report::{Bound, Capacity, CapacityRow};
-use crate::run::{Slo, Workload};
+use crate::report::{Bound, Capacity, CapacityRow, SloReport};
+use crate::run::{Slo, Window, Workload};
 use crate::trace::DispatchMode;
 
 /// Loads are tried on a ladder with this many rungs to a doubling, from 1/16 to 32.
@@ -33,10 +33,14 @@ pub(crate) fn search_capacity(
                 repeat,
                 seed: *seed,
             });
-            let records = jobs.flat_map(|job| experiment.simulate(&job, workload, workers, stop));
-            let (met, all) = records
-                .fold((0.0, 0.0), |(met, all), r| (met + f64::from(r.meets(slo)), all + 1.0));
-            met / all >= slo.target
+            let (mut passed, mut judged) = (0, 0);
+            for job in jobs {
+                let records = experiment.simulate(&job, workload, workers, stop);
+                let window = Window::at_full_load(&records, workload.info.concurrent_sessions);
+                let report = SloReport::of(slo, &records, window);
+                (passed, judged) = (passed + report.passed, judged + report.judged);
+            }
+            passed as f64 / judged as f64 >= slo.target
         };
         let load = |rung: i64| ((rung as f64 / RUNGS).exp2() * 100.0).round() / 100.0;
         let room = (MOST_REQUESTS / workload.info.requests as f64).log2() * RUNGS;

@@ -121,8 +121,9 @@ impl Experiment {
         // Taken after the request that measures the template, which is no part of the run.
         let counters = if by_counters { Some(meter.read().await) } else { None };
 
-        let mut writer =
-            RunWriter::create(folder, RunInfo { started_idle: before.idle(), ..self.info(job) })?;
+        let mut info = RunInfo { started_idle: before.idle(), ..self.info(job) };
+        info.pool_tokens = info.pool_tokens.or(before.pool_tokens());
+        let mut writer = RunWriter::create(folder, info)?;
         let schedule = job.schedule(&self.workload, schedule_speed);
         let clock = clock.restarted_in(Replay::LEAD);
         let (sampler, samples) = sample_gpus(servers, clock)?;
@@ -154,7 +155,7 @@ impl Experiment {
             // The readings give each worker a row, whose traffic is unknown and not zero.
             writer.info_mut().worker_totals = Some(Vec::new());
         }
-        Ok(Some(Replayed { run: writer.finish()?, met_an_outage }))
+        Ok(Some(Replayed { run: writer.finish(&self.workload)?, met_an_outage }))
     }
 }
 

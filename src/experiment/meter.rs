@@ -62,6 +62,12 @@ impl Readings {
         (!self.0.is_empty() && requests().all(|requests| requests.is_some())).then_some(true)
     }
 
+    /// The workers' KV pools together, if each publishes its own.
+    pub fn pool_tokens(&self) -> Option<u64> {
+        let pools = self.0.iter().map(|page| page.kv_tokens.map(u64::from));
+        pools.sum::<Option<u64>>().filter(|&tokens| tokens > 0)
+    }
+
     pub fn since(&self, before: &Self) -> Vec<WorkerTotals> {
         let totals = |(now, before): (&EngineMetrics, &EngineMetrics)| {
             // A counter that fell was reset by a restart, and says nothing.

@@ -26,7 +26,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::failure::Failure;
 use crate::prefix::hash_pair;
-use crate::report::{Comparison, Digest};
+use crate::report::{Comparison, Digest, check_measurable};
 use crate::routing::{PolicySpec, RouterSettings};
 use crate::run::{FORMAT_VERSION, RunInfo, RunSettings, Source, Status, Workload};
 use crate::trace::{DispatchMode, Schedule};
@@ -169,7 +169,22 @@ impl Experiment {
             settings: self.settings.clone(),
             started_idle: None,
             worker_totals: None,
+            pool_tokens: self.modelled_pool_tokens(),
+            working_set: None,
         }
+    }
+
+    fn modelled_pool_tokens(&self) -> Option<u64> {
+        if matches!(self.fleet, Fleet::Running(_)) {
+            return None;
+        }
+        let profiles = self.settings.profiles.iter().cycle().take(self.settings.workers);
+        Some(profiles.map(|profile| u64::from(profile.kv_tokens)).sum())
+    }
+
+    /// Refuses to rank by a metric that these runs would not have.
+    pub fn check_rank_by(&self) -> Result<(), Failure> {
+        check_measurable(&self.settings, &self.workload.info).map_err(Failure::Input)
     }
 
     /// Makes every run that the folder doesn't hold complete, for as long as the servers last.

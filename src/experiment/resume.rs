@@ -50,7 +50,15 @@ impl Experiment {
             let folder = self.folder_of(&job);
             let run = Run::is_in(&folder).then(|| Run::load(&folder)).transpose()?;
             match run.filter(|run| run.info.status == Status::Complete) {
-                Some(run) => finished.push(Digest::of(&run)),
+                Some(mut run) => {
+                    // So that `report` gives the verdict that is asked for now.
+                    if run.info.settings.rank_by != self.settings.rank_by {
+                        run.info.settings.rank_by.clone_from(&self.settings.rank_by);
+                        run.info.settings.command.clone_from(&self.settings.command);
+                        run.info.save(&folder)?;
+                    }
+                    finished.push(Digest::of(&run));
+                }
                 None => left.push(job),
             }
         }
@@ -63,6 +71,7 @@ fn fixed_part(info: &RunInfo) -> Value {
     let RunInfo { source, definition, seed, trace, settings, .. } = info;
     let mut fixed = json!(settings);
     fixed["command"].take();
+    fixed["rank_by"].take();
     fixed["source"] = json!(source);
     fixed["seed"] = Value::from(*seed);
     fixed["trace"] = Value::from(trace.digest.as_str());

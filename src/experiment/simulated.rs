@@ -40,7 +40,7 @@ impl Experiment {
             let records = self.simulate(job, &self.workload, self.settings.workers, watch.stop);
             (watch.progress)(records.len());
             writer.add_records(records)?;
-            Ok(Digest::of(&writer.finish()?))
+            Ok(Digest::of(&writer.finish(&self.workload)?))
         };
         // Taken in order, so that an interruption leaves whole repeats.
         jobs.iter().take_while(|_| !watch.stop.is_cancelled()).par_bridge().map(run).collect()

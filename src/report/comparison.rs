@@ -84,11 +84,17 @@ impl Mode {
             let values = self.counted(policy).map(|run| (metric.read)(&run.report));
             Some((policy.as_str(), values.collect::<Option<Vec<f64>>>()?))
         });
-        Ranking::of(&values.collect::<Vec<_>>(), metric.unit)
+        Ranking::of(&values.collect::<Vec<_>>(), metric.better)
     }
 
     pub fn mean(&self, metric: Metric, policy: &str) -> Option<f64> {
         Some(self.rankings.get(metric.key)?.policies.get(policy)?.mean)
+    }
+
+    /// The mean of the policy that leads on `ranked_by`, for a figure that describes the traffic.
+    pub fn leaders_mean(&self, metric: Metric, ranked_by: Metric) -> Option<f64> {
+        let ranking = self.rankings.get(ranked_by.key).or(self.rankings.get(metric.key))?;
+        self.mean(metric, &ranking.leader)
     }
 
     pub fn first_runs(&self) -> impl Iterator<Item = (&str, &Digest)> {
@@ -156,9 +162,20 @@ impl Comparison {
         complete.count() < self.info.settings.planned_runs()
     }
 
-    /// The policy that wins on mean E2E in the first mode, if one does.
+    pub(super) fn ranked_by(&self) -> Metric {
+        Metric::ranked_by(&self.info.settings)
+    }
+
+    /// The policy that wins in the first mode, if one does.
     pub fn winner(&self) -> Option<&str> {
-        self.modes.first()?.rankings.get(metric::E2E_MEAN.key)?.winner()
+        self.modes.first()?.rankings.get(self.ranked_by().key)?.winner()
+    }
+
+    /// The sessions that a closed loop was to run at once, and the fewest that any policy averaged.
+    pub(super) fn concurrency(&self) -> Option<(usize, f64)> {
+        let rankings = self.modes.iter().filter_map(|m| m.rankings.get(metric::CONCURRENCY.key));
+        let reached = rankings.flat_map(|r| r.policies.values()).map(|estimate| estimate.mean);
+        self.info.trace.concurrent_sessions.zip(reached.reduce(f64::min))
     }
 
     /// What ran where, in a line.
@@ -166,6 +183,8 @@ impl Comparison {
         let RunInfo { source, trace, settings, .. } = &self.info;
         let partial = if self.is_partial() { ", PARTIAL" } else { "" };
         let synthetic = if trace.synthetic { "synthetic, " } else { "" };
+        let at_once =
+            trace.concurrent_sessions.map(|count| format!(", {count} at once")).unwrap_or_default();
         let workers = match settings.workers {
             0 => String::new(),
             1 => " on 1 worker".to_owned(),
@@ -181,7 +200,7 @@ impl Comparison {
             speed => format!(", sent at {speed} times its pace"),
         };
         format!(
-            "{source}{partial}: {} ({synthetic}{} requests, {} sessions){workers}{replicas}{pace}{}",
+            "{source}{partial}: {} ({synthetic}{} requests, {} sessions{at_once}){workers}{replicas}{pace}{}",
             trace.name,
             trace.requests,
             trace.sessions,

@@ -1,8 +1,7 @@
 //! What figures draw of a run, thinned so that its records can be let go.
 
-use super::schema::Window;
 use super::workers::{Share, shares};
-use crate::run::{Record, Run};
+use crate::run::{Record, Run, Window};
 use crate::summary::Samples;
 
 const TIME_BINS: usize = 48;

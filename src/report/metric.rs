@@ -1,66 +1,120 @@
 //! The figures by which policies are compared.
 
 use super::schema::Report;
+use crate::run::{RunSettings, TraceInfo};
+
+type Read = fn(&Report) -> Option<f64>;
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Metric {
     pub key: &'static str,
+    /// Its name over a column, and in a sentence.
     pub label: &'static str,
+    pub noun: &'static str,
     pub unit: Unit,
-    pub read: fn(&Report) -> Option<f64>,
+    pub better: Better,
+    pub read: Read,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Unit {
     Milliseconds,
+    Seconds,
     Share,
     PerSecond,
+    Sessions,
+    /// A multiple of the fleet's KV pools.
+    Pools,
 }
 
-impl Unit {
-    /// Times are better low; shares and rates, high.
-    pub fn is_better(self, value: f64, than: f64) -> bool {
-        if self == Self::Milliseconds { value < than } else { value > than }
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Better {
+    Lower,
+    Higher,
+}
+
+impl Better {
+    /// How far a value is behind the best, given the one less the other.
+    pub fn shortfall(self, difference: f64) -> f64 {
+        if self == Self::Lower { difference } else { 0.0 - difference }
     }
 }
 
-const fn time(key: &'static str, label: &'static str, read: fn(&Report) -> Option<f64>) -> Metric {
-    Metric { key, label, unit: Unit::Milliseconds, read }
+const fn lower(key: &'static str, label: &'static str, unit: Unit, read: Read) -> Metric {
+    Metric { key, label, noun: label, unit, better: Better::Lower, read }
 }
 
-pub(super) const TTFT_MEAN: Metric = time("ttft_mean", "TTFT mean", |r| r.ttft_ms.mean);
+const fn higher(key: &'static str, label: &'static str, unit: Unit, read: Read) -> Metric {
+    Metric { better: Better::Higher, ..lower(key, label, unit, read) }
+}
+
+const fn time(key: &'static str, label: &'static str, read: Read) -> Metric {
+    lower(key, label, Unit::Milliseconds, read)
+}
+
+pub(super) const TTFT_MEAN: Metric =
+    time("ttft_mean", "TTFT mean", |r| r.ttft_ms.mean).called("mean TTFT");
 pub(super) const TTFT_P90: Metric = time("ttft_p90", "TTFT p90", |r| r.ttft_ms.p90);
-pub(super) const TPOT_MEAN: Metric = time("tpot_mean", "TPOT mean", |r| r.tpot_ms.mean);
-pub(super) const E2E_MEAN: Metric = time("e2e_mean", "E2E mean", |r| r.e2e_ms.mean);
+pub(super) const TTFT_P95: Metric = time("ttft_p95", "TTFT p95", |r| r.ttft_ms.p95);
+pub(super) const TTFT_P99: Metric = time("ttft_p99", "TTFT p99", |r| r.ttft_ms.p99);
+pub(super) const TTFT_MAX: Metric =
+    time("ttft_max", "TTFT max", |r| r.ttft_ms.max).called("maximum TTFT");
+pub(super) const TPOT_MEAN: Metric =
+    time("tpot_mean", "TPOT mean", |r| r.tpot_ms.mean).called("mean TPOT");
+pub(super) const E2E_MEAN: Metric =
+    time("e2e_mean", "E2E mean", |r| r.e2e_ms.mean).called("mean E2E");
 pub(super) const E2E_P90: Metric = time("e2e_p90", "E2E p90", |r| r.e2e_ms.p90);
 pub(super) const E2E_P99: Metric = time("e2e_p99", "E2E p99", |r| r.e2e_ms.p99);
-pub(super) const SESSION_MEAN: Metric = time("session_mean", "Session mean", |r| r.session_ms.mean);
-pub(super) const APC: Metric =
-    Metric { key: "apc", label: "APC", unit: Unit::Share, read: |r| r.apc };
-pub(super) const DECODE_TPS: Metric = Metric {
-    key: "decode_tps",
-    label: "Decode tok/s",
-    unit: Unit::PerSecond,
-    read: |report| report.throughput.decode_tps,
-};
-pub(super) const PASS_RATE: Metric = Metric {
-    key: "slo_pass_rate",
-    label: "SLO met",
-    unit: Unit::Share,
-    read: |report| report.slo?.pass_rate,
-};
-pub(super) const GOODPUT: Metric = Metric {
-    key: "goodput_rps",
-    label: "Goodput req/s",
-    unit: Unit::PerSecond,
-    read: |report| report.slo?.goodput_rps,
-};
+pub(super) const SESSION_MEAN: Metric =
+    time("session_mean", "Session mean", |r| r.session_ms.mean).called("mean session time");
+pub(super) const APC: Metric = higher("apc", "APC", Unit::Share, |r| r.apc).called("hit rate");
+pub(super) const DECODE_TPS: Metric =
+    higher("decode_tps", "Decode tok/s", Unit::PerSecond, |r| r.throughput.decode_tps)
+        .called("decode throughput");
+pub(super) const PASS_RATE: Metric =
+    higher("slo_pass_rate", "SLO met", Unit::Share, |r| r.slo?.pass_rate).called("SLO pass rate");
+pub(super) const GOODPUT: Metric =
+    higher("goodput_rps", "Goodput req/s", Unit::PerSecond, |r| r.slo?.goodput_rps)
+        .called("goodput");
+pub(super) const HELD_SHARE: Metric =
+    lower("held_share", "Held", Unit::Share, |r| r.held_share).called("share of requests held");
+pub(super) const HELD_MAX: Metric =
+    time("held_max", "Longest hold", |r| r.held_share.and(r.held_ms.max)).called("longest hold");
+pub(super) const TURNS_MOVED: Metric =
+    lower("turns_moved", "Turns moved", Unit::Share, |r| Some(r.moved?.turn_share))
+        .called("share of turns moved");
+pub(super) const SESSIONS_MOVED: Metric =
+    lower("sessions_moved", "Sessions moved", Unit::Share, |r| Some(r.moved?.session_share))
+        .called("share of sessions moved");
+pub(super) const TIME_TO_FINISH: Metric =
+    lower("time_to_finish_s", "Time to finish (s)", Unit::Seconds, |r| r.window_s)
+        .called("time to finish");
+pub(super) const CONCURRENCY: Metric =
+    higher("concurrency_reached", "Sessions at once", Unit::Sessions, |r| r.concurrency?.reached)
+        .called("concurrency");
+pub(super) const SUSTAINED_DECODE_TPS: Metric =
+    higher("sustained_decode_tps", "Sustained decode tok/s", Unit::PerSecond, |r| {
+        r.concurrency?.decode_tps
+    })
+    .called("sustained decode throughput");
+pub(super) const WORKING_SET_MEAN: Metric =
+    lower("working_set_mean", "Working set / pools", Unit::Pools, |r| {
+        r.working_set?.mean_over_pools
+    })
+    .called("mean working set");
+pub(super) const WORKING_SET_PEAK: Metric =
+    lower("working_set_peak", "Peak working set / pools", Unit::Pools, |r| {
+        r.working_set?.peak_over_pools
+    })
+    .called("peak working set");
 
-pub(super) const ALL: [Metric; 18] = [
+pub(super) const ALL: [Metric; 29] = [
     TTFT_MEAN,
     time("ttft_p50", "TTFT p50", |r| r.ttft_ms.p50),
     TTFT_P90,
-    time("ttft_p99", "TTFT p99", |r| r.ttft_ms.p99),
+    TTFT_P95,
+    TTFT_P99,
+    TTFT_MAX,
     TPOT_MEAN,
     time("tpot_p50", "TPOT p50", |r| r.tpot_ms.p50),
     time("tpot_p90", "TPOT p90", |r| r.tpot_ms.p90),
@@ -70,19 +124,50 @@ pub(super) const ALL: [Metric; 18] = [
     E2E_P90,
     E2E_P99,
     SESSION_MEAN,
-    time("session_p90", "Session p90", |r| r.session_ms.p90),
+    time("session_p90", "Session p90", |r| r.session_ms.p90).called("p90 session time"),
     APC,
     DECODE_TPS,
     PASS_RATE,
     GOODPUT,
+    HELD_SHARE,
+    HELD_MAX,
+    TURNS_MOVED,
+    SESSIONS_MOVED,
+    TIME_TO_FINISH,
+    CONCURRENCY,
+    SUSTAINED_DECODE_TPS,
+    WORKING_SET_MEAN,
+    WORKING_SET_PEAK,
 ];
 
+impl PartialEq for Metric {
+    fn eq(&self, other: &Self) -> bool {
+        self.key == other.key
+    }
+}
+
 impl Metric {
+    const fn called(self, noun: &'static str) -> Self {
+        Self { noun, ..self }
+    }
+
+    fn with_key(key: &str) -> Option<Self> {
+        ALL.into_iter().find(|metric| metric.key == key)
+    }
+
+    /// The one that the verdict is about.
+    pub fn ranked_by(settings: &RunSettings) -> Self {
+        settings.rank_by.as_deref().and_then(Self::with_key).unwrap_or(E2E_MEAN)
+    }
+
     /// What no policy could beat, where the report knows it.
     pub fn limit(self, report: &Report) -> Option<f64> {
         match self.key {
             "ttft_mean" => report.floor?.ttft_ms.mean,
             "ttft_p90" => report.floor?.ttft_ms.p90,
+            "ttft_p95" => report.floor?.ttft_ms.p95,
+            "ttft_p99" => report.floor?.ttft_ms.p99,
+            "ttft_max" => report.floor?.ttft_ms.max,
             "e2e_mean" => report.floor?.e2e_ms.mean,
             "e2e_p90" => report.floor?.e2e_ms.p90,
             "e2e_p99" => report.floor?.e2e_ms.p99,
@@ -90,4 +175,26 @@ impl Metric {
             _ => None,
         }
     }
+}
+
+/// Parses `--rank-by`.
+pub(crate) fn metric_key(text: &str) -> Result<String, String> {
+    match Metric::with_key(&text.trim().replace('-', "_")) {
+        Some(metric) => Ok(metric.key.to_owned()),
+        None => Err(format!("the metrics are {}", ALL.map(|metric| metric.key).join(", "))),
+    }
+}
+
+/// Says what is missing if runs with these settings would not have the metric to rank by.
+pub(crate) fn check_measurable(settings: &RunSettings, trace: &TraceInfo) -> Result<(), String> {
+    let metric = Metric::ranked_by(settings);
+    let needs = |flags: &str| Err(format!("--rank-by {} needs {flags}", metric.key));
+    if [PASS_RATE, GOODPUT].contains(&metric) && settings.slo.is_none() {
+        return needs("--slo-ttft-ms or --slo-tpot-ms");
+    }
+    if [CONCURRENCY, SUSTAINED_DECODE_TPS].contains(&metric) && trace.concurrent_sessions.is_none()
+    {
+        return needs("--concurrent-sessions");
+    }
+    Ok(())
 }

@@ -41,7 +41,11 @@ impl Findings {
             headline: comparison.headline(),
             verdict: sentence::verdict(comparison),
             coverage: has_intervals.then_some(sentence::COVERAGE),
-            tables: comparison.modes.iter().map(|mode| tables::results(comparison, mode)).collect(),
+            tables: comparison
+                .modes
+                .iter()
+                .flat_map(|mode| tables::results(comparison, mode))
+                .collect(),
             warnings: warnings::warnings(comparison),
         }
     }

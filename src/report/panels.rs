@@ -15,6 +15,9 @@ type Curve = fn(&Curves) -> &Vec<(f64, f64)>;
 pub(super) fn drawn_unit(metric: Metric) -> (f64, &'static str) {
     match metric.unit {
         Unit::Milliseconds => (1000.0, "seconds"),
+        Unit::Seconds => (1.0, "seconds"),
+        Unit::Sessions => (1.0, "sessions"),
+        Unit::Pools => (1.0, "times the pools"),
         Unit::Share => (0.01, "%"),
         Unit::PerSecond => (1.0, "per second"),
     }

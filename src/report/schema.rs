@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use indexmap::IndexMap;
 use serde::Serialize;
 
+use super::sessions::{Concurrency, Moves, WorkingSetReport};
 use super::workers::{Spread, WorkerReport, per_worker};
-use crate::run::{Record, Run, Slo, Source, Status, TraceInfo};
+use crate::run::{Record, Run, SessionSpan, Slo, Source, Status, TraceInfo, Window};
 use crate::summary::{Summary, ratio};
 
 /// Each class's name and the input length that it stops short of.
@@ -40,9 +41,13 @@ pub(crate) struct Report {
     pub floor: Option<Floor>,
     pub session_ms: Summary,
     pub held_ms: Summary,
+    pub held_share: Option<f64>,
     pub lag_ms: Summary,
     pub prompt_drift: Option<PromptDrift>,
     pub slo: Option<SloReport>,
+    pub concurrency: Option<Concurrency>,
+    pub working_set: Option<WorkingSetReport>,
+    pub moved: Option<Moves>,
     pub started_idle: Option<bool>,
     pub started_cold: Option<bool>,
     pub trace: TraceInfo,
@@ -82,32 +87,28 @@ pub(crate) struct PromptDrift {
 pub(crate) struct SloReport {
     #[serde(flatten)]
     pub slo: Slo,
+    pub judged: usize,
     pub passed: usize,
     /// Failed requests count against it.
     pub pass_rate: Option<f64>,
     pub goodput_rps: Option<f64>,
 }
 
-/// From the first dispatch to the last finish, in seconds of the run.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Window {
-    pub start: f64,
-    pub end: f64,
-}
-
-impl Window {
-    pub fn of(records: &[Record]) -> Option<Self> {
-        let start = records.iter().map(|record| record.due_s).reduce(f64::min)?;
-        let end = records.iter().map(|record| record.end_s).reduce(f64::max)?;
-        Some(Self { start, end })
-    }
-
-    pub fn seconds(self) -> f64 {
-        self.end - self.start
-    }
-
-    pub fn rate(self, count: f64) -> Option<f64> {
-        ratio(count, self.seconds())
+impl SloReport {
+    /// Judges the requests that were due in the window. Goodput counts those that ended in it, since
+    /// more are due in a closed loop's than it has the time to serve.
+    pub fn of(slo: Slo, records: &[Record], window: Option<Window>) -> Self {
+        let within = |time: f64| window.is_some_and(|window| window.contains(time));
+        let due = || records.iter().filter(|record| within(record.due_s));
+        let (judged, passed) = (due().count(), due().filter(|record| record.meets(slo)).count());
+        let good = records.iter().filter(|record| within(record.end_s) && record.meets(slo));
+        Self {
+            slo,
+            judged,
+            passed,
+            pass_rate: ratio(passed as f64, judged as f64),
+            goodput_rps: window.and_then(|window| window.rate(good.count() as f64)),
+        }
     }
 }
 
@@ -135,6 +136,7 @@ impl Report {
         let Run { info, records, .. } = run;
         let succeeded: Vec<&Record> = records.iter().filter(|record| record.is_ok()).collect();
         let window = Window::of(records);
+        let full_load = Window::at_full_load(records, info.trace.concurrent_sessions);
         let per_worker = per_worker(run, window);
         let errors = || records.iter().filter_map(|record| record.error.as_ref());
         let hit_rate = |hits: &mut dyn Iterator<Item = (u32, u32)>| {
@@ -173,17 +175,13 @@ impl Report {
                 Status::Partial => Summary::default(),
             },
             held_ms: records.iter().map(|record| record.held_ms).collect(),
+            held_share: held_share(records),
             lag_ms: records.iter().map(|record| (record.sent_s - record.due_s) * 1000.0).collect(),
             prompt_drift: prompt_drift(&succeeded),
-            slo: info.settings.slo.map(|slo| {
-                let passed = records.iter().filter(|record| record.meets(slo)).count();
-                SloReport {
-                    slo,
-                    passed,
-                    pass_rate: ratio(passed as f64, records.len() as f64),
-                    goodput_rps: window.and_then(|window| window.rate(passed as f64)),
-                }
-            }),
+            slo: info.settings.slo.map(|slo| SloReport::of(slo, records, full_load)),
+            concurrency: full_load.and_then(|window| Concurrency::of(run, window)),
+            working_set: WorkingSetReport::of(info),
+            moved: Moves::of(records),
             started_idle: info.started_idle,
             started_cold: started_cold(&succeeded),
             trace: info.trace.clone(),
@@ -225,14 +223,15 @@ fn floor(records: &[Record]) -> Option<Floor> {
 
 /// From a session's first due time to its last end, think time included, if none of it failed.
 fn session_ms(records: &[Record]) -> Summary {
-    let mut sessions = foldhash::HashMap::<usize, (f64, f64, bool)>::default();
-    for record in records {
-        let (start, end, whole) = sessions.entry(record.session).or_insert((f64::MAX, 0.0, true));
-        (*start, *end) = (start.min(record.due_s), end.max(record.end_s));
-        *whole &= record.is_ok();
-    }
-    let whole = sessions.values().filter(|(_, _, whole)| *whole);
-    whole.map(|(start, end, _)| (end - start) * 1000.0).collect()
+    let whole = SessionSpan::all_of(records).filter(|session| session.is_ok);
+    whole.map(|session| (session.end_s - session.due_s) * 1000.0).collect()
+}
+
+/// Only warmlane says what it held, and it gives a decision with every reply.
+fn held_share(records: &[Record]) -> Option<f64> {
+    let held = records.iter().filter(|record| record.held_ms > 0.0).count();
+    let is_known = held > 0 || records.iter().any(|record| record.decision.is_some());
+    is_known.then(|| held as f64 / records.len() as f64)
 }
 
 fn prompt_drift(succeeded: &[&Record]) -> Option<PromptDrift> {

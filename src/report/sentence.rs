@@ -1,25 +1,30 @@
 //! The verdict in words.
 
 use super::comparison::{Comparison, Mode};
-use super::metric::E2E_MEAN;
+use super::metric::{Better, E2E_MEAN, Metric, WORKING_SET_MEAN, WORKING_SET_PEAK};
+use super::prices::prices;
 use super::verdict::Ranking;
 
 pub(super) const COVERAGE: &str = "Intervals are 95%, on paired differences, and allow for the \
     number of policies. They cover what is arbitrary in replaying this trace (start times, worker \
     order, tie-breaks), not other traffic and not a model's errors.";
 
-/// A sentence for each mode, and one on whether the mode matters.
+/// A sentence for each mode, one on whether the mode matters, and what the load was.
 pub(super) fn verdict(comparison: &Comparison) -> Vec<String> {
-    if comparison.policies.len() < 2 {
-        return Vec::new();
+    let (modes, metric) = (&comparison.modes, comparison.ranked_by());
+    let mut sentences = Vec::new();
+    if comparison.policies.len() > 1 {
+        sentences
+            .extend(modes.iter().map(|m| format!("Under {}, {}.", m.name, outcome(m, metric))));
+        sentences.extend(modes.iter().filter_map(|mode| {
+            let broken = Some(listed(&mode.broken())).filter(|names| !names.is_empty())?;
+            Some(format!("Under {}, every request of {broken} failed.", mode.name))
+        }));
+        sentences.extend(effect_of_mode(comparison));
     }
-    let each =
-        comparison.modes.iter().map(|mode| format!("Under {}, {}.", mode.name, outcome(mode)));
-    let left_out = comparison.modes.iter().filter_map(|mode| {
-        let broken = Some(listed(&mode.broken())).filter(|names| !names.is_empty())?;
-        Some(format!("Under {}, every request of {broken} failed.", mode.name))
-    });
-    each.chain(left_out).chain(effect_of_mode(comparison)).collect()
+    sentences.extend(concurrency(comparison));
+    sentences.extend(modes.iter().filter_map(|mode| working_set(comparison, mode)));
+    sentences
 }
 
 pub(super) fn listed(names: &[String]) -> String {
@@ -30,56 +35,91 @@ pub(super) fn listed(names: &[String]) -> String {
     }
 }
 
-fn outcome(mode: &Mode) -> String {
-    let Some(ranking) = mode.rankings.get(E2E_MEAN.key) else {
+fn outcome(mode: &Mode, metric: Metric) -> String {
+    let noun = metric.noun;
+    if !mode.rankings.contains_key(E2E_MEAN.key) {
         return "there is no verdict, since no request succeeded".to_owned();
+    }
+    let Some(ranking) = mode.rankings.get(metric.key) else {
+        return format!("there is no verdict, since the {noun} wasn't measured");
     };
     let leader = &ranking.leader;
     if mode.paired.is_empty() || ranking.policies.len() < 2 {
         return "there is no verdict, since too few runs finished".to_owned();
     }
-    let finding = match (ranking.repeats, ranking.winner()) {
-        (1, _) => format!(
-            "{leader} had the lowest mean E2E, but one repeat can't tell that from chance, so there \
-             is no winner: run more with --repeats"
-        ),
-        (_, Some(_)) => format!("{leader} wins{}", lead(ranking)),
-        (_, None) => {
-            format!("it is a tie between {} on mean E2E{}", listed(&ranking.best), lead(ranking))
-        }
+    let but = |whose: &str| {
+        prices(mode, leader, whose).map(|prices| format!("; but {prices}")).unwrap_or_default()
     };
-    match mode.failed(leader) {
-        0 => finding,
-        failed => format!(
-            "{finding}; but {failed} of {leader}'s requests failed and are left out of its latency"
+    match (ranking.repeats, ranking.winner()) {
+        (1, _) => format!(
+            "{leader} had the {} {noun}{}. There is no winner, since one repeat can't tell a lead \
+             from chance: run more with --repeats",
+            if metric.better == Better::Lower { "lowest" } else { "highest" },
+            but("its")
+        ),
+        (_, Some(_)) => format!("{leader} wins{}{}", lead(ranking, metric), but("its")),
+        (_, None) => format!(
+            "it is a tie between {} on {noun}{}{}",
+            listed(&ranking.best),
+            lead(ranking, metric),
+            but(&format!("{leader}'s"))
         ),
     }
 }
 
 /// How far the leader is ahead of the nearest policy that can be told from it.
-fn lead(ranking: &Ranking) -> String {
-    let behind = ranking.policies.iter().filter(|(name, _)| !ranking.best.contains(name));
-    let nearest = behind.min_by(|(_, a), (_, b)| a.mean.total_cmp(&b.mean));
-    let Some((name, estimate, (low, high))) = nearest.and_then(|(n, e)| Some((n, e, e.vs_best?)))
-    else {
+fn lead(ranking: &Ranking, metric: Metric) -> String {
+    let behind = ranking.policies.keys().filter(|name| !ranking.best.contains(name));
+    let gaps = behind.filter_map(|name| Some((name, ranking.shortfall(name, metric.better)?)));
+    let Some((name, (gap, (low, high)))) = gaps.min_by(|a, b| a.1.0.total_cmp(&b.1.0)) else {
         return String::new();
     };
-    let percent = |difference: f64| 100.0 * difference / estimate.mean;
     let (subject, other) = match ranking.winner() {
-        Some(_) => (": its mean E2E".to_owned(), "the next best"),
+        Some(_) => (format!(": its {}", metric.noun), "the next best"),
         None => (format!(", and {}'s", ranking.leader), "the best outside the tie"),
     };
-    format!(
-        "{subject} is {:.1}% below that of {other}, {name} ({:.1}% to {:.1}%)",
-        percent(estimate.mean - ranking.leading_mean()),
-        percent(low),
-        percent(high)
-    )
+    let side = if metric.better == Better::Lower { "below" } else { "above" };
+    let theirs = ranking.policies[name].mean;
+    if theirs == 0.0 {
+        return format!("{subject} is {side} that of {other}, {name}, which is 0");
+    }
+    let [gap, low, high] = [gap, low, high].map(|difference| 100.0 * difference / theirs);
+    format!("{subject} is {gap:.1}% {side} that of {other}, {name} ({low:.1}% to {high:.1}%)")
+}
+
+fn concurrency(comparison: &Comparison) -> Option<String> {
+    let (asked, reached) = comparison.concurrency()?;
+    let judged = match comparison.info.settings.slo {
+        Some(_) => " The SLO is judged over that span.",
+        None => "",
+    };
+    Some(format!(
+        "Of the {asked} concurrent sessions asked for, {reached:.1} ran on average until the last \
+         one started.{judged}"
+    ))
+}
+
+/// The working set at its peak and on average, as multiples of the pools, if it outgrew them.
+pub(super) fn excess(mode: &Mode, ranked_by: Metric) -> Option<(f64, f64)> {
+    let peak = mode.leaders_mean(WORKING_SET_PEAK, ranked_by).filter(|&peak| peak > 1.0)?;
+    Some((peak, mode.leaders_mean(WORKING_SET_MEAN, ranked_by)?))
+}
+
+fn working_set(comparison: &Comparison, mode: &Mode) -> Option<String> {
+    let (peak, mean) = excess(mode, comparison.ranked_by())?;
+    let pools = mode.first_runs().find_map(|(_, run)| run.info.pool_tokens)?;
+    Some(format!(
+        "Under {}, the working set exceeds the fleet's KV pools of {pools} tokens: the contexts of \
+         the sessions running at once are {peak:.2} times the pools at their peak, and {mean:.2} \
+         times on average.",
+        mode.name
+    ))
 }
 
 fn effect_of_mode(comparison: &Comparison) -> Option<String> {
     let [first, second] = &comparison.modes[..] else { return None };
-    let (a, b) = (first.rankings.get(E2E_MEAN.key)?, second.rankings.get(E2E_MEAN.key)?);
+    let key = comparison.ranked_by().key;
+    let (a, b) = (first.rankings.get(key)?, second.rankings.get(key)?);
     if a.repeats < 2 || b.repeats < 2 {
         return None;
     }

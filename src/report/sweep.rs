@@ -1,13 +1,14 @@
 //! Comparisons that differ in one setting.
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use serde_json::json;
 
 use super::capacity::Bound;
 use super::comparison::{Comparison, Mode};
 use super::figure::{Chart, Line, Panel, Pen, Scale};
 use super::metric::{self, Metric, Unit};
-use super::sentence::listed;
+use super::prices::prices;
+use super::sentence::{excess, listed};
 use super::table::{Cell, Table};
 use super::tables::cell;
 use crate::run::Axis;
@@ -44,17 +45,44 @@ impl Sweep {
         })
     }
 
+    fn is_closed_loop(&self) -> bool {
+        self.first().info.trace.concurrent_sessions.is_some()
+    }
+
+    /// Those that are drawn.
     fn metrics(&self) -> Vec<Metric> {
-        let slo = self.first().info.settings.slo.map(|_| [metric::PASS_RATE, metric::GOODPUT]);
-        let always = [metric::E2E_MEAN, metric::TTFT_P90, metric::APC];
-        always.into_iter().chain(slo.into_iter().flatten()).collect()
+        // The more sessions run at once, the more of a run is its draining, which is left out.
+        let throughput =
+            if self.is_closed_loop() { metric::SUSTAINED_DECODE_TPS } else { metric::DECODE_TPS };
+        let mut metrics =
+            vec![metric::E2E_MEAN, metric::TTFT_P90, metric::TTFT_P99, throughput, metric::APC];
+        if self.is_closed_loop() {
+            metrics.push(metric::WORKING_SET_MEAN);
+        }
+        if self.first().info.settings.slo.is_some() {
+            metrics.extend([metric::PASS_RATE, metric::GOODPUT]);
+        }
+        if !metrics.contains(&self.first().ranked_by()) {
+            metrics.push(self.first().ranked_by());
+        }
+        metrics
+    }
+
+    /// The heading of the column of SLO limits, and the word for what lies past the last value.
+    fn limit_words(&self) -> Option<(&'static str, &'static str)> {
+        match self.axis {
+            Axis::Load => Some(("Highest load", "more")),
+            Axis::ConcurrentSessions => Some(("Most sessions", "more")),
+            Axis::Workers => Some(("Fewest workers", "fewer")),
+            Axis::Replicas | Axis::Parameter(_) => None,
+        }
     }
 
     /// The hardest setting up to which the SLO was met at every step.
     fn limit(&self, mode: DispatchMode, policy: &str) -> Option<Option<Bound>> {
         let target = self.first().info.settings.slo?.target;
         let easiest_first: Vec<_> = match self.axis {
-            Axis::Load => self.across(mode).collect(),
+            Axis::Load | Axis::ConcurrentSessions => self.across(mode).collect(),
             Axis::Workers => self.across(mode).rev().collect(),
             Axis::Replicas | Axis::Parameter(_) => return None,
         };
@@ -69,59 +97,90 @@ impl Sweep {
     }
 
     pub(super) fn verdict(&self) -> Vec<String> {
-        let sentence = |&name: &DispatchMode| {
-            let mut values_by_outcome = IndexMap::<String, Vec<String>>::new();
-            for (value, mode) in self.across(name) {
-                let ranking = mode.rankings.get(metric::E2E_MEAN.key);
-                let outcome = match ranking.filter(|r| r.repeats > 1 && r.policies.len() > 1)? {
-                    ranking if ranking.winner().is_some() => format!("{} wins", ranking.leader),
-                    ranking => format!("{} tie", listed(&ranking.best)),
-                };
-                values_by_outcome.entry(outcome).or_default().push(value.to_string());
-            }
-            let parts = values_by_outcome
-                .iter()
-                .map(|(outcome, values)| format!("{outcome} at {} {}", self.axis, listed(values)));
-            let parts: Vec<_> = parts.collect();
-            (!parts.is_empty()).then(|| format!("Under {name}, on mean E2E, {}.", parts.join("; ")))
+        let of_mode = |&name: &DispatchMode| {
+            self.winners(name).into_iter().chain(self.prices(name)).chain(self.working_set(name))
         };
-        self.modes().iter().filter_map(sentence).collect()
+        self.modes().iter().flat_map(of_mode).chain(self.concurrency()).collect()
+    }
+
+    fn winners(&self, name: DispatchMode) -> Option<String> {
+        let metric = self.first().ranked_by();
+        let mut values_by_outcome = IndexMap::<String, Vec<String>>::new();
+        for (value, mode) in self.across(name) {
+            let ranking = mode.rankings.get(metric.key);
+            let outcome = match ranking.filter(|r| r.repeats > 1 && r.policies.len() > 1)? {
+                ranking if ranking.winner().is_some() => format!("{} wins", ranking.leader),
+                ranking => format!("{} tie", listed(&ranking.best)),
+            };
+            values_by_outcome.entry(outcome).or_default().push(value.to_string());
+        }
+        let parts = values_by_outcome
+            .iter()
+            .map(|(outcome, values)| format!("{outcome} at {} {}", self.axis, listed(values)));
+        let parts: Vec<_> = parts.collect();
+        (!parts.is_empty())
+            .then(|| format!("Under {name}, on {}, {}.", metric.noun, parts.join("; ")))
+    }
+
+    fn prices(&self, name: DispatchMode) -> impl Iterator<Item = String> {
+        let (axis, metric) = (&self.axis, self.first().ranked_by());
+        self.across(name).filter_map(move |(value, mode)| {
+            let leader = &mode.rankings.get(metric.key).filter(|r| r.policies.len() > 1)?.leader;
+            let prices = prices(mode, leader, "its")?;
+            Some(format!("Under {name} at {axis} {value}, {leader} leads, but {prices}."))
+        })
+    }
+
+    fn working_set(&self, name: DispatchMode) -> Option<String> {
+        let points = self.across(name).filter_map(|(value, mode)| {
+            let (peak, _) = excess(mode, self.first().ranked_by())?;
+            Some(format!("{value} ({peak:.2} times)"))
+        });
+        let points = Vec::from_iter(points);
+        (!points.is_empty()).then(|| {
+            format!(
+                "Under {name}, the working set at its peak exceeds the fleet's KV pools at {} {}.",
+                self.axis,
+                listed(&points)
+            )
+        })
+    }
+
+    fn concurrency(&self) -> Option<String> {
+        let points = self.points.iter().filter_map(|(_, comparison)| comparison.concurrency());
+        let points = points.map(|(asked, reached)| format!("{reached:.1} of {asked}"));
+        let points = Vec::from_iter(points.collect::<IndexSet<_>>());
+        (!points.is_empty()).then(|| {
+            format!(
+                "On average {} concurrent sessions ran until the last one started.",
+                listed(&points)
+            )
+        })
     }
 
     pub(super) fn tables(&self) -> Vec<Table> {
+        let of_mode =
+            |&name| self.metrics().into_iter().map(move |metric| self.table(name, metric));
+        self.modes().iter().flat_map(of_mode).collect()
+    }
+
+    fn table(&self, name: DispatchMode, metric: Metric) -> Table {
         let Comparison { info, policies, .. } = self.first();
-        let mut tables = Vec::new();
-        for &name in self.modes() {
-            for metric in self.metrics() {
-                let unit = if metric.unit == Unit::Milliseconds { "; ms" } else { "" };
-                let title =
-                    format!("{name}: {} by {} ({}{unit})", metric.label, self.axis, info.source);
-                let limits = metric.key == metric::PASS_RATE.key
-                    && matches!(self.axis, Axis::Load | Axis::Workers);
-                let (heading, beyond) = if self.axis == Axis::Load {
-                    ("Highest load", "more")
-                } else {
-                    ("Fewest workers", "fewer")
-                };
-                let values = self.across(name).map(|(value, _)| value.to_string());
-                let header = ["Policy".to_owned()]
-                    .into_iter()
-                    .chain(values)
-                    .chain(limits.then(|| heading.to_owned()));
-                let mut table = Table::new(title, header);
-                for policy in policies {
-                    let limit = self
-                        .limit(name, policy)
-                        .filter(|_| limits)
-                        .map(|bound| Bound::cell(bound, beyond));
-                    let means =
-                        self.across(name).map(|(_, mode)| cell(metric, mode.mean(metric, policy)));
-                    table.push(policy, means.chain(limit));
-                }
-                tables.push(table);
-            }
+        let unit = if metric.unit == Unit::Milliseconds { "; ms" } else { "" };
+        let title = format!("{name}: {} by {} ({}{unit})", metric.label, self.axis, info.source);
+        let values = self.across(name).map(|(value, _)| value.to_string());
+        let mut table = Table::new(title, ["Policy".to_owned()].into_iter().chain(values));
+        for policy in policies {
+            let means = self.across(name).map(|(_, mode)| cell(metric, mode.mean(metric, policy)));
+            table.push(policy, means);
         }
-        tables
+        if metric == metric::PASS_RATE
+            && let Some((heading, beyond)) = self.limit_words()
+        {
+            let limit = |policy: &String| Bound::cell(self.limit(name, policy).flatten(), beyond);
+            table.add_column(heading, policies.iter().map(limit));
+        }
+        table
     }
 
     pub(super) fn estimates(&self) -> Table {
@@ -158,7 +217,10 @@ impl Sweep {
             };
             Panel {
                 title: format!("{}, {name}", metric.label),
-                x_label: self.axis.to_string(),
+                x_label: match &self.axis {
+                    Axis::ConcurrentSessions => "concurrent sessions".to_owned(),
+                    axis => axis.to_string(),
+                },
                 y_label: y_label.to_owned(),
                 chart: Chart::Lines(
                     Scale::Linear,

@@ -87,6 +87,13 @@ impl Table {
         self.rows.push([Cell::text(name)].into_iter().chain(cells).collect());
     }
 
+    /// Rows that `cells` doesn't reach get an unknown one.
+    pub fn add_column(&mut self, name: impl ToString, cells: impl IntoIterator<Item = Cell>) {
+        self.header.push(name.to_string());
+        let mut cells = cells.into_iter();
+        self.rows.iter_mut().for_each(|row| row.push(cells.next().unwrap_or(Cell::Unknown)));
+    }
+
     fn is_numeric(&self, column: usize) -> bool {
         self.rows.iter().any(|row| matches!(row.get(column), Some(Cell::Number(..))))
     }

@@ -1,12 +1,13 @@
 //! A comparison's tables.
 
 use super::comparison::{Comparison, Mode};
-use super::metric::{self, Metric, Unit};
+use super::metric::{self, Better, Metric, Unit};
 use super::schema::CLASSES;
 use super::table::{Cell, Table};
+use super::verdict::Ranking;
 use crate::summary::Samples;
 
-const SHOWN: [Metric; 11] = [
+const MAIN: [Metric; 9] = [
     metric::TTFT_MEAN,
     metric::TTFT_P90,
     metric::TPOT_MEAN,
@@ -16,9 +17,24 @@ const SHOWN: [Metric; 11] = [
     metric::SESSION_MEAN,
     metric::APC,
     metric::DECODE_TPS,
-    metric::PASS_RATE,
-    metric::GOODPUT,
 ];
+const TAILS: [Metric; 8] = [
+    metric::TTFT_P95,
+    metric::TTFT_P99,
+    metric::TTFT_MAX,
+    metric::HELD_SHARE,
+    metric::HELD_MAX,
+    metric::TURNS_MOVED,
+    metric::SESSIONS_MOVED,
+    metric::TIME_TO_FINISH,
+];
+const CLOSED_LOOP: [Metric; 4] = [
+    metric::CONCURRENCY,
+    metric::SUSTAINED_DECODE_TPS,
+    metric::WORKING_SET_MEAN,
+    metric::WORKING_SET_PEAK,
+];
+const LIMITS_ROW: &str = "(floor, ceiling)";
 
 pub(super) fn cell(metric: Metric, value: Option<f64>) -> Cell {
     if metric.unit == Unit::Share { Cell::fixed(value, 3) } else { Cell::number(value) }
@@ -32,37 +48,64 @@ fn basis(mode: &Mode) -> String {
     }
 }
 
-pub(super) fn results(comparison: &Comparison, mode: &Mode) -> Table {
-    let has_slo = comparison.info.settings.slo.is_some();
-    let shown = &SHOWN[..SHOWN.len() - if has_slo { 0 } else { 2 }];
-    let ranking =
-        mode.rankings.get(metric::E2E_MEAN.key).filter(|r| r.repeats > 1 && r.policies.len() > 1);
-    let header = ["Policy"].into_iter().chain(shown.iter().map(|metric| metric.label));
-    let header = header.chain(["Failed"]).chain(ranking.map(|_| "E2E mean above the best"));
-    let title = format!("{} ({}, {}; times in ms)", mode.name, comparison.info.source, basis(mode));
-    let mut table = Table::new(title, header);
-    for policy in mode.runs.keys() {
-        let gap = ranking.map(|ranking| {
-            let estimate = ranking.policies.get(policy);
-            let best = ranking.leading_mean();
-            match estimate.and_then(|estimate| Some((estimate.mean, estimate.vs_best?))) {
-                _ if *policy == ranking.leader => Cell::text("best"),
-                Some((mean, (low, high))) => {
-                    let tie = if ranking.best.contains(policy) { ", a tie" } else { "" };
-                    Cell::text(format!("{:.0} ({low:.0} to {high:.0}){tie}", mean - best))
-                }
-                None => Cell::Unknown,
-            }
-        });
-        let figures = shown.iter().map(|&metric| cell(metric, mode.mean(metric, policy)));
-        table.push(policy, figures.chain([Cell::count(mode.failed(policy))]).chain(gap));
+pub(super) fn results(comparison: &Comparison, mode: &Mode) -> Vec<Table> {
+    let title = format!("{}: tails, holds and moves (times in ms)", mode.name);
+    let mut tables = vec![main(comparison, mode), means(title, mode, &TAILS)];
+    if let Some(asked) = comparison.info.trace.concurrent_sessions {
+        let title = format!("{}: the closed loop of {asked} sessions", mode.name);
+        tables.push(means(title, mode, &CLOSED_LOOP));
     }
-    let limits = shown.iter().map(|&metric| cell(metric, mode.limit(metric)));
-    table.push(
-        "(floor, ceiling)",
-        limits.chain([Cell::Unknown]).chain(ranking.map(|_| Cell::Unknown)),
-    );
+    tables
+}
+
+/// A row for each policy, and one for the floors and ceilings if there are any.
+fn means(title: String, mode: &Mode, metrics: &[Metric]) -> Table {
+    let labels = metrics.iter().map(|metric| metric.label);
+    let mut table = Table::new(title, ["Policy"].into_iter().chain(labels));
+    for policy in mode.runs.keys() {
+        table.push(policy, metrics.iter().map(|&metric| cell(metric, mode.mean(metric, policy))));
+    }
+    if metrics.iter().any(|&metric| mode.limit(metric).is_some()) {
+        table.push(LIMITS_ROW, metrics.iter().map(|&metric| cell(metric, mode.limit(metric))));
+    }
     table
+}
+
+fn main(comparison: &Comparison, mode: &Mode) -> Table {
+    let (mut shown, ranked_by) = (MAIN.to_vec(), comparison.ranked_by());
+    if comparison.info.settings.slo.is_some() {
+        shown.extend([metric::PASS_RATE, metric::GOODPUT]);
+    }
+    if !shown.contains(&ranked_by) {
+        shown.push(ranked_by);
+    }
+    let title = format!("{} ({}, {}; times in ms)", mode.name, comparison.info.source, basis(mode));
+    let mut table = means(title, mode, &shown);
+    table.add_column("Failed", mode.runs.keys().map(|policy| Cell::count(mode.failed(policy))));
+    if let Some(ranking) = mode.rankings.get(ranked_by.key)
+        && ranking.repeats > 1
+        && ranking.policies.len() > 1
+    {
+        let side = if ranked_by.better == Better::Lower { "above" } else { "below" };
+        let gaps = mode.runs.keys().map(|policy| gap(ranking, ranked_by, policy));
+        table.add_column(format!("{} {side} the best", ranked_by.label), gaps);
+    }
+    table
+}
+
+fn gap(ranking: &Ranking, metric: Metric, policy: &String) -> Cell {
+    if *policy == ranking.leader {
+        return Cell::text("best");
+    }
+    let Some((gap, (low, high))) = ranking.shortfall(policy, metric.better) else {
+        return Cell::Unknown;
+    };
+    let [gap, low, high] = [gap, low, high].map(|value| match metric.unit {
+        Unit::Milliseconds => Cell::fixed(Some(value), 0),
+        _ => cell(metric, Some(value)),
+    });
+    let tie = if ranking.best.contains(policy) { ", a tie" } else { "" };
+    Cell::text(format!("{gap} ({low} to {high}){tie}"))
 }
 
 /// Every estimate of the verdict, a row each, for a spreadsheet.

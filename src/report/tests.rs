@@ -2,13 +2,14 @@
 
 use serde_json::{Value, json};
 
-use super::metric::Unit;
+use super::metric::Better;
 use super::schema::Report;
 use super::verdict::{ERROR_RATE, Ranking};
+use super::warnings::warnings;
 use super::{Comparison, Digest, sentence};
 use crate::engine::Profile;
 use crate::routing::{PolicySpec, RouterSettings};
-use crate::run::{GpuSample, Record, RequestError, Run, Workload};
+use crate::run::{GpuSample, Record, RequestError, Run, Slo, WorkingSet, Workload};
 use crate::sim::Simulation;
 use crate::trace::{DispatchMode, Schedule, Shaping, synthesize};
 
@@ -61,7 +62,10 @@ fn figures_mean_what_they_do_in_the_study() {
         ("/n_ok", json!(3)),
         ("/errors", json!({"timeout": 1})),
         ("/window_s", json!(10.0)),
-        ("/ttft_ms", json!({"n": 3, "mean": 2000.0, "p50": 2000.0, "p90": 3000.0, "p99": 3000.0})),
+        (
+            "/ttft_ms",
+            json!({"n": 3, "mean": 2000.0, "p50": 2000.0, "p90": 3000.0, "p95": 3000.0, "p99": 3000.0, "max": 3000.0}),
+        ),
         ("/tpot_ms/n", json!(2)),
         ("/tpot_ms/p50", json!(200.0)),
         ("/apc", json!(0.1)),
@@ -153,8 +157,144 @@ fn equal_policies_with_their_own_draws_get_a_false_winner_no_more_often_than_sta
                     .collect(),
             )
         });
-        Ranking::of(&arms, Unit::Milliseconds).unwrap().winner().is_some()
+        Ranking::of(&arms, Better::Lower).unwrap().winner().is_some()
     };
     assert_ne!(mean_e2e(0, 0), mean_e2e(0, 1));
     assert!((0..seeds).filter(has_a_winner).count() as f64 <= ERROR_RATE * seeds as f64);
+}
+
+#[test]
+fn holds_and_moves_are_counted_with_or_without_parents_in_the_records() {
+    let turn = |index: usize, session, turn, worker, held_ms| Record {
+        session,
+        turn,
+        held_ms,
+        parent: (turn > 1).then(|| index - 1),
+        ..record(index, worker, [0.0, 1.0, 2.0], [9, 0, 2])
+    };
+    let records = vec![
+        turn(0, 0, 1, 0, 0.0),
+        turn(1, 0, 2, 1, 700.0),
+        turn(2, 0, 3, 1, 0.0),
+        turn(3, 0, 4, 1, 0.0),
+        turn(4, 1, 1, 2, 20.0),
+        turn(5, 1, 2, 2, 0.0),
+        turn(6, 2, 1, 0, 0.0),
+        turn(7, 3, 1, 1, 0.0),
+    ];
+    let changed = |change: fn(Record) -> Record| {
+        json!(Report::of(&run("tracets", "a", 0, records.iter().cloned().map(change).collect())))
+    };
+    for report in [changed(|record| record), changed(|record| Record { parent: None, ..record })] {
+        assert_eq!(
+            report["moved"],
+            json!({"turns": 1, "turn_share": 0.25, "sessions": 1, "session_share": 0.5})
+        );
+        assert_eq!(
+            (&report["held_share"], &report["held_ms"]["max"]),
+            (&json!(0.25), &json!(700.0))
+        );
+    }
+    let outside = changed(|record| Record { worker: None, decision: None, held_ms: 0.0, ..record });
+    assert!(outside["moved"].is_null() && outside["held_share"].is_null());
+}
+
+/// Two sessions at once: three slow ones, and then a fourth whose many quick turns drain the run.
+fn closed_loop(lag: f64) -> Run {
+    let slow = [[0.0, 5.0, 10.0], [0.0, 5.0, 20.0], [10.0, 15.0, 30.0]];
+    let quick = (20..30).map(f64::from).map(|due| [due, due + 0.1, due + 1.0]);
+    let records = slow.into_iter().chain(quick).enumerate().map(|(index, times)| Record {
+        session: index.min(3),
+        sent_s: times[0] + lag,
+        ..record(index, 0, times, [9, 0, 30])
+    });
+    let mut run = run("thinktime", "a", 0, records.collect());
+    run.info.trace.concurrent_sessions = Some(2);
+    run.info.settings.slo = Some(Slo { ttft_ms: Some(1000.0), tpot_ms: None, target: 0.5 });
+    run
+}
+
+#[test]
+fn a_closed_loop_is_judged_only_until_its_last_session_starts() {
+    let mut run = closed_loop(0.0);
+    let report = json!(Report::of(&run));
+    assert_eq!(
+        report["concurrency"],
+        json!({"asked": 2, "reached": 2.0, "span_s": 20.0, "decode_tps": 3.5})
+    );
+    assert_eq!((&report["slo"]["judged"], &report["slo"]["pass_rate"]), (&json!(4), &json!(0.25)));
+    assert_eq!((&report["slo"]["goodput_rps"], &report["ttft_ms"]["n"]), (&json!(0.0), &json!(13)));
+
+    run.info.trace.concurrent_sessions = None;
+    assert_eq!(Report::of(&run).slo.unwrap().pass_rate, Some(10.0 / 13.0));
+}
+
+#[test]
+fn a_closed_loop_that_fell_short_is_warned_of() {
+    let warns = |lag: f64| {
+        let comparison = Comparison::new(vec![Digest::of(&closed_loop(lag))]).unwrap();
+        warnings(&comparison).into_iter().find(|text| text.contains("concurrent sessions"))
+    };
+    assert_eq!(warns(0.1), None);
+    assert!(warns(8.0).unwrap().starts_with("only 0.8 of the 2 "));
+}
+
+/// The verdict on two policies. `a` answers 97 requests in 1 s and holds 3 for `held` seconds more,
+/// and `b` answers all 100 in 2 s.
+fn verdict_with_a_tail(held: f64, change: impl Fn(&mut Run)) -> String {
+    let digest = |(policy, repeat): (&str, u32)| {
+        let request = |index: usize| {
+            let held = if policy == "a" && index < 3 { held } else { 0.0 };
+            let (due, ttft) = (index as f64, if policy == "a" { 1.0 + held } else { 2.0 });
+            let times = [due, due + ttft, due + ttft];
+            Record { held_ms: 1000.0 * held, ..record(index, 0, times, [9, 0, 1]) }
+        };
+        let mut run = run("thinktime", policy, repeat, (0..100).map(request).collect());
+        change(&mut run);
+        Digest::of(&run)
+    };
+    let runs = [("a", 0), ("a", 1), ("b", 0), ("b", 1)].map(digest);
+    sentence::verdict(&Comparison::new(runs.into()).unwrap()).join(" ")
+}
+
+#[test]
+fn the_verdict_names_the_winners_prices_if_they_are_material() {
+    assert_eq!(
+        verdict_with_a_tail(9.0, |_| ()),
+        "Under thinktime, a wins: its mean E2E is 36.5% below that of the next best, b (36.5% to \
+         36.5%); but its TTFT p99 is 5.0 times b's, its maximum TTFT is 5.0 times b's, its E2E p99 \
+         is 5.0 times b's and its longest hold is 9 s (it holds 3% of requests)."
+    );
+    assert!(!verdict_with_a_tail(1.5, |_| ()).contains("but"));
+}
+
+#[test]
+fn ranking_by_another_metric_changes_the_winner_and_makes_mean_e2e_a_price() {
+    let by =
+        |key: &str| verdict_with_a_tail(9.0, |run| run.info.settings.rank_by = Some(key.into()));
+    assert_eq!(
+        by("ttft_p99"),
+        "Under thinktime, b wins: its TTFT p99 is 80.0% below that of the next best, a (80.0% to \
+         80.0%); but its mean E2E is 1.6 times a's."
+    );
+    assert!(by("held_share").contains("b wins: its share of requests held is 100.0% below"));
+    assert!(by("decode_tps").contains("a wins: its decode throughput is 1.0% above"));
+    assert!(
+        by("turns_moved").contains("no verdict, since the share of turns moved wasn't measured")
+    );
+}
+
+#[test]
+fn the_verdict_says_by_how_much_the_working_set_exceeds_the_pools() {
+    let with_pools = |tokens: u64| {
+        verdict_with_a_tail(0.0, |run| {
+            run.info.pool_tokens = Some(tokens);
+            run.info.working_set = Some(WorkingSet { mean_tokens: 1500.0, peak_tokens: 2000 });
+        })
+    };
+    assert!(
+        with_pools(1000)
+            .ends_with("2.00 times the pools at their peak, and 1.50 times on average.")
+    );
+    assert!(!with_pools(2000).contains("working set"));
 }

@@ -8,7 +8,7 @@ use serde::Serialize;
 use statrs::distribution::{ContinuousCDF, StudentsT};
 use statrs::statistics::Statistics;
 
-use super::metric::Unit;
+use super::metric::Better;
 
 /// The chance that a ranking has any false difference in it.
 pub(super) const ERROR_RATE: f64 = 0.05;
@@ -52,8 +52,8 @@ fn interval(samples: &[f64], error_rate: f64) -> Option<(f64, f64)> {
 
 impl Ranking {
     /// Each policy has one value a repeat, in the same order. `None` if there are no values.
-    pub fn of(values: &[(&str, Vec<f64>)], unit: Unit) -> Option<Self> {
-        let ahead = |a: &[f64], b: &[f64]| unit.is_better(a.mean(), b.mean());
+    pub fn of(values: &[(&str, Vec<f64>)], better: Better) -> Option<Self> {
+        let ahead = |a: &[f64], b: &[f64]| better.shortfall(a.mean() - b.mean()) < 0.0;
         let (leader, leading) =
             values.iter().reduce(|best, next| if ahead(&next.1, &best.1) { next } else { best })?;
         let pairs = (values.len() * (values.len() - 1) / 2).max(1) as f64;
@@ -83,6 +83,17 @@ impl Ranking {
         self.policies[&self.leader].mean
     }
 
+    /// How far a policy is behind the leader, with the bounds on that.
+    pub fn shortfall(&self, policy: &str, better: Better) -> Option<(f64, (f64, f64))> {
+        let estimate = self.policies.get(policy)?;
+        let (one, other) = estimate.vs_best?;
+        let (one, other) = (better.shortfall(one), better.shortfall(other));
+        Some((
+            better.shortfall(estimate.mean - self.leading_mean()),
+            (one.min(other), one.max(other)),
+        ))
+    }
+
     /// The leader, if it can be told from every other.
     pub fn winner(&self) -> Option<&str> {
         (self.best.len() == 1 && self.policies.len() > 1).then_some(&self.leader)
@@ -101,7 +112,7 @@ mod tests {
 
     fn rank(values: &[&[f64]]) -> Ranking {
         let named: Vec<_> = NAMES.into_iter().zip(values.iter().map(|v| v.to_vec())).collect();
-        Ranking::of(&named, Unit::Milliseconds).unwrap()
+        Ranking::of(&named, Better::Lower).unwrap()
     }
 
     #[test]

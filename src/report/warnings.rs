@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::comparison::{Comparison, Digest};
 use crate::run::{Record, Source, Status};
 use crate::summary::ratio;
+use crate::trace::Cut;
 
 /// TTFT this many times what it would be without queues, for a quarter of a run, is saturation.
 const SATURATED_SLOWDOWN: f64 = 4.0;
@@ -14,6 +15,8 @@ const NOTICEABLE_LAG_SHARE: f64 = 0.05;
 const TIMER_TICK_MS: f64 = 5.0;
 /// With fewer, the 99th percentile is the largest sample.
 const SAMPLES_FOR_P99: usize = 100;
+/// A closed loop fell short if it averaged under this share of its sessions, and lacked a whole one.
+const ENOUGH_CONCURRENCY: f64 = 0.9;
 
 /// With no floor, the run's opening quarter stands in for the time without queues.
 pub(super) fn looks_saturated(records: &[Record]) -> bool {
@@ -47,6 +50,8 @@ pub(super) fn warnings(comparison: &Comparison) -> Vec<String> {
         )
     });
     let others = [
+        comparison.info.trace.cut.and_then(Cut::warning),
+        short_of_concurrency(comparison),
         unless(
             comparison.is_partial(),
             "this is partial, since some runs didn't finish: a comparison goes on from here with --resume",
@@ -91,6 +96,17 @@ fn failures(comparison: &Comparison) -> impl Iterator<Item = String> {
         format!(
             "{count} requests failed with {cause} and are left out of the latencies (requests.jsonl \
              has each{log}): {example}"
+        )
+    })
+}
+
+fn short_of_concurrency(comparison: &Comparison) -> Option<String> {
+    let (asked, reached) = comparison.concurrency()?;
+    (reached < ENOUGH_CONCURRENCY * asked as f64 && asked as f64 - reached >= 1.0).then(|| {
+        format!(
+            "only {reached:.1} of the {asked} concurrent sessions ran on average, so the load was \
+             lighter than asked for: sessions started late, through the client's lag or the delays \
+             that repeats after the first add"
         )
     })
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::schema::{Throughput, Window};
-use crate::run::{GpuSample, Record, Run, Source, WorkerTotals};
+use super::schema::Throughput;
+use crate::run::{GpuSample, Record, Run, Source, Window, WorkerTotals};
 use crate::summary::{Samples, ratio};
 
 #[derive(Debug, Clone, Default, Serialize)]
@@ -64,8 +64,7 @@ pub(super) fn shares(run: &Run, window: Option<Window>) -> BTreeMap<usize, Share
             shares.entry(worker).or_default().records.push(record);
         }
     }
-    let inside =
-        |sample: &&GpuSample| window.is_some_and(|w| (w.start..=w.end).contains(&sample.time_s));
+    let inside = |sample: &&GpuSample| window.is_some_and(|w| w.contains(sample.time_s));
     for sample in run.gpu.iter().filter(inside) {
         shares.entry(sample.worker).or_default().gpu.push(sample);
     }

@@ -5,9 +5,9 @@ use std::num::NonZeroUsize;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{Slo, SweepPoint};
+use super::{Slo, SweepPoint, WorkingSet};
 use crate::engine::Profile;
-use crate::trace::DispatchMode;
+use crate::trace::{Cut, DispatchMode};
 
 #[derive(
     Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display,
@@ -35,6 +35,9 @@ pub(crate) struct TraceInfo {
     pub requests: usize,
     pub sessions: usize,
     pub synthetic: bool,
+    /// How many sessions were to run at once, in a closed loop.
+    pub concurrent_sessions: Option<usize>,
+    pub cut: Option<Cut>,
     /// What was assumed in reading it and what was done to it.
     pub notes: Vec<String>,
 }
@@ -119,6 +122,8 @@ pub(crate) struct RunSettings {
     /// How prompts were sent, if they were.
     pub prompts: Option<PromptSettings>,
     pub slo: Option<Slo>,
+    /// The key of the verdict's metric. `None` for mean E2E.
+    pub rank_by: Option<String>,
     pub sweep: Option<SweepPoint>,
     pub command: Vec<String>,
 }
@@ -156,6 +161,10 @@ pub(crate) struct RunInfo {
     pub started_idle: Option<bool>,
     /// For runs whose replies don't name their worker.
     pub worker_totals: Option<Vec<WorkerTotals>>,
+    /// The workers' KV pools together, if all are known.
+    pub pool_tokens: Option<u64>,
+    /// Worked out when the run ends, since it needs the prompts, which records don't hold.
+    pub working_set: Option<WorkingSet>,
 }
 
 fn zero_as_null<S: Serializer>(count: &usize, serializer: S) -> Result<S::Ok, S::Error> {

@@ -7,6 +7,8 @@ mod record;
 mod slo;
 mod store;
 mod sweep;
+mod window;
+mod working_set;
 mod workload;
 
 pub(crate) use file::{FileError, LineWriter, read_json, read_text, write_file, write_json};
@@ -18,6 +20,8 @@ pub(crate) use record::{Decoding, GpuSample, Record, RequestError, millis, secon
 pub(crate) use slo::Slo;
 pub(crate) use store::RunWriter;
 pub(crate) use sweep::{Axis, SweepPoint};
+pub(crate) use window::{SessionSpan, Window};
+pub(crate) use working_set::WorkingSet;
 pub(crate) use workload::Workload;
 
 /// Of `run.json` and of the records beside it.

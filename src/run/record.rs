@@ -32,6 +32,8 @@ pub(crate) struct Record {
     /// Sessions are numbered in order of their first request.
     pub session: usize,
     pub turn: u32,
+    /// The index of the turn that it follows.
+    pub parent: Option<usize>,
     pub worker: Option<usize>,
     pub decision: Option<std::borrow::Cow<'static, str>>,
     /// When the dispatch mode said to send it. Latencies count from here.

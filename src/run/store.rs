@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::file::{FileError, LineWriter, read_json, read_lines, write_json};
-use super::{GpuSample, Record, Run, RunInfo, Status};
+use super::{GpuSample, Record, Run, RunInfo, Status, WorkingSet, Workload};
 
 const INFO: &str = "run.json";
 const RECORDS: &str = "requests.jsonl";
@@ -20,7 +20,7 @@ pub(crate) struct RunWriter {
 impl RunWriter {
     pub fn create(folder: &Path, info: RunInfo) -> Result<Self, FileError> {
         let info = RunInfo { status: Status::Partial, ..info };
-        write_json(&folder.join(INFO), &info)?;
+        info.save(folder)?;
         Ok(Self {
             folder: folder.to_owned(),
             run: Run { info, records: Vec::new(), gpu: Vec::new() },
@@ -49,11 +49,12 @@ impl RunWriter {
     }
 
     /// The run is complete if every request of its trace has a record.
-    pub fn finish(mut self) -> Result<Run, FileError> {
+    pub fn finish(mut self, workload: &Workload) -> Result<Run, FileError> {
         if self.run.records.len() == self.run.info.trace.requests {
             self.run.info.status = Status::Complete;
+            self.run.info.working_set = WorkingSet::of(workload, &self.run.records);
         }
-        write_json(&self.folder.join(INFO), &self.run.info)?;
+        self.run.info.save(&self.folder)?;
         self.run.records.sort_unstable_by_key(|record| record.index);
         Ok(self.run)
     }
@@ -61,6 +62,10 @@ impl RunWriter {
 
 impl RunInfo {
     const MAX_WORKERS: usize = 1_000_000;
+
+    pub fn save(&self, folder: &Path) -> Result<(), FileError> {
+        write_json(&folder.join(INFO), self)
+    }
 
     pub fn load(folder: &Path) -> Result<Self, FileError> {
         let path = folder.join(INFO);
@@ -83,7 +88,7 @@ impl Run {
     /// Has it made again on resuming, though every request has a record.
     pub fn spoil(&mut self, folder: &Path) -> Result<(), FileError> {
         self.info.status = Status::Partial;
-        write_json(&folder.join(INFO), &self.info)
+        self.info.save(folder)
     }
 
     pub fn load(folder: &Path) -> Result<Self, FileError> {

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 #[serde(from = "String", into = "String")]
 pub(crate) enum Axis {
     Load,
+    ConcurrentSessions,
     Workers,
     Replicas,
     /// A key of a policy file, alone or as `POLICY.KEY`.
@@ -19,6 +20,7 @@ impl From<String> for Axis {
     fn from(name: String) -> Self {
         match name.as_str() {
             "load" => Self::Load,
+            "concurrent_sessions" | "concurrent-sessions" => Self::ConcurrentSessions,
             "workers" => Self::Workers,
             "replicas" => Self::Replicas,
             _ => Self::Parameter(name),
@@ -36,6 +38,7 @@ impl fmt::Display for Axis {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match self {
             Self::Load => "load",
+            Self::ConcurrentSessions => "concurrent_sessions",
             Self::Workers => "workers",
             Self::Replicas => "replicas",
             Self::Parameter(name) => name,

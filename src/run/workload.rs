@@ -21,6 +21,8 @@ impl Workload {
             requests: trace.requests.len(),
             sessions: trace.sessions.len(),
             synthetic: trace.is_synthetic(),
+            concurrent_sessions: trace.concurrent_sessions,
+            cut: trace.cut,
             notes: trace.notes.clone(),
         };
         Self {
@@ -45,6 +47,7 @@ impl Workload {
             chat_id: request.chat_id.clone(),
             session: request.session,
             turn: request.turn,
+            parent: request.parent,
             worker: None,
             decision: None,
             due_s: 0.0,

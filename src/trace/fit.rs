@@ -1,5 +1,7 @@
 //! Changes to a trace's lengths and prefixes. Each one that is made leaves a note.
 
+use serde::{Deserialize, Serialize};
+
 use super::ids::{BlockIds, first_unused};
 use super::shape::ShapeError;
 use super::{Format, Request, Trace};
@@ -7,6 +9,28 @@ use crate::prefix::hash_pair;
 
 /// Scaled blocks are merged until they have this many tokens, so that rounding costs little.
 const LEAST_SCALED_BLOCK: f64 = 16.0;
+
+/// What was lost by ending sessions at their first request that was too long.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Cut {
+    pub limit_tokens: u32,
+    /// Of the requests.
+    pub share_left_out: f64,
+}
+
+impl Cut {
+    /// `None` while most of the trace is left.
+    pub fn warning(self) -> Option<String> {
+        (self.share_left_out > 0.5).then(|| {
+            format!(
+                "{:.0}% of the trace's requests are left out, since sessions end at their first request longer than {limit} \
+                 tokens, so what is left is lighter traffic: keep them all, scaled down, with --fit-tokens {limit}",
+                100.0 * self.share_left_out,
+                limit = self.limit_tokens
+            )
+        })
+    }
+}
 
 impl Request {
     fn total_tokens(&self) -> u32 {
@@ -20,7 +44,7 @@ impl Trace {
     }
 
     /// Checks that every request fits a model, or for Claude Code sessions sees to it.
-    pub fn fit_model(&mut self, limit: u32) -> Result<(), ShapeError> {
+    pub(super) fn fit_model(&mut self, limit: u32) -> Result<(), ShapeError> {
         let too_long =
             self.requests.iter().filter(|request| request.total_tokens() > limit).count();
         match (too_long, self.format) {
@@ -45,6 +69,11 @@ impl Trace {
             )));
         }
         let dropped = before - self.requests.len();
+        if dropped > 0 {
+            let earlier = self.cut.map_or(0.0, |cut| cut.share_left_out);
+            let share_left_out = earlier + (1.0 - earlier) * dropped as f64 / before as f64;
+            self.cut = Some(Cut { limit_tokens: limit, share_left_out });
+        }
         self.notes.push(format!(
             "sessions end at their first request longer than {limit} tokens, which leaves out {dropped} of {before} requests (--cut-sessions-at-tokens)"
         ));
@@ -82,7 +111,19 @@ impl Trace {
 
     /// Makes the start of every prompt the same, and leaves the lengths as they are.
     pub(super) fn assume_shared_prefix(&mut self, tokens: u32) {
-        let blocks = ((tokens + self.block_tokens / 2) / self.block_tokens).max(1);
+        self.assumed_prefix_blocks = ((tokens + self.block_tokens / 2) / self.block_tokens).max(1);
+        self.share_assumed_prefix();
+        let tokens = self.assumed_prefix_blocks * self.block_tokens;
+        self.notes.push(format!(
+            "the first {tokens} tokens of every prompt are assumed to be the same (--shared-prefix-tokens)"
+        ));
+    }
+
+    pub(super) fn share_assumed_prefix(&mut self) {
+        let blocks = self.assumed_prefix_blocks;
+        if blocks == 0 {
+            return;
+        }
         let first = first_unused(self.requests.iter_mut().map(|request| &mut request.ids));
         for request in &mut self.requests {
             let shared = blocks.min(request.ids.len());
@@ -90,10 +131,6 @@ impl Trace {
                 .chain(request.ids.iter().skip(shared as usize))
                 .collect();
         }
-        let tokens = blocks * self.block_tokens;
-        self.notes.push(format!(
-            "the first {tokens} tokens of every prompt are assumed to be the same (--shared-prefix-tokens)"
-        ));
     }
 
     /// Shrinks every block and output by one factor, which keeps the share that prompts have in common.
@@ -120,6 +157,7 @@ impl Trace {
         }
         first_unused(self.requests.iter_mut().map(|request| &mut request.ids));
         self.block_tokens = new as u32;
+        self.assumed_prefix_blocks /= merged as u32;
         let factor = new as f64 / old as f64;
         self.notes.push(format!(
             "prompts and outputs scaled by {factor:.4} to fit {limit} tokens (--fit-tokens)"

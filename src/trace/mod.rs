@@ -5,6 +5,7 @@ mod ids;
 mod prompt;
 mod read;
 mod schedule;
+mod sessions;
 mod shape;
 mod stats;
 mod synth;
@@ -14,6 +15,7 @@ mod write;
 use std::fmt;
 use std::sync::Arc;
 
+pub(crate) use fit::Cut;
 pub(crate) use prompt::{Prompts, TokenRange, word_of};
 pub(crate) use read::{BUNDLED_NAME, ReadError, ReadOptions, TimeUnit, decode, read, read_bundled};
 pub(crate) use schedule::{DispatchMode, Schedule};
@@ -111,7 +113,10 @@ pub(crate) struct Trace {
     /// False if each session's timestamps count from its own start.
     has_common_clock: bool,
     /// Sessions start as others end, this many running at once, instead of at their timestamps.
-    concurrent_sessions: Option<usize>,
+    pub concurrent_sessions: Option<usize>,
+    /// Blocks at the start of every prompt that were assumed to be the same.
+    assumed_prefix_blocks: u32,
+    pub cut: Option<Cut>,
     /// What was assumed in reading it or done to it since, for the user and the report.
     pub notes: Vec<String>,
 }

@@ -1,14 +1,9 @@
 //! Changes to a trace's load and timing. Each one that is made leaves a note.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
-
-use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
-use super::ids::first_unused;
-use super::{Label, MAX_ID_RUNS, MAX_REQUESTS, MAX_SECONDS, Trace};
+use super::{MAX_SECONDS, Trace};
 
 /// What is assumed for sessions that share no clock.
 const DEFAULT_START_SPREAD: f64 = 600.0;
@@ -35,6 +30,8 @@ pub(crate) struct Shaping {
     pub fit_tokens: Option<u32>,
     pub cut_sessions_at: Option<u32>,
     pub concurrent_sessions: Option<usize>,
+    /// The longest request that the model allows.
+    pub model_limit: Option<u32>,
 }
 
 fn scaled(sessions: usize, factor: f64) -> usize {
@@ -75,8 +72,11 @@ impl Shaping {
             )?;
         }
         if self.sessions.is_some() || self.load.is_some() {
-            let base = self.sessions.unwrap_or(trace.sessions.len());
-            trace.resample_sessions(scaled(base, self.load.unwrap_or(1.0)), &mut random)?;
+            let sessions = trace.sessions.len();
+            let wanted = scaled(self.sessions.unwrap_or(sessions), self.load.unwrap_or(1.0));
+            trace.resample_sessions(wanted, "--load or --sessions", &mut random)?;
+            let how = if wanted > sessions { "multiplied" } else { "sampled" };
+            trace.notes.push(format!("{sessions} sessions {how} to {wanted} (--load, --sessions)"));
         }
         if !keep_empty {
             trace.fill_empty_lengths();
@@ -97,7 +97,14 @@ impl Shaping {
         let own = trace.concurrent_sessions.zip(self.load).map(|(own, load)| scaled(own, load));
         if let Some(sessions) = self.concurrent_sessions.or(own) {
             trace.run_concurrently(sessions);
+            trace.notes.push(format!(
+                "{sessions} sessions run at once, each starting as another ends (--concurrent-sessions)"
+            ));
         }
+        if let Some(tokens) = self.model_limit {
+            trace.fit_model(tokens)?;
+        }
+        trace.sustain_concurrency(&mut random)?;
         if trace.duration() > MAX_SECONDS {
             return Err(ShapeError(format!("the shaped trace would last over {MAX_SECONDS} s")));
         }
@@ -135,7 +142,7 @@ impl Trace {
     }
 
     /// Each session's first and last timestamp.
-    fn session_spans(&self) -> Vec<(f64, f64)> {
+    pub(super) fn session_spans(&self) -> Vec<(f64, f64)> {
         let mut spans = vec![(f64::INFINITY, 0.0); self.sessions.len()];
         for request in &self.requests {
             let (first, _) = spans[request.session];
@@ -144,7 +151,7 @@ impl Trace {
         spans
     }
 
-    fn move_sessions(&mut self, mut start_for: impl FnMut(f64) -> f64) {
+    pub(super) fn move_sessions(&mut self, mut start_for: impl FnMut(f64) -> f64) {
         self.cut_links_between_sessions();
         let shifts: Vec<f64> = self
             .session_spans()
@@ -165,21 +172,6 @@ impl Trace {
         ));
     }
 
-    /// The timestamps say when sessions would start if each took as long as it did in the trace.
-    fn run_concurrently(&mut self, sessions: usize) {
-        let mut free_at_micros: BinaryHeap<_> =
-            vec![Reverse(0_u64); sessions.min(self.sessions.len())].into();
-        self.move_sessions(|duration| {
-            let Reverse(start) = free_at_micros.pop().unwrap_or_default();
-            free_at_micros.push(Reverse(start.saturating_add((duration * 1e6) as u64)));
-            start as f64 / 1e6
-        });
-        self.concurrent_sessions = Some(sessions);
-        self.notes.push(format!(
-            "{sessions} sessions run at once, each starting as another ends (--concurrent-sessions)"
-        ));
-    }
-
     fn keep_window(&mut self, start: f64, end: f64) -> Result<(), ShapeError> {
         let (before, duration) = (self.requests.len(), self.duration());
         self.retain(|request, _| (start..end).contains(&request.timestamp));
@@ -192,70 +184,12 @@ impl Trace {
         self.notes.push(format!("kept the {kept} of {before} requests from {start} to {end} s (--window-start-secs, --window-end-secs)"));
         Ok(())
     }
-
-    /// Keeps or copies whole sessions. A copy has new block ids, so it shares nothing with its
-    /// original, and copies of one round share with each other what their originals did.
-    fn resample_sessions(
-        &mut self,
-        wanted: usize,
-        random: &mut Pcg64Mcg,
-    ) -> Result<(), ShapeError> {
-        let (sessions, requests) = (self.sessions.len(), self.requests.len());
-        let rounds = wanted.div_ceil(sessions);
-        if rounds.saturating_mul(requests) > MAX_REQUESTS {
-            return Err(ShapeError(format!(
-                "--load or --sessions would make more than the limit of {MAX_REQUESTS} requests"
-            )));
-        }
-        let id_runs: usize = self.requests.iter().map(|request| request.ids.runs()).sum();
-        if rounds.saturating_mul(id_runs) > MAX_ID_RUNS {
-            return Err(ShapeError(format!(
-                "--load or --sessions would make more than the limit of {MAX_ID_RUNS} block ids"
-            )));
-        }
-        self.cut_links_between_sessions();
-        let mut order: Vec<usize> = (0..sessions).collect();
-        order.shuffle(random);
-        let spans = self.session_spans();
-        let last_start = spans.last().map_or(0.0, |&(first, _)| first);
-        let id_stride =
-            if rounds > 1 { first_unused(self.requests.iter_mut().map(|r| &mut r.ids)) } else { 0 };
-
-        for round in 1..rounds {
-            // One rotation of the start times keeps the round's order, and so its reuse.
-            let turn = random.random::<f64>() * last_start;
-            for index in 0..requests {
-                let mut copy = self.requests[index].clone();
-                copy.timestamp += if spans[copy.session].0 + turn > last_start {
-                    turn - last_start
-                } else {
-                    turn
-                };
-                copy.parent = copy.parent.map(|parent| parent + round * requests);
-                copy.session += round * sessions;
-                copy.ids.shift(id_stride * round as u64);
-                self.requests.push(copy);
-            }
-        }
-        if rounds > 1 {
-            self.sessions = (0..(rounds * sessions) as u64).map(Label::Number).collect();
-            for (number, request) in (0..).zip(&mut self.requests) {
-                request.chat_id = Label::Number(number);
-            }
-        }
-        self.retain(|request, _| {
-            request.session / sessions * sessions + order[request.session % sessions] < wanted
-        });
-        let how = if rounds > 1 { "multiplied" } else { "sampled" };
-        self.notes.push(format!("{sessions} sessions {how} to {wanted} (--load, --sessions)"));
-        Ok(())
-    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::trace::{Stats, parse, read_bundled};
+    use crate::trace::{Label, Stats, parse, read_bundled};
 
     fn shaped(shaping: Shaping) -> Stats {
         Stats::of(&shaping.apply(read_bundled().unwrap(), 1).unwrap())

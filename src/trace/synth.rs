@@ -169,6 +169,8 @@ fn assemble(sessions: &[Session]) -> Trace {
         has_sessions: true,
         has_common_clock: true,
         concurrent_sessions: None,
+        assumed_prefix_blocks: 0,
+        cut: None,
         notes: Vec::new(),
     };
     trace.put_in_order();

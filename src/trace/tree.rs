@@ -74,6 +74,41 @@ pub(crate) struct PromptTree {
     ends: Vec<usize>,
 }
 
+/// The distinct tokens of a set of prompts that changes.
+pub(crate) struct PromptUnion<'a> {
+    tree: &'a PromptTree,
+    /// For each node, the prompts that end there and its children that are in use.
+    users: Vec<u32>,
+    tokens: u64,
+}
+
+impl PromptUnion<'_> {
+    pub fn tokens(&self) -> u64 {
+        self.tokens
+    }
+
+    pub fn add(&mut self, request: usize) {
+        for node in self.tree.ancestry(request) {
+            self.users[node] += 1;
+            if self.users[node] > 1 {
+                return;
+            }
+            self.tokens += u64::from(self.tree.length(node));
+        }
+    }
+
+    /// The request must have been added.
+    pub fn remove(&mut self, request: usize) {
+        for node in self.tree.ancestry(request) {
+            self.users[node] -= 1;
+            if self.users[node] > 0 {
+                return;
+            }
+            self.tokens -= u64::from(self.tree.length(node));
+        }
+    }
+}
+
 impl PromptTree {
     pub fn new(trace: &Trace) -> Self {
         let requests = &trace.requests;
@@ -126,6 +161,15 @@ impl PromptTree {
     fn ancestry(&self, request: usize) -> impl Iterator<Item = usize> {
         std::iter::successors(Some(self.ends[request]), |&node| Some(self.nodes[node].parent))
             .take_while(|&node| node != ROOT)
+    }
+
+    fn length(&self, node: usize) -> u32 {
+        self.nodes[node].end - self.nodes[self.nodes[node].parent].end
+    }
+
+    /// Of no prompts, to begin with.
+    pub fn union(&self) -> PromptUnion<'_> {
+        PromptUnion { tree: self, users: vec![0; self.nodes.len()], tokens: 0 }
     }
 
     /// A request's prompt as the proxy would cut its token ids.
@@ -214,7 +258,7 @@ impl PromptTree {
         let (mut used, mut hits) = (0, 0);
         for request in 0..self.ends.len() {
             for node in self.ancestry(request) {
-                let length = self.nodes[node].end - self.nodes[self.nodes[node].parent].end;
+                let length = self.length(node);
                 let present = cache.remove(node);
                 cache.add_newest(node, length);
                 hits += u64::from(present);
@@ -236,7 +280,7 @@ impl PromptTree {
 
     /// The tokens that a cache would need to forget nothing.
     pub fn distinct_tokens(&self) -> u64 {
-        self.nodes.iter().map(|node| u64::from(node.end - self.nodes[node.parent].end)).sum()
+        (0..self.nodes.len()).map(|node| u64::from(self.length(node))).sum()
     }
 }
 

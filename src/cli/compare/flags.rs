@@ -11,6 +11,7 @@ use crate::cli::values::{self, MAX_WORKERS, count, factor, within};
 use crate::engine::Profile;
 use crate::experiment::Arm;
 use crate::load::PromptFormat;
+use crate::report::metric_key;
 use crate::routing::PolicySpec;
 use crate::run::{Replication, Withheld};
 use crate::trace::DispatchMode;
@@ -52,6 +53,9 @@ pub(in crate::cli) struct Flags {
     /// Runs of each policy in each mode [default: 10 in simulation, otherwise 1]
     #[arg(long, value_name = "N", value_parser = count::<u32>(1..=10_000))]
     pub(super) repeats: Option<u32>,
+    /// The metric that the verdict is about: any key of verdict.json, such as ttft_p99 [default: e2e_mean]
+    #[arg(long, value_name = "METRIC", value_parser = metric_key)]
+    pub(super) rank_by: Option<String>,
     /// Seeds the shaping, and what repeats perturb
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub(super) seed: u64,
@@ -96,7 +100,7 @@ pub(in crate::cli) struct Flags {
     /// A TOML file whose keys are these flags. Flags given here win
     #[arg(long, value_name = "FILE", help_heading = "Experiment")]
     config: Option<PathBuf>,
-    /// Compare at several values of load, workers, replicas or a policy's parameter
+    /// Compare at several values of load, concurrent_sessions, workers, replicas or a policy's parameter
     #[arg(long, value_name = "NAME=A,B", help_heading = "Experiment")]
     pub(super) sweep: Option<SweepFlag>,
 

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 pub(super) use self::flags::Flags;
 use self::flags::FleetKind;
 use super::report::conclude;
-use super::trace_flags::{Recipe, print_notes};
+use super::trace_flags::{Recipe, print_note};
 use super::{console, signals, values};
 use crate::engine::Profile;
 use crate::experiment::{
@@ -22,7 +22,7 @@ use crate::failure::Failure;
 use crate::load::Served;
 use crate::routing::PolicySpec;
 use crate::run::{Axis, Replication, RunSettings};
-use crate::trace::Trace;
+use crate::trace::{Shaping, Trace};
 
 const DEFAULT_POLICIES: [&str; 6] =
     ["leastdelay", "leastwork", "unified_ab", "unified_def", "sticky", "lmetric"];
@@ -37,22 +37,24 @@ impl Flags {
         self.refuse_what_is_only_simulated()?;
         let fleet = self.fleet().await?;
         let settings = self.settings(&arms, &fleet, command)?;
+        let model_limit = match &fleet {
+            Fleet::Running(servers) => servers.served.max_tokens,
+            _ => settings.profiles.iter().map(Profile::longest_request).min(),
+        };
         let recipe = Recipe {
             name,
-            shaping: self.shape.shaping(),
+            shaping: Shaping { model_limit, ..self.shape.shaping() },
             seed: self.seed,
-            longest_request: match &fleet {
-                Fleet::Running(servers) => servers.served.max_tokens,
-                _ => settings.profiles.iter().map(Profile::longest_request).min(),
-            },
             modes: settings.modes.clone(),
         };
         let searches =
             matches!(fleet, Fleet::Simulated) && self.sweep.is_none() && !self.skip_capacity;
         let capacity = settings.slo.filter(|_| searches).map(|slo| (slo, trace.clone()));
         let mut experiments = self.experiments(trace, &recipe, arms, fleet, settings)?;
+        experiments.iter().try_for_each(Experiment::check_rank_by)?;
         let root = self.place(&mut experiments)?;
-        print_notes(&experiments[0].workload.trace);
+        let notes = experiments.iter().flat_map(|experiment| &experiment.workload.trace.notes);
+        notes.collect::<IndexSet<_>>().into_iter().for_each(|note| print_note(note));
 
         let stop = signals::stop_token()?;
         let results = self.run_all(&experiments, &root, &stop).await?;
@@ -224,6 +226,7 @@ impl Flags {
             scaled_clock: matches!(fleet, Fleet::Mock(_)),
             prompts,
             slo: self.slo.slo(),
+            rank_by: self.rank_by.clone(),
             sweep: None,
             command,
         })
@@ -253,6 +256,10 @@ impl Flags {
         for point in &points.0 {
             let mut experiment = on(match (&point.axis, experiments.first()) {
                 (Axis::Load, _) => Arc::new(recipe.workload(trace.clone(), point.value)?),
+                (Axis::ConcurrentSessions, _) => {
+                    let recipe = recipe.with_concurrency(point.value as usize);
+                    Arc::new(recipe.workload(trace.clone(), 1.0)?)
+                }
                 (_, None) => Arc::new(recipe.workload(trace.clone(), 1.0)?),
                 (_, Some(first)) => first.workload.clone(),
             });

@@ -7,6 +7,7 @@ use crate::cli::values::{MAX_WORKERS, factor, within};
 use crate::experiment::{Arm, Experiment, Fleet};
 use crate::failure::Failure;
 use crate::run::{Axis, SweepPoint};
+use crate::trace::MAX_REQUESTS;
 
 const MAX_POINTS: usize = 100;
 
@@ -28,6 +29,7 @@ impl FromStr for SweepFlag {
             Axis::Load => factor(text),
             Axis::Workers => whole(text, MAX_WORKERS),
             Axis::Replicas => whole(text, MAX_REPLICAS),
+            Axis::ConcurrentSessions => whole(text, MAX_REQUESTS as u64),
             Axis::Parameter(_) => within(0.0..=1e15)(text),
         };
         let mut values = values.split(',').map(value).collect::<Result<Vec<_>, _>>()?;
@@ -40,11 +42,11 @@ impl FromStr for SweepFlag {
     }
 }
 
-/// Moves an experiment to a point. A load is the workload's business, and is in it already.
+/// Moves an experiment to a point. A load or a concurrency is in its workload already.
 pub(super) fn move_to(experiment: &mut Experiment, point: &SweepPoint) -> Result<(), Failure> {
     experiment.settings.sweep = Some(point.clone());
     match &point.axis {
-        Axis::Load => Ok(()),
+        Axis::Load | Axis::ConcurrentSessions => Ok(()),
         Axis::Workers => set_workers(experiment, point.value as usize),
         Axis::Replicas => {
             experiment.settings.replication.replicas = point.value as u32;
@@ -84,7 +86,7 @@ fn set_parameter(arms: &mut [Arm], name: &str, value: f64) -> Result<(), Failure
             Ok(changed) => (*policy, taken) = (changed, true),
             Err(error) if only.is_some() => refusal = error.to_string(),
             Err(_) => {
-                refusal = "it is not load, workers, replicas or a parameter of any policy compared"
+                refusal = "it is not load, concurrent_sessions, workers, replicas or a parameter of any policy compared"
                     .to_owned()
             }
         }

@@ -53,6 +53,8 @@ pub(super) fn into_trace(
         }),
         has_common_clock: format != Format::ClaudeCode && !only_delays,
         concurrent_sessions: concurrent_sessions.map(|count| count as usize),
+        assumed_prefix_blocks: 0,
+        cut: None,
         requests: (rows.into_iter().enumerate())
             .map(|(index, row)| Request {
                 chat_id: row.chat_id.unwrap_or(Label::Number(index as u64)),

@@ -2,9 +2,11 @@
 
 mod bad_input;
 mod clients;
+mod closed_loop;
 mod running_fleet;
 mod simulated;
 mod sweeps;
+mod verdict;
 
 use serde_json::json;
 

@@ -1,0 +1,69 @@
+//! What the leader of a ranking gives up for its lead.
+
+use super::comparison::Mode;
+use super::metric::{self, Metric, Unit};
+use super::sentence::listed;
+
+/// Each metric, and the multiple of the best policy's figure from which it is worth naming.
+/// Tails vary more by chance than means do.
+const PRICES: [(Metric, f64); 5] = [
+    (metric::E2E_MEAN, 1.05),
+    (metric::TTFT_P99, 1.5),
+    (metric::TTFT_MAX, 1.5),
+    (metric::E2E_P99, 1.5),
+    (metric::TIME_TO_FINISH, 1.05),
+];
+/// No one would notice less, however large a multiple it is.
+const LEAST_GAP_MS: f64 = 100.0;
+const LEAST_HOLD_MS: f64 = 1000.0;
+
+/// A clause to follow "but", or `None` if the leader pays nothing that matters. `whose` is the
+/// possessive that it begins with.
+pub(super) fn prices(mode: &Mode, leader: &str, whose: &str) -> Option<String> {
+    let mut clauses = Vec::new();
+    let slower = PRICES.iter().filter_map(|&(metric, least)| slower(mode, leader, metric, least));
+    for clause in slower.chain(long_hold(mode, leader)) {
+        clauses.push(format!("{} {clause}", if clauses.is_empty() { whose } else { "its" }));
+    }
+    let failed = mode.failed(leader);
+    if failed > 0 {
+        clauses.push(format!(
+            "{failed} of {leader}'s requests failed and are left out of its latency"
+        ));
+    }
+    (!clauses.is_empty()).then(|| listed(&clauses))
+}
+
+/// The other policy with the lowest figure. One that failed more is no standard, since its
+/// slowest requests may be the ones that are left out.
+fn best_rival<'a>(mode: &'a Mode, leader: &str, metric: Metric) -> Option<(&'a str, f64)> {
+    let policies = mode.rankings.get(metric.key)?.policies.iter();
+    let rivals =
+        policies.filter(|(name, _)| *name != leader && mode.failed(name) <= mode.failed(leader));
+    rivals.map(|(name, estimate)| (name.as_str(), estimate.mean)).min_by(|a, b| a.1.total_cmp(&b.1))
+}
+
+fn slower(mode: &Mode, leader: &str, metric: Metric, least_multiple: f64) -> Option<String> {
+    let (own, (rival, theirs)) = (mode.mean(metric, leader)?, best_rival(mode, leader, metric)?);
+    let gap_ms = if metric.unit == Unit::Seconds { 1000.0 * (own - theirs) } else { own - theirs };
+    if theirs <= 0.0 || own < least_multiple * theirs || gap_ms < LEAST_GAP_MS {
+        return None;
+    }
+    Some(match own / theirs {
+        multiple @ 1.5.. => format!("{} is {multiple:.1} times {rival}'s", metric.noun),
+        multiple => format!("{} is {:.0}% above {rival}'s", metric.noun, 100.0 * (multiple - 1.0)),
+    })
+}
+
+/// A hold is a price if a rival holds far less, and nearly always answers in less than that time.
+fn long_hold(mode: &Mode, leader: &str) -> Option<String> {
+    let longest = mode.mean(metric::HELD_MAX, leader)?;
+    let (rival, their_wait) = best_rival(mode, leader, metric::TTFT_P99)?;
+    let their_hold = mode.mean(metric::HELD_MAX, rival).unwrap_or(0.0);
+    if longest < LEAST_HOLD_MS.max(their_wait).max(2.0 * their_hold) {
+        return None;
+    }
+    let percent = 100.0 * mode.mean(metric::HELD_SHARE, leader)?;
+    let share = if percent < 1.0 { "under 1".to_owned() } else { format!("{percent:.0}") };
+    Some(format!("longest hold is {:.0} s (it holds {share}% of requests)", longest / 1000.0))
+}

@@ -1,0 +1,85 @@
+//! What the verdict is about, and what is said beside it.
+
+use serde_json::Value;
+
+use super::with_trace;
+
+const SMALL: &str = "compare --trace trace.jsonl --dispatch-mode thinktime --repeats 3 --workers 2";
+
+#[test]
+fn rank_by_picks_the_winner_and_may_change_on_resuming() {
+    let here = with_trace(21);
+    let command = format!("{SMALL} --policy round_robin,sticky --out out");
+    let first = here.succeeds(&command);
+    assert!(first.stdout.contains("E2E mean above the best"));
+
+    let resumed = here.succeeds(&format!("{command} --resume --rank-by turns_moved"));
+    assert!(resumed.stdout.contains("sticky wins: its share of turns moved is 100.0% below"));
+    assert!(resumed.stderr.contains("serve --policy sticky"), "{}", resumed.stderr);
+    assert_eq!(here.succeeds("report out").stdout, resumed.stdout);
+
+    let swept =
+        here.succeeds(&format!("{SMALL} --policy round_robin,sticky --rank-by apc --sweep load=1"));
+    assert!(swept.stdout.contains("on hit rate, sticky wins at load 1"), "{}", swept.stdout);
+}
+
+#[test]
+fn a_metric_that_is_unknown_or_would_not_be_measured_is_refused() {
+    let here = with_trace(1);
+    here.fails("compare --rank-by speed", 2, "ttft_p95, ttft_p99, ttft_max");
+    here.fails("compare --rank-by goodput_rps", 2, "needs --slo-ttft-ms");
+    here.fails("compare --rank-by sustained_decode_tps", 2, "needs --concurrent-sessions");
+    assert!(!here.path("results").exists());
+}
+
+#[test]
+fn a_working_set_larger_than_the_pools_is_stated() {
+    let here = with_trace(20);
+    let command = format!("{SMALL} --policy sticky --concurrent-sessions 5");
+    assert!(!here.succeeds(&command).stdout.contains("exceeds"));
+    let outcome = here.succeeds(&format!("{command} --kv-tokens 1500 --out out"));
+    assert!(outcome.stdout.contains("exceeds the fleet's KV pools of 3000 tokens"));
+    // Five sessions, each with a prompt of 512 to 1280 tokens.
+    let mean = &here.json("out/thinktime.json")["sticky"]["working_set"]["mean_tokens"];
+    assert!((4000.0..5500.0).contains(&mean.as_f64().unwrap()), "{mean}");
+}
+
+#[test]
+fn dropping_most_of_a_trace_is_a_warning_beside_the_verdict() {
+    let here = with_trace(9);
+    let command = format!("{SMALL} --policy sticky --cut-sessions-at-tokens");
+    assert!(!here.succeeds(&format!("{command} 1100")).stderr.contains("are left out"));
+    let outcome = here.succeeds(&format!("{command} 700 --out out"));
+    let warning = "requests are left out, since sessions end";
+    assert!(outcome.stderr.contains("warning: 78% of the trace"), "{}", outcome.stderr);
+    assert!(
+        here.text("out/summary.md").contains(warning)
+            && here.text("out/index.html").contains(warning)
+    );
+    assert!(here.succeeds("report out").stderr.contains(warning));
+}
+
+#[test]
+fn a_folder_without_the_newer_keys_is_reported_and_resumed() {
+    let here = with_trace(5);
+    let command = format!("{SMALL} --policy random --out out");
+    here.succeeds(&command);
+    let verdict = here.json("out/verdict.json");
+    for repeat in 0..3 {
+        let file = format!("out/runs/thinktime/random/{repeat}/run.json");
+        let mut run = here.json(&file);
+        let forget = |object: &mut Value, keys: &[&str]| {
+            keys.iter().for_each(|key| drop(object.as_object_mut().unwrap().remove(*key).unwrap()));
+        };
+        forget(&mut run["settings"], &["withheld", "token_timeout_secs", "rank_by"]);
+        forget(&mut run["trace"], &["concurrent_sessions", "cut"]);
+        forget(&mut run, &["pool_tokens", "working_set"]);
+        here.write(&file, run.to_string());
+    }
+    for command in ["report out".to_owned(), format!("{command} --resume")] {
+        here.succeeds(&command);
+        let rebuilt = here.json("out/verdict.json");
+        assert_eq!(rebuilt["thinktime"]["ttft_max"], verdict["thinktime"]["ttft_max"]);
+        assert!(rebuilt["thinktime"]["working_set_peak"].is_null());
+    }
+}

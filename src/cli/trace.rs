@@ -11,7 +11,7 @@ use super::values::count;
 use crate::failure::Failure;
 use crate::report::{trace_figure, trace_findings};
 use crate::run::write_file;
-use crate::trace::{self, Cut, STUDY_SESSIONS, Shaping, Stats, Trace};
+use crate::trace::{self, Cut, Shaping, Stats, SynthKind, Trace};
 
 #[derive(Debug, Subcommand)]
 pub(super) enum Command {
@@ -47,16 +47,21 @@ pub(super) enum Command {
         #[command(flatten)]
         read: ReadFlags,
     },
-    /// Make a synthetic trace with the agentic-kvc study's statistics
-    #[command(after_help = "Example:\n  warmlane trace synth --sessions 60 --out synthetic.jsonl")]
+    /// Make a synthetic trace from statistics
+    #[command(
+        after_help = "Examples:\n  warmlane trace synth --sessions 60 --out synthetic.jsonl\n  warmlane trace synth --kind agents --out agents.jsonl.zst"
+    )]
     Synth {
         /// The file to write or replace, or - for standard output. A name ending in .gz or .zst compresses it
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
-        /// Sessions, which all start within 600 s
-        #[arg(long, value_name = "N", value_parser = count::<u32>(1..=1_000_000), default_value_t = STUDY_SESSIONS)]
-        sessions: u32,
-        /// Seed 0 gives the bundled trace
+        /// The kind of traffic
+        #[arg(long, value_name = "KIND", default_value = "study")]
+        kind: SynthKind,
+        /// Sessions [default: as --kind says]
+        #[arg(long, value_name = "N", value_parser = count::<u32>(1..=1_000_000))]
+        sessions: Option<u32>,
+        /// With the other defaults, seed 0 gives the bundled trace
         #[arg(long, value_name = "N", default_value_t = 0)]
         seed: u64,
     },
@@ -95,7 +100,7 @@ impl Command {
                 }
                 save(&trace, &out)
             }
-            Self::Synth { out, sessions, seed } => save(&trace::synthesize(sessions, seed), &out),
+            Self::Synth { out, kind, sessions, seed } => save(&kind.make(sessions, seed)?, &out),
         }
     }
 }

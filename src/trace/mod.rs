@@ -22,7 +22,9 @@ pub(crate) use schedule::{DispatchMode, Schedule};
 use serde::{Deserialize, Serialize};
 pub(crate) use shape::{ShapeError, Shaping};
 pub(crate) use stats::Stats;
-pub(crate) use synth::{STUDY_SESSIONS, synthesize};
+pub(crate) use synth::SynthKind;
+#[cfg(test)]
+pub(crate) use synth::synthesize;
 pub(crate) use tree::PromptTree;
 pub(crate) use write::{RECORDED, Row, write};
 

@@ -91,3 +91,19 @@ fn a_file_that_is_replaced_stays_as_private_as_it_was() {
     here.succeeds("trace convert t.jsonl --out shaped.jsonl");
     assert_eq!(here.path("shaped.jsonl").metadata().unwrap().permissions().mode() & 0o777, 0o600);
 }
+
+#[test]
+fn each_kind_of_synthetic_trace_is_seeded_scaled_and_marked() {
+    let here = Scratch::new();
+    let mut seen = HashSet::new();
+    for kind in ["study", "agents", "rollouts", "mixed"] {
+        let synth = |seed: u32| {
+            here.succeeds(&format!("trace synth --kind {kind} --sessions 9 --seed {seed} --out t"));
+            here.text("t")
+        };
+        assert!(synth(1) == synth(1) && seen.insert(synth(1)) && seen.insert(synth(2)), "{kind}");
+        let stats = stats(&here, "t");
+        assert_eq!((&stats["sessions"], &stats["synthetic"]), (&9.into(), &true.into()), "{kind}");
+    }
+    here.fails("trace synth --kind agents --sessions 600000 --out t", 2, "at most 500000");
+}

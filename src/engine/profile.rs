@@ -5,7 +5,10 @@ use serde::{Deserialize, Serialize};
 use crate::version;
 
 const FORMAT_VERSION: u32 = 1;
-const PRESETS: &[(&str, &str)] = &[("h20", include_str!("../../profiles/h20.toml"))];
+const PRESETS: &[(&str, &str)] = &[
+    ("h20", include_str!("../../profiles/h20.toml")),
+    ("qwen3-32b-2xh100", include_str!("../../profiles/qwen3-32b-2xh100.toml")),
+];
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -203,6 +206,18 @@ mod tests {
         ] {
             let error = h20.alone(tokens, cached, 1).ttft * 1000.0 / millis - 1.0;
             assert!(error.abs() < tolerance, "{tokens} tokens, {cached} cached: {error}");
+        }
+    }
+
+    #[test]
+    fn the_h100_profile_gives_the_timings_that_were_published_for_an_idle_worker() {
+        let h100 = Profile::preset("qwen3-32b-2xh100").unwrap();
+        for (tokens, ttft, step) in
+            [(8192, 0.5, 0.014), (65_536, 7.5, 0.017), (129_024, 22.0, 0.019)]
+        {
+            let alone = h100.alone(tokens, 0, 2);
+            assert!((alone.ttft / ttft - 1.0).abs() < 0.08, "{tokens}: {alone:?}");
+            assert!(((alone.e2e - alone.ttft) / step - 1.0).abs() < 0.05, "{tokens}: {alone:?}");
         }
     }
 

@@ -53,6 +53,23 @@ fn the_capacity_search_sizes_the_fleet_for_the_sessions_asked_for() {
 }
 
 #[test]
+fn the_hit_rate_of_synthetic_agents_collapses_once_they_outgrow_the_pool() {
+    let here = with_trace(1);
+    here.succeeds("trace synth --kind agents --sessions 12 --out agents.jsonl");
+    here.succeeds(&format!(
+        "{ONCE} --trace agents.jsonl --profile qwen3-32b-2xh100 --workers 1 \
+         --sweep concurrent_sessions=2,12 --out out"
+    ));
+    let [roomy, crowded] = [2, 12].map(|sessions| {
+        let reports = here.json(&format!("out/concurrent_sessions-{sessions}/thinktime.json"));
+        ["/apc", "/working_set/mean_over_pools"]
+            .map(|key| reports["leastwork"].pointer(key).unwrap().as_f64().unwrap())
+    });
+    assert!(roomy[0] > 0.9 && roomy[1] < 1.0, "{roomy:?}");
+    assert!(crowded[0] < 0.2 && crowded[1] > 1.5, "{crowded:?}");
+}
+
+#[test]
 fn a_sweep_of_concurrent_sessions_shows_throughput_and_tails() {
     let here = with_trace(4);
     let outcome = here.succeeds(&format!(

@@ -51,18 +51,28 @@ impl Experiment {
             let run = Run::is_in(&folder).then(|| Run::load(&folder)).transpose()?;
             match run.filter(|run| run.info.status == Status::Complete) {
                 Some(mut run) => {
-                    // So that `report` gives the verdict that is asked for now.
-                    if run.info.settings.rank_by != self.settings.rank_by {
-                        run.info.settings.rank_by.clone_from(&self.settings.rank_by);
-                        run.info.settings.command.clone_from(&self.settings.command);
-                        run.info.save(&folder)?;
-                    }
+                    self.bring_up_to_date(&mut run.info, &folder)?;
                     finished.push(Digest::of(&run));
                 }
                 None => left.push(job),
             }
         }
         Ok((finished, left))
+    }
+
+    /// Has a kept run judged as the new ones are, now and by `report`: the ranking may have been
+    /// changed, and an earlier release didn't note that a run was a closed loop.
+    fn bring_up_to_date(&self, kept: &mut RunInfo, folder: &Path) -> Result<(), FileError> {
+        let (settings, trace) = (&self.settings, &self.workload.info);
+        if kept.settings.rank_by == settings.rank_by
+            && kept.trace.concurrent_sessions == trace.concurrent_sessions
+        {
+            return Ok(());
+        }
+        kept.settings.rank_by.clone_from(&settings.rank_by);
+        kept.settings.command.clone_from(&settings.command);
+        kept.trace.concurrent_sessions = trace.concurrent_sessions;
+        kept.save(folder)
     }
 }
 

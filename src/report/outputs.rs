@@ -225,9 +225,10 @@ pub(crate) fn write_sweep(folder: &Path, sweep: &Sweep) -> Result<Findings, File
     });
     let is_partial = sweep.points.iter().any(|(_, comparison)| comparison.is_partial());
     let partial = if is_partial { ", PARTIAL" } else { "" };
+    let synthetic = if first.info.trace.synthetic { " (synthetic)" } else { "" };
     let findings = Findings {
         headline: format!(
-            "{}{partial}: {}, sweeping {}{}",
+            "{}{partial}: {}{synthetic}, sweeping {}{}",
             first.info.source,
             first.info.trace.name,
             sweep.axis,

@@ -15,6 +15,7 @@ use crate::run::{FileError, RunInfo, write_file};
 struct Key {
     colour: String,
     dashed: bool,
+    gaps: usize,
     name: String,
 }
 
@@ -45,6 +46,7 @@ impl Section {
         let key = |(pen, name): &(Pen, String)| Key {
             colour: pen.css(),
             dashed: *pen == Pen::Limit,
+            gaps: pen.gaps(),
             name: name.clone(),
         };
         let drawing = |panel: &Panel| Ok(Drawing { title: panel.title.clone(), svg: panel.svg()? });

@@ -172,7 +172,7 @@ fn holds_and_moves_are_counted_with_or_without_parents_in_the_records() {
         parent: (turn > 1).then(|| index - 1),
         ..record(index, worker, [0.0, 1.0, 2.0], [9, 0, 2])
     };
-    let records = vec![
+    let records = [
         turn(0, 0, 1, 0, 0.0),
         turn(1, 0, 2, 1, 700.0),
         turn(2, 0, 3, 1, 0.0),

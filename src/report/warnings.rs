@@ -41,7 +41,11 @@ pub(super) fn warnings(comparison: &Comparison) -> Vec<String> {
         comparison.modes.iter().filter(|mode| mode.first_runs().all(|(_, r)| r.saturated));
     let whatever = if comparison.policies.len() > 1 { " whatever the policy" } else { "" };
     let settings = &comparison.info.settings;
-    let lever = if settings.speed > 1.0 && !settings.scaled_clock { "--speed" } else { "--load" };
+    let lever = match comparison.info.trace.concurrent_sessions {
+        Some(_) => "--concurrent-sessions",
+        None if settings.speed > 1.0 && !settings.scaled_clock => "--speed",
+        None => "--load",
+    };
     let saturated = saturated.map(|mode| {
         format!(
             "the fleet is saturated under {}{whatever}, so latencies mostly measure queues: \

@@ -19,6 +19,8 @@ const GRID: RGBColor = RGBColor(0xe6, 0xe6, 0xe6);
 const BARS_WIDTH: f64 = 0.84;
 /// Lines with no more points than this mark each.
 const MARKED_POINTS: usize = 24;
+/// Intervals stretch an axis to at most this multiple of its highest point, and are then cut off.
+const WHISKER_ROOM: f64 = 1.25;
 const MAX_DOTS: usize = 64;
 const MAX_TITLE_CHARS: usize = 40;
 
@@ -32,7 +34,13 @@ pub(super) fn font(pixels: f64) -> TextStyle<'static> {
 pub(super) fn swatch(area: &Area<'_>, pen: Pen, (x, y): (i32, i32)) -> Drawn {
     match pen {
         Pen::Series(_) => {
-            area.draw(&Rectangle::new([(x + 4, y - 7), (x + 18, y + 5)], pen.colour().filled()))
+            let pieces = pen.gaps() as i32 + 1;
+            let pitch = 16 / pieces;
+            (0..pieces).try_for_each(|piece| {
+                let left = x + 4 + piece * pitch;
+                let corners = [(left, y - 7), (left + pitch - 2, y + 5)];
+                area.draw(&Rectangle::new(corners, pen.colour().filled()))
+            })
         }
         Pen::Limit => area.draw(&DashedPathElement::new([(x, y), (x + 19, y)], 5, 2, pen.colour())),
     }
@@ -71,7 +79,9 @@ pub(super) fn panel(area: &Area<'_>, panel: &Panel) -> Drawn {
         }
         Chart::Lines(scale, lines) => {
             let points = || lines.iter().flat_map(|line| &line.points);
-            let highs = lines.iter().flat_map(|line| &line.intervals).map(|&(_, _, high)| high);
+            let top = points().map(|&(_, y)| y).fold(0.0, f64::max) * WHISKER_ROOM;
+            let intervals = lines.iter().flat_map(|line| &line.intervals);
+            let highs = intervals.map(|&(_, _, high)| high.min(top));
             let x = Axis::spanning(*scale, points().map(|&(x, _)| x));
             let mut plot =
                 axes(area, panel, x, Axis::from_zero(points().map(|&(_, y)| y).chain(highs)))?;
@@ -160,7 +170,16 @@ fn line(plot: &mut Plot<'_, '_>, line: &Line) -> Drawn {
         return plot.draw_series(DashedLineSeries::new(points, 5, 3, colour.into())).map(drop);
     }
     let marks = if line.points.len() <= MARKED_POINTS { 3 } else { 0 };
-    plot.draw_series(LineSeries::new(points, colour.filled().stroke_width(2)).point_size(marks))?;
+    let style = colour.filled().stroke_width(2);
+    match line.pen.gaps() {
+        0 => plot.draw_series(LineSeries::new(points, style).point_size(marks))?,
+        gaps => {
+            let dash = if gaps == 1 { 7 } else { 2 };
+            plot.draw_series(DashedLineSeries::new(points.clone(), dash, 3, style))?;
+            let marked = points.take(if marks > 0 { MARKED_POINTS } else { 0 });
+            plot.draw_series(marked.map(|point| Circle::new(point, marks, colour)))?
+        }
+    };
     let whisker =
         |&(x, low, high): &(f64, f64, f64)| PathElement::new([(x, low), (x, high)], colour);
     plot.draw_series(line.intervals.iter().map(whisker)).map(drop)

@@ -8,6 +8,9 @@ const SERIES: [u32; 16] = [
     0x882255, 0x999933, 0x44aa99, 0xbbbbbb, 0x663300, 0xffaabb, 0x225522,
 ];
 
+/// Colours alone tell this many thin lines apart. The next so many are dashed, and the rest dotted.
+const SOLID_SERIES: usize = 8;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Pen {
     Series(usize),
@@ -19,6 +22,14 @@ impl Pen {
     fn hex(self) -> u32 {
         match self {
             Self::Series(index) => SERIES[index % SERIES.len()],
+            Self::Limit => 0,
+        }
+    }
+
+    /// The gaps in its key: none for a solid line, one for a dashed and two for a dotted one.
+    pub fn gaps(self) -> usize {
+        match self {
+            Self::Series(index) => (index / SOLID_SERIES).min(2),
             Self::Limit => 0,
         }
     }

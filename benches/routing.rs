@@ -91,9 +91,9 @@ fn decisions(criterion: &mut Criterion, policy: &PolicySpec) {
     }
 }
 
-/// What a change in the fleet costs while many requests are held.
-fn changes(criterion: &mut Criterion, policy: &PolicySpec) {
-    let mut group = criterion.benchmark_group("change_while_holding");
+/// What a decision, and a change in the fleet, cost while many requests are held.
+fn while_holding(criterion: &mut Criterion, policy: &PolicySpec) {
+    let mut group = criterion.benchmark_group("while_holding");
     for held in [10, 1000] {
         let mut traffic = Traffic::new(policy, 8, 2000);
         let now = traffic.now();
@@ -101,7 +101,15 @@ fn changes(criterion: &mut Criterion, policy: &PolicySpec) {
             let arrival = traffic.arrival();
             traffic.router.arrive(now, arrival);
         }
-        group.bench_function(BenchmarkId::from_parameter(held), |bencher| {
+        group.bench_function(BenchmarkId::new("decision", held), |bencher| {
+            bencher.iter(|| {
+                let arrival = traffic.arrival();
+                let request = arrival.request;
+                assert_eq!(traffic.router.arrive(now, arrival), Answer::Held);
+                traffic.router.withdraw(request)
+            });
+        });
+        group.bench_function(BenchmarkId::new("change", held), |bencher| {
             bencher.iter(|| {
                 traffic.router.apply(now, Fact::FirstToken { request: RequestId(0) });
                 traffic.router.poll(now)
@@ -118,7 +126,7 @@ fn main() -> Result<(), PolicyError> {
     let leastdelay = PolicySpec::preset("leastdelay")?;
     decisions(&mut criterion, &leastdelay);
     decisions(&mut criterion, &PolicySpec::preset("leastwork")?);
-    changes(&mut criterion, &leastdelay);
+    while_holding(&mut criterion, &leastdelay);
     criterion.final_summary();
     Ok(())
 }

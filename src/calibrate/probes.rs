@@ -5,7 +5,7 @@ use futures_util::future::{join, try_join_all};
 use super::fit::{Observation, Shape};
 use crate::clock::Clock;
 use crate::failure::Failure;
-use crate::load::{Measurement, Probe, Target, forced_completion};
+use crate::load::{Forced, Measurement, Probe, Target, forced_completion};
 use crate::summary::Samples;
 use crate::trace::TokenRange;
 use crate::wire::Api;
@@ -54,10 +54,9 @@ impl<'a> Prober<'a> {
     /// Prompts of one `seed` begin alike, and those of different seeds share nothing.
     async fn send(&self, seed: u64, input: u32, output: u32) -> Result<Measurement, Failure> {
         let body = forced_completion(
-            self.target.access.model.as_deref(),
+            Forced::with_usage(self.target.access.model.as_deref(), output),
             self.tokens.draw(seed),
             input,
-            output,
         );
         let probe = Probe { detailed: true, ..Probe::forced(Api::Completions, body, output) };
         let measured = self.target.measure(probe, self.clock).await;

@@ -112,6 +112,7 @@ impl Experiment {
             target,
             format: servers.format,
             tokens: servers.tokens,
+            withheld: self.settings.withheld.clone(),
             salt: rand::random(),
             profiles: self.settings.profiles.clone(),
         });

@@ -9,7 +9,7 @@ use crate::wire::{Api, RequestView, ScanError, multipart_model, written_otherwis
 const MAX_DEPTH: usize = 128;
 
 fn view(api: Api, body: &[u8]) -> Result<RequestView, ScanError> {
-    RequestView::of(api, body, MAX_DEPTH, PrefixBuilder::new(4.0))
+    RequestView::of(api, body, MAX_DEPTH, |_| PrefixBuilder::new(4.0))
 }
 
 /// All that serde_json accepts is accepted, with the same fields, and with a prefix that doesn't

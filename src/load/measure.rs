@@ -10,7 +10,7 @@ use http_body_util::{BodyExt, Limited};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::Access;
-use super::body::{forced_chat, with_plain_output};
+use super::body::{Forced, forced_chat, with_plain_output};
 use crate::clock::Clock;
 use crate::run::RequestError;
 use crate::transport::{Address, Call, Client, ReplyBody, SendError, root_cause};
@@ -107,10 +107,9 @@ impl Target {
     /// The tokens that the server's chat template adds to a message.
     pub async fn template_tokens(&self) -> u32 {
         let body = forced_chat(
-            self.access.model.as_deref(),
+            Forced::with_usage(self.access.model.as_deref(), 1),
             std::iter::repeat("yes"),
             TEMPLATE_PROBE_WORDS,
-            1,
         );
         let mut probe = Probe::forced(Api::Chat, body, 1);
         probe.headers.insert(header::UNRECORDED, HeaderValue::from_static("1"));

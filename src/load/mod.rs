@@ -7,7 +7,7 @@ mod measure;
 mod replay;
 
 pub(crate) use access::Access;
-pub(crate) use body::{PromptFormat, forced_completion};
+pub(crate) use body::{Forced, PromptFormat, forced_completion};
 pub(crate) use discover::{DiscoveryError, Served};
 pub(crate) use measure::{Measurement, Probe, Target, UNREACHABLE};
 pub(crate) use replay::Replay;

@@ -1,5 +1,6 @@
 //! Sends a trace's requests to a server when its schedule says, and makes a record of each.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,11 +8,11 @@ use http::HeaderValue;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use super::body::{PromptFormat, forced_chat, forced_completion};
+use super::body::{Forced, PromptFormat, forced_chat, forced_completion};
 use super::{Probe, Target};
 use crate::clock::Clock;
 use crate::engine::Profile;
-use crate::run::{Record, Workload, millis, seconds};
+use crate::run::{Record, Withheld, Workload, millis, seconds};
 use crate::trace::{Prompts, Schedule, TokenRange};
 use crate::wire::header;
 
@@ -26,6 +27,7 @@ pub(crate) struct Replay {
     pub target: Target,
     pub format: PromptFormat,
     pub tokens: TokenRange,
+    pub withheld: BTreeSet<Withheld>,
     /// Makes this run's prompts and names its own, so that it finds no cache from an earlier one.
     pub salt: u64,
     /// For the records' floors.
@@ -91,13 +93,14 @@ impl Replay {
         let (prompts, model) =
             (Prompts::new(trace, self.salt, self.tokens), self.target.access.model.as_deref());
         let (input, output) = (request.input_tokens, request.output_tokens);
+        let asks_for_usage = !self.withheld.contains(&Withheld::Usage);
+        let reply = Forced { model, output_tokens: output, asks_for_usage };
         let body = match self.format {
-            PromptFormat::Ids => forced_completion(model, prompts.tokens(index), input, output),
+            PromptFormat::Ids => forced_completion(reply, prompts.tokens(index), input),
             PromptFormat::Text => forced_chat(
-                model,
+                reply,
                 prompts.words(index),
                 input.saturating_sub(template_tokens).max(1),
-                output,
             ),
         };
         // Numbers stand in for the trace's own names, which could be anything.
@@ -106,11 +109,9 @@ impl Replay {
         };
         let mut probe = Probe::forced(self.format.api(), body, output);
         probe.headers.extend(name('r', index).map(|id| (header::REQUEST_ID, id)));
-        probe.headers.extend(
-            name('s', request.session)
-                .filter(|_| trace.has_sessions)
-                .map(|id| (header::SESSION_ID, id)),
-        );
+        if trace.has_sessions && !self.withheld.contains(&Withheld::Sessions) {
+            probe.headers.extend(name('s', request.session).map(|id| (header::SESSION_ID, id)));
+        }
         probe
     }
 

@@ -33,7 +33,10 @@ impl Proxy {
             });
         }
         let depth = settings.limits.json_depth;
-        match RequestView::of(api, body, depth, PrefixBuilder::new(self.bytes_per_token.get())) {
+        let builder_for = |model: Option<&str>| {
+            PrefixBuilder::new(self.registry.catalog.load().bytes_per_token(model))
+        };
+        match RequestView::of(api, body, depth, builder_for) {
             Ok(view) => Ok(view),
             // The worker knows best what is wrong with it.
             Err(ScanError::Malformed) => Ok(RequestView::default()),

@@ -242,7 +242,7 @@ impl Exchange {
     }
 
     fn note_success(&self, now: Duration, usage: Usage) {
-        let Proxy { registry, metrics, bytes_per_token, .. } = &*self.proxy;
+        let Proxy { registry, metrics, .. } = &*self.proxy;
         // A worker's front end can go on tokenizing after its engine has hung.
         if self.api != Api::Other {
             registry.update_health(&self.worker, |health, now| health.succeeded(now));
@@ -255,7 +255,7 @@ impl Exchange {
             metrics.tpot.record((last - first) / (tokens - 1));
         }
         if let (Some(bytes), Some(tokens)) = (self.text_bytes, usage.prompt_tokens) {
-            bytes_per_token.observe(bytes, tokens);
+            registry.catalog.load().observe_text(self.worker.id, bytes, tokens);
         }
     }
 }

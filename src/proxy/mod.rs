@@ -55,7 +55,6 @@ use self::roster::Roster;
 use self::sharing::Sharing;
 use crate::clock::Clock;
 use crate::gpu::{Gpus, Sampler};
-use crate::prefix::BytesPerToken;
 use crate::transport::{Client, Renewal};
 
 /// Reads the settings again, or says what is wrong with them.
@@ -81,7 +80,6 @@ pub(crate) struct Proxy {
     reloaded: Notify,
     admission: Admission,
     metrics: Metrics,
-    bytes_per_token: BytesPerToken,
     retry_budget: TpsBudget,
     responses: Responses,
     sharing: Option<Sharing>,
@@ -109,7 +107,6 @@ impl Proxy {
             dispatcher,
             admission: Admission::new(&settings.limits),
             metrics,
-            bytes_per_token: BytesPerToken::default(),
             retry_budget: Failover::budget(),
             responses: Responses::new(settings.redis.is_some()),
             sharing: settings.redis.clone().map(Sharing::new),

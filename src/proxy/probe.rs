@@ -7,6 +7,7 @@ use http::StatusCode;
 use http::uri::PathAndQuery;
 
 use super::Proxy;
+use super::catalog::pool_serving;
 use super::registry::Worker;
 use crate::routing::Fact;
 use crate::transport::{FetchError, SendError};
@@ -103,15 +104,17 @@ async fn one(proxy: &Proxy, worker: &Arc<Worker>) {
     state.next_probe = wait.map(|wait| proxy.clock.now() + wait);
 }
 
-fn note_models(proxy: &Proxy, worker: &Worker, models: Vec<Model>) {
+fn note_models(proxy: &Proxy, worker: &Arc<Worker>, models: Vec<Model>) {
     // An entry's `created` is the time of asking, so entries themselves always differ.
     let outline = |models: &[Model]| {
         models.iter().map(|m| (m.id.clone(), m.aliases.clone(), m.max_tokens)).collect::<Vec<_>>()
     };
     let mut state = worker.state.lock();
     if state.models.as_deref().map(outline) != Some(outline(&models)) {
+        let pool = pool_serving(&models);
         state.models = Some(models);
         drop(state);
+        proxy.registry.tell_router(worker, Fact::WorkerPool { worker: worker.id, pool });
         proxy.registry.rebuild_catalog();
     }
 }

@@ -152,7 +152,7 @@ impl Registry {
             .iter()
             .map(|worker| (worker.id, worker.state.lock().models.clone()))
             .collect();
-        self.catalog.store(Arc::new(Catalog::of(&lists)));
+        self.catalog.store(Arc::new(self.catalog.load().rebuilt(&lists)));
     }
 
     /// Takes a worker's cache as lost, unless its KV events go on to show otherwise.

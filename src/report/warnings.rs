@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::comparison::{Comparison, Digest};
-use crate::run::{Record, Source, Status};
+use crate::run::{Record, Source, Status, Withheld};
 use crate::summary::ratio;
 use crate::trace::Cut;
 
@@ -70,7 +70,9 @@ pub(super) fn warnings(comparison: &Comparison) -> Vec<String> {
         ),
         unless(
             any(&|run| {
-                run.report.n_ok > 0 && run.report.throughput.total_new_prefill_tokens.is_none()
+                run.report.n_ok > 0
+                    && run.report.throughput.total_new_prefill_tokens.is_none()
+                    && !settings.withheld.contains(&Withheld::Usage)
             }),
             "replies had no cached-token counts, so the hit rate is unknown: start vLLM with --enable-prompt-tokens-details",
         ),

@@ -81,6 +81,12 @@ pub struct Dispatch {
     pub session: SessionId,
     /// How long the request was held.
     pub held_for: Duration,
+    /// The part of that which this attempt waited for room in a KV pool.
+    pub held_for_room: Duration,
+    /// The part which it waited for other requests' prefills.
+    pub held_for_prefill: Duration,
+    /// The session's last request went to another worker.
+    pub moved: bool,
 }
 
 /// The router's answer to an [`Arrival`].

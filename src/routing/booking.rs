@@ -3,9 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::index::{Displaced, LastUse};
-use super::{Outcome, SessionId, Usage, WorkerId};
+use super::capacity::Expectation;
+use super::index::{Acquired, IdleRun, LastUse};
+use super::{CostModel, Outcome, PoolId, SessionId, Usage, WorkerId};
 use crate::prefix::Prefix;
+
+/// A hit that is read from a prefill's time may be out by one step of another's prefill, or by this
+/// share of the tokens that it was expected to compute.
+const TIMED_ERROR_TOKENS: f64 = 8192.0;
+const TIMED_ERROR_SHARE: f64 = 0.5;
 
 /// A step in a booked request's life, for a policy that learns from what it sees.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -24,15 +30,27 @@ pub enum Milestone {
 pub(super) struct DecodeStart {
     pub at: Duration,
     pub seen: bool,
+    /// Since it was sent or the prefill before it ended, whichever was later.
+    pub prefill_seconds: f64,
     pub batch: u32,
     pub context_tokens: u64,
     pub prefill_odometer: f64,
+}
+
+/// What a request left idle in its worker's cache.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct LeftInCache {
+    pub prompt: IdleRun,
+    pub reply_tokens: u32,
+    /// All that is idle there now, other requests' blocks too.
+    pub idle_tokens: u64,
 }
 
 /// A request in flight.
 #[derive(Debug)]
 pub struct Booking {
     pub(super) worker: WorkerId,
+    pub(super) pool: PoolId,
     pub(super) slot: usize,
     pub(super) kv_tokens: u32,
     pub(super) prefix: Arc<Prefix>,
@@ -40,16 +58,22 @@ pub struct Booking {
     pub(super) session_inferred: bool,
     pub(super) hit: u32,
     pub(super) hit_last_used: Option<LastUse>,
-    /// Kept until the worker is seen to have taken the request.
-    pub(super) displaced: Displaced,
+    pub(super) expectation: Expectation,
+    /// What it displaced is kept until the worker is seen to have taken the request.
+    pub(super) acquired: Acquired,
+    /// Known once it has ended.
+    pub(super) left: LeftInCache,
     pub(super) dispatched_at: Duration,
     pub(super) prefill_seconds: f64,
     /// The part of its prefill that keeps the engine busy, and one step of its decoding alone.
     pub(super) compute_seconds: f64,
     pub(super) step_seconds: f64,
+    /// What the first of those would be with no hit.
+    pub(super) cold_compute_seconds: f64,
     pub(super) queued_seconds: f64,
-    /// Its timing can be learned from: it waited for no KV space, and was not heard of late.
-    pub(super) is_timed: bool,
+    /// Either spoils its timing.
+    pub(super) waits_for_kv_space: bool,
+    pub(super) was_heard_late: bool,
     pub(super) prefill_odometer: f64,
     pub(super) decode: Option<DecodeStart>,
 }
@@ -85,6 +109,17 @@ impl Booking {
         let prompt = usage.prompt_tokens.filter(|&prompt| prompt > 0)?;
         let cached = usage.cached_tokens?.min(prompt);
         Some(f64::from(self.tokens()) * f64::from(cached) / f64::from(prompt))
+    }
+
+    /// The hit that it found and how far out that may be, from usage or else from its prefill's time.
+    pub(super) fn found_or_timed(&self, usage: Usage, costs: &CostModel) -> Option<(f64, f64)> {
+        if let Some(found) = self.found(usage) {
+            return Some((found, 0.0));
+        }
+        let seconds =
+            self.decode.filter(|start| start.seen && !self.was_heard_late)?.prefill_seconds;
+        let found = costs.hit_that_takes(self.tokens(), seconds);
+        Some((found, TIMED_ERROR_TOKENS.max(TIMED_ERROR_SHARE * f64::from(self.uncached()))))
     }
 
     /// When its first token should come, if the worker is as fast as it has been.

@@ -17,6 +17,10 @@ impl WorkerId {
     }
 }
 
+/// The workers that serve one model. They share a queue of held requests, and what is learned.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PoolId(pub u64);
+
 /// One attempt at a request. The driver keeps these unique among live requests.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(pub u64);
@@ -87,6 +91,8 @@ pub enum Fact {
     Ended { request: RequestId, outcome: Outcome, usage: Usage },
     /// A worker joined or, if it was known, reported the size of its KV pool.
     WorkerAdded { worker: WorkerId, kv_tokens: u32 },
+    /// A worker was found to serve a model. Until then it is in the default pool.
+    WorkerPool { worker: WorkerId, pool: PoolId },
     /// A worker was drained, taken out or let back in.
     WorkerStanding { worker: WorkerId, standing: Standing },
     /// A worker joined a fleet that was running, and its share of the load is to grow over a time.

@@ -1,23 +1,25 @@
 //! The half of the router that facts update: workers, their caches, sessions and bookings.
 
 use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
 use slab::Slab;
 
+use super::booking::LeftInCache;
+use super::capacity::Expectation;
+use super::costs::Slowdown;
 use super::easing::Easing;
 use super::index::{Displaced, PrefixIndex};
+use super::pool::Pool;
 use super::sessions::Sessions;
 use super::{
-    Booking, Fact, Milestone, Outcome, Policy, RequestId, SessionId, Usage, Worker, WorkerId,
+    Booking, Fact, Milestone, Outcome, Policy, PoolId, RequestId, SessionId, Usage, Worker,
+    WorkerId,
 };
 use crate::prefix::{Prefix, hash_pair};
-
-/// A worker's costs are passed on to those that have none after each of this many first timings,
-/// which move them most, and then once in as many.
-const SHARED_OBSERVATIONS: u32 = 16;
 
 /// A request about to be booked.
 pub(super) struct Placement {
@@ -34,6 +36,8 @@ pub(super) struct Placement {
 pub(super) struct Fleet {
     pub workers: Slab<Worker>,
     pub slots: HashMap<WorkerId, usize>,
+    /// None is empty.
+    pools: HashMap<PoolId, Pool>,
     pub index: PrefixIndex,
     pub sessions: Sessions,
     pub bookings: HashMap<RequestId, Booking>,
@@ -49,6 +53,7 @@ impl Fleet {
         Self {
             workers: Slab::new(),
             slots: HashMap::default(),
+            pools: HashMap::default(),
             index: PrefixIndex::default(),
             sessions: Sessions::new(max_sessions),
             bookings: HashMap::default(),
@@ -78,15 +83,23 @@ impl Fleet {
                 self.end(now, request, outcome, usage, policy)
             }
             Fact::WorkerAdded { worker, kv_tokens } => {
-                let slot = *self.slots.entry(worker).or_insert_with(|| {
-                    let mut added = Worker::new(worker, self.workers.vacant_key(), kv_tokens);
-                    if let Some((_, first)) = self.workers.iter().next() {
-                        added.costs.guess_from(&first.costs);
-                    }
-                    self.workers.insert(added)
+                let slot = self.slots.get(&worker).copied().unwrap_or_else(|| {
+                    let added = Worker::new(worker, self.workers.vacant_key(), kv_tokens);
+                    let slot = self.workers.insert(added);
+                    self.slots.insert(worker, slot);
+                    self.join_pool(now, slot, PoolId::default());
+                    slot
                 });
                 self.workers[slot].kv_tokens = kv_tokens;
-                self.index.set_capacity(slot, kv_tokens);
+                self.size_cache(slot);
+            }
+            Fact::WorkerPool { worker, pool } => {
+                if let Some(&slot) = self.slots.get(&worker)
+                    && self.workers[slot].pool != pool
+                {
+                    self.leave_pool(slot);
+                    self.join_pool(now, slot, pool);
+                }
             }
             Fact::WorkerStanding { worker, standing } => {
                 if let Some(&slot) = self.slots.get(&worker) {
@@ -141,8 +154,8 @@ impl Fleet {
     ) {
         let Some(&slot) = self.slots.get(&worker).filter(|_| prefix.tokens() > 0) else { return };
         let session = self.session_of(request, prefix, named);
-        self.index.release(slot, prefix, request.0);
-        self.sessions.settle(session, worker);
+        self.index.store(slot, prefix, request.0);
+        self.sessions.settle(session, worker, prefix.tokens());
         if named.is_none() {
             self.sessions.begin_turn(session, prefix);
             self.sessions.end_turn(prefix);
@@ -159,16 +172,22 @@ impl Fleet {
         self.dispatches += 1;
         worker.last_dispatch = self.dispatches;
         let hit_last_used = self.index.last_use_of_hit(slot, &prefix, hit);
-        let displaced = self.index.touch(slot, &prefix, request.0);
+        let kept_by = hit_last_used.map_or(0.0, |used| self.index.tokens_since(slot, used));
+        let mut expectation =
+            Expectation { hit, lost: 0, depth: kept_by / f64::from(worker.kv_tokens) };
+        let acquired = self.index.acquire(slot, &prefix, request.0);
         // A request with no prompt, such as one to count tokens, is no turn of its session.
-        if prefix.tokens() > 0 {
-            self.sessions.settle(session, worker.id());
+        if prefix.tokens() > 0
+            && let Some(before) = self.sessions.settle(session, worker.id(), prefix.tokens())
+        {
+            expectation.lost = before.min(prefix.tokens()).saturating_sub(hit);
         }
         if session_inferred {
             self.sessions.begin_turn(session, &prefix);
         }
         let mut booking = Booking {
             worker: worker.id(),
+            pool: worker.pool,
             slot,
             kv_tokens: worker.kv_tokens,
             prefix,
@@ -176,13 +195,17 @@ impl Fleet {
             session_inferred,
             hit,
             hit_last_used,
-            displaced,
+            expectation,
+            acquired,
+            left: LeftInCache::default(),
             dispatched_at: now,
             prefill_seconds: 0.0,
             compute_seconds: 0.0,
             step_seconds: 0.0,
+            cold_compute_seconds: 0.0,
             queued_seconds: 0.0,
-            is_timed: true,
+            waits_for_kv_space: false,
+            was_heard_late: false,
             prefill_odometer: 0.0,
             decode: None,
         };
@@ -226,7 +249,7 @@ impl Fleet {
         if let Some(booking) = self.bookings.get_mut(&request).filter(|b| b.decode.is_none()) {
             self.workers[booking.slot].first_token(now, booking, seen);
             if seen {
-                booking.displaced = Displaced::default();
+                booking.acquired.displaced = Displaced::default();
             }
             policy.observe(now, Milestone::FirstToken, booking);
         }
@@ -246,46 +269,78 @@ impl Fleet {
         let usage = Usage { output_tokens, ..usage };
         self.unstreamed.remove(&(booking.expected_first_token(), request));
         let worker = &mut self.workers[booking.slot];
-        let timings_before = worker.costs.observations();
-        if outcome == Outcome::Completed {
-            worker.learn(now, &booking, usage);
+        if outcome == Outcome::Completed
+            && let Some(pool) = self.pools.get_mut(&worker.pool)
+        {
+            worker.learn(now, &mut pool.costs, &booking, usage);
+            if let Some((found, error)) = booking.found_or_timed(usage, worker.costs()) {
+                pool.capacity.observe(booking.expectation, found, error);
+            }
+            pool.note_reply(now, &mut self.workers);
+            self.size_cache(booking.slot);
             if let Some((used, found)) = booking.hit_last_used.zip(booking.found(usage)) {
                 self.index.check_hit(booking.slot, used, booking.hit, found as u32);
             }
         }
-        worker.end(now, &booking);
-        let timings = worker.costs.observations();
-        if timings > timings_before
-            && (timings <= SHARED_OBSERVATIONS
-                || timings / SHARED_OBSERVATIONS > timings_before / SHARED_OBSERVATIONS)
-        {
-            let learned = worker.costs.clone();
-            self.workers.iter_mut().for_each(|(_, other)| other.costs.guess_from(&learned));
-        }
-
-        match outcome {
-            _ if booking.was_refused(outcome) => {
-                self.index.retract(booking.slot, &booking.prefix, request.0);
-                self.index.restore(booking.slot, std::mem::take(&mut booking.displaced));
-            }
-            // A failure after the first token may be a crash: don't bring a cleared cache back.
-            Outcome::Failed => {}
-            // The engine will have said how far the prefill got, and will never remove the rest.
-            Outcome::Cancelled
-                if booking.decode.is_none() && self.index.is_reported(booking.slot) =>
-            {
-                self.index.retract(booking.slot, &booking.prefix, request.0);
-            }
-            Outcome::Completed | Outcome::Cancelled => {
-                let reply = hash_pair(booking.session.0, request.0);
-                self.index.occupy(booking.slot, reply, usage.output_tokens.unwrap_or(0));
-                self.index.release(booking.slot, &booking.prefix, request.0);
-            }
-        }
+        self.workers[booking.slot].end(now, &booking);
+        booking.left = self.leave_cache(request, &mut booking, outcome, usage);
         if booking.session_inferred {
             self.sessions.end_turn(&booking.prefix);
         }
         policy.observe(now, Milestone::Ended(outcome, usage), &booking);
+    }
+
+    fn leave_cache(
+        &mut self,
+        request: RequestId,
+        booking: &mut Booking,
+        outcome: Outcome,
+        usage: Usage,
+    ) -> LeftInCache {
+        let (index, slot, prefix) = (&mut self.index, booking.slot, &booking.prefix);
+        let was_refused = booking.was_refused(outcome);
+        // The engine will have said how far the prefill got, and will never remove the rest.
+        let was_cut_short =
+            outcome == Outcome::Cancelled && booking.decode.is_none() && index.is_reported(slot);
+        // A failure after the first token may be a crash: don't bring a cleared cache back.
+        let was_served = outcome != Outcome::Failed && !was_cut_short;
+        if was_refused || was_cut_short {
+            index.retract(slot, prefix, request.0);
+        }
+        let output_tokens = if was_served { usage.output_tokens.unwrap_or(0) } else { 0 };
+        let reply_tokens =
+            index.occupy(slot, hash_pair(booking.session.0, request.0), output_tokens);
+        let prompt = index.release(slot, prefix, request.0, was_served);
+        if was_refused {
+            index.restore(slot, std::mem::take(&mut booking.acquired.displaced));
+        }
+        LeftInCache { prompt, reply_tokens, idle_tokens: index.occupancy(slot).idle }
+    }
+
+    /// Only a picture that evicts as the engine does can be held against the engine's hits.
+    fn size_cache(&mut self, slot: usize) {
+        let Worker { pool, kv_tokens, .. } = self.workers[slot];
+        let tokens = match self.pools.get(&pool) {
+            Some(pool) if self.index.pins_blocks_in_use => pool.capacity.of(kv_tokens),
+            _ => kv_tokens,
+        };
+        self.index.set_capacity(slot, tokens);
+    }
+
+    fn join_pool(&mut self, now: Duration, slot: usize, id: PoolId) {
+        let (pool, worker) = (self.pools.entry(id).or_default(), &mut self.workers[slot]);
+        pool.members.push(slot);
+        (worker.pool, worker.slowdown) = (id, Slowdown::default());
+        worker.take_costs(now, pool.costs.model());
+    }
+
+    fn leave_pool(&mut self, slot: usize) {
+        if let Entry::Occupied(mut pool) = self.pools.entry(self.workers[slot].pool) {
+            pool.get_mut().members.retain(|&member| member != slot);
+            if pool.get().members.is_empty() {
+                pool.remove();
+            }
+        }
     }
 
     fn remove(&mut self, now: Duration, worker: WorkerId, policy: &mut dyn Policy) {
@@ -296,6 +351,7 @@ impl Fleet {
             self.end(now, request, Outcome::Failed, Usage::default(), policy);
         }
         self.index.clear(slot);
+        self.leave_pool(slot);
         self.workers.remove(slot);
         policy.forget(worker);
     }

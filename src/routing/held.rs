@@ -1,15 +1,24 @@
 //! Requests that a policy has chosen not to send yet.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use foldhash::HashMap;
 
-use super::{Arrival, RequestId, SessionId};
+use super::{Arrival, HoldReason, PoolId, RequestId, SessionId, WorkerId};
 
-/// A change in the fleet offers the policy only this many held requests, which keeps its cost
-/// flat however many are held. The others are offered as they reach the front or fall due.
+/// A change in the fleet offers the policy only this many requests of each queue, which keeps its
+/// cost flat however many are held. The others are offered as they reach the front or fall due.
 const OFFERED_ON_CHANGE: usize = 4;
+
+/// Requests that wait for the same thing. Those of one queue never hide those of another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Queue {
+    pub pool: PoolId,
+    pub reason: HoldReason,
+    /// The one worker that they wait for, if it is only one.
+    pub worker: Option<WorkerId>,
+}
 
 #[derive(Debug)]
 pub(super) struct Held {
@@ -21,17 +30,42 @@ pub(super) struct Held {
 pub(super) struct Wait {
     /// As it was named or inferred on arrival.
     pub session: SessionId,
-    pub since: Duration,
+    pub queue: Queue,
     pub until: Duration,
     pub rank: Duration,
+    /// When it was last offered, and how it had waited until then.
+    pub offered: Duration,
+    pub waited: Waited,
     /// The policy would send it, and it waits only for other replicas to go first.
     pub is_for_turn: bool,
+}
+
+impl Wait {
+    pub fn waited_by(&self, now: Duration) -> Waited {
+        let (mut waited, more) = (self.waited, now.saturating_sub(self.offered));
+        waited.in_all += more;
+        match self.queue.reason {
+            HoldReason::Room => waited.for_room += more,
+            HoldReason::Prefill => waited.for_prefill += more,
+            HoldReason::Other => {}
+        }
+        waited
+    }
+}
+
+/// How long a request has been held. Only the whole includes its earlier attempts.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Waited {
+    pub in_all: Duration,
+    pub for_room: Duration,
+    pub for_prefill: Duration,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct HeldRequests {
     requests: HashMap<RequestId, Held>,
-    by_rank: BTreeSet<(Duration, RequestId)>,
+    /// Each in order of rank. None is empty.
+    queues: BTreeMap<Queue, BTreeSet<(Duration, RequestId)>>,
     by_due: BTreeSet<(Duration, RequestId)>,
 }
 
@@ -40,24 +74,34 @@ impl HeldRequests {
         self.requests.len()
     }
 
+    /// The length of each queue.
+    pub fn lengths(&self) -> impl Iterator<Item = (Queue, usize)> {
+        self.queues.iter().map(|(&queue, requests)| (queue, requests.len()))
+    }
+
     pub fn insert(&mut self, held: Held) {
         let request = held.arrival.request;
         self.remove(request);
-        self.by_rank.insert((held.wait.rank, request));
+        self.queues.entry(held.wait.queue).or_default().insert((held.wait.rank, request));
         self.by_due.insert((held.wait.until, request));
         self.requests.insert(request, held);
     }
 
     pub fn remove(&mut self, request: RequestId) -> Option<Held> {
         let held = self.requests.remove(&request)?;
-        self.by_rank.remove(&(held.wait.rank, request));
+        if let Some(queue) = self.queues.get_mut(&held.wait.queue) {
+            queue.remove(&(held.wait.rank, request));
+            if queue.is_empty() {
+                self.queues.remove(&held.wait.queue);
+            }
+        }
         self.by_due.remove(&(held.wait.until, request));
         Some(held)
     }
 
     /// The best-ranked request, with its rank.
     pub fn first(&self) -> Option<(Duration, RequestId)> {
-        self.by_rank.first().copied()
+        self.queues.values().filter_map(BTreeSet::first).min().copied()
     }
 
     pub fn next_due(&self) -> Option<Duration> {
@@ -66,14 +110,20 @@ impl HeldRequests {
 
     /// The requests to offer again, in order of rank.
     pub fn to_offer(&self, now: Duration, fleet_changed: bool) -> Vec<RequestId> {
-        let front = self.by_rank.iter().take(if fleet_changed { OFFERED_ON_CHANGE } else { 0 });
         let due = self.by_due.iter().take_while(|(until, _)| *until <= now);
-        let due = due.map(|&(_, request)| (self.requests[&request].wait.rank, request));
-        let ranked: BTreeSet<_> = front.copied().chain(due).collect();
+        let mut ranked: Vec<_> =
+            due.map(|&(_, request)| (self.requests[&request].wait.rank, request)).collect();
+        if fleet_changed {
+            ranked.extend(
+                self.queues.values().flat_map(|queue| queue.iter().take(OFFERED_ON_CHANGE)),
+            );
+        }
+        ranked.sort_unstable();
+        ranked.dedup();
         ranked.into_iter().map(|(_, request)| request).collect()
     }
 
     pub fn all(&self) -> Vec<RequestId> {
-        self.by_rank.iter().map(|&(_, request)| request).collect()
+        self.by_due.iter().map(|&(_, request)| request).collect()
     }
 }

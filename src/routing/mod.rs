@@ -11,6 +11,7 @@
 
 mod arrival;
 mod booking;
+mod capacity;
 mod costs;
 mod easing;
 mod facts;
@@ -18,6 +19,7 @@ mod fleet;
 mod held;
 mod index;
 mod policy;
+mod pool;
 mod queueing;
 mod replicas;
 mod router;
@@ -26,14 +28,15 @@ mod sessions;
 #[cfg(test)]
 mod tests;
 mod unseen;
+mod view;
 mod worker;
 
 pub use arrival::{Allowed, Answer, Arrival, Dispatch, Explanation};
 pub use booking::{Booking, Milestone};
 pub use costs::CostModel;
 pub(crate) use facts::{BlockChange, CacheReport};
-pub use facts::{Fact, Outcome, RequestId, SessionId, Standing, WorkerId};
-pub use policy::{Choice, Policy, PolicyError, PolicySpec, Score};
+pub use facts::{Fact, Outcome, PoolId, RequestId, SessionId, Standing, WorkerId};
+pub use policy::{Choice, HoldReason, Policy, PolicyError, PolicySpec, Score};
 pub(crate) use replicas::{Bulletin, Holding, InFlight, ReplicaId};
 pub use router::{Router, RouterSettings};
 pub use scene::{Candidate, Scene};

@@ -2,15 +2,14 @@
 
 use std::time::Duration;
 
-use super::easing;
 use super::fleet::{Fleet, Placement};
-use super::held::{Held, HeldRequests, Wait};
+use super::held::{Held, HeldRequests, Queue, Wait, Waited};
 use super::replicas::{Picture, Replicas};
+use super::view::View;
 use super::{
-    Answer, Arrival, Candidate, Choice, Dispatch, Explanation, Fact, Policy, RequestId, Scene,
-    SessionId, Standing, Worker, WorkerId,
+    Answer, Arrival, Choice, Dispatch, Explanation, Fact, HoldReason, Policy, RequestId, SessionId,
+    Worker, WorkerId,
 };
-use crate::prefix::hash_pair;
 
 /// A policy that asks to be woken at once would otherwise spin its driver.
 const SHORTEST_HOLD: Duration = Duration::from_millis(1);
@@ -58,9 +57,11 @@ pub struct Router {
 impl Router {
     /// A router with no workers.
     pub fn new(policy: Box<dyn Policy>, settings: RouterSettings) -> Self {
+        let mut fleet = Fleet::new(settings.max_sessions);
+        fleet.index.pins_blocks_in_use = policy.pins_prompts_in_flight();
         Self {
             policy,
-            fleet: Fleet::new(settings.max_sessions),
+            fleet,
             settings,
             held: HeldRequests::default(),
             replicas: None,
@@ -72,6 +73,7 @@ impl Router {
     /// Changes the policy. Load, caches and sessions carry over, and held requests fall due.
     pub fn set_policy(&mut self, now: Duration, policy: Box<dyn Policy>) {
         self.catch_up(now);
+        self.fleet.index.pins_blocks_in_use = policy.pins_prompts_in_flight();
         self.policy = policy;
         for request in self.held.all() {
             if let Some(Held { arrival, wait }) = self.held.remove(request) {
@@ -130,7 +132,9 @@ impl Router {
     /// Scores a request without booking it. `None` if it has no worker to go to.
     /// Call [`catch_up`](Self::catch_up) first if time has passed.
     pub fn explain(&self, now: Duration, arrival: &Arrival) -> Option<Explanation<'_>> {
-        let scene = self.scene(now, now, self.session_of(arrival), arrival)?;
+        let Self { fleet, held, replicas, settings, rotation, .. } = self;
+        let view = View { fleet, held, replicas: replicas.as_ref(), settings, rotation: *rotation };
+        let scene = view.scene(now, Waited::default(), self.session_of(arrival), arrival)?;
         let scores = scene.candidates.iter().map(|c| (*c, self.policy.score(&scene, c))).collect();
         Some(Explanation { choice: self.policy.choose(&scene), scores })
     }
@@ -138,6 +142,7 @@ impl Router {
     /// Brings estimates up to date. Every call that takes `&mut self` and a time does this too.
     pub fn catch_up(&mut self, now: Duration) {
         self.fleet.expire_readings(now);
+        self.policy.advance(now);
         let mut picture = Picture { now, fleet: &mut self.fleet, policy: self.policy.as_mut() };
         let peer_died = self.replicas.as_mut().is_some_and(|all| all.expire(&mut picture));
         if self.fleet.assume_first_tokens(now, self.policy.as_mut()) || peer_died {
@@ -157,12 +162,19 @@ impl Router {
 
     /// The tokens that a worker is thought to have cached.
     pub(crate) fn cached_tokens(&self, worker: &Worker) -> u64 {
-        self.fleet.index.cached_tokens(worker.slot)
+        let occupancy = self.fleet.index.occupancy(worker.slot);
+        occupancy.idle + occupancy.in_use.min(worker.kv_tokens().into())
     }
 
     /// The number of requests being held.
     pub fn held(&self) -> usize {
         self.held.len()
+    }
+
+    /// The number of those that wait for one reason.
+    pub fn held_for(&self, reason: HoldReason) -> usize {
+        let queues = self.held.lengths().filter(|(queue, _)| queue.reason == reason);
+        queues.map(|(_, length)| length).sum()
     }
 
     /// The number of sessions remembered.
@@ -190,35 +202,49 @@ impl Router {
     }
 
     fn offer(&mut self, now: Duration, arrival: Arrival, so_far: Option<Wait>) -> Answer {
-        let (since, session) = match so_far {
-            Some(wait) => (wait.since, wait.session),
-            None => (now.saturating_sub(arrival.held_before), self.session_of(&arrival)),
+        let (waited, session) = match so_far {
+            Some(wait) => (wait.waited_by(now), wait.session),
+            None => (
+                Waited { in_all: arrival.held_before, ..Waited::default() },
+                self.session_of(&arrival),
+            ),
         };
-        let Some(scene) = self.scene(now, since, session, &arrival) else {
+        let (fleet, held, settings) = (&self.fleet, &self.held, &self.settings);
+        let replicas = self.replicas.as_ref();
+        let view = View { fleet, held, replicas, settings, rotation: self.rotation };
+        let Some(scene) = view.scene(now, waited, session, &arrival) else {
             return Answer::NoWorker;
         };
-        let deadline = since.saturating_add(self.settings.max_hold);
+        let deadline = now.saturating_add(self.settings.max_hold.saturating_sub(waited.in_all));
         let may_hold =
             arrival.may_be_held && now < deadline && self.held.len() < self.settings.max_held;
         let lowest = || scene.lowest(|candidate| self.policy.score(&scene, candidate));
-        let (candidate, decision) = match self.policy.choose(&scene) {
+        let choice = self.policy.choose(&scene);
+        let (candidate, decision) = match choice {
             Choice::Send { worker, decision } => {
                 if let Some(wait) = so_far
                     && let until = self.turn_of(now, wait).min(deadline)
                     && now < until
                 {
+                    drop(scene);
                     let wait = Wait { until, is_for_turn: true, ..wait };
                     self.held.insert(Held { arrival, wait });
                     return Answer::Held;
                 }
-                let chosen = scene.candidates.iter().find(|c| c.worker.id() == worker);
-                (chosen.unwrap_or_else(lowest), decision)
+                (scene.candidate(worker).unwrap_or_else(lowest), decision)
             }
-            Choice::Hold { until, rank } if may_hold => {
-                let until = until.max(now + SHORTEST_HOLD).min(deadline);
+            Choice::Hold { until, rank, reason, worker } if may_hold => {
+                self.policy.observe_held(&scene, choice);
+                let wait = Wait {
+                    session,
+                    queue: Queue { pool: scene.pool, reason, worker },
+                    until: until.max(now + SHORTEST_HOLD).min(deadline),
+                    rank,
+                    offered: now,
+                    waited,
+                    is_for_turn: false,
+                };
                 drop(scene);
-                self.policy.observe_hold(now, session);
-                let wait = Wait { session, since, until, rank, is_for_turn: false };
                 self.held.insert(Held { arrival, wait });
                 return Answer::Held;
             }
@@ -229,66 +255,35 @@ impl Router {
             decision,
             predicted_hit: candidate.hit,
             session,
-            held_for: scene.waited,
+            held_for: waited.in_all,
+            held_for_room: waited.for_room,
+            held_for_prefill: waited.for_prefill,
+            moved: scene.tokens() > 0
+                && !candidate.is_home
+                && fleet.sessions.home(session).is_some(),
         };
-        let placement = Placement {
-            request: arrival.request,
-            slot: candidate.worker.slot,
-            prefix: arrival.prefix,
-            hit: candidate.hit,
-            session,
-            session_inferred: arrival.session.is_none(),
-            streamed: arrival.streamed,
-        };
-        self.rotation += u64::from(scene.tied.get());
-        if let Some(replicas) = &mut self.replicas {
-            let Arrival { request, session, streamed, .. } = arrival;
-            let (worker, prefix) = (dispatch.worker, placement.prefix.clone());
-            replicas.note(now, &Fact::Dispatched { request, worker, prefix, session, streamed });
-        }
-        self.fleet.book(now, placement, self.policy.as_mut());
+        let (slot, tied) = (candidate.worker.slot, scene.tied.get());
+        drop(scene);
+        self.rotation += u64::from(tied);
+        self.book(now, arrival, slot, dispatch);
         Answer::Send(dispatch)
     }
 
-    fn scene(
-        &self,
-        now: Duration,
-        since: Duration,
-        session: SessionId,
-        arrival: &Arrival,
-    ) -> Option<Scene<'_>> {
-        let Arrival { request, prefix, allowed, .. } = arrival;
-        let home = self.fleet.sessions.home(session);
-        let hits = self.fleet.index.hits(prefix);
-
-        let mut candidates = Vec::with_capacity(self.fleet.workers.len());
-        for standing in [Standing::Serving, Standing::Suspect] {
-            let usable =
-                self.workers().filter(|w| w.standing == standing && allowed.admits(w.id()));
-            candidates.extend(usable.map(|worker| Candidate {
-                worker,
-                hit: hits[worker.slot],
-                uncached: prefix.tokens() - hits[worker.slot],
-                is_home: home == Some(worker.id()),
-            }));
-            if !candidates.is_empty() {
-                break;
-            }
+    fn book(&mut self, now: Duration, arrival: Arrival, slot: usize, dispatch: Dispatch) {
+        let Arrival { request, prefix, session, streamed, .. } = arrival;
+        if let Some(replicas) = &mut self.replicas {
+            let (worker, prefix) = (dispatch.worker, prefix.clone());
+            replicas.note(now, &Fact::Dispatched { request, worker, prefix, session, streamed });
         }
-        easing::drop_those_at_their_share(&mut candidates, now);
-        let seed = hash_pair(self.settings.seed, request.0);
-        (!candidates.is_empty()).then(|| Scene {
-            now,
-            waited: now.saturating_sub(since),
-            tokens: prefix.tokens(),
-            session,
-            candidates,
-            held: self.held.len() + self.replicas.as_ref().map_or(0, Replicas::held_elsewhere),
-            seed,
-            rotation: if self.settings.draw_ties { seed } else { self.rotation },
-            tied: false.into(),
-            mean_requests: Default::default(),
-            queue_range: Default::default(),
-        })
+        let placement = Placement {
+            request,
+            slot,
+            prefix,
+            hit: dispatch.predicted_hit,
+            session: dispatch.session,
+            session_inferred: session.is_none(),
+            streamed,
+        };
+        self.fleet.book(now, placement, self.policy.as_mut());
     }
 }

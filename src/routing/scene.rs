@@ -1,12 +1,15 @@
 //! Everything that a policy may look at when it decides.
 
 use std::cell::{Cell, OnceCell};
+use std::sync::Arc;
 use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::{Score, SessionId, Worker};
-use crate::prefix::hash_pair;
+use super::held::{HeldRequests, Queue, Waited};
+use super::index::{LastUse, Occupancy, PrefixIndex};
+use super::{HoldReason, PoolId, Score, SessionId, Worker, WorkerId};
+use crate::prefix::{Prefix, hash_pair};
 
 /// A worker that the request may use, with what it would find there.
 #[derive(Debug, Clone, Copy)]
@@ -28,6 +31,10 @@ impl Candidate<'_> {
         f64::from(self.hit) / f64::from((self.hit + self.uncached).max(1))
     }
 
+    pub(super) fn is_warm_home(&self) -> bool {
+        self.is_home && self.hit > 0
+    }
+
     /// Prefill tokens that the worker would have left with this request added.
     pub fn prefill_left(&self) -> f64 {
         (self.worker.pending_prefill() + u64::from(self.uncached)) as f64
@@ -38,11 +45,17 @@ impl Candidate<'_> {
 #[derive(Debug)]
 pub struct Scene<'a> {
     pub(super) now: Duration,
-    pub(super) waited: Duration,
+    pub(super) waited: Waited,
+    /// The longest that it may be held in all.
+    pub(super) max_hold: Duration,
     pub(super) tokens: u32,
+    pub(super) prefix: Arc<Prefix>,
+    pub(super) index: &'a PrefixIndex,
+    pub(super) pool: PoolId,
     pub(super) session: SessionId,
     pub(super) candidates: Vec<Candidate<'a>>,
-    pub(super) held: usize,
+    pub(super) held: &'a HeldRequests,
+    pub(super) held_elsewhere: usize,
     pub(super) seed: u64,
     pub(super) rotation: u64,
     /// A tie was broken, so the rotation moves on if this choice is booked.
@@ -59,12 +72,41 @@ impl<'a> Scene<'a> {
 
     /// How long the request has been held so far.
     pub fn waited(&self) -> Duration {
-        self.waited
+        self.waited.in_all
     }
 
-    /// How many other requests are being held, by this router and its replicas.
+    /// How many other requests are being held for its pool, by this router and its replicas.
     pub fn held(&self) -> usize {
-        self.held
+        let in_pool = self.held.lengths().filter(|(queue, _)| queue.pool == self.pool);
+        in_pool.map(|(_, length)| length).sum::<usize>() + self.held_elsewhere
+    }
+
+    /// About how many of its pool's requests wait for one reason. Replicas tell only how many they
+    /// hold, which are taken to be like those here, this one included.
+    pub(super) fn held_for(&self, reason: HoldReason) -> f64 {
+        let alike = |(queue, _): &(Queue, usize)| queue.pool == self.pool && queue.reason == reason;
+        let here =
+            self.held.lengths().filter(alike).map(|(_, length)| length).sum::<usize>() as f64;
+        here + self.held_elsewhere as f64 * (here + 1.0) / (self.held.len() + 1) as f64
+    }
+
+    /// When the request arrived.
+    pub(super) fn arrived(&self) -> Duration {
+        self.now.saturating_sub(self.waited.in_all)
+    }
+
+    /// What a candidate's cache is found to hold, which may not be the pool that it states.
+    pub(super) fn capacity(&self, candidate: &Candidate<'_>) -> f64 {
+        self.index.capacity(candidate.worker.slot).into()
+    }
+
+    pub(super) fn occupancy(&self, candidate: &Candidate<'_>) -> Occupancy {
+        self.index.occupancy(candidate.worker.slot)
+    }
+
+    /// When the end of the request's hit on a candidate fell idle, if it is idle.
+    pub(super) fn last_use_of_hit(&self, candidate: &Candidate<'_>) -> Option<LastUse> {
+        self.index.last_use_of_hit(candidate.worker.slot, &self.prefix, candidate.hit)
     }
 
     /// The length of the prompt.
@@ -85,6 +127,11 @@ impl<'a> Scene<'a> {
     /// The session's last worker, if the request may use it.
     pub fn home(&self) -> Option<&Candidate<'a>> {
         self.candidates.iter().find(|candidate| candidate.is_home)
+    }
+
+    /// A worker, if the request may use it.
+    pub fn candidate(&self, worker: WorkerId) -> Option<&Candidate<'a>> {
+        self.candidates.iter().find(|candidate| candidate.worker.id() == worker)
     }
 
     /// The mean number of requests in flight on the candidates.

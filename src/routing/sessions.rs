@@ -20,7 +20,8 @@ enum Ending {
 
 #[derive(Debug)]
 pub(super) struct Sessions {
-    homes: LruCache<SessionId, WorkerId>,
+    /// With the length of the prompt that went there.
+    homes: LruCache<SessionId, (WorkerId, u32)>,
     endings: LruCache<u64, Ending>,
 }
 
@@ -34,11 +35,13 @@ impl Sessions {
     }
 
     pub fn home(&self, session: SessionId) -> Option<WorkerId> {
-        self.homes.peek(&session).copied()
+        self.homes.peek(&session).map(|&(worker, _)| worker)
     }
 
-    pub fn settle(&mut self, session: SessionId, worker: WorkerId) {
-        self.homes.insert(session, worker);
+    /// Notes where a prompt went, and returns the length of the one before if that went there too.
+    pub fn settle(&mut self, session: SessionId, worker: WorkerId, tokens: u32) -> Option<u32> {
+        let (home, tokens_before) = self.homes.insert(session, (worker, tokens))?;
+        (home == worker).then_some(tokens_before)
     }
 
     /// The session whose finished prompt this one repeats or extends, or else a new one.

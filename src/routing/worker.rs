@@ -3,23 +3,24 @@
 use std::time::Duration;
 
 use super::booking::{Booking, DecodeStart};
-use super::costs::{CostModel, Work};
+use super::costs::{CostFilter, CostModel, Slowdown, Timing, Work};
 use super::easing::Easing;
 use super::queueing::Queueing;
 use super::unseen::Unseen;
-use super::{Standing, Usage, WorkerId};
+use super::{PoolId, Standing, Usage, WorkerId};
 
 /// A prefill that has overrun its estimate is still taken to need this share of it.
 const LEAST_SHARE_LEFT: f64 = 0.05;
 
-/// Prefills are totalled over spells of this many requests' lives.
-const LIVES_A_SPELL: u32 = 4;
+/// Prefill throughput is measured over windows that last this many times as long as a request.
+const REQUESTS_PER_WINDOW: u32 = 4;
 
 /// What a policy may know about a worker.
 #[derive(Debug)]
 pub struct Worker {
     id: WorkerId,
     pub(super) slot: usize,
+    pub(super) pool: PoolId,
     pub(super) kv_tokens: u32,
     pub(super) standing: Standing,
     pub(super) easing: Option<Easing>,
@@ -30,7 +31,10 @@ pub struct Worker {
     pending_prefill: u64,
     decoding_tokens: u64,
     live_tokens: u64,
-    pub(super) costs: CostModel,
+    costs: CostModel,
+    /// Those of its pool's typical worker.
+    pool_costs: CostModel,
+    pub(super) slowdown: Slowdown,
     queueing: Queueing,
     /// Estimated seconds of the prefills that are pending, and when the first of them began.
     backlog_seconds: f64,
@@ -38,7 +42,7 @@ pub struct Worker {
     /// Estimated seconds of all prefills ever sent: differences give the stall between two times.
     prefill_odometer: f64,
     /// The prefills of the requests that were sent since some time, and have been completed.
-    spell: (Duration, Work),
+    throughput_window: (Duration, Work),
 }
 
 impl Worker {
@@ -46,6 +50,7 @@ impl Worker {
         Self {
             id,
             slot,
+            pool: PoolId::default(),
             kv_tokens,
             standing: Standing::Serving,
             easing: None,
@@ -57,11 +62,13 @@ impl Worker {
             decoding_tokens: 0,
             live_tokens: 0,
             costs: CostModel::default(),
+            pool_costs: CostModel::default(),
+            slowdown: Slowdown::default(),
             queueing: Queueing::default(),
             backlog_seconds: 0.0,
             backlog_since: Duration::ZERO,
             prefill_odometer: 0.0,
-            spell: Default::default(),
+            throughput_window: Default::default(),
         }
     }
 
@@ -73,6 +80,11 @@ impl Worker {
     /// Its number in this router. Numbers start at 0, and that of a removed worker is given out again.
     pub fn index(&self) -> usize {
         self.slot
+    }
+
+    /// The pool of workers that serve its model.
+    pub fn pool(&self) -> PoolId {
+        self.pool
     }
 
     /// The size of its KV pool.
@@ -120,6 +132,16 @@ impl Worker {
         &self.costs
     }
 
+    pub(super) fn pool_costs(&self) -> &CostModel {
+        &self.pool_costs
+    }
+
+    /// Takes its pool's costs, and what is believed of its own slowdown.
+    pub(super) fn take_costs(&mut self, now: Duration, pool_costs: &CostModel) {
+        self.costs = pool_costs.slowed(self.slowdown.believed(now));
+        self.pool_costs = pool_costs.clone();
+    }
+
     pub(super) fn queueing(&self) -> Queueing {
         self.queueing
     }
@@ -137,11 +159,12 @@ impl Worker {
             self.backlog_since = now;
         }
         if self.requests == 0 {
-            self.spell = (now, Work::default());
+            self.throughput_window = (now, Work::default());
         }
         booking.queued_seconds = self.backlog_seconds(now);
         booking.prefill_seconds = self.costs.prefill_seconds(booking.tokens(), booking.hit);
         booking.compute_seconds = self.costs.compute_seconds(booking.tokens(), booking.hit);
+        booking.cold_compute_seconds = self.costs.compute_seconds(booking.tokens(), 0);
         booking.step_seconds = self.costs.step_seconds(1, booking.tokens().into());
         self.requests += 1;
         self.unseen.note_booked(self.requests);
@@ -151,16 +174,17 @@ impl Worker {
         self.backlog_seconds += booking.prefill_seconds;
         self.prefill_odometer += booking.prefill_seconds;
         booking.prefill_odometer = self.prefill_odometer;
-        booking.is_timed = self.live_tokens <= self.kv_tokens.into();
+        booking.waits_for_kv_space = self.live_tokens > self.kv_tokens.into();
     }
 
     pub(super) fn first_token(&mut self, now: Duration, booking: &mut Booking, seen: bool) {
         self.leave_queue(booking);
-        self.backlog_since = now;
+        let began = std::mem::replace(&mut self.backlog_since, now).max(booking.dispatched_at);
         self.decoding_tokens += u64::from(booking.tokens());
         booking.decode = Some(DecodeStart {
             at: now,
             seen,
+            prefill_seconds: now.saturating_sub(began).as_secs_f64(),
             batch: self.requests - self.queued,
             context_tokens: self.decoding_tokens,
             prefill_odometer: self.prefill_odometer - self.backlog_seconds,
@@ -191,19 +215,31 @@ impl Worker {
     }
 
     /// Single timings can't tell a fixed delay from prefill, but many prefills in a short time can.
-    fn learn_throughput(&mut self, now: Duration, dispatched_at: Duration, prefill: Work) {
-        let (since, done) = self.spell;
+    fn learn_throughput(
+        &mut self,
+        now: Duration,
+        filter: &mut CostFilter,
+        dispatched_at: Duration,
+        prefill: Work,
+    ) {
+        let (since, done) = self.throughput_window;
         if dispatched_at >= since {
             let (done, elapsed) = (done.plus(prefill), now.saturating_sub(since));
-            self.costs.bound_compute(done, elapsed.as_secs_f64());
-            let is_over = elapsed / LIVES_A_SPELL > now.saturating_sub(dispatched_at);
-            self.spell = if is_over { (now, Work::default()) } else { (since, done) };
+            filter.bound_compute(&self.slowdown, done, elapsed.as_secs_f64());
+            let is_over = elapsed / REQUESTS_PER_WINDOW > now.saturating_sub(dispatched_at);
+            self.throughput_window = if is_over { (now, Work::default()) } else { (since, done) };
         }
     }
 
-    /// Learns from a completed request. Call it before [`end`](Self::end).
-    pub(super) fn learn(&mut self, now: Duration, booking: &Booking, usage: Usage) {
-        if !booking.is_timed || booking.tokens() == 0 {
+    /// Teaches its pool's filter from a completed request. Call it before [`end`](Self::end).
+    pub(super) fn learn(
+        &mut self,
+        now: Duration,
+        filter: &mut CostFilter,
+        booking: &Booking,
+        usage: Usage,
+    ) {
+        if booking.waits_for_kv_space || booking.was_heard_late || booking.tokens() == 0 {
             return;
         }
         let tokens = f64::from(booking.tokens());
@@ -217,27 +253,28 @@ impl Worker {
         }
         let steps = usage.output_tokens.map(|output| f64::from(output.saturating_sub(1)));
         let decode = steps.map(|steps| Work::decode(steps, batch, context));
-        let seconds = |from: Duration, to: Duration| to.saturating_sub(from).as_secs_f64();
-        let sent_after = self.prefill_odometer - booking.prefill_odometer;
+        let between = |from: Duration, to: Duration| to.saturating_sub(from).as_secs_f64();
+        let queued = booking.queued_seconds;
 
         if let Some(start) = booking.decode.filter(|start| start.seen) {
-            let to_first_token = seconds(booking.dispatched_at, start.at);
-            self.queueing.observe(
-                self.costs.seconds(prefill),
-                booking.queued_seconds,
-                to_first_token,
+            let seconds = between(booking.dispatched_at, start.at);
+            self.queueing.observe(self.costs.seconds(prefill), queued, seconds);
+            filter.observe(
+                now,
+                &mut self.slowdown,
+                Timing { work: prefill, seconds, others: queued },
             );
-            self.costs.observe(prefill, booking.queued_seconds, to_first_token);
-            if let Some(decode) = decode {
-                let stalled = (self.prefill_odometer - start.prefill_odometer).max(0.0);
-                self.costs.observe(decode, stalled, seconds(start.at, now));
+            if let Some(work) = decode {
+                let others = (self.prefill_odometer - start.prefill_odometer).max(0.0);
+                let seconds = between(start.at, now);
+                filter.observe(now, &mut self.slowdown, Timing { work, seconds, others });
             }
         } else if let Some(decode) = decode {
-            let others = booking.queued_seconds + sent_after;
-            let (work, taken) = (prefill.plus(decode), seconds(booking.dispatched_at, now));
-            self.queueing.observe(self.costs.seconds(work), booking.queued_seconds, taken);
-            self.costs.observe(work, others, taken);
+            let others = queued + self.prefill_odometer - booking.prefill_odometer;
+            let (work, seconds) = (prefill.plus(decode), between(booking.dispatched_at, now));
+            self.queueing.observe(self.costs.seconds(work), queued, seconds);
+            filter.observe(now, &mut self.slowdown, Timing { work, seconds, others });
         }
-        self.learn_throughput(now, booking.dispatched_at, prefill);
+        self.learn_throughput(now, filter, booking.dispatched_at, prefill);
     }
 }

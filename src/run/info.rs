@@ -111,7 +111,7 @@ pub(crate) struct RunSettings {
     pub max_hold_secs: Option<f64>,
     #[serde(default)]
     pub replication: Replication,
-    /// What a simulated router isn't told.
+    /// What the router isn't told.
     #[serde(default)]
     pub withheld: BTreeSet<Withheld>,
     /// How long a simulated client waits for a token. `None` for ever, and for real clients.

@@ -20,6 +20,11 @@ impl Model {
         self.entry["root"] == MOCK_ROOT
     }
 
+    /// Whether it is a LoRA adapter of another entry.
+    pub fn is_adapter(&self) -> bool {
+        self.entry["parent"].is_string()
+    }
+
     pub fn names(&self) -> impl Iterator<Item = &str> {
         std::iter::once(&self.id).chain(&self.aliases).map(String::as_str)
     }

@@ -32,11 +32,12 @@ pub(crate) struct RequestView {
 }
 
 impl RequestView {
+    /// `builder_for` is given the model that the request names.
     pub fn of(
         api: Api,
         body: &[u8],
         max_depth: usize,
-        builder: PrefixBuilder,
+        builder_for: impl FnOnce(Option<&str>) -> PrefixBuilder,
     ) -> Result<Self, ScanError> {
         let tape = Tape::scan(body, max_depth)?;
         let [
@@ -69,7 +70,10 @@ impl RequestView {
         let previous = previous.filter(|_| api == Api::Responses);
         let [named, salted, continued] =
             [model, salt, previous].map(|scope| scope.map(Json::spelling).unwrap_or_default());
-        let builder = builder.opening_with(opening_hash(&named, &salted, &continued));
+        let name = |value: Option<Json<'_>>| value?.text().filter(|text| !text.is_empty());
+        let model = name(model);
+        let builder =
+            builder_for(model.as_deref()).opening_with(opening_hash(&named, &salted, &continued));
         let mut key = PromptKey { builder, only_text: true };
         match api {
             Api::Completions => key.content(prompt),
@@ -92,9 +96,8 @@ impl RequestView {
             }
             Api::Other => {}
         }
-        let name = |value: Option<Json<'_>>| value?.text().filter(|text| !text.is_empty());
         Ok(Self {
-            model: name(model),
+            model,
             stream: stream.is_some_and(|stream| stream.is(b"true")),
             session: name(session).or_else(|| name(cache_key)),
             previous_response: name(previous),
@@ -257,7 +260,7 @@ mod tests {
     use crate::wire::written_otherwise;
 
     fn view(api: Api, body: impl ToString) -> RequestView {
-        RequestView::of(api, body.to_string().as_bytes(), 64, PrefixBuilder::new(4.0)).unwrap()
+        RequestView::of(api, body.to_string().as_bytes(), 64, |_| PrefixBuilder::new(4.0)).unwrap()
     }
 
     /// The share of the first prompt with which the second begins.

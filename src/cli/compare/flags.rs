@@ -90,7 +90,7 @@ pub(in crate::cli) struct Flags {
     /// The longest that a policy may hold a request, as in serve [default: 300]
     #[arg(long, value_name = "SECS", value_parser = within(0.0..=1e6), help_heading = "Fleet")]
     pub(super) max_hold_secs: Option<f64>,
-    /// Keep from the simulated router what real clients often don't give it
+    /// Keep from the router what real clients often don't give it
     #[arg(long, value_name = "A,B", value_delimiter = ',', help_heading = "Fleet")]
     pub(super) withhold: Vec<Withheld>,
 

@@ -21,7 +21,7 @@ use crate::experiment::{
 use crate::failure::Failure;
 use crate::load::Served;
 use crate::routing::PolicySpec;
-use crate::run::{Axis, Replication, RunSettings};
+use crate::run::{Axis, Replication, RunSettings, Withheld};
 use crate::trace::{Shaping, Trace};
 
 const DEFAULT_POLICIES: [&str; 6] =
@@ -88,9 +88,14 @@ impl Flags {
                 "replicas are only simulated: to measure real ones, give their load balancer as --router",
             ));
         }
-        if is_real && !self.withhold.is_empty() {
+        if is_real
+            && self
+                .withhold
+                .iter()
+                .any(|what| matches!(what, Withheld::Streaming | Withheld::Tokens))
+        {
             return Err(Failure::input(
-                "--withhold works only in simulation: leave out --fleet mock, --worker-urls and --router",
+                "--withhold streaming and tokens work only in simulation: a real replay always streams, and sends text with --prompt-format text",
             ));
         }
         Ok(())

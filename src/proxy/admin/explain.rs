@@ -50,11 +50,11 @@ pub(super) async fn explain(
     let explained = proxy.dispatcher.with_router(|router, now| {
         router.catch_up(now);
         let explanation = router.explain(now, &arrival)?;
-        let (worker, decision) = match explanation.choice {
+        let (worker, decision, waits_for) = match explanation.choice {
             Choice::Send { worker, decision } => {
-                (router.worker(worker).map(|worker| worker.index()), decision)
+                (router.worker(worker).map(|worker| worker.index()), decision, None)
             }
-            Choice::Hold { .. } => (None, "hold"),
+            Choice::Hold { reason, .. } => (None, "hold", Some(<&str>::from(reason))),
         };
         let scores = explanation.scores.iter().map(|(candidate, score)| json!({
             "index": candidate.worker.index(),
@@ -72,6 +72,7 @@ pub(super) async fn explain(
             "prompt_tokens": arrival.prefix.tokens(),
             "worker": worker,
             "decision": decision,
+            "waits_for": waits_for,
             "workers": scores.collect::<Vec<_>>(),
         }))
     });

@@ -188,7 +188,7 @@ mod tests {
     fn hit(mirror: &Mirror, mut body: Value) -> u32 {
         body["prompt"] = (0..4096).collect();
         let (body, builder) = (body.to_string(), PrefixBuilder::new(4.0));
-        let view = RequestView::of(Api::Completions, body.as_bytes(), 8, builder).unwrap();
+        let view = RequestView::of(Api::Completions, body.as_bytes(), 8, |_| builder).unwrap();
         let is_held = |hash| mirror.contents().any(|held| held == BlockChange::Stored(hash));
         let held = view.prefix.blocks().iter().take_while(|block| is_held(block.hash));
         held.last().map_or(0, |block| block.end)

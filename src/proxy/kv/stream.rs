@@ -173,7 +173,8 @@ mod tests {
 
     fn arrival(ids: std::ops::Range<u32>) -> Arrival {
         let body = format!("{{\"prompt\": {:?}}}", Vec::from_iter(ids));
-        let view = RequestView::of(Api::Completions, body.as_bytes(), 8, PrefixBuilder::new(4.0));
+        let view =
+            RequestView::of(Api::Completions, body.as_bytes(), 8, |_| PrefixBuilder::new(4.0));
         Arrival::new(RequestId(0), Arc::new(view.unwrap().prefix))
     }
 

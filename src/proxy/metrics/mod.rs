@@ -9,13 +9,13 @@ use std::time::Duration;
 use dashmap::DashMap;
 use metrics::{Counter, Histogram, Label};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder};
-use strum::VariantNames;
+use strum::{VariantArray, VariantNames};
 
 pub(super) use self::page::{Family, Page};
 pub(super) use self::workers::WorkerCounts;
 use super::Proxy;
 use super::refusal::Refusal;
-use crate::routing::Dispatch;
+use crate::routing::{Dispatch, HoldReason};
 
 const LATENCY_BUCKETS: [f64; 18] = [
     0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 3.5, 5.0, 10.0, 20.0, 35.0, 60.0, 120.0, 300.0,
@@ -29,7 +29,14 @@ const DECISION_BUCKETS: [f64; 11] =
 const DECISIONS: Family = ("warmlane_decisions_total", "Dispatches, by the policy's reason.");
 const REFUSALS: Family =
     ("warmlane_refusals_total", "Requests that the router answered with an error of its own.");
+const WAITS: Family =
+    ("warmlane_wait_seconds", "Time for which held requests waited, by what for.");
+const WAITING: Family = ("warmlane_waiting_requests", "Held requests, by what they wait for.");
 const RELOADS: Family = ("warmlane_reloads_total", "Attempts to reload the settings.");
+
+fn reason_label(reason: HoldReason) -> [Label; 1] {
+    [Label::new("reason", <&str>::from(reason))]
+}
 
 /// The series of the router as a whole, with their handles resolved once.
 pub(super) struct Metrics {
@@ -41,6 +48,9 @@ pub(super) struct Metrics {
     pub retries: Counter,
     pub failures: Counter,
     hold: Histogram,
+    room_wait: Histogram,
+    prefill_wait: Histogram,
+    moves: Counter,
     decisions: DashMap<&'static str, Counter, foldhash::fast::RandomState>,
 }
 
@@ -88,6 +98,15 @@ impl Metrics {
                 "warmlane_hold_seconds",
                 "Time for which the policy held the requests that it held.",
             )),
+            room_wait: page.labelled_histogram(WAITS, &reason_label(HoldReason::Room)),
+            prefill_wait: page.labelled_histogram(WAITS, &reason_label(HoldReason::Prefill)),
+            moves: page.counter(
+                (
+                    "warmlane_session_moves_total",
+                    "Dispatches to another worker than the session's last.",
+                ),
+                &[],
+            ),
             retries: page.counter(
                 ("warmlane_retries_total", "Attempts made after another had failed."),
                 &[],
@@ -112,6 +131,16 @@ impl Metrics {
         self.decisions.entry(dispatch.decision).or_insert_with(register).increment(1);
         if dispatch.held_for > held_before {
             self.hold.record(dispatch.held_for - held_before);
+        }
+        let waits = [
+            (&self.room_wait, dispatch.held_for_room),
+            (&self.prefill_wait, dispatch.held_for_prefill),
+        ];
+        for (histogram, wait) in waits.into_iter().filter(|(_, wait)| !wait.is_zero()) {
+            histogram.record(wait);
+        }
+        if dispatch.moved {
+            self.moves.increment(1);
         }
     }
 
@@ -162,6 +191,10 @@ impl Proxy {
             (("warmlane_sessions", "Sessions remembered."), sessions),
         ] {
             page.gauge(family, &[], value as f64);
+        }
+        for &reason in HoldReason::VARIANTS {
+            let waiting = self.dispatcher.with_router(|router, _| router.held_for(reason));
+            page.gauge(WAITING, &reason_label(reason), waiting as f64);
         }
         sharing::render(&page, self);
         let info = [

@@ -16,9 +16,13 @@ impl Page {
         self.0.register_counter(&Key::from_parts(name, labels.iter()), &METADATA)
     }
 
-    pub fn histogram(&self, (name, help): Family) -> Histogram {
+    pub fn histogram(&self, family: Family) -> Histogram {
+        self.labelled_histogram(family, &[])
+    }
+
+    pub fn labelled_histogram(&self, (name, help): Family, labels: &[Label]) -> Histogram {
         self.0.describe_histogram(name.into(), None, help.into());
-        self.0.register_histogram(&Key::from_name(name), &METADATA)
+        self.0.register_histogram(&Key::from_parts(name, labels.iter()), &METADATA)
     }
 
     /// An unknown value has no series.

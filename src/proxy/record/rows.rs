@@ -63,7 +63,8 @@ impl RowMaker {
     /// `None` for a request with no prompt that we can read.
     pub fn row(&mut self, sighting: &Sighting, ended: Duration, usage: Usage) -> Option<Row> {
         let builder = PrefixBuilder::new(BytesPerToken::INITIAL).with_blocks_of(self.block_tokens);
-        let prefix = RequestView::of(sighting.api, &sighting.body, MAX_DEPTH, builder).ok()?.prefix;
+        let prefix =
+            RequestView::of(sighting.api, &sighting.body, MAX_DEPTH, |_| builder).ok()?.prefix;
         let tokens = usage.prompt_tokens.unwrap_or(sighting.estimated_tokens);
         if tokens == 0 || prefix.tokens() == 0 || tokens > crate::trace::MAX_TOKENS {
             return None;

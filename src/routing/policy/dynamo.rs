@@ -19,6 +19,10 @@ impl Default for Dynamo {
 
 impl Policy for Dynamo {
     fn score(&self, _: &Scene<'_>, candidate: &Candidate<'_>) -> Score {
-        Score::new(self.scale * candidate.prefill_left() + candidate.worker.live_tokens() as f64)
+        cost(self.scale, candidate)
     }
+}
+
+pub(super) fn cost(scale: f64, candidate: &Candidate<'_>) -> Score {
+    Score::new(scale * candidate.prefill_left() + candidate.worker.live_tokens() as f64)
 }

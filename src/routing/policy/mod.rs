@@ -3,17 +3,23 @@
 mod cache_aware;
 mod consistent_hash;
 mod dynamo;
+mod dynamo_queue;
 mod formula;
 mod least_requests;
 mod leastdelay;
 mod leastwork;
 mod llmd;
+mod llmd_affinity;
+mod llmd_gate;
 mod lmetric;
 mod power_of_two;
+mod program;
 mod random;
 mod round_robin;
 mod spec;
 mod sticky;
+mod sticky_least_loaded;
+mod thunderagent;
 mod unified;
 
 use std::time::Duration;
@@ -21,6 +27,14 @@ use std::time::Duration;
 pub use spec::{PolicyError, PolicySpec};
 
 use super::{Booking, Candidate, Milestone, Scene, SessionId, WorkerId};
+
+/// The most sessions that a policy keeps in a table of its own.
+const MAX_SESSIONS: usize = 25_000;
+
+/// Seconds from a file or an estimate, which may be absurd, as a time that can be added to.
+fn duration(seconds: f64) -> Duration {
+    Duration::try_from_secs_f64(seconds.clamp(0.0, 1e9)).unwrap_or_default()
+}
 
 /// A rule for placing requests.
 ///
@@ -40,8 +54,47 @@ pub trait Policy: Send {
     /// Told each time that it has held a request of this session.
     fn observe_hold(&mut self, _now: Duration, _session: SessionId) {}
 
+    /// Told each time that it has held a request, and of that request. By default it tells
+    /// [`observe_hold`](Self::observe_hold).
+    fn observe_held(&mut self, scene: &Scene<'_>, _hold: Choice) {
+        self.observe_hold(scene.now(), scene.session());
+    }
+
+    /// Told the time before each decision and each milestone, for a policy that acts on a timer.
+    fn advance(&mut self, _now: Duration) {}
+
+    /// Whether its picture of each cache should keep the prompts in flight and evict only idle ones,
+    /// as an engine does. The published rules' pictures evict by last use alone.
+    fn pins_prompts_in_flight(&self) -> bool {
+        false
+    }
+
     /// Told that a worker has left or has lost its cache.
     fn forget(&mut self, _worker: WorkerId) {}
+}
+
+/// What a held request waits for. Each reason has a queue of its own.
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    strum::IntoStaticStr,
+    strum::VariantArray,
+)]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum HoldReason {
+    /// Room for its session in a worker's KV pool.
+    Room,
+    /// Other requests' prefills, or a pause between them.
+    Prefill,
+    /// The policy hasn't said.
+    Other,
 }
 
 /// What a policy wants done with a request.
@@ -63,6 +116,11 @@ pub enum Choice {
         until: Duration,
         /// Its place among held requests, as if it had arrived at this time.
         rank: Duration,
+        /// What it waits for.
+        reason: HoldReason,
+        /// The one worker that it waits for, if it is only one. It is then ranked among those that
+        /// wait for the same.
+        worker: Option<WorkerId>,
     },
 }
 
@@ -74,7 +132,12 @@ impl Choice {
 
     /// Keeps the request until a time at the latest, in the place that `rank` gives it.
     pub fn hold(until: Duration, rank: Duration) -> Self {
-        Self::Hold { until, rank }
+        Self::hold_for(HoldReason::Other, until, rank)
+    }
+
+    /// The same, saying what it waits for.
+    pub fn hold_for(reason: HoldReason, until: Duration, rank: Duration) -> Self {
+        Self::Hold { until, rank, reason, worker: None }
     }
 }
 

@@ -7,8 +7,9 @@ use serde::de::DeserializeOwned;
 use toml::{Table, Value};
 
 use super::{
-    Policy, cache_aware, consistent_hash, dynamo, formula, least_requests, leastdelay, leastwork,
-    llmd, lmetric, power_of_two, random, round_robin, sticky, unified,
+    Policy, cache_aware, consistent_hash, dynamo, dynamo_queue, formula, least_requests,
+    leastdelay, leastwork, llmd, llmd_affinity, llmd_gate, lmetric, power_of_two, random,
+    round_robin, sticky, sticky_least_loaded, thunderagent, unified,
 };
 use crate::version;
 
@@ -30,6 +31,11 @@ const RULES: &[(&str, Rule)] = &[
     ("cache_aware", rule::<cache_aware::CacheAware>),
     ("dynamo", rule::<dynamo::Dynamo>),
     ("llmd", rule::<llmd::Llmd>),
+    ("llmd_affinity", rule::<llmd_affinity::LlmdAffinity>),
+    ("sticky_least_loaded", rule::<sticky_least_loaded::StickyLeastLoaded>),
+    ("dynamo_queue", rule::<dynamo_queue::DynamoQueue>),
+    ("llmd_gate", rule::<llmd_gate::LlmdGate>),
+    ("thunderagent", rule::<thunderagent::ThunderAgent>),
     ("consistent_hash", rule::<consistent_hash::ConsistentHash>),
     ("power_of_two", rule::<power_of_two::PowerOfTwo>),
     ("random", rule::<random::Random>),
@@ -54,6 +60,11 @@ const PRESETS: &[(&str, &str)] = presets![
     "cache_aware",
     "dynamo",
     "llmd",
+    "llmd_affinity",
+    "sticky_least_loaded",
+    "dynamo_queue",
+    "llmd_gate",
+    "thunderagent",
     "consistent_hash",
     "power_of_two",
     "least_requests",

@@ -161,7 +161,7 @@ impl Picture<'_> {
 
     fn distrust_timing(&mut self, request: RequestId, age: Age) {
         if let Some(booking) = self.fleet.bookings.get_mut(&request) {
-            booking.is_timed &= age == Age::Fresh;
+            booking.was_heard_late |= age != Age::Fresh;
         }
     }
 

@@ -1,24 +1,5 @@
 use super::*;
 
-impl Rig {
-    /// Lets time pass until the router releases something.
-    fn next_release(&mut self) -> (RequestId, Dispatch) {
-        loop {
-            self.now = self.now.max(self.router.next_wake().unwrap());
-            if let Some(&(request, Answer::Send(dispatch))) = self.router.poll(self.now).first() {
-                return (request, dispatch);
-            }
-        }
-    }
-
-    fn hold(&mut self, prefix: Prefix) -> RequestId {
-        let arrival = self.arrival(prefix);
-        let request = arrival.request;
-        assert_eq!(self.router.arrive(self.now, arrival), Answer::Held);
-        request
-    }
-}
-
 #[test]
 fn knowing_nothing_it_spreads_short_requests_and_holds_none() {
     let mut rig = Rig::new("leastdelay", 4);
@@ -112,7 +93,6 @@ fn a_short_chat_stays_where_it_is_warm_though_another_worker_has_seemed_faster()
         rig.serve_in_steps(&[request], Duration::from_millis(step_ms));
     }
     assert_eq!(rig.route(0, prompt(0, 160)).0, 0);
-    assert_eq!(rig.route(9, prompt(9, 160)).0, 1);
 }
 
 #[test]

@@ -1,14 +1,18 @@
 //! The router driven by hand, on a clock that the tests move.
 
+mod admission;
 mod bookkeeping;
 mod changing_fleet;
 mod corrections;
+mod doubts;
 mod holding;
 mod leastdelay;
 mod policies;
+mod pools;
 mod properties;
 mod replicas;
 mod rivals;
+mod session_gates;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -97,6 +101,34 @@ impl Rig {
         self.apply(Fact::Ended { request, outcome, usage: Usage::default() });
     }
 
+    /// Lets time pass until the router releases something.
+    fn next_release(&mut self) -> (RequestId, Dispatch) {
+        loop {
+            self.now = self.now.max(self.router.next_wake().unwrap());
+            if let Some(&(request, Answer::Send(dispatch))) = self.router.poll(self.now).first() {
+                return (request, dispatch);
+            }
+        }
+    }
+
+    fn hold(&mut self, prefix: Prefix) -> RequestId {
+        let arrival = self.arrival(prefix);
+        let request = arrival.request;
+        assert_eq!(self.router.arrive(self.now, arrival), Answer::Held);
+        request
+    }
+
+    /// A session's turn, with what the router says to it.
+    fn ask(&mut self, session: u64, prefix: Prefix) -> (RequestId, Answer) {
+        let arrival = Arrival { session: Some(SessionId(session)), ..self.arrival(prefix) };
+        (arrival.request, self.router.arrive(self.now, arrival))
+    }
+
+    fn pass(&mut self, seconds: f64) {
+        self.now += Duration::from_secs_f64(seconds);
+        self.router.catch_up(self.now);
+    }
+
     fn worker(&self, worker: u64) -> &Worker {
         self.router.worker(WorkerId(worker)).unwrap()
     }
@@ -125,10 +157,7 @@ impl Policy for WaitForIdle {
     fn choose(&self, scene: &Scene<'_>) -> Choice {
         match scene.lowest(|candidate| self.score(scene, candidate)) {
             idle if idle.worker.requests() == 0 => Choice::send(idle, "idle"),
-            _ => Choice::Hold {
-                until: Duration::MAX,
-                rank: Duration::from_millis(scene.tokens().into()),
-            },
+            _ => Choice::hold(Duration::MAX, Duration::from_millis(scene.tokens().into())),
         }
     }
 }

@@ -37,6 +37,7 @@ fn step() -> impl Strategy<Value = Step> {
         2 => prop_oneof![
             (worker(), 0..KV_TOKENS).prop_map(|(worker, kv_tokens)| Fact::WorkerAdded { worker, kv_tokens }),
             (worker(), standing).prop_map(|(worker, standing)| Fact::WorkerStanding { worker, standing }),
+            (worker(), 0..2_u64).prop_map(|(worker, pool)| Fact::WorkerPool { worker, pool: PoolId(pool) }),
             worker().prop_map(|worker| Fact::CacheCleared { worker }),
             worker().prop_map(|worker| Fact::WorkerRemoved { worker }),
         ].prop_map(Step::Fleet),
@@ -68,7 +69,7 @@ fn take(rig: &mut Rig, step: Step) {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded_cases(200))]
+    #![proptest_config(crate::seeded_cases(400))]
 
     #[test]
     fn after_any_events_every_count_returns_to_zero_and_no_bound_was_exceeded(
@@ -82,7 +83,10 @@ proptest! {
             take(&mut rig, step);
             prop_assert!(rig.router.sessions() <= 8 && rig.router.held() <= 5);
             for worker in rig.router.workers() {
-                prop_assert!(rig.router.cached_tokens(worker) <= worker.kv_tokens().into());
+                let index = &rig.router.fleet.index;
+                let (occupancy, capacity) = (index.occupancy(worker.slot), index.capacity(worker.slot));
+                prop_assert!(occupancy.idle <= u64::from(capacity).saturating_sub(occupancy.in_use));
+                prop_assert!(capacity <= 4 * worker.kv_tokens());
                 prop_assert!(worker.costs().prefill_seconds(1000, 0).is_finite());
             }
         }
@@ -97,6 +101,7 @@ proptest! {
         for worker in rig.router.workers() {
             let tokens = [worker.pending_prefill(), worker.decoding_tokens(), worker.live_tokens()];
             prop_assert_eq!((worker.requests(), worker.prefilling(), tokens), (0, 0, [0; 3]));
+            prop_assert_eq!(rig.router.fleet.index.occupancy(worker.slot).in_use, 0);
             prop_assert_eq!(worker.backlog_seconds(rig.now), 0.0);
         }
     }

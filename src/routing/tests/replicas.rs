@@ -18,11 +18,6 @@ impl Rig {
     fn hear(&mut self, other: &mut Rig) {
         self.router.hear(self.now, &other.bulletin(), true);
     }
-
-    fn wait(&mut self, seconds: u64) {
-        self.now += Duration::from_secs(seconds);
-        self.router.catch_up(self.now);
-    }
 }
 
 #[test]
@@ -47,10 +42,10 @@ fn a_silent_replicas_load_goes_and_comes_back_with_its_next_census() {
     let (mut a, mut b) = (leastwork(1), leastwork(2));
     a.decoding(0, 1, prompt(1, 1024));
     b.hear(&mut a);
-    b.wait(7);
+    b.pass(7.0);
     assert_eq!((b.load(0), b.router.live_peers()), ((0, 0, 0), 0));
     assert_eq!(b.hits(prompt(1, 1024)), [1024, 0]);
-    a.wait(7);
+    a.pass(7.0);
     b.hear(&mut a);
     assert_eq!((b.load(0), b.router.live_peers()), ((1, 0, 1024), 1));
 }
@@ -63,7 +58,7 @@ fn a_census_mends_what_a_lost_bulletin_left() {
     a.end(ended, Outcome::Completed);
     a.apply(Fact::FirstToken { request: decoding });
     a.bulletin();
-    a.wait(2);
+    a.pass(2.0);
     b.hear(&mut a);
     assert_eq!([b.load(0), b.load(1)], [(0, 0, 0), (1, 0, 50)]);
 }
@@ -79,7 +74,7 @@ fn history_gives_caches_but_no_load_until_its_sender_proves_alive() {
     let hits = [(1, 1024), (2, 2048), (3, 512)].map(|(n, tokens)| b.hits(prompt(n, tokens)));
     assert_eq!(hits, [[1024, 0], [0, 2048], [0, 0]]);
     assert_eq!([b.load(0), b.load(1)], [(0, 0, 0); 2]);
-    a.wait(2);
+    a.pass(2.0);
     b.hear(&mut a);
     assert_eq!(b.load(1), (1, 0, 2048));
 }
@@ -92,18 +87,18 @@ fn facts_that_could_not_be_sent_are_bounded_and_teach_no_timing() {
     (0..4000).for_each(|n| a.served(1, n, prompt(n, 64)));
     a.apply(Fact::FirstToken { request: slow });
     a.end(slow, Outcome::Completed);
-    a.wait(5);
-    b.wait(5);
+    a.pass(5.0);
+    b.pass(5.0);
     let bulletin = a.bulletin();
     assert_eq!((bulletin.facts.len(), bulletin.is_late), (10_000, true));
     b.router.hear(b.now, &bulletin, true);
-    assert_eq!((b.load(0), b.worker(0).costs().observations()), ((0, 0, 0), 0));
+    assert_eq!((b.load(0), b.worker(0).slowdown.is_measured()), ((0, 0, 0), false));
     assert_eq!(b.hits(prompt(3999, 64)), [0, 64]);
 }
 
 #[test]
 fn only_requests_that_were_heard_of_promptly_teach_their_timing() {
-    for (stall_ms, timings) in [(0, 1), (900, 0)] {
+    for (stall_ms, teaches) in [(0, true), (900, false)] {
         let (mut a, mut b) = (leastwork(1), leastwork(2));
         b.hear(&mut a);
         let request = a.prefilling(0, 1, prompt(1, 8000));
@@ -114,7 +109,7 @@ fn only_requests_that_were_heard_of_promptly_teach_their_timing() {
         a.apply(Fact::FirstToken { request });
         a.end(request, Outcome::Completed);
         b.hear(&mut a);
-        assert_eq!(b.worker(0).costs().observations(), timings);
+        assert_eq!(b.worker(0).slowdown.is_measured(), teaches);
     }
 }
 

@@ -73,3 +73,49 @@ fn a_formula_decides_as_the_rule_that_it_spells_out() {
     assert_eq!(choices(from_toml(formula, 4)), choices(Rig::new("lmetric_paper", 4)));
     assert_ne!(choices(from_toml(formula, 4)), choices(Rig::new("lmetric", 4)));
 }
+
+#[test]
+fn llmd_affinity_keeps_a_warm_prompt_until_its_worker_is_eighteen_seconds_behind() {
+    for (tokens, pending, expected) in [
+        (10_000, 3, (0, "affinity")),
+        (10_000, 4, (1, "rebalance")),
+        (10_500, 1, (1, "least_loaded")),
+    ] {
+        let mut rig = Rig::new("llmd_affinity", 2);
+        rig.apply(Fact::WorkerAdded { worker: WorkerId(0), kv_tokens: 1_000_000 });
+        rig.served(0, 1, prompt(1, 8192));
+        for other in 10..10 + pending {
+            rig.prefilling(0, other, prompt(other, 95_000));
+        }
+        assert_eq!(rig.route(1, prompt(1, tokens)), expected);
+    }
+}
+
+#[test]
+fn sticky_least_loaded_counts_idle_sessions_until_they_time_out() {
+    let mut rig = Rig::new("sticky_least_loaded", 2);
+    (1..=3).for_each(|session| rig.served(0, session, prompt(session, 100)));
+    rig.pass(7000.0);
+    rig.decoding(1, 4, prompt(4, 100));
+    assert_eq!(rig.route(5, prompt(5, 100)), (1, "new_session"));
+    assert_eq!(rig.route(1, prompt(1, 200)), (0, "affinity"));
+    rig.pass(201.0);
+    assert_eq!(rig.route(2, prompt(2, 200)), (0, "new_session"));
+}
+
+#[test]
+fn dynamo_queue_holds_while_every_worker_is_busy_and_releases_in_the_order_set() {
+    for (order, first) in [("wspt", 1), ("fcfs", 0)] {
+        let mut rig =
+            from_toml(&format!("rule = 'dynamo_queue'\nqueue_threshold = 1\norder = '{order}'"), 2);
+        let running = rig.prefilling(0, 1, prompt(1, 9000));
+        rig.prefilling(1, 2, prompt(2, 8192));
+        assert_eq!(rig.route(3, prompt(3, 100)).0, 1);
+        let held = [30_000, 20_000].map(|tokens| {
+            rig.pass(1.0);
+            rig.hold(prompt(tokens.into(), tokens))
+        });
+        rig.apply(Fact::FirstToken { request: running });
+        assert!(matches!(rig.router.poll(rig.now)[..], [(request, _)] if request == held[first]));
+    }
+}

@@ -1,8 +1,9 @@
-//! What simulated clients withhold, and when they give up.
+//! What clients withhold, and when they give up.
 
 use serde_json::{Value, json};
 
 use super::with_trace;
+use crate::rig::{Call, Fake};
 
 const ONCE: &str = "compare --dispatch-mode thinktime --repeats 1 --workers 2";
 
@@ -25,7 +26,7 @@ fn each_thing_withheld_changes_what_a_learning_policy_does_and_no_record_lies() 
 }
 
 #[test]
-fn what_is_withheld_is_stated_and_stored_and_only_simulated() {
+fn what_is_withheld_is_stated_and_stored() {
     let here = with_trace(4);
     let command = format!("{ONCE} --trace trace.jsonl --policy sticky --out out");
     let outcome = here.succeeds(&format!("{command} --withhold tokens,usage,tokens"));
@@ -33,8 +34,19 @@ fn what_is_withheld_is_stated_and_stored_and_only_simulated() {
     let run = here.json("out/runs/thinktime/sticky/0/run.json");
     assert_eq!(run["settings"]["withheld"], json!(["usage", "tokens"]));
     here.fails(&format!("{command} --resume"), 2, "`withheld` was");
-    here.fails("compare --withhold usage --fleet mock", 2, "--withhold works only in simulation");
+    here.fails("compare --withhold tokens --fleet mock", 2, "work only in simulation");
     here.fails("compare --withhold prompts", 2, "usage, streaming, sessions, tokens");
+}
+
+#[test]
+fn real_workers_can_be_asked_for_no_usage_and_told_no_names() {
+    let (here, worker) = (with_trace(2), Fake::new());
+    let flags = format!("--trace trace.jsonl --policy sticky --worker-urls {}", worker.url);
+    here.succeeds(&format!("compare --dispatch-mode tracets {flags} --withhold usage,sessions"));
+    let calls = worker.calls();
+    let replayed = &calls[calls.len() - 6..];
+    let is_bare = |call: &Call| !call.mentions("usage") && call.header("x-session-id").is_none();
+    assert!(replayed.iter().all(|call| call.mentions("ignore_eos") && is_bare(call)));
 }
 
 #[test]

@@ -35,6 +35,14 @@ fn tokens_and_latencies_follow_the_replies() {
 }
 
 #[test]
+fn a_session_that_changes_worker_counts_as_a_move() {
+    let fleet = Fleet::of(2);
+    let router = Router::over(&fleet, "--policy round_robin");
+    let workers = ["a", "a", "b", "a"].map(|name| router.served_by(&chat("hi").session(name)));
+    assert_eq!((workers, router.metrics().sum("session_moves_total")), ([0, 1, 0, 1], 1.0));
+}
+
+#[test]
 fn a_thousand_models_paths_and_sessions_add_no_series() {
     let fleet = Fleet::of(1);
     let router = Router::over(&fleet, "--policy round_robin");

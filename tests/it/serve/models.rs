@@ -55,6 +55,20 @@ fn a_call_to_another_model_does_not_move_a_session() {
 }
 
 #[test]
+fn the_size_of_a_token_is_learned_for_each_model_apart() {
+    let fleet = Fleet::of(2);
+    fleet[1].serve_models(&["fine"]);
+    fleet[1].script(|call| call.reply(200, "", r#"{"usage":{"prompt_tokens":2000}}"#));
+    let router = Router::over(&fleet, "");
+    let body = |model: &str| with(chat_body(&text(0, 1000)), "model", model);
+    (0..60).for_each(|_| _ = router.served_by(&post(CHAT, body("fine"))));
+    let tokens = ["m", "fine"].map(|model| {
+        router.admin(&post("/explain", body(model))).json()["prompt_tokens"].as_u64().unwrap() / 100
+    });
+    assert_eq!(tokens, [10, 20]);
+}
+
+#[test]
 fn an_adapter_is_followed_as_it_is_loaded_and_unloaded() {
     let fleet = Fleet::of(2);
     let router = Router::over(&fleet, QUICK_PROBES);

@@ -2,49 +2,24 @@
 
 use std::time::Duration;
 
-use super::residents::{Resident, Residents, State};
-use super::returns::Returns;
-use crate::routing::{Candidate, CostModel, Scene};
+use super::outlook::Outlook;
+use super::residents::{Prospect, Resident, State};
+use super::returns::{Returns, SOON};
+use crate::routing::{Candidate, CostModel, HoldReason, Scene};
 
 /// A blocked session can go elsewhere, at this many times the cost of computing its prompt again,
 /// since that prefill harms others in turn.
-const FLIGHT_COST: f64 = 2.0;
-/// A session counts as alive by its chance of returning within this time.
-const HORIZON_SECONDS: f64 = 64.0;
-/// A held request that hasn't been heard of for this long has lost its client.
-const HOLD_FORGOTTEN: Duration = Duration::from_secs(64);
-
-/// What is known of the sessions on a worker.
-#[derive(Clone, Copy)]
-pub(super) struct Outlook<'a> {
-    pub residents: &'a Residents,
-    pub returns: &'a Returns,
-}
-
-/// What a request's delay on any worker is reckoned with.
-#[derive(Clone, Copy)]
-pub(super) struct Yardstick<'a> {
-    reply_tokens: f64,
-    /// The costs that stand for every worker's, if they don't each have their own.
-    common_costs: Option<&'a CostModel>,
-}
-
-impl<'a> Yardstick<'a> {
-    /// Twin workers' learned costs always differ, at first by enough to outweigh a hit. So a session
-    /// that is warm at home takes every worker to be as fast as that, and leaves only for its load.
-    pub fn new(scene: &Scene<'a>, reply_tokens: f64) -> Self {
-        let warm_home = scene.home().filter(|home| home.hit > 0);
-        Self { reply_tokens, common_costs: warm_home.map(|home| home.worker.costs()) }
-    }
-}
+const MIGRATION_PENALTY: f64 = 2.0;
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Delay<'a> {
     pub costs: &'a CostModel,
-    /// The request's own: waiting for earlier prefills, its prefill, and a typical reply.
+    /// The request's own: waiting for earlier prefills and for KV space, its prefill, and a
+    /// typical reply.
     pub queue: f64,
+    kv_wait: f64,
     pub prefill: f64,
-    decode: f64,
+    pub decode: f64,
     /// Of the requests in flight, which its prefill stalls.
     pub stalled: f64,
     /// Of the resting sessions that would return to find its prefill in their way.
@@ -56,21 +31,40 @@ pub(super) struct Delay<'a> {
 
 impl<'a> Delay<'a> {
     pub fn total(self) -> f64 {
-        self.queue + self.prefill + self.decode + self.stalled + self.blocked + self.evicted
+        self.queue
+            + self.kv_wait
+            + self.prefill
+            + self.decode
+            + self.stalled
+            + self.harm_to_sessions()
+    }
+
+    pub fn harm_to_sessions(self) -> f64 {
+        self.blocked + self.evicted
     }
 
     /// The terms that need only the worker's counts.
-    pub fn direct(scene: &Scene<'_>, candidate: &Candidate<'a>, yardstick: Yardstick<'a>) -> Self {
+    pub fn direct(
+        scene: &Scene<'_>,
+        candidate: &Candidate<'_>,
+        outlook: Outlook<'_>,
+        costs: &'a CostModel,
+    ) -> Self {
         let worker = candidate.worker;
-        let costs = yardstick.common_costs.unwrap_or(worker.costs());
         let prefill = costs.compute_seconds(scene.tokens(), candidate.hit);
         let step = costs
             .step_seconds(worker.requests() + 1, worker.live_tokens() + u64::from(scene.tokens()));
+        let decode = outlook.traffic.reply_tokens * step;
+        // The replies in flight are half written, and free their space over the time of one.
+        let replies = outlook.traffic.reply_tokens * f64::from(worker.requests()) / 2.0;
+        let running = scene.occupancy(candidate).in_use as f64 + replies;
+        let missing = running + f64::from(candidate.uncached) - scene.capacity(candidate);
         Self {
             costs,
-            queue: worker.backlog_seconds(scene.now()),
+            kv_wait: decode * (missing / running.max(1.0)).clamp(0.0, 1.0),
+            queue: outlook.queue_seconds(scene, candidate),
             prefill,
-            decode: yardstick.reply_tokens * step,
+            decode,
             stalled: prefill * f64::from(worker.requests()),
             blocked: 0.0,
             evicted: 0.0,
@@ -83,52 +77,55 @@ impl<'a> Delay<'a> {
         candidate: &Candidate<'_>,
         outlook: Outlook<'_>,
     ) -> Self {
-        let (costs, pool) = (self.costs, f64::from(candidate.worker.kv_tokens()));
-        let uncached = f64::from(candidate.uncached);
+        let costs = self.costs;
         let recompute_tail = |resident: &Resident, tokens: u32| {
-            costs.compute_seconds(resident.tokens, resident.tokens.saturating_sub(tokens))
+            let prompt = resident.prompt_tokens;
+            costs.compute_seconds(prompt, prompt.saturating_sub(tokens))
         };
-        let mut to_evict = outlook.residents.used_tokens() as f64 + uncached - pool;
-        let mut working_set =
-            f64::from(outlook.residents.own_hit(scene.session(), candidate.hit)) + uncached;
-        for resident in outlook.residents.iter() {
-            to_evict -= f64::from(resident.waste_before);
-            if resident.is(scene.session()) {
+        let uncached = f64::from(candidate.uncached);
+        let mut working_set = scene.occupancy(candidate).in_use as f64 + uncached;
+        for prospect in outlook.worker.residents.evictions(scene, candidate, uncached) {
+            let Prospect { resident, is_own, lost_tokens } = prospect;
+            if is_own {
+                working_set += f64::from(resident.tokens.min(candidate.hit));
                 continue;
             }
-            let worst =
-                self.prefill.min(FLIGHT_COST * recompute_tail(resident, resident.own_tokens));
+            let each = resident.tokens_each();
+            let worst = self.prefill.min(MIGRATION_PENALTY * recompute_tail(resident, each));
             let (alive, share_of_worst) =
-                self.prospects(resident.state, worst, scene.now(), outlook.returns);
-            self.blocked += worst * share_of_worst;
-            working_set += alive * f64::from(resident.own_tokens);
-            if to_evict > 0.0 && resident.state != State::Running {
-                self.evicted +=
-                    alive * recompute_tail(resident, resident.own_tokens.min(to_evict as u32));
-                to_evict -= f64::from(resident.own_tokens);
+                self.prospects(resident, worst, scene.now(), &outlook.traffic.returns);
+            self.blocked += resident.sessions() * worst * share_of_worst;
+            working_set += alive * f64::from(resident.tokens);
+            if lost_tokens >= 1.0 {
+                let lost_each = each.min(lost_tokens as u32);
+                let sessions = lost_tokens / f64::from(lost_each);
+                self.evicted += alive * sessions * recompute_tail(resident, lost_each);
             }
         }
         // Live sessions that don't fit together go on evicting one another.
-        self.evicted += self.prefill * ((working_set - pool) / uncached.max(1.0)).clamp(0.0, 1.0);
+        let excess = working_set - scene.capacity(candidate);
+        self.evicted += self.prefill * (excess / uncached.max(1.0)).clamp(0.0, 1.0);
         self
     }
 
-    /// A session's chance of being alive, and the share of `worst` that it can expect to lose.
-    fn prospects(self, state: State, worst: f64, now: Duration, returns: &Returns) -> (f64, f64) {
-        match state {
-            State::Running => (1.0, 0.0),
-            State::Held { seen } if now.saturating_sub(seen) < HOLD_FORGOTTEN => (1.0, 1.0),
-            State::Held { .. } | State::Gone => (0.0, 0.0),
-            State::Resting { since, kind } => {
-                let rested = now.saturating_sub(since).as_secs_f64();
-                let away = returns.away(kind, rested);
-                let back_within = |seconds: f64| 1.0 - returns.away(kind, rested + seconds) / away;
-                // It loses what is left of the prefill when it returns: a mean over the last `worst` seconds.
-                let end = self.queue + self.prefill;
-                let share =
-                    back_within(end - 0.25 * worst).midpoint(back_within(end - 0.75 * worst));
-                (back_within(HORIZON_SECONDS), share)
-            }
+    /// A session's chance of running again soon, and the share of `worst` that it can expect to lose.
+    fn prospects(
+        self,
+        resident: &Resident,
+        worst: f64,
+        now: Duration,
+        returns: &Returns,
+    ) -> (f64, f64) {
+        if resident.state != State::Resting {
+            let is_next = f64::from(resident.state.waits_for(HoldReason::Prefill, now));
+            return (is_next, is_next);
         }
+        let rested = resident.rested_seconds(now);
+        let away = returns.away(resident.kind, rested);
+        let back_within = |seconds: f64| 1.0 - returns.away(resident.kind, rested + seconds) / away;
+        // It loses what is left of the prefill when it returns: a mean over the last `worst` seconds.
+        let end = self.queue + self.prefill;
+        let share = back_within(end - 0.25 * worst).midpoint(back_within(end - 0.75 * worst));
+        (back_within(SOON.as_secs_f64()), share)
     }
 }

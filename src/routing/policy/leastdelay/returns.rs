@@ -8,21 +8,26 @@ use std::time::Duration;
 
 use hashlink::LruCache;
 
+use crate::routing::policy::MAX_SESSIONS;
 use crate::routing::{SessionId, WorkerId};
 
-/// Rests are counted in spans that double, from under half a second to about 17 minutes.
-const SPANS: usize = 12;
-const FIRST_SPAN: Duration = Duration::from_millis(500);
+/// A session that is back within this time is taken to have been running all along.
+pub(super) const SOON: Duration = Duration::from_secs(64);
+/// Rests are counted in spans that double, from a thirtieth of a second to about 17 minutes.
+const SPANS: usize = 16;
+const FIRST_SPAN: Duration = Duration::from_micros(31_250);
 /// Sessions after their first turn, their second, their third or fourth, and any later one.
 const KINDS: usize = 4;
-/// Before anything is seen, this share of resting sessions is taken to return in each span.
-const PRIOR_HAZARD: f64 = 0.15;
+/// The weight of the latest rest in each kind's share.
+const KIND_WEIGHT: f64 = 0.01;
+/// Before anything is seen, this share of the first kind is taken to return in each span, and each
+/// later kind to be like the one before. Either guess counts as this many rests.
+const PRIOR_HAZARD: f64 = 0.1;
 const PRIOR_RESTS: f64 = 2.0;
 /// A span's counts are halved when they reach this, so that the table follows the traffic.
 const MEMORY_RESTS: f64 = 2000.0;
-const MAX_SESSIONS: usize = 25_000;
 /// Rests watched in the first span, and in any. More would teach nothing, and each costs time.
-const WATCHED_AT_FIRST: usize = 128;
+const WATCHED_AT_FIRST: usize = 16;
 const MAX_WATCHED: usize = 4096;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -33,6 +38,7 @@ struct History {
     home: Option<WorkerId>,
     turns: u32,
     resting_since: Option<Duration>,
+    came_back_soon: bool,
 }
 
 impl History {
@@ -53,6 +59,8 @@ pub(super) struct Returns {
     /// The rests that are in each span now, oldest first.
     watched: [VecDeque<(SessionId, Duration)>; SPANS],
     tallies: [[Tally; SPANS]; KINDS],
+    /// The share of recent rests that were of each kind.
+    kinds: [f64; KINDS],
     /// The share of sessions still away at the start of each span, and after the last.
     away: [[f64; SPANS + 1]; KINDS],
 }
@@ -73,6 +81,7 @@ impl Default for Returns {
             sessions: LruCache::new(MAX_SESSIONS),
             watched: Default::default(),
             tallies: Default::default(),
+            kinds: Default::default(),
             away: [std::array::from_fn(|span| (1.0 - PRIOR_HAZARD).powi(span as i32)); KINDS],
         }
     }
@@ -88,8 +97,16 @@ impl Returns {
         self.history(session).home
     }
 
-    pub fn settle(&mut self, session: SessionId, worker: WorkerId) {
-        self.sessions.insert(session, History { home: Some(worker), ..self.history(session) });
+    /// Whether its latest request followed a reply within [`SOON`].
+    pub fn came_back_soon(&self, session: SessionId) -> bool {
+        self.history(session).came_back_soon
+    }
+
+    /// Notes where its request went, and returns where the one before did.
+    pub fn settle(&mut self, session: SessionId, worker: WorkerId) -> Option<WorkerId> {
+        let before = self.history(session);
+        self.sessions.insert(session, History { home: Some(worker), ..before });
+        before.home
     }
 
     /// Notes that a session's reply has ended, and says what kind of session it is by now.
@@ -99,10 +116,13 @@ impl Returns {
         let history = History {
             turns: (before.turns + 1).min(1 << KINDS),
             resting_since: Some(now),
+            came_back_soon: false,
             ..before
         };
         self.sessions.insert(session, history);
         self.watch(0, (session, now));
+        self.kinds = self.kinds.map(|share| share * (1.0 - KIND_WEIGHT));
+        self.kinds[history.kind().0] += KIND_WEIGHT;
         history.kind()
     }
 
@@ -112,8 +132,14 @@ impl Returns {
         let Some(history) = self.sessions.get_mut(&session) else { return };
         if let Some(since) = history.resting_since.take() {
             let kind = history.kind();
+            history.came_back_soon = now.saturating_sub(since) <= SOON;
             self.count(kind, span_of(now.saturating_sub(since).as_secs_f64()), true);
         }
+    }
+
+    /// The kind that most recent rests have been of.
+    pub fn commonest_kind(&self) -> Kind {
+        Kind((0..KINDS).max_by(|&a, &b| self.kinds[a].total_cmp(&self.kinds[b])).unwrap_or(0))
     }
 
     /// The share of sessions of a kind that are still away this long after a reply.
@@ -157,16 +183,18 @@ impl Returns {
     }
 
     fn count(&mut self, kind: Kind, span: usize, returned: bool) {
-        let (tallies, away) = (&mut self.tallies[kind.0], &mut self.away[kind.0]);
-        let Some(tally) = tallies.get_mut(span) else { return };
+        let Some(tally) = self.tallies[kind.0].get_mut(span) else { return };
         let kept = if tally.rests >= MEMORY_RESTS { 0.5 } else { 1.0 };
         *tally = Tally {
             rests: tally.rests * kept + 1.0,
             returns: tally.returns * kept + f64::from(returned),
         };
-        for (span, tally) in tallies.iter().enumerate().skip(span) {
-            let hazard = (tally.returns + PRIOR_HAZARD * PRIOR_RESTS) / (tally.rests + PRIOR_RESTS);
-            away[span + 1] = away[span] * (1.0 - hazard);
+        let mut hazards = [PRIOR_HAZARD; SPANS];
+        for (tallies, away) in self.tallies.iter().zip(&mut self.away) {
+            for (span, (tally, hazard)) in tallies.iter().zip(&mut hazards).enumerate() {
+                *hazard = (tally.returns + *hazard * PRIOR_RESTS) / (tally.rests + PRIOR_RESTS);
+                away[span + 1] = away[span] * (1.0 - *hazard);
+            }
         }
     }
 }
@@ -190,6 +218,9 @@ mod tests {
             away[0] > 0.98 && away[1..].iter().all(|away| (away - 0.25).abs() < 0.01),
             "{away:?}"
         );
-        assert_eq!(returns.away(Kind(1), 9.0), Returns::default().away(Kind(1), 9.0));
+        assert!(
+            (returns.away(Kind(1), 9.0) - away[1]).abs() < 1e-9,
+            "it is unseen, so like the first"
+        );
     }
 }

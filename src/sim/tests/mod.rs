@@ -1,5 +1,7 @@
 //! Whole simulations whose outcome is known.
 
+mod overload;
+
 use super::*;
 use crate::routing::{PolicySpec, RouterSettings};
 use crate::run::Replication;

@@ -1,0 +1,114 @@
+//! What prefill and decode cost, learned from the replies that pass.
+//!
+//! Every timing seen is a sum of six non-negative rates, each times a known amount of work. The
+//! workers of a pool share those rates, so twins are never told apart by noise. Each worker then has
+//! a slowdown for prefill and one for decode, which count only as far as its replies bear them out.
+
+mod filter;
+mod slowdown;
+
+pub(super) use self::filter::CostFilter;
+pub(super) use self::slowdown::Slowdown;
+
+const RATES: usize = 6;
+type Vector = [f64; RATES];
+
+/// The positions in a [`Vector`]. The first three are prefill's, and the rest decode's.
+const PER_REQUEST: usize = 0;
+const PER_NEW_TOKEN: usize = 1;
+const PER_ATTENTION_PAIR: usize = 2;
+const PER_STEP: usize = 3;
+
+/// Round figures for a mid-sized model on one GPU, in the order of [`Work`]'s amounts.
+const FIRST_GUESS: Vector = [0.05, 5e-5, 1e-9, 0.01, 2e-4, 2e-8];
+
+/// One value for prefill and one for decode.
+pub(super) type ByPhase<T> = [T; 2];
+
+fn phase_of(rate: usize) -> usize {
+    usize::from(rate >= PER_STEP)
+}
+
+/// Amounts of engine work: requests, new tokens, attention pairs, then decode steps with the
+/// requests and the context tokens that those steps carried.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Work(Vector);
+
+impl Work {
+    pub fn prefill(tokens: f64, cached: f64) -> Self {
+        Self([1.0, tokens - cached, tokens * tokens - cached * cached, 0.0, 0.0, 0.0])
+    }
+
+    pub fn decode(steps: f64, batch: f64, context_tokens: f64) -> Self {
+        Self([0.0, 0.0, 0.0, steps, steps * batch, steps * context_tokens])
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        Self(std::array::from_fn(|i| self.0[i] + other.0[i]))
+    }
+}
+
+/// Some work, and how long a worker took over it.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Timing {
+    pub work: Work,
+    pub seconds: f64,
+    /// About this much of that went to other requests' prefills.
+    pub others: f64,
+}
+
+/// One worker's timing, as far as the router has learned it.
+#[derive(Debug, Clone)]
+pub struct CostModel {
+    rates: Vector,
+}
+
+impl Default for CostModel {
+    fn default() -> Self {
+        Self { rates: FIRST_GUESS }
+    }
+}
+
+impl CostModel {
+    /// Seconds to the first token of a prompt, on an otherwise idle worker.
+    pub fn prefill_seconds(&self, tokens: u32, cached: u32) -> f64 {
+        self.rates[PER_REQUEST] + self.compute_seconds(tokens, cached)
+    }
+
+    /// The part of that which grows with the prompt, and during which the engine does little else.
+    pub fn compute_seconds(&self, tokens: u32, cached: u32) -> f64 {
+        self.compute(Work::prefill(tokens.into(), cached.min(tokens).into()))
+    }
+
+    /// Seconds for one decode step of `batch` requests holding `context_tokens` in all.
+    pub fn step_seconds(&self, batch: u32, context_tokens: u64) -> f64 {
+        self.seconds(Work::decode(1.0, batch.into(), context_tokens as f64))
+    }
+
+    /// The hit with which a prompt's prefill would take this long.
+    pub(super) fn hit_that_takes(&self, tokens: u32, seconds: f64) -> f64 {
+        let saved = (self.prefill_seconds(tokens, 0) - seconds).max(0.0);
+        let (linear, square) = (self.rates[PER_NEW_TOKEN], self.rates[PER_ATTENTION_PAIR]);
+        // The root of `square · hit² + linear · hit = saved`, in the form that keeps its precision.
+        (2.0 * saved / (linear + (linear * linear + 4.0 * square * saved).sqrt()))
+            .min(tokens.into())
+    }
+
+    pub(super) fn seconds(&self, work: Work) -> f64 {
+        dot(&self.rates, &work.0)
+    }
+
+    fn compute(&self, work: Work) -> f64 {
+        [PER_NEW_TOKEN, PER_ATTENTION_PAIR].map(|i| self.rates[i] * work.0[i]).iter().sum()
+    }
+
+    /// The same on a worker that is slower by these logarithms.
+    pub(super) fn slowed(&self, logarithms: ByPhase<f64>) -> Self {
+        let factors = logarithms.map(f64::exp);
+        Self { rates: std::array::from_fn(|i| self.rates[i] * factors[phase_of(i)]) }
+    }
+}
+
+fn dot(a: &Vector, b: &Vector) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}

@@ -1,0 +1,199 @@
+//! The router's picture of what each worker has cached.
+//!
+//! The estimate follows the prompts sent, and evicts the least recently used. Blocks that the engine
+//! has confirmed are kept beside it and take none of its room: a text prompt is in both under
+//! different hashes, and the estimate must be whole on the day that the engine's reports stop.
+
+mod cache;
+mod holders;
+
+use self::cache::Cache;
+pub(super) use self::cache::{Acquired, Displaced, IdleRun, LastUse, Occupancy};
+use self::holders::Holders;
+use super::facts::BlockChange;
+use crate::prefix::Prefix;
+
+/// A smaller shortfall may be only the engine's rounding to its pages, or a wrong token estimate.
+const LEAST_MISSED_TOKENS: u32 = 1024;
+
+/// Every worker's cache, by slot.
+#[derive(Debug, Default)]
+pub(super) struct PrefixIndex {
+    caches: Vec<Cache>,
+    holders: Holders,
+    /// The blocks of requests in flight are never evicted, as in an engine.
+    pub pins_blocks_in_use: bool,
+}
+
+impl PrefixIndex {
+    pub fn set_capacity(&mut self, slot: usize, tokens: u32) {
+        if self.caches.len() <= slot {
+            self.caches.resize_with(slot + 1, Cache::default);
+        }
+        self.caches[slot].capacity = tokens;
+        self.make_room(slot);
+    }
+
+    pub fn clear(&mut self, slot: usize) {
+        self.caches[slot].clear(|hash| self.holders.remove(hash, slot));
+        self.amend(slot, BlockChange::Unconfirmed);
+    }
+
+    pub fn occupancy(&self, slot: usize) -> Occupancy {
+        self.caches[slot].occupancy()
+    }
+
+    pub fn capacity(&self, slot: usize) -> u32 {
+        self.caches[slot].capacity
+    }
+
+    /// About how large a cache has to be to have kept a block that fell idle then.
+    pub fn tokens_since(&self, slot: usize, last_use: LastUse) -> f64 {
+        self.caches[slot].tokens_since(last_use)
+    }
+
+    /// How many leading tokens of the prompt each slot holds.
+    pub fn hits(&self, prefix: &Prefix) -> Vec<u32> {
+        let mut hits = vec![0; self.caches.len()];
+        let mut start = 0;
+        for block in prefix.blocks() {
+            let Some(holders) = self.holders.of(block.hash) else { break };
+            for &slot in holders {
+                let hit = &mut hits[slot as usize];
+                if *hit == start {
+                    *hit = block.end;
+                }
+            }
+            start = block.end;
+        }
+        hits
+    }
+
+    /// Marks a prompt as in use, and evicts to make room for it.
+    pub fn acquire(&mut self, slot: usize, prefix: &Prefix, user: u64) -> Acquired {
+        let reused = self.caches[slot].acquire(prefix, user, |hash| self.holders.add(hash, slot));
+        let displaced = Displaced(std::iter::from_fn(|| self.evict_oldest(slot)).collect());
+        Acquired { reused, displaced }
+    }
+
+    /// Ends a request's use of its prompt. If it `was_served`, blocks that the estimate had lost are
+    /// there again.
+    pub fn release(
+        &mut self,
+        slot: usize,
+        prefix: &Prefix,
+        user: u64,
+        was_served: bool,
+    ) -> IdleRun {
+        let add = |hash| self.holders.add(hash, slot);
+        let freed = self.caches[slot].release(prefix, was_served.then_some(user), add);
+        self.make_room(slot);
+        freed
+    }
+
+    /// Notes a prompt that was served before the router heard of it.
+    pub fn store(&mut self, slot: usize, prefix: &Prefix, user: u64) {
+        self.acquire(slot, prefix, user);
+        self.release(slot, prefix, user, true);
+    }
+
+    /// Takes up room for tokens that no prompt will be matched against, such as a reply, and says
+    /// how much. The next [`release`](Self::release) evicts for them.
+    pub fn occupy(&mut self, slot: usize, key: u64, tokens: u32) -> u32 {
+        self.caches[slot].occupy(key, tokens)
+    }
+
+    /// Takes back the blocks that only `user` brought, when it turns out not to have been served.
+    pub fn retract(&mut self, slot: usize, prefix: &Prefix, user: u64) {
+        for block in prefix.blocks() {
+            if self.caches[slot].sole_user(block.hash) == Some(user) {
+                self.evict(slot, block.hash);
+            }
+        }
+    }
+
+    /// Puts back, as the oldest, what there is room for of blocks that were displaced for nothing.
+    pub fn restore(&mut self, slot: usize, displaced: Displaced) {
+        self.caches[slot].restore(displaced, |hash| self.holders.add(hash, slot));
+    }
+
+    /// Takes the engine's word for a block.
+    pub fn amend(&mut self, slot: usize, change: BlockChange) {
+        let cache = &mut self.caches[slot];
+        match change {
+            BlockChange::Stored(hash) => {
+                if let Some(copies) = cache.confirmed.get_mut(&hash) {
+                    *copies = copies.saturating_add(1);
+                } else if cache.confirmed.len() < cache.most_blocks() {
+                    cache.confirmed.insert(hash, 1);
+                    self.holders.add(hash, slot);
+                }
+            }
+            BlockChange::Removed(hash) => {
+                if let Some(copies @ 2..) = cache.confirmed.get_mut(&hash) {
+                    *copies -= 1;
+                    return;
+                }
+                if cache.confirmed.remove(&hash).is_some() {
+                    self.holders.remove(hash, slot);
+                }
+                self.evict(slot, hash);
+            }
+            BlockChange::Unconfirmed => {
+                for hash in std::mem::take(&mut cache.confirmed).into_keys() {
+                    self.holders.remove(hash, slot);
+                }
+            }
+        }
+    }
+
+    /// Whether the engine is reporting what it stores.
+    pub fn is_reported(&self, slot: usize) -> bool {
+        !self.caches[slot].confirmed.is_empty()
+    }
+
+    /// When the end of a hit fell idle. `None` if it is in use, and so may not be computed yet, or if
+    /// the hit is too small to tell anything by.
+    pub fn last_use_of_hit(&self, slot: usize, prefix: &Prefix, hit: u32) -> Option<LastUse> {
+        if hit < LEAST_MISSED_TOKENS {
+            return None;
+        }
+        let last = prefix.blocks().binary_search_by_key(&hit, |block| block.end).ok()?;
+        self.caches[slot].idle_since(prefix.blocks()[last].hash)
+    }
+
+    /// Compares a hit, last used then, with what the engine found. An engine that has evicted those
+    /// blocks has evicted all older ones. It takes two misses, with no hit as old between them,
+    /// since one may be the request's own doing, as when a chat template rewrites earlier turns.
+    pub fn check_hit(&mut self, slot: usize, used: LastUse, expected: u32, found: u32) {
+        let cache = &mut self.caches[slot];
+        let missing = expected.saturating_sub(found);
+        if missing < LEAST_MISSED_TOKENS {
+            cache.missed.take_if(|missed| used <= *missed);
+        } else if missing > found
+            && let Some(before) = cache.missed.replace(used)
+        {
+            let gone = cache.idle_before(used.min(before));
+            gone.into_iter().for_each(|hash| self.evict(slot, hash));
+        }
+    }
+
+    fn evict(&mut self, slot: usize, hash: u64) {
+        if self.caches[slot].remove(hash) {
+            self.holders.remove(hash, slot);
+        }
+    }
+
+    fn make_room(&mut self, slot: usize) {
+        while self.evict_oldest(slot).is_some() {}
+    }
+
+    fn evict_oldest(&mut self, slot: usize) -> Option<(u64, cache::Block)> {
+        let (hash, block) = self.caches[slot].evict_oldest(self.pins_blocks_in_use)?;
+        self.holders.remove(hash, slot);
+        Some((hash, block))
+    }
+}
+
+#[cfg(test)]
+mod tests;

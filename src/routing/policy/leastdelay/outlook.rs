@@ -1,0 +1,112 @@
+//! What the policy has learned, and the part of it that bears on one worker.
+
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use super::residents::{Residents, State};
+use super::traffic::Traffic;
+use crate::routing::{
+    Booking, Candidate, Choice, Milestone, Outcome, PoolId, Scene, SessionId, WorkerId,
+};
+
+/// A held prefill for which a worker is being left to finish its replies.
+#[derive(Debug, Clone, Copy)]
+struct Reservation {
+    session: SessionId,
+    until: Duration,
+    prefill_seconds: f64,
+}
+
+#[derive(Debug, Clone, Default)]
+pub(super) struct WorkerHistory {
+    pub residents: Residents,
+    pub long_prefill_ended: Option<Duration>,
+    reservation: Option<Reservation>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Outlook<'a> {
+    pub worker: &'a WorkerHistory,
+    pub traffic: &'a Traffic,
+}
+
+impl Outlook<'_> {
+    /// The prefill that a request would wait behind: that on the worker, and one reserved for it.
+    pub fn queue_seconds(self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> f64 {
+        let others =
+            |held: &Reservation| held.session != scene.session() && scene.now() <= held.until;
+        let reserved =
+            self.worker.reservation.filter(others).map_or(0.0, |held| held.prefill_seconds);
+        candidate.worker.backlog_seconds(scene.now()) + reserved
+    }
+}
+
+#[derive(Debug, Clone, Default)]
+pub(super) struct Knowledge {
+    pools: HashMap<PoolId, Traffic>,
+    workers: HashMap<WorkerId, WorkerHistory>,
+    /// These stand in for a pool and a worker that have had no request.
+    no_traffic: Traffic,
+    no_history: WorkerHistory,
+}
+
+impl Knowledge {
+    pub fn outlook(&self, candidate: &Candidate<'_>) -> Outlook<'_> {
+        Outlook {
+            worker: self.workers.get(&candidate.worker.id()).unwrap_or(&self.no_history),
+            traffic: self.pools.get(&candidate.worker.pool()).unwrap_or(&self.no_traffic),
+        }
+    }
+
+    pub fn observe_held(&mut self, scene: &Scene<'_>, hold: Choice) {
+        let Choice::Hold { reason, worker, until, .. } = hold else { return };
+        let (now, session) = (scene.now(), scene.session());
+        let returns = &mut self.pools.entry(scene.pool).or_default().returns;
+        returns.wake(now, session);
+        if let Some(home) = returns.home(session).and_then(|home| self.workers.get_mut(&home)) {
+            home.residents.set_state(session, State::Held { reason, until });
+        }
+        if let Some(Candidate { worker, hit, .. }) = worker.and_then(|id| scene.candidate(id)) {
+            let prefill_seconds = worker.costs().compute_seconds(scene.tokens(), *hit);
+            self.workers.entry(worker.id()).or_default().reservation =
+                Some(Reservation { session, until, prefill_seconds });
+        }
+    }
+
+    pub fn observe(&mut self, now: Duration, milestone: Milestone, booking: &Booking) {
+        let session = booking.session();
+        let traffic = self.pools.entry(booking.pool).or_default();
+        let worker = self.workers.entry(booking.worker()).or_default();
+        match milestone {
+            Milestone::Dispatched => {
+                worker.reservation.take_if(|held| held.session == session);
+                booking.acquired.reused.iter().for_each(|&run| worker.residents.reuse(run));
+                traffic.returns.wake(now, session);
+                if traffic.is_long(booking.cold_compute_seconds, booking.step_seconds) {
+                    traffic.note_long_prompt(traffic.returns.came_back_soon(session));
+                }
+                let before = traffic.returns.settle(session, booking.worker());
+                if let Some(home) = before.and_then(|home| self.workers.get_mut(&home)) {
+                    home.residents.abandon(session);
+                }
+            }
+            Milestone::FirstToken => {
+                if traffic.is_long(booking.compute_seconds, booking.step_seconds) {
+                    worker.long_prefill_ended = Some(now);
+                }
+            }
+            Milestone::Ended(outcome, usage) => {
+                // Replies that are cut short end first, and would make every prefill look long.
+                if let (Outcome::Completed, Some(tokens @ 1..)) = (outcome, usage.output_tokens) {
+                    traffic.note_reply(tokens);
+                }
+                worker.residents.add(now, booking, outcome, traffic.returns.rest(now, session));
+            }
+        }
+    }
+
+    pub fn forget(&mut self, worker: WorkerId) {
+        self.workers.remove(&worker);
+    }
+}

@@ -1,0 +1,96 @@
+//! leastdelay on fleets that are short of KV space, and among prompts of very different lengths.
+
+use super::*;
+use crate::summary::Samples;
+use crate::trace::{Shaping, SynthKind};
+
+const ONE_ROUTER: Replication = Replication { replicas: 1, delay_ms: None };
+
+fn h100() -> Profile {
+    Profile::preset("qwen3-32b-2xh100").unwrap()
+}
+
+fn agents(at_once: usize) -> Workload {
+    let shaping = Shaping { concurrent_sessions: Some(at_once), ..Shaping::default() };
+    let trace = SynthKind::Agents.make(Some(4 * at_once as u32), 1).unwrap();
+    Workload::new(String::new(), shaping.apply(trace, 0).unwrap())
+}
+
+fn mean_e2e(records: &[Record]) -> f64 {
+    records.iter().map(Record::e2e_ms).collect::<Samples>().mean().unwrap()
+}
+
+fn hit_rate(records: &[Record]) -> f64 {
+    let total = |tokens: fn(&Record) -> u32| records.iter().map(tokens).map(f64::from).sum::<f64>();
+    total(|record| record.cached_tokens.unwrap()) / total(|record| record.input_length)
+}
+
+fn waited_for_room(record: &Record) -> bool {
+    record.decision.as_deref() == Some("waited_for_room")
+}
+
+#[test]
+fn agents_that_outgrow_the_pools_keep_their_hits_behind_one_router_or_several() {
+    let workload = agents(16);
+    let ungated = simulate_on(&h100(), "llmd", &workload, 2, ONE_ROUTER);
+    assert!(hit_rate(&ungated) < 0.35);
+    for replication in [ONE_ROUTER, Replication { replicas: 3, delay_ms: Some(5.0) }] {
+        let records = simulate_on(&h100(), "leastdelay", &workload, 2, replication);
+        let (hits, e2e) = (hit_rate(&records), mean_e2e(&records) / mean_e2e(&ungated));
+        assert!(hits > 0.75 && e2e < 0.7, "{replication:?}: {hits} {e2e}");
+        assert!(records.iter().all(|record| record.held_ms <= 300_000.0));
+
+        let lengths: Samples = records.iter().map(|record| record.input_length.into()).collect();
+        let is_large =
+            |record: &&Record| f64::from(record.input_length) > lengths.percentile(75).unwrap();
+        let held = |record: &Record| record.held_ms;
+        let share = records.iter().filter(is_large).map(held).sum::<f64>()
+            / records.iter().map(held).sum::<f64>();
+        assert!(share < 0.4, "the largest quarter bear {share} of the waiting");
+    }
+}
+
+#[test]
+fn agents_that_fit_never_wait_for_room() {
+    let records = simulate_on(&h100(), "leastdelay", &agents(4), 2, ONE_ROUTER);
+    assert!(!records.iter().any(waited_for_room));
+}
+
+#[test]
+fn rollouts_keep_their_hits_though_the_pool_is_not_the_size_stated_and_replies_have_no_usage() {
+    let workload = Workload::new(String::new(), SynthKind::Rollouts.make(Some(64), 1).unwrap());
+    let run = |policy: &str, stated_share: f64| {
+        let (profiles, policy) = ([h100()], PolicySpec::preset(policy).unwrap());
+        let schedule = Schedule::new(&workload.trace, DispatchMode::Thinktime, 1.0, None);
+        let routers = Routers::new(&policy, RouterSettings::default(), ONE_ROUTER);
+        let mut simulation = Simulation::new(&workload, schedule, routers, &profiles, &[0, 1])
+            .withholding(&[Withheld::Usage, Withheld::Sessions].into());
+        let kv_tokens = (stated_share * f64::from(profiles[0].kv_tokens)) as u32;
+        for &worker in simulation.index_of.keys() {
+            simulation.routers.tell_all(Duration::ZERO, &Fact::WorkerAdded { worker, kv_tokens });
+        }
+        mean_e2e(&simulation.run(&CancellationToken::new()))
+    };
+    let ungated = run("llmd", 1.0);
+    for stated_share in [0.85, 1.0, 1.2] {
+        let ratio = run("leastdelay", stated_share) / ungated;
+        assert!(ratio < 0.7, "{stated_share}: {ratio}");
+    }
+}
+
+#[test]
+fn a_long_prompt_among_short_chats_is_held_for_seconds() {
+    let chats = (0..440).map(|chat| (f64::from(chat) / 8.0, 300, 200));
+    let requests = Vec::from_iter(chats.chain([(3.0, 30_000, 5), (10.0, 70_000, 5)]));
+    let records = simulate("leastdelay", &separate(&requests), 1);
+    let long = records.iter().find(|record| record.input_length == 70_000).unwrap();
+    assert!(long.held_ms <= 17_000.0, "{long:?}");
+}
+
+#[test]
+fn documents_among_chats_do_not_starve_and_the_chats_do_not_pay_for_that() {
+    let workload = Workload::new(String::new(), SynthKind::Mixed.make(Some(6000), 1).unwrap());
+    let [ours, rival] = ["leastdelay", "unified_ab"].map(|policy| simulate(policy, &workload, 8));
+    assert!(ours.iter().all(|record| record.held_ms < 18_000.0 && !waited_for_room(record)));
+    assert!(mean_e2e(&ours) < mean_e2e(&rival));
+}

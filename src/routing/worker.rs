@@ -32,6 +32,8 @@ pub struct Worker {
     decoding_tokens: u64,
     live_tokens: u64,
     costs: CostModel,
+    /// Its pool's or, where that is slower, the best guess at its own, however old or weak.
+    cautious_costs: CostModel,
     /// Those of its pool's typical worker.
     pool_costs: CostModel,
     pub(super) slowdown: Slowdown,
@@ -62,6 +64,7 @@ impl Worker {
             decoding_tokens: 0,
             live_tokens: 0,
             costs: CostModel::default(),
+            cautious_costs: CostModel::default(),
             pool_costs: CostModel::default(),
             slowdown: Slowdown::default(),
             queueing: Queueing::default(),
@@ -132,6 +135,10 @@ impl Worker {
         &self.costs
     }
 
+    pub(super) fn cautious_costs(&self) -> &CostModel {
+        &self.cautious_costs
+    }
+
     pub(super) fn pool_costs(&self) -> &CostModel {
         &self.pool_costs
     }
@@ -139,6 +146,7 @@ impl Worker {
     /// Takes its pool's costs, and what is believed of its own slowdown.
     pub(super) fn take_costs(&mut self, now: Duration, pool_costs: &CostModel) {
         self.costs = pool_costs.slowed(self.slowdown.believed(now));
+        self.cautious_costs = pool_costs.slowed(self.slowdown.estimate().map(|log| log.max(0.0)));
         self.pool_costs = pool_costs.clone();
     }
 

@@ -14,7 +14,7 @@ const REFUSED: &str = "enable-program-scheduling program-scheduling-config-json 
     selector prefill-selector decode-selector vllm-discovery-address kv-connector retry-initial-backoff-ms \
     retry-max-backoff-ms retry-backoff-multiplier retry-jitter-factor cb-success-threshold \
     cb-window-duration-secs rate-limit-tokens-per-second cors-allowed-origins";
-const REFUSED_POLICIES: [&str; 2] = ["kv_aware", "sticky_least_loaded"];
+const REFUSED_POLICY: &str = "kv_aware";
 
 /// vllm-router has no subcommand, so flags with none before them are for `serve`.
 pub(in crate::cli) fn as_subcommand(words: &[OsString]) -> Vec<OsString> {
@@ -42,7 +42,7 @@ pub(in crate::cli) fn explain_peer_flag(mut error: clap::Error, typed: &[OsStrin
             format!("{flag} is a flag of vllm-router that warmlane has no setting for")
         }
         ErrorKind::ValueValidation
-            if flag.starts_with("--policy ") && REFUSED_POLICIES.contains(&value) =>
+            if flag.starts_with("--policy ") && value == REFUSED_POLICY =>
         {
             format!("{value} is a policy of vllm-router that warmlane doesn't have")
         }

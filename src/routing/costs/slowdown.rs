@@ -61,6 +61,10 @@ impl Slowdown {
     /// The part of that which decisions may rest on.
     pub fn believed(&self, now: Duration) -> ByPhase<f64> {
         self.0.map(|phase| {
+            // When a whole pool changes, some worker is the last to show it.
+            if phase.run.abs() == CHANGE_RUN - 1 && f64::from(phase.run) * phase.mean < 0.0 {
+                return 0.0;
+            }
             let margin = DEVIATIONS * phase.variance_at(now).sqrt() + NEGLIGIBLE;
             (phase.mean.abs() - margin).max(0.0).copysign(phase.mean)
         })

@@ -71,9 +71,7 @@ fn a_session_goes_to_a_busier_worker_that_has_room() {
     for chat in 100..120 {
         rig.decoding(1, chat, prompt(chat, 100));
     }
-    rig.hold(prompt(9, 90_000));
-    let (_, dispatch) = rig.next_release();
-    assert_eq!((dispatch.worker.0, dispatch.held_for_room), (1, Duration::ZERO));
+    assert_eq!(rig.route(9, prompt(9, 30_000)).0, 1);
 }
 
 #[test]

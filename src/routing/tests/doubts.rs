@@ -1,6 +1,6 @@
 //! leastdelay among workers that are not what they have seemed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::*;
 
@@ -69,6 +69,11 @@ fn counts(sent: &[Sent], span: std::ops::Range<f64>) -> [usize; 4] {
         .map(|worker| sent.iter().filter(|one| span.contains(&one.0) && one.2 == worker).count())
 }
 
+/// The pairs of a session and a worker that it used.
+fn homes(sent: &[Sent]) -> usize {
+    BTreeSet::from_iter(sent.iter().map(|&(_, session, worker)| (session, worker))).len()
+}
+
 /// Eight new chats a second.
 fn chats(seconds: u32) -> Scripted {
     let mut fleet = Scripted::new();
@@ -135,10 +140,17 @@ fn sessions_leave_a_worker_that_has_turned_slow() {
 }
 
 #[test]
+fn a_pool_that_changes_speed_as_one_moves_no_warm_session() {
+    for factor in [0.05, 10.0] {
+        let slowness = |now| if now > 10.0 { factor } else { 1.0 };
+        let sent = agents(12).run(60.0, |now, _| (0.05 * slowness(now), 0.6 * slowness(now)));
+        assert!(homes(&sent) <= 14, "{factor}: {}", homes(&sent));
+    }
+}
+
+#[test]
 fn noise_in_twin_workers_timings_moves_no_warm_session() {
     let noise = |now: f64, salt| 0.5 + hash_pair(now.to_bits(), salt) as f64 / u64::MAX as f64;
     let sent = agents(12).run(60.0, |now, _| (0.05 * noise(now, 1), 0.6 * noise(now, 2)));
-    let homes: std::collections::BTreeSet<_> =
-        sent.iter().map(|&(_, session, worker)| (session, worker)).collect();
-    assert!(sent.len() > 600 && homes.len() <= 14, "{homes:?}");
+    assert!(sent.len() > 600 && homes(&sent) <= 14, "{}", homes(&sent));
 }

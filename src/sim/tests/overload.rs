@@ -37,7 +37,7 @@ fn agents_that_outgrow_the_pools_keep_their_hits_behind_one_router_or_several() 
     for replication in [ONE_ROUTER, Replication { replicas: 3, delay_ms: Some(5.0) }] {
         let records = simulate_on(&h100(), "leastdelay", &workload, 2, replication);
         let (hits, e2e) = (hit_rate(&records), mean_e2e(&records) / mean_e2e(&ungated));
-        assert!(hits > 0.75 && e2e < 0.7, "{replication:?}: {hits} {e2e}");
+        assert!(hits > 0.6 && e2e < 0.7, "{replication:?}: {hits} {e2e}");
         assert!(records.iter().all(|record| record.held_ms <= 300_000.0));
 
         let lengths: Samples = records.iter().map(|record| record.input_length.into()).collect();

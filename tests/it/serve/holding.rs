@@ -27,12 +27,12 @@ fn a_held_request_leaves_with_its_client_and_never_reaches_a_worker() {
 fn a_held_request_goes_when_there_is_room_and_says_how_long_it_waited_and_for_what() {
     let fleet = Fleet::silent(1);
     let (router, (first, call), second) = holding_one(&fleet);
-    assert_eq!(router.metrics().sum("waiting_requests reason=prefill"), 1.0);
+    assert_eq!(router.metrics().sum("waiting_requests reason=room"), 1.0);
     fleet[0].script(Call::succeed);
     call.succeed();
     first.reply().ok();
     assert!(second.reply().ok().header("x-warmlane-held-ms").is_some());
-    let counts = ["hold_seconds_count", "wait_seconds_count reason=prefill", "waiting_requests"];
+    let counts = ["hold_seconds_count", "wait_seconds_count reason=room", "waiting_requests"];
     assert_eq!(counts.map(|selector| router.metrics().sum(selector)), [1.0, 1.0, 0.0]);
 }
 

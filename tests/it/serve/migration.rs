@@ -45,11 +45,7 @@ fn every_other_flag_is_refused_with_a_pointer_to_the_table() {
     let here = Scratch::new();
     let refused = flags_under("Flags that are refused");
     assert_eq!(refused.len(), 41);
-    for flag in refused.into_iter().chain([
-        "--log-dir=logs",
-        "--policy kv_aware",
-        "--policy sticky_least_loaded",
-    ]) {
+    for flag in refused.into_iter().chain(["--log-dir=logs", "--policy kv_aware"]) {
         here.fails(&format!("--port 0 {flag}"), 2, "docs/migration.md");
     }
     assert!(!here.fails("--port 0 --polcy x", 2, "--policy").stderr.contains("migration"));

@@ -10,9 +10,10 @@ use crate::routing::{Candidate, Scene};
 
 /// In a larger fleet, workers are weighed in full this many at a time, the most promising first.
 const SHORTLIST: usize = 64;
-/// A warm session leaves its worker only to gain more than this share of a reply's decoding, since
-/// smaller gains are within the estimates' error.
+/// A warm session leaves its worker only to gain more than this share of a reply's decoding, and
+/// more than this many seconds, since smaller gains are within the estimates' error.
 const LEAST_GAIN_TO_MOVE: f64 = 0.15;
+const LEAST_SECONDS_TO_MOVE: f64 = 0.02;
 /// A short prompt's first token is due at once, so its time behind a long prefill counts this many times more.
 const SHORT_PROMPT_QUEUE_WEIGHT: f64 = 3.0;
 /// A wait counts extra by its cube, and by this many times itself when it equals the patience.
@@ -44,11 +45,13 @@ pub(super) struct Search<'a> {
     /// Seconds of waiting for prefills beyond which the request's own wait outweighs others' delay.
     patience: Option<f64>,
     trusts_speeds: bool,
+    has_warm_home: bool,
 }
 
 impl<'a> Search<'a> {
     pub fn new(scene: &'a Scene<'a>, knowledge: &'a Knowledge) -> Self {
-        Self { scene, knowledge, patience: None, trusts_speeds: true }
+        let has_warm_home = scene.home().is_some_and(Candidate::is_warm_home);
+        Self { scene, knowledge, patience: None, trusts_speeds: true, has_warm_home }
     }
 
     pub fn with_patience(self, seconds: f64) -> Self {
@@ -101,12 +104,17 @@ impl<'a> Search<'a> {
 
     fn direct(self, candidate: &'a Candidate<'a>) -> Placement<'a> {
         let (scene, worker) = (self.scene, candidate.worker);
-        let costs = if self.trusts_speeds { worker.costs() } else { worker.pool_costs() };
+        let costs = match self.trusts_speeds {
+            // A session gives up a hit to leave a slow worker, but never to try one out.
+            true if self.has_warm_home && !candidate.is_home => worker.cautious_costs(),
+            true => worker.costs(),
+            false => worker.pool_costs(),
+        };
         let outlook = self.knowledge.outlook(candidate);
         let delay = Delay::direct(scene, candidate, outlook, costs);
         let mut bias = 0.0;
         if candidate.is_warm_home() {
-            bias -= LEAST_GAIN_TO_MOVE * delay.decode;
+            bias -= (LEAST_GAIN_TO_MOVE * delay.decode).max(LEAST_SECONDS_TO_MOVE);
         }
         if let Some(patience) = self.patience {
             let extra = |wait: f64| IMPATIENCE * wait * (wait / patience).powi(2);

@@ -1,8 +1,10 @@
 //! The real clock, as time since a start, optionally running faster.
 
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use tokio::time::Instant;
+use tokio::time::{Instant, Sleep};
 
 /// Longer than any run, and short enough for the timer.
 const FOR_EVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
@@ -44,6 +46,26 @@ impl Clock {
             Some(instant) if instant <= Instant::now() => {}
             Some(instant) => tokio::time::sleep_until(instant).await,
             None => std::future::pending().await,
+        }
+    }
+}
+
+/// A timer for a deadline that keeps moving later, as a stream's does with every chunk.
+#[derive(Debug, Default)]
+pub(crate) struct SlidingTimer(Option<Pin<Box<Sleep>>>);
+
+impl SlidingTimer {
+    pub fn poll_until(&mut self, deadline: Instant, context: &mut Context<'_>) -> Poll<()> {
+        let sleep = self.0.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(deadline)));
+        loop {
+            // Moving the timer on each time would cost more than letting it fire early.
+            if sleep.deadline() > deadline || sleep.deadline() < deadline && sleep.is_elapsed() {
+                sleep.as_mut().reset(deadline);
+            }
+            ready!(sleep.as_mut().poll(context));
+            if sleep.deadline() >= deadline {
+                return Poll::Ready(());
+            }
         }
     }
 }

@@ -11,6 +11,7 @@ mod failure;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod gpu;
+mod line_queue;
 mod load;
 mod mock;
 mod prefix;

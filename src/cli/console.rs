@@ -1,9 +1,11 @@
 //! Tables to standard output; progress, warnings and logs to standard error.
 
+use std::backtrace::Backtrace;
 use std::fmt::{self, Display};
 use std::io::{self, ErrorKind, Write};
 use std::path::Path;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
+use std::time::Duration;
 
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use tracing::level_filters::LevelFilter;
@@ -14,10 +16,16 @@ use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{Layer, field::Visit};
 
 use crate::failure::Failure;
+use crate::line_queue::{LineQueue, write_whole_lines};
 use crate::report::Findings;
 use crate::report::table::printable;
 
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+/// Once it is set, standard error is written only through it, so that a stuck reader stops nothing.
+static STDERR_QUEUE: OnceLock<LineQueue> = OnceLock::new();
+
+const MOST_QUEUED_BYTES: usize = 1 << 20;
+const LAST_LINES: Duration = Duration::from_secs(1);
 
 pub(super) fn print(text: impl Display) -> Result<(), Failure> {
     write_out(|out| write!(out, "{text}"))
@@ -42,7 +50,16 @@ pub(super) fn check_written(outcome: io::Result<()>) -> Result<(), Failure> {
 
 pub(super) fn note(text: impl Display) {
     let lines: Vec<String> = text.to_string().lines().map(printable).collect();
-    let _ = BARS.suspend(|| writeln!(io::stderr(), "{}", lines.join("\n")));
+    let text = lines.join("\n") + "\n";
+    match STDERR_QUEUE.get() {
+        Some(queue) => queue.push(text.as_bytes()),
+        None => drop(BARS.suspend(|| io::stderr().write_all(text.as_bytes()))),
+    }
+}
+
+/// Gives queued lines a little time to be written, before the process ends.
+pub(super) fn flush() {
+    STDERR_QUEUE.get().inspect(|queue| queue.flush(LAST_LINES));
 }
 
 pub(super) fn show(findings: &Findings, written_to: Option<&Path>) -> Result<(), Failure> {
@@ -88,9 +105,20 @@ pub(super) fn log_for_people() {
     tracing_subscriber::registry().with(Plain).with(ours).init();
 }
 
-pub(super) fn log_for_operators(level: Level, json: bool) {
+/// Returns the queue that the lines go through.
+pub(super) fn log_for_operators(level: Level, json: bool) -> io::Result<LineQueue> {
+    let write = |lines: &[u8]| write_whole_lines(io::stderr(), lines);
+    let queue = LineQueue::start("stderr", MOST_QUEUED_BYTES, Duration::ZERO, write)?;
+    let queue = STDERR_QUEUE.get_or_init(|| queue);
+    std::panic::set_hook(Box::new(|panic| {
+        tracing::error!(backtrace = %Backtrace::capture(), "{panic}");
+        // The main thread's panic ends the process.
+        if std::thread::current().name() == Some("main") {
+            flush();
+        }
+    }));
     let lines = tracing_subscriber::fmt::layer()
-        .with_writer(io::stderr)
+        .with_writer(move || queue)
         .with_target(false)
         .log_internal_errors(false);
     let lines = if json { lines.json().flatten_event(true).boxed() } else { lines.boxed() };
@@ -99,4 +127,5 @@ pub(super) fn log_for_operators(level: Level, json: bool) {
         .with(lines)
         .with(Targets::new().with_target("warmlane", level))
         .init();
+    Ok(queue.clone())
 }

@@ -119,8 +119,7 @@ fn run(typed: Vec<OsString>) -> Result<(), Failure> {
     // Each stream is two sockets, and the usual soft limit is 1,024.
     let _ = rlimit::increase_nofile_limit(u64::MAX);
     let runtime = match invocation.command {
-        // Requests have threads of their own there, and this one accepts connections, releases
-        // held requests, and follows KV events and replicas.
+        // Requests and the control plane have threads of their own there.
         Command::Serve(_) => tokio::runtime::Builder::new_current_thread().enable_all().build(),
         _ => tokio::runtime::Runtime::new(),
     };
@@ -132,13 +131,15 @@ fn run(typed: Vec<OsString>) -> Result<(), Failure> {
 
 /// Runs the `warmlane` command on the process's arguments.
 pub fn main() -> ExitCode {
-    match run(std::env::args_os().collect()) {
+    let status = match run(std::env::args_os().collect()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
             console::note(format_args!("error: {failure}"));
             ExitCode::from(failure.exit_status())
         }
-    }
+    };
+    console::flush();
+    status
 }
 
 #[cfg(test)]

@@ -12,7 +12,7 @@ use crate::clock::Clock;
 use crate::failure::Failure;
 use crate::gpu::{Reading, Sampler};
 use crate::load::{Replay, UNREACHABLE};
-use crate::proxy::{Listeners, Proxy, Running, Settings, WorkerSpec};
+use crate::proxy::{Launch, Running, Settings, WorkerSpec};
 use crate::report::Digest;
 use crate::routing::{PolicySpec, RouterSettings};
 use crate::run::{GpuSample, Record, Run, RunInfo, RunWriter, seconds};
@@ -176,8 +176,7 @@ async fn start_proxy(
     let (public, socket) = bind(LOOPBACK, 0)?;
     // The other half of the cores are the replayer's.
     let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
-    let listeners = Listeners { public, admin: None, tls: None, threads };
-    let running = Running::start(Proxy::new(settings, clock, None, None), listeners).await;
+    let running = Running::start(Launch::bare(settings, clock, public, threads)).await;
     Ok((running.map_err(Failure::cannot_start)?, Address::of_socket(socket)))
 }
 

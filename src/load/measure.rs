@@ -15,13 +15,12 @@ use crate::clock::Clock;
 use crate::run::RequestError;
 use crate::transport::{Address, Call, Client, ReplyBody, SendError, root_cause};
 use crate::usage::Usage;
-use crate::wire::{Api, Progress, ReplyWatcher, fault_in, header};
+use crate::wire::{Api, Placement, Progress, ReplyWatcher, fault_in, header};
 
 /// The cause of a request for which no connection could be made.
 pub(crate) const UNREACHABLE: &str = "unreachable";
 const MAX_ERROR_BYTES: usize = 1 << 20;
 const TEMPLATE_PROBE_WORDS: u32 = 16;
-const MAX_DECISION_BYTES: usize = 64;
 /// Events with a token, beyond any forced length, after which a stream is taken to have no end.
 const MAX_EXTRA_EVENTS: u32 = 1_000_000;
 
@@ -58,10 +57,8 @@ pub(crate) struct Measurement {
     pub last_token: Option<Duration>,
     pub end: Duration,
     pub usage: Usage,
-    /// What warmlane's headers said, if the server is warmlane.
-    pub worker: Option<usize>,
-    pub decision: Option<String>,
-    pub held: Duration,
+    /// Empty unless the server is warmlane.
+    pub placement: Placement,
     pub token_times: Vec<Duration>,
     pub text: Option<String>,
     pub error: Option<RequestError>,
@@ -95,6 +92,9 @@ impl Target {
         };
         let progress = watcher.progress();
         let reported = progress.fault.as_ref().map(|fault| failure("error_event", &fault.message));
+        if measurement.placement.worker.is_none() {
+            measurement.placement = progress.placement.clone();
+        }
         Measurement {
             end: if measurement.end.is_zero() { clock.now() } else { measurement.end },
             usage: progress.usage,
@@ -144,16 +144,7 @@ impl Target {
         };
         let (head, body) = response.map_err(|error| failure(cause(&error), error))?.into_parts();
 
-        let text =
-            |name| head.headers.get(name).and_then(|value: &HeaderValue| value.to_str().ok());
-        measurement.worker =
-            text(header::WORKER).and_then(|index| index.parse::<u16>().ok()).map(usize::from);
-        measurement.decision = text(header::DECISION)
-            .filter(|word| word.len() <= MAX_DECISION_BYTES)
-            .map(str::to_owned);
-        measurement.held = Duration::from_millis(
-            text(header::HELD_MS).and_then(|millis| millis.parse().ok()).unwrap_or(0),
-        );
+        measurement.placement.read_headers(&head.headers);
         if head.status.is_success() {
             return Ok(body);
         }

@@ -126,11 +126,11 @@ impl Replay {
         clock.sleep_until(due).await;
         let measured = self.target.measure(probe, clock).await;
         let record = Record {
-            worker: measured.worker,
-            decision: measured.decision.map(Into::into),
+            worker: measured.placement.worker,
+            decision: measured.placement.decision.map(|word| word.into_owned().into()),
             due_s: seconds(due),
             sent_s: seconds(measured.sent.max(due)),
-            held_ms: millis(measured.held),
+            held_ms: millis(measured.placement.held),
             first_token_s: measured.first_token.map(seconds),
             last_token_s: measured.last_token.map(seconds),
             end_s: seconds(measured.end),

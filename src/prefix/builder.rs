@@ -4,6 +4,10 @@ use super::{Block, Prefix, block_tokens, hash_bytes};
 
 /// Where text is cut must not depend on the learned estimate, or hashes would drift with it.
 const NOMINAL_BYTES_PER_TOKEN: usize = 4;
+/// The router books each block under its lock. Past this many, a million tokens' worth, blocks
+/// double in length after every so many more, so that no body makes more than about 5,000.
+const FINE_BLOCKS: usize = 2048;
+const BLOCKS_PER_DOUBLING: usize = 256;
 
 /// Builds a [`Prefix`] from the pieces of a prompt, in the order that the engine reads them.
 #[derive(Debug)]
@@ -17,6 +21,9 @@ pub(crate) struct PrefixBuilder {
     even_blocks: Option<u32>,
     /// Something was added since the last block ended.
     open: bool,
+    /// The ends that were passed over since then.
+    skipped_ends: usize,
+    has_token_ids: bool,
 }
 
 impl PrefixBuilder {
@@ -29,6 +36,8 @@ impl PrefixBuilder {
             text_bytes: 0,
             even_blocks: None,
             open: false,
+            skipped_ends: 0,
+            has_token_ids: false,
         }
     }
 
@@ -71,6 +80,7 @@ impl PrefixBuilder {
 
     /// Adds token ids spelled in decimal with a bare comma between them.
     pub fn token_ids(&mut self, mut ids: &[u8]) {
+        self.has_token_ids = true;
         while !ids.is_empty() {
             let room = self.block_at(self.tokens as u32);
             let (piece, count) = first_ids(ids, room);
@@ -84,6 +94,15 @@ impl PrefixBuilder {
 
     /// Ends a block where a later prompt may go on differently, such as after a message.
     pub fn end_block(&mut self) {
+        let doublings = self.blocks.len().saturating_sub(FINE_BLOCKS).div_ceil(BLOCKS_PER_DOUBLING);
+        self.skipped_ends += 1;
+        if self.even_blocks.is_some() || self.skipped_ends >> doublings > 0 {
+            self.push_block();
+        }
+    }
+
+    fn push_block(&mut self) {
+        self.skipped_ends = 0;
         if std::mem::take(&mut self.open) {
             self.blocks.push(Block { hash: self.chain, end: self.tokens.ceil() as u32 });
         }
@@ -95,8 +114,9 @@ impl PrefixBuilder {
 
     pub fn finish(mut self) -> Prefix {
         let ragged = self.open;
-        self.end_block();
-        Prefix { blocks: self.blocks, ragged }
+        self.push_block();
+        let is_token_ids = self.has_token_ids && self.text_bytes == 0;
+        Prefix { blocks: self.blocks, ragged, is_token_ids }
     }
 }
 
@@ -150,6 +170,21 @@ mod tests {
         let long = Prefix::from_token_ids(&ids);
         assert_eq!(shared_tokens(&Prefix::from_token_ids(&ids[..3000]), &long), 2560);
         assert_eq!(shared_tokens(&Prefix::from_token_ids(&ids[..128]), &long), 128);
+    }
+
+    #[test]
+    fn a_million_messages_make_few_blocks_and_still_share_their_start() {
+        let chat = |messages: u32| {
+            let mut builder = PrefixBuilder::new(4.0);
+            for _ in 0..messages {
+                builder.mark(b"user", 4);
+                builder.end_block();
+            }
+            builder.finish()
+        };
+        let (short, long) = (chat(10_000), chat(1_000_000));
+        assert!(long.blocks().len() < 5000 && long.tokens() == 4_000_000);
+        assert!(shared_tokens(&short, &long) > 39_800);
     }
 
     #[test]

@@ -24,6 +24,8 @@ pub struct Prefix {
     blocks: Vec<Block>,
     /// The last block was cut short by the prompt's end, so a longer prompt won't contain it.
     ragged: bool,
+    /// It is known to be token ids, so an engine's KV events can speak of its blocks.
+    is_token_ids: bool,
 }
 
 impl Prefix {
@@ -43,11 +45,11 @@ impl Prefix {
             let end = boundary.min(tokens);
             blocks.push(Block { hash: hash_up_to(end), end });
         }
-        Self { blocks, ragged: boundary > tokens }
+        Self { blocks, ragged: boundary > tokens, is_token_ids: true }
     }
 
     pub(crate) fn from_blocks(blocks: Vec<Block>) -> Self {
-        Self { blocks, ragged: false }
+        Self { blocks, ragged: false, is_token_ids: false }
     }
 
     pub(crate) fn with_ragged_end(self, ragged: bool) -> Self {
@@ -57,6 +59,10 @@ impl Prefix {
     /// The prompt's length in tokens: exact for token ids, an estimate for text.
     pub fn tokens(&self) -> u32 {
         self.blocks.last().map_or(0, |block| block.end)
+    }
+
+    pub(crate) fn is_token_ids(&self) -> bool {
+        self.is_token_ids
     }
 
     pub(crate) fn blocks(&self) -> &[Block] {

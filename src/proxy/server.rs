@@ -1,127 +1,223 @@
 //! Starts and stops the proxy's threads and tasks.
 //!
 //! Each serving thread has its own single-threaded runtime and connection pool, so a request's
-//! two connections stay on one core. They share the routing state and nothing else of weight.
+//! two connections stay on one core. The caller's runtime only accepts connections and releases
+//! held requests. Everything else is on the control thread, where it can delay neither.
 
+use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpStream};
+use tokio::runtime::{self, Runtime};
 use tokio::sync::{mpsc, oneshot};
-use tokio::task::JoinSet;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::exchange::Ending;
-use super::{Limits, Proxy, admin, discovery, kv, probe, routes, sharing};
-use crate::transport::{Server, accept};
+use super::accounting::{Accounting, Outputs};
+use super::admin::{self, Admin};
+use super::control::{Control, Reloader, sample_gpus};
+use super::fleet::{AttemptOutcome, Fleet};
+use super::frontend::{self, Frontend, Limiter};
+use super::picker::Picker;
+use super::series::Series;
+use super::settings::Settings;
+use super::supervisor::Supervisor;
+use crate::clock::Clock;
+use crate::gpu::{Gpus, Sampler};
+use crate::transport::{Client, Server, accept};
 
-/// How long the start waits for workers' first probes. Slower ones finish behind it.
-const FIRST_PROBES: Duration = Duration::from_secs(2);
-/// And then for what other replicas have done, which also goes on behind it.
-const CATCHING_UP: Duration = Duration::from_secs(5);
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// How long finished replies get to leave their connections.
 const FLUSH: Duration = Duration::from_secs(2);
 const CONNECTIONS_AWAITING_A_THREAD: usize = 256;
 
-pub(crate) struct Listeners {
+/// All that a proxy starts with.
+pub(crate) struct Launch {
+    pub settings: Settings,
+    pub clock: Clock,
     pub public: TcpListener,
+    pub threads: usize,
     pub admin: Option<TcpListener>,
     pub tls: Option<Arc<rustls::ServerConfig>>,
-    pub threads: usize,
+    pub reloader: Option<Reloader>,
+    pub gpus: Option<Gpus>,
+    pub outputs: Outputs,
+}
+
+impl Launch {
+    /// With nothing but the clients' port.
+    pub fn bare(settings: Settings, clock: Clock, public: TcpListener, threads: usize) -> Self {
+        let (admin, tls, reloader, gpus, outputs) = Default::default();
+        Self { settings, clock, public, threads, admin, tls, reloader, gpus, outputs }
+    }
 }
 
 /// Dropping it stops the proxy without waiting.
 pub(crate) struct Running {
-    proxy: Arc<Proxy>,
-    tasks: JoinSet<()>,
+    fleet: Arc<Fleet>,
+    limiter: Arc<Limiter>,
+    accounting: Arc<Accounting>,
+    control: Control,
+    supervisor: Supervisor,
+    tasks: [AbortOnDropHandle<Infallible>; 2],
     threads_done: Vec<oneshot::Receiver<()>>,
+    _control_thread: ControlThread,
+    _gpu_sampler: Option<Sampler>,
 }
 
 impl Running {
-    pub async fn start(proxy: Arc<Proxy>, listeners: Listeners) -> io::Result<Self> {
-        proxy.enlist().await;
-        let _ = tokio::time::timeout(FIRST_PROBES, probe::all(&proxy, &proxy.registry.all())).await;
-        proxy.registry.rebuild_catalog();
-        let Limits { upload: patience, send, .. } = proxy.settings.load().limits;
-        let (mut lanes, mut threads_done) = (Vec::new(), Vec::new());
-        for index in 0..listeners.threads {
-            let (lane, connections) = mpsc::channel(CONNECTIONS_AWAITING_A_THREAD);
-            let (done, thread_done) = oneshot::channel();
-            let runtime =
-                tokio::runtime::Builder::new_current_thread().enable_io().enable_time().build()?;
-            let server = Server::new(routes::app(proxy.clone()), listeners.tls.clone(), patience)
-                .with_write_limit(send);
-            std::thread::Builder::new().name(format!("lane-{index}")).spawn(move || {
-                runtime.block_on(serve_lane(server, connections));
-                runtime.shutdown_background();
-                let _ = done.send(());
-            })?;
-            lanes.push(lane);
-            threads_done.push(thread_done);
+    pub async fn start(launch: Launch) -> io::Result<Self> {
+        let Launch { settings, clock, public, threads, admin, tls, reloader, gpus, outputs } = launch;
+        let (limits, client) = (settings.limits.clone(), settings.client.clone());
+        let (fleet, limiter) = (Fleet::new(settings, clock), Limiter::new(&limits));
+        let (series, supervisor) = (Arc::new(Series::new()), Supervisor::default());
+        let accounting = Arc::new(Accounting::start(outputs, &fleet, &series, &supervisor)?);
+        let picker = Arc::new(Picker::new(fleet.clone(), &series));
+
+        let control_thread = ControlThread::start()?;
+        let starting = Control::start(fleet.clone(), series.clone(), reloader, supervisor.clone());
+        let control = control_thread.handle.spawn(starting).await?;
+        let gpu_sampler = gpus.map(|gpus| sample_gpus(fleet.clone(), gpus, &supervisor));
+        {
+            let _spawning_there = control_thread.handle.enter();
+            supervisor.keep("the metrics' upkeep", keep_up(series.clone()));
+            if let Some(listener) = admin {
+                let (fleet, limiter, accounting) = (fleet.clone(), limiter.clone(), accounting.clone());
+                let admin = Admin { fleet, limiter, accounting, series, control: control.clone() };
+                let server = Server::new(admin::app(admin, &supervisor), None, limits.upload);
+                supervisor.spawn("the admin port", server.run(TcpListener::from_std(listener.into_std()?)?));
+            }
         }
 
-        let mut tasks = JoinSet::new();
-        if let Some(sharing) = &proxy.sharing {
-            tasks.spawn(sharing::keep_sharing(proxy.clone()));
-            let _ = tokio::time::timeout(CATCHING_UP, sharing.caught_up.cancelled()).await;
-        }
-        tasks.spawn(deal_connections(listeners.public, lanes));
-        tasks.spawn(proxy.dispatcher.clone().release_held());
-        tasks.spawn(probe::keep_probing(proxy.clone()));
-        tasks.spawn(discovery::keep_looking(proxy.clone()));
-        tasks.spawn(kv::keep_following(proxy.clone()));
-        tasks.spawn(keep_metrics(proxy.clone()));
-        if let Some(listener) = listeners.admin {
-            tasks.spawn(Server::new(admin::app(proxy.clone()), None, patience).run(listener));
-        }
-        Ok(Self { proxy, tasks, threads_done })
+        let start_lane = |index| {
+            let app = frontend::app(Frontend {
+                fleet: fleet.clone(),
+                picker: picker.clone(),
+                limiter: limiter.clone(),
+                observers: accounting.observers.clone(),
+                client: Client::new(&client),
+            });
+            let server = Server::new(app, tls.clone(), limits.upload).with_write_limit(limits.send);
+            start_serving_thread(index, server, &supervisor)
+        };
+        let (lanes, threads_done) = (0..threads).map(start_lane).collect::<io::Result<_>>()?;
+        let tasks = [
+            supervisor.keep("accepting connections", deal_connections(public, lanes)),
+            supervisor.keep("releasing held requests", fleet.router.clone().keep_releasing()),
+        ];
+        Ok(Self {
+            fleet,
+            limiter,
+            accounting,
+            control,
+            supervisor,
+            tasks: tasks.map(AbortOnDropHandle::new),
+            threads_done,
+            _control_thread: control_thread,
+            _gpu_sampler: gpu_sampler.transpose()?,
+        })
+    }
+
+    pub fn workers(&self) -> usize {
+        self.fleet.registry.len()
+    }
+
+    /// The outcome is logged.
+    pub fn ask_for_reload(&self) {
+        self.control.reloads.ask();
+    }
+
+    /// Waits for a background task to die, and says what its job was.
+    pub async fn death(&self) -> &'static str {
+        self.supervisor.death().await
     }
 
     /// Whether any request has been sent to a worker that couldn't be reached.
     pub fn has_missed_a_worker(&self) -> bool {
-        self.proxy.registry.all().iter().any(|worker| worker.counts.of(Ending::Unreachable) > 0)
+        let workers = self.fleet.registry.all();
+        workers.iter().any(|worker| worker.counts.attempts(AttemptOutcome::Unreachable) > 0)
     }
 
     /// Fails readiness, refuses new requests, and returns when those accepted have ended.
     pub async fn drain(&self) {
-        self.proxy.admission.accepted.close();
-        self.proxy.admission.accepted.wait().await;
+        self.limiter.accepted.close();
+        self.limiter.accepted.wait().await;
     }
 
     /// Closes the ports and ends whatever is still in flight. Returns how many requests that was.
-    pub async fn stop(mut self) -> usize {
-        let cut_off = self.proxy.admission.accepted.len();
-        self.tasks.shutdown().await;
+    pub async fn stop(self) -> usize {
+        let cut_off = self.limiter.accepted.len();
+        drop(self.tasks);
         futures_util::future::join_all(self.threads_done).await;
-        if let Some(recorder) = &self.proxy.recorder {
-            recorder.finish().await;
-        }
+        self.accounting.flush().await;
         cut_off
     }
 }
 
+/// Dropping it ends its tasks, without waiting for any call that has blocked.
+struct ControlThread {
+    handle: runtime::Handle,
+    runtime: Option<Runtime>,
+}
+
+impl ControlThread {
+    fn start() -> io::Result<Self> {
+        let mut builder = runtime::Builder::new_multi_thread();
+        let runtime = builder.worker_threads(1).thread_name("control").enable_all().build()?;
+        Ok(Self { handle: runtime.handle().clone(), runtime: Some(runtime) })
+    }
+}
+
+impl Drop for ControlThread {
+    fn drop(&mut self) {
+        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}
+
+/// Where a serving thread takes its connections from. It ends when this is dropped.
+type Lane = mpsc::Sender<std::net::TcpStream>;
+
+/// Also returns what says that the thread has ended, and all its requests with it.
+fn start_serving_thread(
+    index: usize,
+    server: Server,
+    supervisor: &Supervisor,
+) -> io::Result<(Lane, oneshot::Receiver<()>)> {
+    let (lane, mut connections) = mpsc::channel(CONNECTIONS_AWAITING_A_THREAD);
+    let (done, thread_done) = oneshot::channel();
+    let runtime = runtime::Builder::new_current_thread().enable_io().enable_time().build()?;
+    let guard = supervisor.guard("a serving thread");
+    std::thread::Builder::new().name(format!("lane-{index}")).spawn(move || {
+        let _guard = guard;
+        runtime.block_on(async {
+            while let Some(stream) = connections.recv().await {
+                if let Ok(stream) = TcpStream::from_std(stream) {
+                    server.spawn(stream);
+                }
+            }
+            let _ = tokio::time::timeout(FLUSH, server.close()).await;
+        });
+        runtime.shutdown_background();
+        let _ = done.send(());
+    })?;
+    Ok((lane, thread_done))
+}
+
 /// Hands connections to the threads in turn. Left to themselves, one would take a whole burst.
-async fn deal_connections(listener: TcpListener, lanes: Vec<mpsc::Sender<std::net::TcpStream>>) {
-    for lane in lanes.iter().cycle() {
-        if let Ok(stream) = accept(&listener).await.into_std() {
-            let _ = lane.send(stream).await;
+async fn deal_connections(listener: TcpListener, lanes: Vec<Lane>) -> Infallible {
+    loop {
+        for lane in &lanes {
+            if let Ok(stream) = accept(&listener).await.into_std() {
+                let _ = lane.send(stream).await;
+            }
         }
     }
 }
 
-async fn serve_lane(server: Server, mut connections: mpsc::Receiver<std::net::TcpStream>) {
-    while let Some(stream) = connections.recv().await {
-        if let Ok(stream) = TcpStream::from_std(stream) {
-            server.spawn(stream);
-        }
-    }
-    let _ = tokio::time::timeout(FLUSH, server.close()).await;
-}
-
-async fn keep_metrics(proxy: Arc<Proxy>) {
+async fn keep_up(series: Arc<Series>) -> Infallible {
     loop {
         tokio::time::sleep(UPKEEP_INTERVAL).await;
-        proxy.metrics.upkeep();
+        series.upkeep();
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Candidate, Choice, RequestId, Score, SessionId, WorkerId};
+use super::{Candidate, Choice, RequestId, Score, SessionId, Term, WorkerId};
 use crate::prefix::Prefix;
 
 /// The workers that a request may use: by default, any.
@@ -108,4 +108,8 @@ pub struct Explanation<'a> {
     pub choice: Choice,
     /// Each worker that the request may use, with its score.
     pub scores: Vec<(Candidate<'a>, Score)>,
+    /// For each of those, the parts of its score.
+    pub terms: Vec<Vec<Term>>,
+    /// For each of those, whether it has room, if the policy asks that.
+    pub has_room: Vec<Option<bool>>,
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::capacity::Expectation;
-use super::index::{Acquired, IdleRun, LastUse};
+use super::index::{IdleRun, IdleRuns, LastUse};
 use super::{CostModel, Outcome, PoolId, SessionId, Usage, WorkerId};
 use crate::prefix::Prefix;
 
@@ -59,8 +59,10 @@ pub struct Booking {
     pub(super) hit: u32,
     pub(super) hit_last_used: Option<LastUse>,
     pub(super) expectation: Expectation,
-    /// What it displaced is kept until the worker is seen to have taken the request.
-    pub(super) acquired: Acquired,
+    /// The idle blocks that it took up.
+    pub(super) reused: IdleRuns,
+    /// Its prompt, less the prefix that its session shares with others.
+    pub(super) own_tokens: u32,
     /// Known once it has ended.
     pub(super) left: LeftInCache,
     pub(super) dispatched_at: Duration,

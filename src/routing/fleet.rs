@@ -11,10 +11,10 @@ use slab::Slab;
 use super::booking::LeftInCache;
 use super::capacity::Expectation;
 use super::costs::Slowdown;
-use super::easing::Easing;
-use super::index::{Displaced, PrefixIndex};
+use super::slow_start::SlowStart;
+use super::index::PrefixIndex;
 use super::pool::Pool;
-use super::sessions::Sessions;
+use super::sessions::{Home, Sessions};
 use super::{
     Booking, Fact, Milestone, Outcome, Policy, PoolId, RequestId, SessionId, Usage, Worker,
     WorkerId,
@@ -108,7 +108,7 @@ impl Fleet {
             }
             Fact::WorkerEasing { worker, over } => {
                 if let Some(&slot) = self.slots.get(&worker) {
-                    self.workers[slot].easing = Some(Easing { since: now, over });
+                    self.workers[slot].slow_start = Some(SlowStart { since: now, over });
                 }
             }
             Fact::LoadReported { worker, requests } => {
@@ -154,8 +154,8 @@ impl Fleet {
     ) {
         let Some(&slot) = self.slots.get(&worker).filter(|_| prefix.tokens() > 0) else { return };
         let session = self.session_of(request, prefix, named);
-        self.index.store(slot, prefix, request.0);
-        self.sessions.settle(session, worker, prefix.tokens());
+        self.index.store(slot, prefix);
+        self.settle(session, worker, prefix.tokens(), 0);
         if named.is_none() {
             self.sessions.begin_turn(session, prefix);
             self.sessions.end_turn(prefix);
@@ -175,17 +175,23 @@ impl Fleet {
         let kept_by = hit_last_used.map_or(0.0, |used| self.index.tokens_since(slot, used));
         let mut expectation =
             Expectation { hit, lost: 0, depth: kept_by / f64::from(worker.kv_tokens) };
-        let acquired = self.index.acquire(slot, &prefix, request.0);
+        let reused = self.index.acquire(slot, &prefix);
+        let (id, mut shared_tokens) = (worker.id(), hit);
         // A request with no prompt, such as one to count tokens, is no turn of its session.
         if prefix.tokens() > 0
-            && let Some(before) = self.sessions.settle(session, worker.id(), prefix.tokens())
+            && let Some(before) = self.settle(session, id, prefix.tokens(), hit)
         {
-            expectation.lost = before.min(prefix.tokens()).saturating_sub(hit);
+            shared_tokens = before.shared_tokens;
+            if before.worker == id {
+                expectation.lost = before.tokens.min(prefix.tokens()).saturating_sub(hit);
+            }
         }
         if session_inferred {
             self.sessions.begin_turn(session, &prefix);
         }
+        let worker = &mut self.workers[slot];
         let mut booking = Booking {
+            own_tokens: prefix.tokens().saturating_sub(shared_tokens),
             worker: worker.id(),
             pool: worker.pool,
             slot,
@@ -196,7 +202,7 @@ impl Fleet {
             hit,
             hit_last_used,
             expectation,
-            acquired,
+            reused,
             left: LeftInCache::default(),
             dispatched_at: now,
             prefill_seconds: 0.0,
@@ -215,6 +221,29 @@ impl Fleet {
         }
         policy.observe(now, Milestone::Dispatched, &booking);
         self.bookings.insert(request, booking);
+    }
+
+    /// Notes where a session's prompt went, and returns its home before.
+    fn settle(&mut self, session: SessionId, to: WorkerId, tokens: u32, hit: u32) -> Option<Home> {
+        let before = self.sessions.settle(session, to, tokens, hit)?;
+        if let Some(idle) = before.idle
+            && let Some(&slot) = self.slots.get(&before.worker)
+        {
+            self.workers[slot].working_set.remove_idle(idle);
+        }
+        Some(before)
+    }
+
+    /// Most prompts have no sequel, so only a session that has returned before counts while idle.
+    fn rest(&mut self, now: Duration, booking: &Booking) {
+        if let Some(home) = self.sessions.home_mut(booking.session)
+            && home.has_returned
+            && home.worker == booking.worker
+            && home.idle.is_none()
+        {
+            let working_set = &mut self.workers[booking.slot].working_set;
+            home.idle = Some(working_set.add_idle(now, booking.own_tokens));
+        }
     }
 
     pub fn expire_readings(&mut self, now: Duration) {
@@ -248,9 +277,6 @@ impl Fleet {
     ) {
         if let Some(booking) = self.bookings.get_mut(&request).filter(|b| b.decode.is_none()) {
             self.workers[booking.slot].first_token(now, booking, seen);
-            if seen {
-                booking.acquired.displaced = Displaced::default();
-            }
             policy.observe(now, Milestone::FirstToken, booking);
         }
     }
@@ -283,7 +309,10 @@ impl Fleet {
             }
         }
         self.workers[booking.slot].end(now, &booking);
-        booking.left = self.leave_cache(request, &mut booking, outcome, usage);
+        booking.left = self.leave_cache(request, &booking, outcome, usage);
+        if !booking.was_refused(outcome) {
+            self.rest(now, &booking);
+        }
         if booking.session_inferred {
             self.sessions.end_turn(&booking.prefix);
         }
@@ -293,7 +322,7 @@ impl Fleet {
     fn leave_cache(
         &mut self,
         request: RequestId,
-        booking: &mut Booking,
+        booking: &Booking,
         outcome: Outcome,
         usage: Usage,
     ) -> LeftInCache {
@@ -301,18 +330,18 @@ impl Fleet {
         let was_refused = booking.was_refused(outcome);
         // The engine will have said how far the prefill got, and will never remove the rest.
         let was_cut_short =
-            outcome == Outcome::Cancelled && booking.decode.is_none() && index.is_reported(slot);
+            outcome == Outcome::Cancelled && booking.decode.is_none() && index.is_reported(slot, prefix);
         // A failure after the first token may be a crash: don't bring a cleared cache back.
         let was_served = outcome != Outcome::Failed && !was_cut_short;
         if was_refused || was_cut_short {
-            index.retract(slot, prefix, request.0);
+            index.retract(slot, prefix);
         }
         let output_tokens = if was_served { usage.output_tokens.unwrap_or(0) } else { 0 };
         let reply_tokens =
             index.occupy(slot, hash_pair(booking.session.0, request.0), output_tokens);
-        let prompt = index.release(slot, prefix, request.0, was_served);
+        let prompt = index.release(slot, prefix, was_served);
         if was_refused {
-            index.restore(slot, std::mem::take(&mut booking.acquired.displaced));
+            index.restore(slot);
         }
         LeftInCache { prompt, reply_tokens, idle_tokens: index.occupancy(slot).idle }
     }
@@ -329,14 +358,14 @@ impl Fleet {
 
     fn join_pool(&mut self, now: Duration, slot: usize, id: PoolId) {
         let (pool, worker) = (self.pools.entry(id).or_default(), &mut self.workers[slot]);
-        pool.members.push(slot);
+        pool.members.insert(slot);
         (worker.pool, worker.slowdown) = (id, Slowdown::default());
         worker.take_costs(now, pool.costs.model());
     }
 
     fn leave_pool(&mut self, slot: usize) {
         if let Entry::Occupied(mut pool) = self.pools.entry(self.workers[slot].pool) {
-            pool.get_mut().members.retain(|&member| member != slot);
+            pool.get_mut().members.swap_remove(&slot);
             if pool.get().members.is_empty() {
                 pool.remove();
             }

@@ -55,10 +55,18 @@ impl Wait {
 
 /// How long a request has been held. Only the whole includes its earlier attempts.
 #[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Waited {
+pub(crate) struct Waited {
     pub in_all: Duration,
     pub for_room: Duration,
     pub for_prefill: Duration,
+}
+
+/// What a driver may know of a held request.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Waiting {
+    pub session: SessionId,
+    pub reason: HoldReason,
+    pub waited: Waited,
 }
 
 #[derive(Debug, Default)]
@@ -72,6 +80,11 @@ pub(super) struct HeldRequests {
 impl HeldRequests {
     pub fn len(&self) -> usize {
         self.requests.len()
+    }
+
+    pub fn waiting(&self, now: Duration, request: RequestId) -> Option<Waiting> {
+        let wait = &self.requests.get(&request)?.wait;
+        Some(Waiting { session: wait.session, reason: wait.queue.reason, waited: wait.waited_by(now) })
     }
 
     /// The length of each queue.

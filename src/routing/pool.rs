@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use indexmap::IndexSet;
 use slab::Slab;
 
 use super::Worker;
@@ -17,7 +18,7 @@ pub(super) struct Pool {
     pub costs: CostFilter,
     pub capacity: EffectiveCapacity,
     /// Slots in the fleet's list.
-    pub members: Vec<usize>,
+    pub members: IndexSet<usize, foldhash::fast::RandomState>,
     replies_unshared: usize,
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::fleet::{Fleet, Placement};
-use super::held::{Held, HeldRequests, Queue, Wait, Waited};
+use super::held::{Held, HeldRequests, Queue, Wait, Waited, Waiting};
 use super::replicas::{Picture, Replicas};
 use super::view::View;
 use super::{
@@ -136,7 +136,9 @@ impl Router {
         let view = View { fleet, held, replicas: replicas.as_ref(), settings, rotation: *rotation };
         let scene = view.scene(now, Waited::default(), self.session_of(arrival), arrival)?;
         let scores = scene.candidates.iter().map(|c| (*c, self.policy.score(&scene, c))).collect();
-        Some(Explanation { choice: self.policy.choose(&scene), scores })
+        let terms = scene.candidates.iter().map(|c| self.policy.terms(&scene, c)).collect();
+        let has_room = scene.candidates.iter().map(|c| self.policy.has_room(&scene, c)).collect();
+        Some(Explanation { choice: self.policy.choose(&scene), scores, terms, has_room })
     }
 
     /// Brings estimates up to date. Every call that takes `&mut self` and a time does this too.
@@ -164,6 +166,18 @@ impl Router {
     pub(crate) fn cached_tokens(&self, worker: &Worker) -> u64 {
         let occupancy = self.fleet.index.occupancy(worker.slot);
         occupancy.idle + occupancy.in_use.min(worker.kv_tokens().into())
+    }
+
+    /// The prompts in flight on a worker, and those of its sessions that have lately fallen idle.
+    pub(crate) fn working_set_tokens(&self, now: Duration, worker: &Worker) -> u64 {
+        // The first count leaves out every shared prefix, and the second may be cut to the pool.
+        let in_use = self.fleet.index.occupancy(worker.slot).in_use;
+        worker.working_set.in_flight.max(in_use) + worker.working_set.idle_tokens(now)
+    }
+
+    /// `None` unless the request is being held.
+    pub(crate) fn waiting(&self, now: Duration, request: RequestId) -> Option<Waiting> {
+        self.held.waiting(now, request)
     }
 
     /// The number of requests being held.
@@ -197,7 +211,8 @@ impl Router {
         }
     }
 
-    fn session_of(&self, Arrival { request, prefix, session, .. }: &Arrival) -> SessionId {
+    /// The session that a request names, or else the one that its prompt continues.
+    pub(crate) fn session_of(&self, Arrival { request, prefix, session, .. }: &Arrival) -> SessionId {
         self.fleet.session_of(*request, prefix, *session)
     }
 

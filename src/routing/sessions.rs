@@ -2,6 +2,7 @@
 
 use hashlink::LruCache;
 
+use super::working_set::IdleContext;
 use super::{RequestId, SessionId, WorkerId};
 use crate::prefix::{Block, Prefix, hash_pair};
 
@@ -18,10 +19,21 @@ enum Ending {
     Shared,
 }
 
+/// Where a session's last prompt went.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Home {
+    pub worker: WorkerId,
+    pub tokens: u32,
+    /// What its first prompt found cached, which other sessions must have brought.
+    pub shared_tokens: u32,
+    pub has_returned: bool,
+    /// Its part in the worker's working set, between turns.
+    pub idle: Option<IdleContext>,
+}
+
 #[derive(Debug)]
 pub(super) struct Sessions {
-    /// With the length of the prompt that went there.
-    homes: LruCache<SessionId, (WorkerId, u32)>,
+    homes: LruCache<SessionId, Home>,
     endings: LruCache<u64, Ending>,
 }
 
@@ -35,13 +47,27 @@ impl Sessions {
     }
 
     pub fn home(&self, session: SessionId) -> Option<WorkerId> {
-        self.homes.peek(&session).map(|&(worker, _)| worker)
+        self.homes.peek(&session).map(|home| home.worker)
     }
 
-    /// Notes where a prompt went, and returns the length of the one before if that went there too.
-    pub fn settle(&mut self, session: SessionId, worker: WorkerId, tokens: u32) -> Option<u32> {
-        let (home, tokens_before) = self.homes.insert(session, (worker, tokens))?;
-        (home == worker).then_some(tokens_before)
+    pub fn home_mut(&mut self, session: SessionId) -> Option<&mut Home> {
+        self.homes.peek_mut(&session)
+    }
+
+    /// Notes where a prompt went and what it found there, and returns the home before.
+    pub fn settle(
+        &mut self,
+        session: SessionId,
+        worker: WorkerId,
+        tokens: u32,
+        hit: u32,
+    ) -> Option<Home> {
+        let first = Home { worker, tokens, shared_tokens: hit, has_returned: false, idle: None };
+        let Some(home) = self.homes.get_mut(&session) else {
+            return self.homes.insert(session, first);
+        };
+        let later = Home { shared_tokens: home.shared_tokens, has_returned: true, ..first };
+        Some(std::mem::replace(home, later))
     }
 
     /// The session whose finished prompt this one repeats or extends, or else a new one.

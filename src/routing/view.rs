@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::fleet::Fleet;
 use super::held::{HeldRequests, Waited};
 use super::replicas::Replicas;
-use super::{Arrival, Candidate, RouterSettings, Scene, SessionId, Standing, easing};
+use super::{Arrival, Candidate, RouterSettings, Scene, SessionId, Standing, slow_start};
 use crate::prefix::hash_pair;
 
 /// All of a router but its policy, which may then change while a scene is open.
@@ -73,7 +73,7 @@ impl<'a> View<'a> {
                 break;
             }
         }
-        easing::drop_those_at_their_share(&mut candidates, now);
+        slow_start::drop_those_at_their_share(&mut candidates, now);
         candidates
     }
 }

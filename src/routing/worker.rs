@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use super::booking::{Booking, DecodeStart};
 use super::costs::{CostFilter, CostModel, Slowdown, Timing, Work};
-use super::easing::Easing;
+use super::slow_start::SlowStart;
 use super::queueing::Queueing;
 use super::unseen::Unseen;
+use super::working_set::WorkingSet;
 use super::{PoolId, Standing, Usage, WorkerId};
 
 /// A prefill that has overrun its estimate is still taken to need this share of it.
@@ -23,8 +24,9 @@ pub struct Worker {
     pub(super) pool: PoolId,
     pub(super) kv_tokens: u32,
     pub(super) standing: Standing,
-    pub(super) easing: Option<Easing>,
+    pub(super) slow_start: Option<SlowStart>,
     pub(super) unseen: Unseen,
+    pub(super) working_set: WorkingSet,
     pub(super) last_dispatch: u64,
     requests: u32,
     queued: u32,
@@ -55,8 +57,9 @@ impl Worker {
             pool: PoolId::default(),
             kv_tokens,
             standing: Standing::Serving,
-            easing: None,
+            slow_start: None,
             unseen: Unseen::default(),
+            working_set: WorkingSet::default(),
             last_dispatch: 0,
             requests: 0,
             queued: 0,
@@ -179,6 +182,7 @@ impl Worker {
         self.queued += 1;
         self.pending_prefill += u64::from(booking.uncached());
         self.live_tokens += u64::from(booking.tokens());
+        self.working_set.in_flight += u64::from(booking.own_tokens);
         self.backlog_seconds += booking.prefill_seconds;
         self.prefill_odometer += booking.prefill_seconds;
         booking.prefill_odometer = self.prefill_odometer;
@@ -211,6 +215,7 @@ impl Worker {
         }
         self.requests -= 1;
         self.live_tokens -= u64::from(booking.tokens());
+        self.working_set.in_flight -= u64::from(booking.own_tokens);
     }
 
     fn leave_queue(&mut self, booking: &Booking) {

@@ -1,11 +1,11 @@
-//! The replicas in front of a simulated fleet, and the bulletins on their way between them.
+//! The replicas in front of a simulated fleet, and the deltas on their way between them.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use crate::prefix::hash_pair;
 use crate::routing::{
-    Answer, Bulletin, Fact, PolicySpec, ReplicaId, RequestId, Router, RouterSettings,
+    Answer, StateDelta, Fact, PolicySpec, ReplicaId, RequestId, Router, RouterSettings,
 };
 use crate::run::Replication;
 
@@ -13,7 +13,7 @@ pub(crate) struct Routers {
     replicas: Vec<Router>,
     delay: Duration,
     /// With when each arrives.
-    bulletins: VecDeque<(Duration, Bulletin)>,
+    deltas: VecDeque<(Duration, StateDelta)>,
     pub(super) seed: u64,
 }
 
@@ -30,7 +30,7 @@ impl Routers {
         Self {
             replicas: (0..replication.replicas.into()).map(replica).collect(),
             delay: Duration::from_secs_f64(replication.delay_ms.unwrap_or(0.0) / 1000.0),
-            bulletins: VecDeque::new(),
+            deltas: VecDeque::new(),
             seed: settings.seed,
         }
     }
@@ -55,21 +55,21 @@ impl Routers {
         self.replicas.iter_mut().filter(is_due).flat_map(|router| router.poll(now)).collect()
     }
 
-    /// When a bulletin is next sent or heard. Replicas that share never stop sending.
+    /// When a delta is next sent or heard. Replicas that share never stop sending.
     pub(super) fn next_exchange(&self) -> Option<Duration> {
-        let sendings = self.replicas.iter().filter_map(Router::next_bulletin);
-        sendings.chain(self.bulletins.front().map(|&(arrival, _)| arrival)).min()
+        let sendings = self.replicas.iter().filter_map(Router::next_delta);
+        sendings.chain(self.deltas.front().map(|&(arrival, _)| arrival)).min()
     }
 
     pub(super) fn exchange(&mut self, now: Duration) {
         for router in &mut self.replicas {
-            if router.next_bulletin().is_some_and(|due| due <= now) {
-                self.bulletins.extend(router.bulletin(now).map(|sent| (now + self.delay, sent)));
+            if router.next_delta().is_some_and(|due| due <= now) {
+                self.deltas.extend(router.delta(now).map(|sent| (now + self.delay, sent)));
             }
         }
-        while let Some((_, bulletin)) = self.bulletins.pop_front_if(|(arrival, _)| *arrival <= now)
+        while let Some((_, delta)) = self.deltas.pop_front_if(|(arrival, _)| *arrival <= now)
         {
-            self.replicas.iter_mut().for_each(|router| router.hear(now, &bulletin, true));
+            self.replicas.iter_mut().for_each(|router| router.hear(now, &delta, true));
         }
     }
 }

@@ -3,7 +3,7 @@
 use http::StatusCode;
 use serde_json::{Value, json};
 
-use super::Api;
+use super::{Api, fault_in};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct ApiError {
@@ -16,6 +16,22 @@ pub(crate) struct ApiError {
 impl ApiError {
     pub fn new(status: StatusCode, kind: &'static str, message: impl Into<String>) -> Self {
         Self { status, kind, param: None, message: message.into() }
+    }
+
+    /// A worker's error reply, for a client that has had a stream's headers already.
+    pub fn reported(status: StatusCode, body: &[u8]) -> Self {
+        let kind = match status.as_u16() {
+            401 => "authentication_error",
+            403 => "permission_error",
+            404 => "not_found_error",
+            413 => "request_too_large",
+            429 => "rate_limit_error",
+            400..500 => "invalid_request_error",
+            503 | 529 => "overloaded_error",
+            _ => "api_error",
+        };
+        let message = fault_in(body).message;
+        Self::new(status, kind, if message.is_empty() { status.to_string() } else { message })
     }
 
     pub fn about(self, param: &'static str) -> Self {

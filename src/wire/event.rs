@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::usage::Usage;
 
-const MAX_MESSAGE_CHARS: usize = 300;
+const MAX_MESSAGE_CHARS: usize = 2000;
 
 /// An error that a server reported.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -5,6 +5,7 @@ mod event;
 pub(crate) mod kv;
 mod models;
 mod multipart;
+mod placement;
 mod prometheus;
 mod reply;
 mod scan;
@@ -15,9 +16,11 @@ pub(crate) use error::ApiError;
 pub(crate) use event::fault_in;
 pub(crate) use models::{MOCK_ROOT, Model, parse_models};
 pub(crate) use multipart::multipart_model;
+pub(crate) use placement::Placement;
 pub(crate) use prometheus::EngineMetrics;
 pub(crate) use reply::{Progress, ReplyWatcher};
 pub(crate) use scan::{MAX_VALUES, ScanError};
+pub(crate) use sse::KEEP_ALIVE;
 pub(crate) use view::{RequestView, opening_hash};
 
 /// The families of routes whose bodies differ in ways that matter here.

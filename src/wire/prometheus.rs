@@ -15,6 +15,8 @@ pub(crate) struct EngineMetrics {
     pub started_at: Option<f64>,
     pub finished_requests: Option<f64>,
     pub prompt_tokens: Option<f64>,
+    /// Of the tokens that were looked up in the prefix cache, those that were found.
+    pub queried_tokens: Option<f64>,
     pub cached_tokens: Option<f64>,
     pub output_tokens: Option<f64>,
 }
@@ -43,6 +45,7 @@ impl EngineMetrics {
                 }
                 "vllm:request_success_total" => add(&mut metrics.finished_requests),
                 "vllm:prompt_tokens_total" => add(&mut metrics.prompt_tokens),
+                "vllm:prefix_cache_queries_total" => add(&mut metrics.queried_tokens),
                 "vllm:prefix_cache_hits_total" => add(&mut metrics.cached_tokens),
                 "vllm:generation_tokens_total" | "llamacpp:tokens_predicted_total" => {
                     add(&mut metrics.output_tokens)

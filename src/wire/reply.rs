@@ -6,7 +6,8 @@ use memchr::memmem::{self, Finder};
 use serde::Deserialize;
 
 use super::event::{Event, Fault, WireUsage};
-use super::sse::EventSplitter;
+use super::placement::Placement;
+use super::sse::{EventSplitter, Item};
 use crate::usage::Usage;
 
 /// How much of a plain reply is kept after its `usage` key, and from its start for its id.
@@ -27,6 +28,8 @@ pub(crate) struct Progress {
     pub usage: Usage,
     pub fault: Option<Fault>,
     pub response_id: Option<String>,
+    /// What a router's comments have said.
+    pub placement: Placement,
     /// The answer, if it was asked for.
     pub text: Option<String>,
 }
@@ -90,9 +93,10 @@ impl ReplyWatcher {
 
     pub fn feed(&mut self, bytes: &[u8]) {
         match &mut self.framing {
-            Framing::Events { splitter, skim } => {
-                splitter.feed(bytes, |data| self.progress.take_event(data, *skim))
-            }
+            Framing::Events { splitter, skim } => splitter.feed(bytes, |item| match item {
+                Item::Event(data) => self.progress.take_event(data, *skim),
+                Item::Comment(comment) => self.progress.placement.read_comment(comment),
+            }),
             Framing::Plain { start, last_bytes, after_usage } => {
                 keep_some(start, bytes);
                 after_usage.iter_mut().for_each(|kept| keep_some(kept, bytes));

@@ -1,9 +1,18 @@
 //! Server-sent events, from reads that may end anywhere.
 
+/// A comment, which every client ignores. vLLM sends the same.
+pub(crate) const KEEP_ALIVE: &[u8] = b": keep-alive\n\n";
+
 /// A longer line or event is cut off here. vLLM's longest repeat the prompt's token ids.
 const MAX_EVENT_BYTES: usize = 16 << 20;
 /// Buffers that one large event has grown are given back down to this.
 const USUAL_EVENT_BYTES: usize = 4096;
+
+pub(super) enum Item<'a> {
+    /// An event's data.
+    Event(&'a [u8]),
+    Comment(&'a [u8]),
+}
 
 #[derive(Debug, Default)]
 pub(super) struct EventSplitter {
@@ -21,8 +30,8 @@ fn append_within_limit(buffer: &mut Vec<u8>, bytes: &[u8]) {
 }
 
 impl EventSplitter {
-    /// Calls `on_event` with the data of each event that these bytes complete.
-    pub fn feed(&mut self, mut bytes: &[u8], mut on_event: impl FnMut(&[u8])) {
+    /// Calls `on_item` with each event and comment that these bytes complete.
+    pub fn feed(&mut self, mut bytes: &[u8], mut on_item: impl FnMut(Item<'_>)) {
         while !bytes.is_empty() {
             if std::mem::take(&mut self.after_return) && bytes[0] == b'\n' {
                 bytes = &bytes[1..];
@@ -32,24 +41,26 @@ impl EventSplitter {
                 return append_within_limit(&mut self.line, bytes);
             };
             if self.line.is_empty() {
-                self.take_line(&bytes[..end], &mut on_event);
+                self.take_line(&bytes[..end], &mut on_item);
             } else {
                 let mut line = std::mem::take(&mut self.line);
                 append_within_limit(&mut line, &bytes[..end]);
-                self.take_line(&line, &mut on_event);
+                self.take_line(&line, &mut on_item);
             }
             self.after_return = bytes[end] == b'\r';
             bytes = &bytes[end + 1..];
         }
     }
 
-    fn take_line(&mut self, line: &[u8], on_event: &mut impl FnMut(&[u8])) {
+    fn take_line(&mut self, line: &[u8], on_item: &mut impl FnMut(Item<'_>)) {
         self.in_event = !line.is_empty();
         if let Some(data) = line.strip_prefix(b"data:") {
             append_within_limit(&mut self.data, data.strip_prefix(b" ").unwrap_or(data));
             append_within_limit(&mut self.data, b"\n");
+        } else if let Some(comment) = line.strip_prefix(b":") {
+            on_item(Item::Comment(comment));
         } else if line.is_empty() && self.data.pop().is_some() {
-            on_event(&self.data);
+            on_item(Item::Event(&self.data));
             self.data.clear();
             self.data.shrink_to(USUAL_EVENT_BYTES);
         }
@@ -72,12 +83,13 @@ mod tests {
             for size in 1..=bytes.len() {
                 let (mut splitter, mut events) = (EventSplitter::default(), Vec::new());
                 for read in bytes.chunks(size) {
-                    splitter
-                        .feed(read, |data| events.push(String::from_utf8(data.to_vec()).unwrap()));
+                    splitter.feed(read, |(Item::Event(text) | Item::Comment(text))| {
+                        events.push(String::from_utf8(text.to_vec()).unwrap());
+                    });
                 }
                 assert_eq!(
                     events,
-                    ["{\"t\":\"é😀\"}", "a\nb", "[DONE]"],
+                    [" keep-alive", "{\"t\":\"é😀\"}", "a\nb", "[DONE]"],
                     "{line_end:?} in reads of {size}"
                 );
                 assert!(splitter.is_between_events());

@@ -23,7 +23,7 @@ pub(super) struct DiscoveryFlags {
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Discovery::DEFAULT.interval))]
     discovery_interval_secs: Duration,
     /// How long a worker that joins a running router takes to get its full share; 0 for at once
-    #[arg(long, value_name = "SECS", value_parser = within(0.0..=1e6), default_value = in_seconds(Discovery::DEFAULT.ease_in))]
+    #[arg(long, value_name = "SECS", value_parser = within(0.0..=1e6), default_value = in_seconds(Discovery::DEFAULT.slow_start))]
     ease_in_secs: f64,
 }
 
@@ -35,7 +35,7 @@ impl DiscoveryFlags {
         Discovery {
             sources: sources.into_iter().collect(),
             interval: self.discovery_interval_secs,
-            ease_in: Duration::from_secs_f64(self.ease_in_secs),
+            slow_start: Duration::from_secs_f64(self.ease_in_secs),
         }
     }
 }

@@ -101,6 +101,9 @@ pub(in crate::cli) struct Flags {
     /// How logs are written, to standard error
     #[arg(long, value_name = "FORMAT", default_value = "text", help_heading = "Operation")]
     pub(super) log_format: LogFormat,
+    /// Add a line of JSON for every request to this file; - for standard output
+    #[arg(long, value_name = "FILE", help_heading = "Operation")]
+    pub(super) access_log: Option<PathBuf>,
     /// Where a request's id is looked for, besides x-request-id
     #[arg(long, value_name = "NAME", num_args = 0.., value_delimiter = ',', help_heading = "Operation")]
     pub(super) request_id_headers: Vec<HeaderName>,
@@ -173,7 +176,7 @@ pub(super) struct TimeoutFlags {
     /// For a reply that isn't streamed. It never cuts a steady stream
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Timeouts::DEFAULT.request))]
     pub request_timeout_secs: Duration,
-    /// How long a stream's headers wait for its first event, during which it can still be retried
+    /// From a stream's arrival, how long its headers wait for its first event. Keep-alives follow
     #[arg(long, value_name = "SECS", value_parser = within(0.0..=1e8), default_value = in_seconds(Timeouts::DEFAULT.retry_window))]
     pub retry_window_secs: f64,
     /// How long requests get to finish after SIGTERM
@@ -184,7 +187,7 @@ pub(super) struct TimeoutFlags {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Failure")]
 pub(super) struct FailureFlags {
-    /// Other workers to try, before the first byte reaches the client
+    /// Other workers to try, before any of a reply reaches the client
     #[arg(long, value_name = "N", value_parser = count::<u32>(0..=100), default_value_t = Failover::DEFAULT.retries)]
     pub retry_max_retries: u32,
     /// Never try another worker

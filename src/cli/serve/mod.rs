@@ -20,7 +20,8 @@ use super::signals::{self, Stops};
 use crate::clock::Clock;
 use crate::failure::Failure;
 use crate::gpu::Gpus;
-use crate::proxy::{Listeners, Proxy, Recorder, Running};
+use crate::line_queue::LineQueue;
+use crate::proxy::{AccessLogFile, Launch, Outputs, Running, TraceFile};
 use crate::run::FileError;
 use crate::transport::{Identity, bind, resolve};
 
@@ -36,7 +37,8 @@ impl Flags {
             LogLevel::Warning => Level::WARN,
             LogLevel::Error => Level::ERROR,
         };
-        console::log_for_operators(level, self.log_format == LogFormat::Json);
+        let stderr = console::log_for_operators(level, self.log_format == LogFormat::Json);
+        let stderr = stderr.map_err(Failure::cannot_start)?;
         let (mut stops, mut hangups) = (Stops::catch()?, signals::hangups()?);
 
         let naming = |flag: &'static str| move |error| Failure::Input(format!("{error} ({flag})"));
@@ -57,35 +59,47 @@ impl Flags {
             settings.client.clone(),
             settings.workers.iter().flat_map(|w| &w.gpus),
         )?;
-        let clock = Clock::start(1.0);
-        let recorder = self.record.as_deref().map(|path| {
-            Recorder::start(path, self.record_block_size, clock)
-                .map_err(|error| FileError::new(path, format!("cannot --record: {error}")))
-        });
-
-        let policy = settings.policy.name().to_owned();
-        let reloader = self.reloader(typed, admin_is_local, identity);
-        let proxy = Proxy::new(settings, clock, Some(reloader), recorder.transpose()?);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let threads = self.threads.unwrap_or(cores.min(MOST_DEFAULT_THREADS));
-        let listeners = Listeners { public, admin: Some(admin), tls, threads };
-        let running =
-            Running::start(proxy.clone(), listeners).await.map_err(Failure::cannot_start)?;
-        let _sampler = proxy.clone().sample_gpus(gpus).map_err(Failure::cannot_start)?;
-        let workers = proxy.workers();
+        let policy = settings.policy.name().to_owned();
+        let launch = Launch {
+            admin: Some(admin),
+            tls,
+            gpus: Some(gpus),
+            outputs: self.outputs(stderr)?,
+            reloader: Some(self.reloader(typed, admin_is_local, identity)),
+            ..Launch::bare(settings, Clock::start(1.0), public, threads)
+        };
+        let running = Running::start(launch).await.map_err(Failure::cannot_start)?;
+        let workers = running.workers();
         tracing::info!(%address, admin = %admin_address, policy, workers, "listening");
 
         loop {
             tokio::select! {
                 () = stops.next() => break,
-                _ = hangups.recv() => {
-                    let proxy = proxy.clone();
-                    // It logs its own outcome, and may wait on new workers' probes.
-                    tokio::spawn(async move { proxy.reload().await });
+                _ = hangups.recv() => running.ask_for_reload(),
+                job = running.death() => {
+                    running.stop().await;
+                    return Err(Failure::Server(format!(
+                        "a bug in warmlane ended a background task ({job}), so the router has stopped"
+                    )));
                 }
             }
         }
         shut_down(running, self.timeouts.shutdown_timeout_secs, stops).await
+    }
+
+    fn outputs(&self, stderr: LineQueue) -> Result<Outputs, FileError> {
+        let recording = self.record.as_deref().map(|path| {
+            TraceFile::open(path, self.record_block_size)
+                .map_err(|error| FileError::new(path, format!("cannot --record: {error}")))
+        });
+        let access_log = self.access_log.as_deref().map(|path| {
+            AccessLogFile::open(path)
+                .map_err(|error| FileError::new(path, format!("cannot open --access-log: {error}")))
+        });
+        let (recording, access_log) = (recording.transpose()?, access_log.transpose()?);
+        Ok(Outputs { recording, access_log, stderr: Some(stderr) })
     }
 }
 

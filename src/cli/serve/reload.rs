@@ -27,7 +27,7 @@ impl Flags {
         identity: Option<Arc<Identity>>,
     ) -> Reloader {
         let start = Start { typed, admin_is_local, identity, fixed: self.fixed() };
-        Box::new(move || match Invocation::parse(&start.typed).map(|parsed| parsed.command) {
+        Arc::new(move || match Invocation::parse(&start.typed).map(|parsed| parsed.command) {
             Ok(Command::Serve(flags)) => start.adopt(&flags).map_err(|failure| failure.to_string()),
             Ok(_) => Err("the command is not serve".to_owned()),
             Err(error) => Err(crate::cli::config::in_a_line(&error)),
@@ -45,6 +45,7 @@ impl Flags {
             ("--redis-url", &self.redis_url),
             ("--record", &self.record),
             ("--record-block-size", &self.record_block_size),
+            ("--access-log", &self.access_log),
             ("--log-level", &self.log_level),
             ("--log-format", &self.log_format),
             ("--threads", &self.threads),

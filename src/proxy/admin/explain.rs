@@ -4,13 +4,15 @@ use axum::Json;
 use axum::extract::{Query, State};
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize, Serializer};
 use serde_json::json;
 
-use super::{Answer, Rejection, Shared, bad_request};
-use crate::proxy::refusal::Refusal;
-use crate::proxy::routes::INFERENCE_ROUTES;
-use crate::routing::Choice;
+use super::rejection::{Answer, Rejection, bad_request};
+use super::state::Shared;
+use crate::proxy::frontend::{INFERENCE_ROUTES, read_facts};
+use crate::proxy::picker::arrival_of;
+use crate::proxy::request::Refusal;
+use crate::routing::{Choice, Explanation, Score, Term, WorkerId};
 use crate::wire::Api;
 
 #[derive(Deserialize)]
@@ -37,46 +39,79 @@ fn api_of(route: Option<&str>, body: &[u8]) -> Result<Api, Rejection> {
     }
 }
 
+/// One worker's part of the answer. It is copied out under the routing lock, and written after.
+#[derive(Serialize)]
+struct Scored {
+    #[serde(skip)]
+    id: WorkerId,
+    index: usize,
+    url: Option<String>,
+    #[serde(flatten, serialize_with = "score_and_tie_breaks")]
+    score: Score,
+    #[serde(serialize_with = "by_name")]
+    terms: Vec<Term>,
+    has_room: Option<bool>,
+    hit: u32,
+    uncached: u32,
+    is_home: bool,
+    requests: u32,
+    pending_prefill: u64,
+}
+
+fn score_and_tie_breaks<S: Serializer>(score: &Score, serializer: S) -> Result<S::Ok, S::Error> {
+    json!({"score": score.keys()[0], "tie_breaks": score.keys()[1..]}).serialize(serializer)
+}
+
+fn by_name<S: Serializer>(terms: &[Term], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(terms.iter().copied())
+}
+
+fn copied(Explanation { choice, scores, terms, has_room, .. }: Explanation<'_>) -> (Choice, Vec<Scored>) {
+    let all = scores.into_iter().zip(terms).zip(has_room);
+    let scored = all.map(|(((candidate, score), terms), has_room)| Scored {
+        id: candidate.worker.id(),
+        index: candidate.worker.index(),
+        url: None,
+        score,
+        terms,
+        has_room,
+        hit: candidate.hit,
+        uncached: candidate.uncached,
+        is_home: candidate.is_home,
+        requests: candidate.worker.requests(),
+        pending_prefill: candidate.worker.pending_prefill(),
+    });
+    (choice, scored.collect())
+}
+
 pub(super) async fn explain(
-    State(proxy): Shared,
+    State(admin): Shared,
     Query(query): Query<ExplainQuery>,
     headers: HeaderMap,
     body: Bytes,
 ) -> Answer {
-    let settings = proxy.settings.load();
-    let api = api_of(query.route.as_deref(), &body)?;
-    let mut view = proxy.view(api, &headers, &body, &settings).map_err(bad_request)?;
-    let arrival = proxy.arrival(api, &mut view, &headers).map_err(bad_request)?;
-    let explained = proxy.dispatcher.with_router(|router, now| {
+    let (api, fleet) = (api_of(query.route.as_deref(), &body)?, &admin.fleet);
+    let mut facts = read_facts(api, &headers, &body, fleet).map_err(bad_request)?;
+    let arrival = arrival_of(&mut facts, fleet).map_err(bad_request)?;
+    let explained = fleet.router.with(|router, now| {
         router.catch_up(now);
-        let explanation = router.explain(now, &arrival)?;
-        let (worker, decision, waits_for) = match explanation.choice {
-            Choice::Send { worker, decision } => {
-                (router.worker(worker).map(|worker| worker.index()), decision, None)
-            }
-            Choice::Hold { reason, .. } => (None, "hold", Some(<&str>::from(reason))),
-        };
-        let scores = explanation.scores.iter().map(|(candidate, score)| json!({
-            "index": candidate.worker.index(),
-            "url": proxy.registry.get(candidate.worker.id()).map(|worker| worker.spec.to_string()),
-            "score": score.keys()[0],
-            "tie_breaks": score.keys()[1..],
-            "hit": candidate.hit,
-            "uncached": candidate.uncached,
-            "is_home": candidate.is_home,
-            "requests": candidate.worker.requests(),
-            "pending_prefill": candidate.worker.pending_prefill(),
-        }));
-        Some(json!({
-            "policy": settings.policy.name(),
-            "prompt_tokens": arrival.prefix.tokens(),
-            "worker": worker,
-            "decision": decision,
-            "waits_for": waits_for,
-            "workers": scores.collect::<Vec<_>>(),
-        }))
+        router.explain(now, &arrival).map(copied)
     });
-    explained
-        .map(Json)
-        .ok_or_else(|| Rejection(StatusCode::SERVICE_UNAVAILABLE, Refusal::NoWorker.to_string()))
+    let (choice, mut workers) = explained
+        .ok_or_else(|| Rejection(StatusCode::SERVICE_UNAVAILABLE, Refusal::NoWorker.to_string()))?;
+    for scored in &mut workers {
+        scored.url = fleet.registry.get(scored.id).map(|worker| worker.url.clone());
+    }
+    let (chosen, decision, waits_for) = match choice {
+        Choice::Send { worker, decision } => (Some(worker), decision, None),
+        Choice::Hold { reason, .. } => (None, "hold", Some(<&str>::from(reason))),
+    };
+    Ok(Json(json!({
+        "policy": fleet.settings.load().policy.name(),
+        "prompt_tokens": arrival.prefix.tokens(),
+        "worker": workers.iter().find(|scored| Some(scored.id) == chosen).map(|scored| scored.index),
+        "decision": decision,
+        "waits_for": waits_for,
+        "workers": workers,
+    })))
 }

@@ -1,6 +1,6 @@
 //! The blocks that one worker is thought to have, in order of use.
 
-use std::collections::hash_map;
+use std::collections::{VecDeque, hash_map};
 
 use foldhash::HashMap;
 use hashlink::LinkedHashMap;
@@ -21,14 +21,10 @@ pub(super) struct Block {
     tokens: u32,
     /// The requests in flight that use it. With none it is idle, and the engine may evict it.
     users: u32,
-    /// The request that alone put it here, until another request uses it.
-    sole_user: Option<u64>,
+    /// The requests that have ever used it, less those that were refused.
+    uses: u32,
     used: LastUse,
 }
-
-/// What a prompt pushed out of a cache, least recently used first.
-#[derive(Debug, Default)]
-pub(in crate::routing) struct Displaced(pub(super) Vec<(u64, Block)>);
 
 /// Tokens of blocks that fell idle together.
 #[derive(Debug, Clone, Copy, Default)]
@@ -37,13 +33,7 @@ pub(in crate::routing) struct IdleRun {
     pub tokens: u32,
 }
 
-/// What a request did to a cache by starting.
-#[derive(Debug, Default)]
-pub(in crate::routing) struct Acquired {
-    /// The idle blocks that it took up.
-    pub reused: SmallVec<[IdleRun; 2]>,
-    pub displaced: Displaced,
-}
+pub(in crate::routing) type IdleRuns = SmallVec<[IdleRun; 2]>;
 
 /// How a worker's KV pool is taken up, in tokens. A block that prompts share counts once.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -77,8 +67,10 @@ pub(super) struct Cache {
     occupancy: Occupancy,
     pub capacity: u32,
     latest: LastUse,
-    /// All that was used up to then has been lost.
-    cleared: LastUse,
+    /// The latest to be evicted, oldest first, as many as would fill the room of the prompts in
+    /// flight. They come back if one of those turns out to be refused.
+    evicted: VecDeque<(u64, Block)>,
+    evicted_tokens: u64,
     /// The last use of blocks that a reply showed to be gone, until another bears that out.
     pub missed: Option<LastUse>,
     /// The blocks that the engine says it has, with how many times over.
@@ -92,10 +84,6 @@ impl Cache {
 
     pub fn most_blocks(&self) -> usize {
         (self.capacity / LEAST_BLOCK_TOKENS) as usize
-    }
-
-    pub fn sole_user(&self, hash: u64) -> Option<u64> {
-        self.blocks.get(&hash).or_else(|| self.pinned.get(&hash))?.sole_user
     }
 
     /// `None` if the block is in use or absent.
@@ -117,46 +105,36 @@ impl Cache {
     }
 
     /// Adds a user to a prompt's blocks, and returns those that were idle.
-    pub fn acquire(
-        &mut self,
-        prefix: &Prefix,
-        user: u64,
-        added: impl FnMut(u64),
-    ) -> SmallVec<[IdleRun; 2]> {
-        let mut reused = SmallVec::<[IdleRun; 2]>::new();
+    pub fn acquire(&mut self, prefix: &Prefix, added: impl FnMut(u64)) -> IdleRuns {
+        let mut reused = IdleRuns::new();
         let take_up = |block: &mut Block| {
             match reused.last_mut() {
                 _ if block.users > 0 => {}
                 Some(run) if run.last_use == block.used => run.tokens += block.tokens,
                 _ => reused.push(IdleRun { last_use: block.used, tokens: block.tokens }),
             }
-            (block.users, block.sole_user) = (block.users + 1, None);
+            (block.users, block.uses) = (block.users + 1, block.uses.saturating_add(1));
         };
-        self.touch(prefix, Some((user, 1)), take_up, added);
+        self.touch(prefix, Some(1), take_up, added);
         reused
     }
 
     /// Takes a user from a prompt's blocks, and returns those that are now idle. Missing ones are
-    /// added if the prompt was `served_for` a user.
-    pub fn release(
-        &mut self,
-        prefix: &Prefix,
-        served_for: Option<u64>,
-        added: impl FnMut(u64),
-    ) -> IdleRun {
+    /// added if the prompt `was_served`.
+    pub fn release(&mut self, prefix: &Prefix, was_served: bool, added: impl FnMut(u64)) -> IdleRun {
         let idle_before = self.occupancy.idle;
         let let_go = |block: &mut Block| block.users = block.users.saturating_sub(1);
-        self.touch(prefix, served_for.map(|user| (user, 0)), let_go, added);
+        self.touch(prefix, was_served.then_some(0), let_go, added);
         let tokens = u32::try_from(self.occupancy.idle - idle_before).unwrap_or(u32::MAX);
         IdleRun { last_use: self.latest, tokens }
     }
 
     /// Makes a prompt's blocks the most recently used, its tail older than its head so that the tail
-    /// is evicted first. `new` has the sole user and the count of users for those that are missing.
+    /// is evicted first. Those that are missing are added with `users_of_new`, if that is given.
     fn touch(
         &mut self,
         prefix: &Prefix,
-        new: Option<(u64, u32)>,
+        users_of_new: Option<u32>,
         mut change: impl FnMut(&mut Block),
         mut added: impl FnMut(u64),
     ) {
@@ -179,11 +157,11 @@ impl Cache {
                         && let hash_map::Entry::Occupied(pinned) = self.pinned.entry(of_prompt.hash)
                     {
                         update(entry.insert(pinned.remove()), &mut self.occupancy);
-                    } else if let Some((user, users)) = new
+                    } else if let Some(users) = users_of_new
                         && of_prompt.end <= self.capacity
                     {
                         let tokens = prefix.block_len(index).max(LEAST_BLOCK_TOKENS);
-                        let block = Block { tokens, users, sole_user: Some(user), used };
+                        let block = Block { tokens, users, uses: 1, used };
                         self.occupancy.add(entry.insert(block));
                         added(of_prompt.hash);
                     }
@@ -196,19 +174,27 @@ impl Cache {
         if tokens < LEAST_BLOCK_TOKENS || self.blocks.contains_key(&key) {
             return 0;
         }
-        let block = Block { tokens, users: 0, sole_user: None, used: self.latest };
+        let block = Block { tokens, users: 0, uses: 1, used: self.latest };
         self.occupancy.add(&block);
         self.blocks.insert(key, block);
         tokens
     }
 
-    pub fn restore(&mut self, displaced: Displaced, mut added: impl FnMut(u64)) {
-        for (hash, block) in displaced.0.into_iter().rev() {
-            if self.tokens() + u64::from(block.tokens) > self.capacity.into()
-                || block.used <= self.cleared
-            {
-                break;
-            }
+    /// Takes back one use of a block, and says whether that has removed it.
+    pub fn retract(&mut self, hash: u64) -> bool {
+        let block = self.blocks.get_mut(&hash).or_else(|| self.pinned.get_mut(&hash));
+        let Some(block) = block else { return false };
+        block.uses = block.uses.saturating_sub(1);
+        block.uses == 0 && self.remove(hash)
+    }
+
+    /// Puts back, as the oldest, what there is room for of the blocks evicted last.
+    pub fn restore(&mut self, mut added: impl FnMut(u64)) {
+        while let Some(&(hash, block)) = self.evicted.back()
+            && self.tokens() + u64::from(block.tokens) <= self.capacity.into()
+        {
+            self.evicted.pop_back();
+            self.evicted_tokens -= u64::from(block.tokens);
             if !self.blocks.contains_key(&hash) && !self.pinned.contains_key(&hash) {
                 // Its users may have ended meanwhile.
                 let block = Block { users: 0, ..block };
@@ -220,19 +206,28 @@ impl Cache {
         }
     }
 
-    /// Says whether the block was there.
-    pub fn remove(&mut self, hash: u64) -> bool {
+    /// Notes that the engine has evicted a block, and so all older ones. Says whether it was here.
+    pub fn lose(&mut self, hash: u64) -> bool {
+        let was_here = self.remove(hash);
+        if was_here {
+            self.forget_evicted();
+        }
+        was_here
+    }
+
+    fn remove(&mut self, hash: u64) -> bool {
         let block = self.blocks.remove(&hash).or_else(|| self.pinned.remove(&hash));
         block.inspect(|block| self.occupancy.remove(block)).is_some()
     }
 
     /// Evicts the least recently used block, if there are more than the pool holds.
-    pub fn evict_oldest(&mut self, pins_blocks_in_use: bool) -> Option<(u64, Block)> {
+    pub fn evict_oldest(&mut self, pins_blocks_in_use: bool) -> Option<u64> {
         while self.tokens() > self.capacity.into() {
             let (hash, block) = self.blocks.pop_front()?;
             if block.users == 0 || !pins_blocks_in_use {
                 self.occupancy.remove(&block);
-                return Some((hash, block));
+                self.remember_evicted(hash, block);
+                return Some(hash);
             }
             self.pinned.insert(hash, block);
         }
@@ -241,7 +236,27 @@ impl Cache {
 
     pub fn clear(&mut self, mut removed: impl FnMut(u64)) {
         self.blocks.drain().chain(self.pinned.drain()).for_each(|(hash, _)| removed(hash));
-        (self.occupancy, self.cleared) = (Occupancy::default(), self.latest);
+        self.occupancy = Occupancy::default();
+        self.forget_evicted();
+    }
+
+    fn remember_evicted(&mut self, hash: u64, block: Block) {
+        // One that only requests in flight have used may never have been computed.
+        if block.uses > block.users {
+            self.evicted.push_back((hash, block));
+            self.evicted_tokens += u64::from(block.tokens);
+        }
+        while let Some(&(_, oldest)) = self.evicted.front()
+            && self.evicted_tokens - u64::from(oldest.tokens) >= self.occupancy.in_use
+        {
+            self.evicted.pop_front();
+            self.evicted_tokens -= u64::from(oldest.tokens);
+        }
+    }
+
+    fn forget_evicted(&mut self) {
+        self.evicted.clear();
+        self.evicted_tokens = 0;
     }
 
     fn tokens(&self) -> u64 {

@@ -8,7 +8,7 @@ mod cache;
 mod holders;
 
 use self::cache::Cache;
-pub(super) use self::cache::{Acquired, Displaced, IdleRun, LastUse, Occupancy};
+pub(super) use self::cache::{IdleRun, IdleRuns, LastUse, Occupancy};
 use self::holders::Holders;
 use super::facts::BlockChange;
 use crate::prefix::Prefix;
@@ -69,32 +69,26 @@ impl PrefixIndex {
         hits
     }
 
-    /// Marks a prompt as in use, and evicts to make room for it.
-    pub fn acquire(&mut self, slot: usize, prefix: &Prefix, user: u64) -> Acquired {
-        let reused = self.caches[slot].acquire(prefix, user, |hash| self.holders.add(hash, slot));
-        let displaced = Displaced(std::iter::from_fn(|| self.evict_oldest(slot)).collect());
-        Acquired { reused, displaced }
+    /// Marks a prompt as in use, and evicts to make room for it. Returns the idle blocks that it took up.
+    pub fn acquire(&mut self, slot: usize, prefix: &Prefix) -> IdleRuns {
+        let reused = self.caches[slot].acquire(prefix, |hash| self.holders.add(hash, slot));
+        self.make_room(slot);
+        reused
     }
 
     /// Ends a request's use of its prompt. If it `was_served`, blocks that the estimate had lost are
     /// there again.
-    pub fn release(
-        &mut self,
-        slot: usize,
-        prefix: &Prefix,
-        user: u64,
-        was_served: bool,
-    ) -> IdleRun {
+    pub fn release(&mut self, slot: usize, prefix: &Prefix, was_served: bool) -> IdleRun {
         let add = |hash| self.holders.add(hash, slot);
-        let freed = self.caches[slot].release(prefix, was_served.then_some(user), add);
+        let freed = self.caches[slot].release(prefix, was_served, add);
         self.make_room(slot);
         freed
     }
 
     /// Notes a prompt that was served before the router heard of it.
-    pub fn store(&mut self, slot: usize, prefix: &Prefix, user: u64) {
-        self.acquire(slot, prefix, user);
-        self.release(slot, prefix, user, true);
+    pub fn store(&mut self, slot: usize, prefix: &Prefix) {
+        self.acquire(slot, prefix);
+        self.release(slot, prefix, true);
     }
 
     /// Takes up room for tokens that no prompt will be matched against, such as a reply, and says
@@ -103,18 +97,18 @@ impl PrefixIndex {
         self.caches[slot].occupy(key, tokens)
     }
 
-    /// Takes back the blocks that only `user` brought, when it turns out not to have been served.
-    pub fn retract(&mut self, slot: usize, prefix: &Prefix, user: u64) {
+    /// Takes back the blocks that only this prompt brought, when it turns out not to have been served.
+    pub fn retract(&mut self, slot: usize, prefix: &Prefix) {
         for block in prefix.blocks() {
-            if self.caches[slot].sole_user(block.hash) == Some(user) {
-                self.evict(slot, block.hash);
+            if self.caches[slot].retract(block.hash) {
+                self.holders.remove(block.hash, slot);
             }
         }
     }
 
-    /// Puts back, as the oldest, what there is room for of blocks that were displaced for nothing.
-    pub fn restore(&mut self, slot: usize, displaced: Displaced) {
-        self.caches[slot].restore(displaced, |hash| self.holders.add(hash, slot));
+    /// Puts back the blocks that were evicted for a prompt which has been retracted.
+    pub fn restore(&mut self, slot: usize) {
+        self.caches[slot].restore(|hash| self.holders.add(hash, slot));
     }
 
     /// Takes the engine's word for a block.
@@ -147,9 +141,12 @@ impl PrefixIndex {
         }
     }
 
-    /// Whether the engine is reporting what it stores.
-    pub fn is_reported(&self, slot: usize) -> bool {
-        !self.caches[slot].confirmed.is_empty()
+    /// Whether the engine's reports speak of a prompt's blocks. They never do of a text's. A replica
+    /// doesn't say which its prompts are, so for those it takes a report of the first block.
+    pub fn is_reported(&self, slot: usize, prefix: &Prefix) -> bool {
+        let confirmed = &self.caches[slot].confirmed;
+        prefix.is_token_ids() && !confirmed.is_empty()
+            || prefix.blocks().first().is_some_and(|block| confirmed.contains_key(&block.hash))
     }
 
     /// When the end of a hit fell idle. `None` if it is in use, and so may not be computed yet, or if
@@ -179,19 +176,15 @@ impl PrefixIndex {
     }
 
     fn evict(&mut self, slot: usize, hash: u64) {
-        if self.caches[slot].remove(hash) {
+        if self.caches[slot].lose(hash) {
             self.holders.remove(hash, slot);
         }
     }
 
     fn make_room(&mut self, slot: usize) {
-        while self.evict_oldest(slot).is_some() {}
-    }
-
-    fn evict_oldest(&mut self, slot: usize) -> Option<(u64, cache::Block)> {
-        let (hash, block) = self.caches[slot].evict_oldest(self.pins_blocks_in_use)?;
-        self.holders.remove(hash, slot);
-        Some((hash, block))
+        while let Some(hash) = self.caches[slot].evict_oldest(self.pins_blocks_in_use) {
+            self.holders.remove(hash, slot);
+        }
     }
 }
 

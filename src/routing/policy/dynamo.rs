@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::routing::{Candidate, Policy, Scene, Score};
+use crate::routing::{Candidate, Policy, Scene, Score, Term};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -21,8 +21,17 @@ impl Policy for Dynamo {
     fn score(&self, _: &Scene<'_>, candidate: &Candidate<'_>) -> Score {
         cost(self.scale, candidate)
     }
+
+    fn terms(&self, _: &Scene<'_>, candidate: &Candidate<'_>) -> Vec<Term> {
+        terms(self.scale, candidate).into()
+    }
+}
+
+pub(super) fn terms(scale: f64, candidate: &Candidate<'_>) -> [Term; 2] {
+    let live_tokens = candidate.worker.live_tokens() as f64;
+    [("prefill", scale * candidate.prefill_left()), ("live_tokens", live_tokens)]
 }
 
 pub(super) fn cost(scale: f64, candidate: &Candidate<'_>) -> Score {
-    Score::new(scale * candidate.prefill_left() + candidate.worker.live_tokens() as f64)
+    Score::sum_of(terms(scale, candidate))
 }

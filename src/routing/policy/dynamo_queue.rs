@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::dynamo;
-use crate::routing::{Candidate, Choice, HoldReason, Policy, Scene, Score};
+use crate::routing::{Candidate, Choice, HoldReason, Policy, Scene, Score, Term};
 
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -36,6 +36,10 @@ impl Default for DynamoQueue {
 impl Policy for DynamoQueue {
     fn score(&self, _: &Scene<'_>, candidate: &Candidate<'_>) -> Score {
         dynamo::cost(self.scale, candidate)
+    }
+
+    fn terms(&self, _: &Scene<'_>, candidate: &Candidate<'_>) -> Vec<Term> {
+        dynamo::terms(self.scale, candidate).into()
     }
 
     fn choose(&self, scene: &Scene<'_>) -> Choice {

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::routing::{Candidate, Policy, Scene, Score};
+use crate::routing::{Candidate, Policy, Scene, Score, Term};
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -15,5 +15,14 @@ impl Policy for LeastWork {
     fn score(&self, _: &Scene<'_>, candidate: &Candidate<'_>) -> Score {
         let slowdown = 1.0 + self.kappa * candidate.worker.decoding_tokens() as f64;
         Score::new(candidate.prefill_left() * slowdown).then(candidate.worker.requests())
+    }
+
+    fn terms(&self, _: &Scene<'_>, candidate: &Candidate<'_>) -> Vec<Term> {
+        let decoding = self.kappa * candidate.worker.decoding_tokens() as f64;
+        vec![
+            ("pending_prefill", candidate.worker.pending_prefill() as f64),
+            ("uncached", candidate.uncached.into()),
+            ("decoding", candidate.prefill_left() * decoding),
+        ]
     }
 }

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::routing::{Candidate, Policy, Scene, Score};
+use crate::routing::{Candidate, Policy, Scene, Score, Term};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -18,16 +18,28 @@ impl Default for Llmd {
     }
 }
 
-impl Policy for Llmd {
-    fn score(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Score {
+impl Llmd {
+    /// Each is negative, since the lowest score wins.
+    fn merits(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> [Term; 3] {
         let (worker, (shortest, longest)) = (candidate.worker, scene.queue_range());
         let short_queue = 1.0
             - f64::from(worker.prefilling() - shortest) / f64::from((longest - shortest).max(1));
         let free =
             (1.0 - worker.live_tokens() as f64 / f64::from(worker.kv_tokens().max(1))).max(0.0);
-        let merit = self.prefix_weight * candidate.hit_share()
-            + self.queue_weight * short_queue
-            + self.kv_weight * free;
-        Score::new(-merit)
+        [
+            ("prefix", -self.prefix_weight * candidate.hit_share()),
+            ("queue", -self.queue_weight * short_queue),
+            ("kv", -self.kv_weight * free),
+        ]
+    }
+}
+
+impl Policy for Llmd {
+    fn score(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Score {
+        Score::sum_of(self.merits(scene, candidate))
+    }
+
+    fn terms(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Vec<Term> {
+        self.merits(scene, candidate).into()
     }
 }

@@ -48,6 +48,16 @@ pub trait Policy: Send {
         Choice::send(scene.lowest(|candidate| self.score(scene, candidate)), "lowest_score")
     }
 
+    /// The parts that add up to the score, for an explanation. By default there are none.
+    fn terms(&self, _scene: &Scene<'_>, _candidate: &Candidate<'_>) -> Vec<Term> {
+        Vec::new()
+    }
+
+    /// Whether the candidate has room for the request, for an explanation. By default it doesn't say.
+    fn has_room(&self, _scene: &Scene<'_>, _candidate: &Candidate<'_>) -> Option<bool> {
+        None
+    }
+
     /// Told of each step in each booked request's life, for a policy that keeps its own state.
     fn observe(&mut self, _now: Duration, _milestone: Milestone, _booking: &Booking) {}
 
@@ -72,6 +82,9 @@ pub trait Policy: Send {
     /// Told that a worker has left or has lost its cache.
     fn forget(&mut self, _worker: WorkerId) {}
 }
+
+/// A part of a score, with its name.
+pub type Term = (&'static str, f64);
 
 /// What a held request waits for. Each reason has a queue of its own.
 #[derive(
@@ -156,6 +169,10 @@ impl Score {
     /// A score with no tie-breaks. A value that is not a number is the worst possible.
     pub fn new(value: impl Into<f64>) -> Self {
         Self { keys: [0.0; Self::KEYS], len: 0 }.then(value)
+    }
+
+    fn sum_of<const N: usize>(terms: [Term; N]) -> Self {
+        Self::new(terms.iter().map(|(_, value)| value).sum::<f64>())
     }
 
     /// Adds a tie-break. A fourth is ignored.

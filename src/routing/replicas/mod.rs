@@ -1,9 +1,9 @@
 //! Several routers over one fleet. Each tells the others what its requests do, and decides alone.
 //!
-//! Whatever carries the [`Bulletin`]s must keep each sender's in order, and bring them back to the
+//! Whatever carries the [`StateDelta`]s must keep each sender's in order, and bring them back to the
 //! sender too. It may lose some.
 
-mod bulletin;
+mod delta;
 mod peer;
 mod sharing;
 
@@ -11,14 +11,14 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-pub(crate) use self::bulletin::{Bulletin, Holding, InFlight, ReplicaId};
+pub(crate) use self::delta::{StateDelta, Holding, InFlight, ReplicaId};
 use self::peer::Peer;
 pub(super) use self::peer::Picture;
 use super::fleet::Fleet;
 use super::held::HeldRequests;
 use super::{Fact, RequestId};
 
-const CENSUS_INTERVAL: Duration = Duration::from_secs(2);
+const SNAPSHOT_INTERVAL: Duration = Duration::from_secs(2);
 /// A peer that is silent for this long is taken to be dead, and later is forgotten.
 const SILENCE: Duration = Duration::from_secs(6);
 const FORGOTTEN: Duration = Duration::from_secs(1800);
@@ -27,7 +27,7 @@ const MAX_PEERS: usize = 256;
 /// Facts that can't be sent pile up to this many, and then the oldest are dropped.
 const MAX_UNSENT: usize = 10_000;
 const LATE: Duration = Duration::from_secs(2);
-/// A turn at releasing held requests lasts two of a bulletin's trips, within these bounds.
+/// A turn at releasing held requests lasts two of a delta's trips, within these bounds.
 const TURN: RangeInclusive<Duration> = Duration::from_millis(10)..=Duration::from_millis(500);
 /// Ranks that are closer than this may seem to be in one order here and in the other there.
 const SAME_RANK_SECONDS: f64 = 0.25;
@@ -37,10 +37,10 @@ pub(super) struct Replicas {
     id: ReplicaId,
     in_flight: BTreeSet<RequestId>,
     unsent: VecDeque<(Duration, Fact)>,
-    next_census: Duration,
+    next_snapshot: Duration,
     /// The first held request, as the others were last told.
     announced_first: Option<RequestId>,
-    /// How long a bulletin takes to arrive, lately.
+    /// How long a delta takes to arrive, lately.
     trip: Duration,
     peers: BTreeMap<ReplicaId, Peer>,
     next_roll_call: Duration,
@@ -52,7 +52,7 @@ impl Replicas {
             id,
             in_flight: BTreeSet::new(),
             unsent: VecDeque::new(),
-            next_census: Duration::ZERO,
+            next_snapshot: Duration::ZERO,
             announced_first: None,
             trip: Duration::ZERO,
             peers: BTreeMap::new(),
@@ -76,16 +76,16 @@ impl Replicas {
         }
     }
 
-    pub fn next_bulletin(&self, held: &HeldRequests) -> Duration {
+    pub fn next_delta(&self, held: &HeldRequests) -> Duration {
         let is_announced = self.announced_first == held.first().map(|(_, request)| request);
-        if self.unsent.is_empty() && is_announced { self.next_census } else { Duration::ZERO }
+        if self.unsent.is_empty() && is_announced { self.next_snapshot } else { Duration::ZERO }
     }
 
-    pub fn bulletin(&mut self, now: Duration, fleet: &Fleet, held: &HeldRequests) -> Bulletin {
+    pub fn delta(&mut self, now: Duration, fleet: &Fleet, held: &HeldRequests) -> StateDelta {
         let dated = self.unsent.front().map_or(now, |&(at, _)| at);
         let is_late = now.saturating_sub(dated) > LATE;
-        let census = (is_late || now >= self.next_census).then(|| {
-            self.next_census = now + CENSUS_INTERVAL;
+        let snapshot = (is_late || now >= self.next_snapshot).then(|| {
+            self.next_snapshot = now + SNAPSHOT_INTERVAL;
             let count = |&request| {
                 let is_decoding = fleet.bookings.get(&request)?.decode.is_some();
                 Some(InFlight { request, is_decoding })
@@ -93,12 +93,12 @@ impl Replicas {
             self.in_flight.iter().filter_map(count).collect()
         });
         self.announced_first = held.first().map(|(_, request)| request);
-        Bulletin {
+        StateDelta {
             from: self.id,
             dated,
             facts: self.unsent.drain(..).map(|(_, fact)| fact).collect(),
             is_late,
-            census,
+            snapshot,
             holding: held.first().map(|(rank, _)| Holding {
                 requests: u32::try_from(held.len()).unwrap_or(u32::MAX),
                 first_rank: rank.as_secs_f64() - now.as_secs_f64(),
@@ -109,14 +109,14 @@ impl Replicas {
     /// Says whether the fleet may have changed.
     pub fn hear(
         &mut self,
-        bulletin: &Bulletin,
+        delta: &StateDelta,
         is_current: bool,
         picture: &mut Picture<'_>,
     ) -> bool {
-        let (from, now) = (bulletin.from, picture.now);
+        let (from, now) = (delta.from, picture.now);
         if from == self.id {
-            if is_current && !bulletin.is_late {
-                self.trip = now.saturating_sub(bulletin.dated).max(self.trip * 9 / 10);
+            if is_current && !delta.is_late {
+                self.trip = now.saturating_sub(delta.dated).max(self.trip * 9 / 10);
             }
             return false;
         }
@@ -130,10 +130,10 @@ impl Replicas {
         let peer = self.peers.entry(from).or_insert_with(|| Peer::new(from, now));
         if is_current && !peer.is_live {
             // A newcomer needs to know what is running here.
-            self.next_census = self.next_census.min(now);
+            self.next_snapshot = self.next_snapshot.min(now);
         }
-        peer.hear(bulletin, is_current, picture);
-        !bulletin.facts.is_empty() || bulletin.census.is_some()
+        peer.hear(delta, is_current, picture);
+        !delta.facts.is_empty() || delta.snapshot.is_some()
     }
 
     /// Lets the load of dead peers go. Says whether there were any.

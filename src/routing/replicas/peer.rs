@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use super::{Bulletin, Holding, InFlight, ReplicaId};
+use super::{StateDelta, Holding, InFlight, ReplicaId};
 use crate::prefix::{Prefix, hash_pair};
 use crate::routing::fleet::Fleet;
 use crate::routing::{Fact, Outcome, Policy, RequestId, SessionId, Usage, WorkerId};
 
 const MAX_CLAIMS: usize = 100_000;
-/// A bulletin that took this much longer than the quickest would distort the timings in it.
+/// A delta that took this much longer than the quickest would distort the timings in it.
 const DELAYED_SECONDS: f64 = 0.05;
-/// The quickest is taken to slow by this much with each bulletin, since clocks drift apart.
+/// The quickest is taken to slow by this much with each delta, since clocks drift apart.
 const DRIFT_SECONDS: f64 = 0.0005;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -71,31 +71,31 @@ impl Peer {
         RequestId(hash_pair(self.id.0, request.0))
     }
 
-    /// A bulletin that isn't `current` was sent before this router was listening.
-    pub fn hear(&mut self, bulletin: &Bulletin, is_current: bool, picture: &mut Picture<'_>) {
-        let age = match is_current && !bulletin.is_late {
-            true => self.age_of_current(bulletin, picture.now),
+    /// A delta that isn't `current` was sent before this router was listening.
+    pub fn hear(&mut self, delta: &StateDelta, is_current: bool, picture: &mut Picture<'_>) {
+        let age = match is_current && !delta.is_late {
+            true => self.age_of_current(delta, picture.now),
             false => Age::Past,
         };
-        for fact in &bulletin.facts {
+        for fact in &delta.facts {
             self.take(fact, age, picture);
         }
         if is_current {
-            (self.heard_at, self.is_live, self.holding) = (picture.now, true, bulletin.holding);
+            (self.heard_at, self.is_live, self.holding) = (picture.now, true, delta.holding);
         }
-        if let Some(census) = &bulletin.census {
-            self.reconcile(census, is_current, picture);
+        if let Some(snapshot) = &delta.snapshot {
+            self.reconcile(snapshot, is_current, picture);
         }
     }
 
-    /// Stops counting its requests. A census brings them back, if it was only out of reach.
+    /// Stops counting its requests. A snapshot brings them back, if it was only out of reach.
     pub fn fall_silent(&mut self, picture: &mut Picture<'_>) {
         (self.is_live, self.holding) = (false, None);
         self.claims.keys().for_each(|&request| picture.cancel(request));
     }
 
-    fn age_of_current(&mut self, bulletin: &Bulletin, now: Duration) -> Age {
-        let taken = now.as_secs_f64() - bulletin.dated.as_secs_f64();
+    fn age_of_current(&mut self, delta: &StateDelta, now: Duration) -> Age {
+        let taken = now.as_secs_f64() - delta.dated.as_secs_f64();
         self.quickest = taken.min(self.quickest + DRIFT_SECONDS);
         if taken - self.quickest < DELAYED_SECONDS { Age::Fresh } else { Age::Delayed }
     }
@@ -123,7 +123,7 @@ impl Peer {
                     && outcome == Outcome::Failed
                     && !picture.is_booked(request)
                 {
-                    picture.retract(request, &claim);
+                    picture.retract(&claim);
                 }
                 picture.apply(request, age, Fact::Ended { request, outcome, usage });
             }
@@ -131,9 +131,9 @@ impl Peer {
         }
     }
 
-    fn reconcile(&mut self, census: &[InFlight], is_current: bool, picture: &mut Picture<'_>) {
+    fn reconcile(&mut self, snapshot: &[InFlight], is_current: bool, picture: &mut Picture<'_>) {
         let listed: HashMap<RequestId, bool> =
-            census.iter().map(|one| (self.our_name_for(one.request), one.is_decoding)).collect();
+            snapshot.iter().map(|one| (self.our_name_for(one.request), one.is_decoding)).collect();
         self.claims.retain(|&request, claim| {
             let Some(&is_decoding) = listed.get(&request) else {
                 picture.cancel(request);
@@ -182,9 +182,9 @@ impl Picture<'_> {
         self.apply(request, Age::Delayed, Fact::Ended { request, outcome, usage });
     }
 
-    fn retract(&mut self, request: RequestId, claim: &Claim) {
+    fn retract(&mut self, claim: &Claim) {
         if let Some(&slot) = self.fleet.slots.get(&claim.worker) {
-            self.fleet.index.retract(slot, &claim.prefix, request.0);
+            self.fleet.index.retract(slot, &claim.prefix);
         }
     }
 

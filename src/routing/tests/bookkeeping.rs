@@ -1,4 +1,5 @@
 use super::*;
+use crate::prefix::Block;
 
 #[test]
 fn load_moves_from_prefill_to_decode_and_is_released_once() {
@@ -93,6 +94,54 @@ fn a_refused_prompt_gives_back_the_room_that_it_took_unless_the_cache_was_lost_m
         }
         rig.end(refused, Outcome::Failed);
         assert_eq!([1, 2].map(|session| rig.hits(prompt(session, 40_960))[0]), [hit; 2]);
+    }
+}
+
+#[test]
+fn refused_prompts_leave_the_cache_as_it_was_whatever_passed_meanwhile() {
+    let tiny_blocks = (1..5000).map(|n| Block { hash: n.into(), end: 4 * n });
+    let tiny_blocks = Prefix::from_blocks(tiny_blocks.collect());
+    for policy in ["leastwork", "leastdelay"] {
+        for bad in [prompt(9, 60_000), prompt(9, 900_000), tiny_blocks.clone()] {
+            let mut rig = Rig::new(policy, 1);
+            (1..=2).for_each(|session| rig.served(0, session, prompt(session, 30_720)));
+            let refused = [7, 8].map(|session| rig.prefilling(0, session, bad.clone()));
+            rig.served(0, 3, prompt(3, 30_720));
+            refused.into_iter().for_each(|request| rig.end(request, Outcome::Failed));
+            let hits = [1, 2, 3].map(|session| rig.hits(prompt(session, 30_720))[0]);
+            assert_eq!((hits, rig.hits(bad.clone())), ([30_720; 3], vec![0]), "{policy}");
+        }
+    }
+}
+
+#[test]
+fn the_working_set_is_what_is_in_flight_and_what_has_returned_and_is_lately_idle() {
+    let mut rig = Rig::new("leastwork", 2);
+    let working_sets = |rig: &Rig| [0, 1].map(|n| rig.router.working_set_tokens(rig.now, rig.worker(n)));
+    let context = |session, tokens| branch(0, 2048, session, tokens);
+    (1..=3).for_each(|session| rig.served(0, session, context(session, 50_000)));
+    assert_eq!(working_sets(&rig), [0, 0], "none has returned");
+    (1..=3).for_each(|session| rig.served(0, session, context(session, 60_000)));
+    assert_eq!(working_sets(&rig), [3 * 60_000 - 2 * 2048, 0]);
+    rig.pass(30.0);
+    rig.decoding(1, 1, context(1, 70_000));
+    assert_eq!(working_sets(&rig), [2 * (60_000 - 2048), 70_000]);
+    rig.pass(45.0);
+    assert_eq!(working_sets(&rig), [0, 70_000]);
+}
+
+#[test]
+fn a_policys_terms_add_up_to_its_score() {
+    for policy in ["leastdelay", "leastwork_kappa", "dynamo", "dynamo_queue", "llmd"] {
+        let mut rig = Rig::new(policy, 2);
+        rig.decoding(0, 1, prompt(1, 40_000));
+        rig.prefilling(0, 2, prompt(2, 40_000));
+        let arrival = rig.arrival(prompt(1, 70_000));
+        let Explanation { scores, terms, .. } = rig.router.explain(rig.now, &arrival).unwrap();
+        for ((_, score), terms) in scores.iter().zip(terms) {
+            let sum: f64 = terms.iter().map(|(_, value)| value).sum();
+            assert!(terms.len() > 1 && (sum / score.keys()[0] - 1.0).abs() < 1e-9, "{policy}");
+        }
     }
 }
 

@@ -67,6 +67,18 @@ fn a_prefill_counts_while_in_flight_and_once_cancelled_only_as_far_as_it_got() {
 }
 
 #[test]
+fn a_cancelled_text_prompt_is_still_predicted_since_no_report_speaks_of_it() {
+    let mut rig = Rig::new("leastwork", 1);
+    let mut builder = crate::prefix::PrefixBuilder::new(4.0);
+    builder.text(&[b'x'; 16_384]);
+    let text = builder.finish();
+    let request = rig.prefilling(0, 1, text.clone());
+    store(&mut rig, &prompt(1, 1024));
+    rig.end(request, Outcome::Cancelled);
+    assert_eq!(rig.hits(text), [4096]);
+}
+
+#[test]
 fn an_engine_can_confirm_only_so_much() {
     let mut rig = Rig::new("leastwork", 1);
     report(&mut rig, (0..u64::from(KV_TOKENS)).map(BlockChange::Stored));

@@ -11,12 +11,12 @@ fn leastwork(id: u64) -> Rig {
 }
 
 impl Rig {
-    fn bulletin(&mut self) -> Bulletin {
-        self.router.bulletin(self.now).unwrap()
+    fn delta(&mut self) -> StateDelta {
+        self.router.delta(self.now).unwrap()
     }
 
     fn hear(&mut self, other: &mut Rig) {
-        self.router.hear(self.now, &other.bulletin(), true);
+        self.router.hear(self.now, &other.delta(), true);
     }
 }
 
@@ -34,11 +34,11 @@ fn a_replica_knows_anothers_load_prefixes_and_sessions_though_their_requests_sha
     assert_eq!(b.hits(prompt(7, 4096)), [0, 4096]);
     b.router.set_policy(b.now, PolicySpec::preset("sticky").unwrap().build());
     assert_eq!(b.route(7, prompt(9, 10)).0, 1);
-    assert_eq!(b.bulletin().facts.len(), 2, "what it heard is not passed on");
+    assert_eq!(b.delta().facts.len(), 2, "what it heard is not passed on");
 }
 
 #[test]
-fn a_silent_replicas_load_goes_and_comes_back_with_its_next_census() {
+fn a_silent_replicas_load_goes_and_comes_back_with_its_next_snapshot() {
     let (mut a, mut b) = (leastwork(1), leastwork(2));
     a.decoding(0, 1, prompt(1, 1024));
     b.hear(&mut a);
@@ -51,13 +51,13 @@ fn a_silent_replicas_load_goes_and_comes_back_with_its_next_census() {
 }
 
 #[test]
-fn a_census_mends_what_a_lost_bulletin_left() {
+fn a_snapshot_mends_what_a_lost_delta_left() {
     let (mut a, mut b) = (leastwork(1), leastwork(2));
     let (ended, decoding) = (a.prefilling(0, 1, prompt(1, 100)), a.prefilling(1, 2, prompt(2, 50)));
     b.hear(&mut a);
     a.end(ended, Outcome::Completed);
     a.apply(Fact::FirstToken { request: decoding });
-    a.bulletin();
+    a.delta();
     a.pass(2.0);
     b.hear(&mut a);
     assert_eq!([b.load(0), b.load(1)], [(0, 0, 0), (1, 0, 50)]);
@@ -70,7 +70,7 @@ fn history_gives_caches_but_no_load_until_its_sender_proves_alive() {
     a.decoding(1, 2, prompt(2, 2048));
     let failed = a.prefilling(1, 3, prompt(3, 512));
     a.end(failed, Outcome::Failed);
-    b.router.hear(b.now, &a.bulletin(), false);
+    b.router.hear(b.now, &a.delta(), false);
     let hits = [(1, 1024), (2, 2048), (3, 512)].map(|(n, tokens)| b.hits(prompt(n, tokens)));
     assert_eq!(hits, [[1024, 0], [0, 2048], [0, 0]]);
     assert_eq!([b.load(0), b.load(1)], [(0, 0, 0); 2]);
@@ -89,9 +89,9 @@ fn facts_that_could_not_be_sent_are_bounded_and_teach_no_timing() {
     a.end(slow, Outcome::Completed);
     a.pass(5.0);
     b.pass(5.0);
-    let bulletin = a.bulletin();
-    assert_eq!((bulletin.facts.len(), bulletin.is_late), (10_000, true));
-    b.router.hear(b.now, &bulletin, true);
+    let delta = a.delta();
+    assert_eq!((delta.facts.len(), delta.is_late), (10_000, true));
+    b.router.hear(b.now, &delta, true);
     assert_eq!((b.load(0), b.worker(0).slowdown.is_measured()), ((0, 0, 0), false));
     assert_eq!(b.hits(prompt(3999, 64)), [0, 64]);
 }
@@ -113,16 +113,16 @@ fn only_requests_that_were_heard_of_promptly_teach_their_timing() {
     }
 }
 
-/// Each replica holds one request for the only worker, which then comes free. Bulletins take 3 ms.
+/// Each replica holds one request for the only worker, which then comes free. StateDeltas take 3 ms.
 fn released_by(ranks_ms: [u64; 4]) -> Vec<usize> {
     let mut rigs = [0, 1, 2, 3].map(|id| replica(id, Box::new(WaitForIdle), 1));
     let running = rigs[3].decoding(0, 0, prompt(0, 100));
-    let (mut released, mut on_the_way) = (Vec::new(), Vec::<Bulletin>::new());
+    let (mut released, mut on_the_way) = (Vec::new(), Vec::<StateDelta>::new());
     for tick in 0..50 {
         let arrived = std::mem::take(&mut on_the_way);
         for (number, rig) in rigs.iter_mut().enumerate() {
             rig.now = Duration::from_millis(3 * tick);
-            arrived.iter().for_each(|bulletin| rig.router.hear(rig.now, bulletin, true));
+            arrived.iter().for_each(|delta| rig.router.hear(rig.now, delta, true));
             if tick == 2 {
                 let arrival = rig.arrival(prompt(1 + number as u64, ranks_ms[number] as u32));
                 assert_eq!(rig.router.arrive(rig.now, arrival), Answer::Held);
@@ -130,7 +130,7 @@ fn released_by(ranks_ms: [u64; 4]) -> Vec<usize> {
                 rig.end(running, Outcome::Completed);
             }
             released.extend(rig.router.poll(rig.now).iter().map(|_| number));
-            on_the_way.push(rig.bulletin());
+            on_the_way.push(rig.delta());
         }
     }
     released

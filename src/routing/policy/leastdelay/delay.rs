@@ -17,7 +17,7 @@ pub(super) struct Delay<'a> {
     /// The request's own: waiting for earlier prefills and for KV space, its prefill, and a
     /// typical reply.
     pub queue: f64,
-    kv_wait: f64,
+    pub kv_wait: f64,
     pub prefill: f64,
     pub decode: f64,
     /// Of the requests in flight, which its prefill stalls.

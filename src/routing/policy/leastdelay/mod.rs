@@ -21,7 +21,7 @@ use self::outlook::Knowledge;
 use self::placement::{Placement, Search};
 use super::duration;
 use crate::routing::{
-    Booking, Candidate, Choice, HoldReason, Milestone, Policy, Scene, Score, WorkerId,
+    Booking, Candidate, Choice, HoldReason, Milestone, Policy, Scene, Score, Term, WorkerId,
 };
 
 /// Claims on room lapse with no event to say so. A request that waits for room is looked at again
@@ -57,6 +57,14 @@ fn send(scene: &Scene<'_>, candidate: &Candidate<'_>, by_length: &'static str) -
 impl Policy for LeastDelay {
     fn score(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Score {
         Score::new(Search::new(scene, &self.knowledge).weigh(candidate).cost())
+    }
+
+    fn terms(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Vec<Term> {
+        Search::new(scene, &self.knowledge).weigh(candidate).terms()
+    }
+
+    fn has_room(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Option<bool> {
+        Some(admission::has_room(scene, candidate, self.knowledge.outlook(candidate)))
     }
 
     fn choose(&self, scene: &Scene<'_>) -> Choice {

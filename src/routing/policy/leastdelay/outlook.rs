@@ -81,7 +81,7 @@ impl Knowledge {
         match milestone {
             Milestone::Dispatched => {
                 worker.reservation.take_if(|held| held.session == session);
-                booking.acquired.reused.iter().for_each(|&run| worker.residents.reuse(run));
+                booking.reused.iter().for_each(|&run| worker.residents.reuse(run));
                 traffic.returns.wake(now, session);
                 if traffic.is_long(booking.cold_compute_seconds, booking.step_seconds) {
                     traffic.note_long_prompt(traffic.returns.came_back_soon(session));

@@ -6,7 +6,7 @@ use super::admission::has_room;
 use super::delay::Delay;
 use super::outlook::{Knowledge, Outlook};
 use super::traffic::SHORT_SECONDS;
-use crate::routing::{Candidate, Scene};
+use crate::routing::{Candidate, Scene, Term};
 
 /// In a larger fleet, workers are weighed in full this many at a time, the most promising first.
 const SHORTLIST: usize = 64;
@@ -35,6 +35,20 @@ pub(super) struct Placement<'a> {
 impl Placement<'_> {
     pub fn cost(&self) -> f64 {
         self.delay.total() + self.bias
+    }
+
+    pub fn terms(&self) -> Vec<Term> {
+        let Delay { queue, kv_wait, prefill, decode, stalled, blocked, evicted, .. } = self.delay;
+        vec![
+            ("queue", queue),
+            ("kv_wait", kv_wait),
+            ("prefill", prefill),
+            ("decode", decode),
+            ("stalled", stalled),
+            ("blocked", blocked),
+            ("evicted", evicted),
+            ("bias", self.bias),
+        ]
     }
 }
 

@@ -1,0 +1,136 @@
+//! The series that follow from requests' records, with their handles resolved once.
+
+use std::sync::Arc;
+
+use dashmap::DashMap;
+use metrics::{Counter, Histogram};
+use strum::{VariantArray, VariantNames};
+
+use crate::proxy::fleet::AttemptOutcome;
+use crate::proxy::request::{
+    Attempt, Milestone, Observer, Refusal, RequestOutcome, RequestRecord, Stage,
+};
+use crate::proxy::series::{Family, Series, label};
+use crate::routing::{HoldReason, Waited};
+
+const TTFT: Family =
+    ("warmlane_ttft_seconds", "Time from a streamed request's arrival to its first token.");
+const TPOT: Family = ("warmlane_tpot_seconds", "Mean time between a streamed request's tokens.");
+const E2E: Family = ("warmlane_e2e_seconds", "Time from a successful request's arrival to its end.");
+const HOLDS: Family =
+    ("warmlane_hold_seconds", "Time for which the policy held the requests that it held.");
+const WAITS: Family =
+    ("warmlane_wait_seconds", "Time for which held requests waited, by what for.");
+const DECISIONS: Family = ("warmlane_decisions_total", "Dispatches, by the policy's reason.");
+const MOVES: Family =
+    ("warmlane_session_moves_total", "Dispatches to another worker than the session's last.");
+const RETRIES: Family = ("warmlane_retries_total", "Attempts made after another had failed.");
+const OUTCOMES: Family =
+    ("warmlane_client_requests_total", "Clients' requests that have ended, each counted once.");
+const FAILURES: Family = ("warmlane_failures_total", "Requests whose client saw a worker's failure.");
+const REFUSALS: Family =
+    ("warmlane_refusals_total", "Requests that the router answered with an error of its own.");
+const ABANDONED: Family =
+    ("warmlane_abandoned_requests_total", "Requests whose client left, by how far they had got.");
+
+pub(super) struct RequestMetrics {
+    series: Arc<Series>,
+    ttft: Histogram,
+    tpot: Histogram,
+    e2e: Histogram,
+    holds: Histogram,
+    room_waits: Histogram,
+    prefill_waits: Histogram,
+    decisions: DashMap<&'static str, Counter, foldhash::fast::RandomState>,
+    moves: Counter,
+    retries: Counter,
+    failures: Counter,
+    /// In the order of the variants.
+    outcomes: Vec<Counter>,
+    abandoned: Vec<Counter>,
+}
+
+impl RequestMetrics {
+    pub fn new(series: Arc<Series>) -> Self {
+        for &cause in Refusal::VARIANTS {
+            series.counter(REFUSALS, &label("cause", cause)).increment(0);
+        }
+        let outcome = |&outcome: &RequestOutcome| series.counter(OUTCOMES, &label("outcome", outcome));
+        let stage = |&stage: &Stage| series.counter(ABANDONED, &label("stage", stage));
+        Self {
+            ttft: series.histogram(TTFT, &[]),
+            tpot: series.histogram(TPOT, &[]),
+            e2e: series.histogram(E2E, &[]),
+            holds: series.histogram(HOLDS, &[]),
+            room_waits: series.histogram(WAITS, &label("reason", HoldReason::Room)),
+            prefill_waits: series.histogram(WAITS, &label("reason", HoldReason::Prefill)),
+            decisions: DashMap::default(),
+            moves: series.counter(MOVES, &[]),
+            retries: series.counter(RETRIES, &[]),
+            failures: series.counter(FAILURES, &[]),
+            outcomes: RequestOutcome::VARIANTS.iter().map(outcome).collect(),
+            abandoned: Stage::VARIANTS.iter().map(stage).collect(),
+            series,
+        }
+    }
+
+    fn held(&self, hold: &Waited) {
+        self.holds.record(hold.in_all);
+        let parts = [(&self.room_waits, hold.for_room), (&self.prefill_waits, hold.for_prefill)];
+        for (histogram, wait) in parts.into_iter().filter(|(_, wait)| !wait.is_zero()) {
+            histogram.record(wait);
+        }
+    }
+
+    fn dispatched(&self, attempt: &Attempt, record: &RequestRecord) {
+        let decision = attempt.dispatch.decision;
+        let register = || self.series.counter(DECISIONS, &label("decision", decision));
+        self.decisions.entry(decision).or_insert_with(register).increment(1);
+        if attempt.dispatch.moved {
+            self.moves.increment(1);
+        }
+        if record.attempts.len() > 1 {
+            self.retries.increment(1);
+        }
+    }
+
+    fn attempt_ended(&self, attempt: &Attempt, record: &RequestRecord) {
+        let Some((ended, outcome)) = attempt.ended else { return };
+        attempt.worker.counts.ended(outcome);
+        if outcome == AttemptOutcome::Ok {
+            attempt.worker.counts.served(attempt.dispatch.predicted_hit, attempt.usage);
+            self.e2e.record(ended.saturating_sub(record.arrived));
+            if let (Some((first, last)), Some(tokens @ 2..)) =
+                (attempt.first_and_last_token, attempt.usage.output_tokens)
+            {
+                self.tpot.record((last - first) / (tokens - 1));
+            }
+        }
+    }
+
+    fn ended(&self, outcome: RequestOutcome, record: &RequestRecord) {
+        self.outcomes[outcome as usize].increment(1);
+        if let Some(refusal) = &record.refusal {
+            self.series.counter(REFUSALS, &label("cause", refusal)).increment(1);
+        } else if outcome == RequestOutcome::Abandoned {
+            self.abandoned[record.stage as usize].increment(1);
+        } else if outcome.is_workers_failure() {
+            self.failures.increment(1);
+        }
+    }
+}
+
+impl Observer for RequestMetrics {
+    fn observe(&self, milestone: Milestone<'_>, record: &RequestRecord) {
+        match milestone {
+            Milestone::WaitEnded(_) if let Some(hold) = record.holds.last() => self.held(hold),
+            Milestone::Dispatched(attempt) => self.dispatched(attempt, record),
+            Milestone::FirstToken(attempt) if let Some(first) = attempt.first_token() => {
+                self.ttft.record(first.saturating_sub(record.arrived));
+            }
+            Milestone::AttemptEnded(attempt) => self.attempt_ended(attempt, record),
+            Milestone::Ended(outcome) => self.ended(outcome, record),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! An ended request, as the access log and the status page show it. It has no prompt and no key.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use serde::{Serialize, Serializer};
+
+use crate::proxy::request::{Attempt, AttemptError, RequestOutcome, RequestRecord, shortened};
+use crate::routing::SessionId;
+
+/// To a tenth.
+pub(crate) fn millis(time: Duration) -> f64 {
+    (time.as_micros() / 100) as f64 / 10.0
+}
+
+/// What isn't known is `None`.
+#[derive(Serialize)]
+pub(super) struct Summary<'a> {
+    #[serde(serialize_with = "as_text")]
+    time: jiff::Timestamp,
+    request_id: &'a str,
+    route: &'a str,
+    model: Option<&'a str>,
+    session: Option<SessionHash>,
+    streamed: bool,
+    status: Option<u16>,
+    outcome: Option<&'static str>,
+    cause: Option<Cause<'a>>,
+    worker: Option<usize>,
+    worker_url: Option<&'a str>,
+    decision: Option<&'static str>,
+    attempts: usize,
+    moved: Option<bool>,
+    waited_for: Option<&'static str>,
+    queued_ms: f64,
+    held_ms: f64,
+    held_for_room_ms: f64,
+    held_for_prefill_ms: f64,
+    dispatched_ms: Option<f64>,
+    ttft_ms: Option<f64>,
+    e2e_ms: Option<f64>,
+    prompt_tokens: Option<u32>,
+    cached_tokens: Option<u32>,
+    output_tokens: Option<u32>,
+    estimated_prompt_tokens: Option<u32>,
+    predicted_cached_tokens: Option<u32>,
+}
+
+fn as_text<S: Serializer>(value: &impl Display, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(value)
+}
+
+struct SessionHash(SessionId);
+
+impl Serialize for SessionHash {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&format_args!("{:016x}", self.0.0))
+    }
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Cause<'a> {
+    Word(&'static str),
+    Error(#[serde(serialize_with = "as_text")] &'a AttemptError),
+}
+
+impl<'a> Summary<'a> {
+    pub fn of(record: &'a RequestRecord) -> Self {
+        let (attempt, held) = (record.deciding_attempt(), record.held());
+        let usage = attempt.map(|attempt| attempt.usage).unwrap_or_default();
+        let since_arrival = |time: Duration| millis(time.saturating_sub(record.arrived));
+        let outcome = record.ended.map(|(_, outcome)| outcome);
+        let cause = match (&record.refusal, outcome) {
+            (Some(refusal), _) => Some(Cause::Word(refusal.into())),
+            (_, Some(RequestOutcome::Abandoned)) => Some(Cause::Word(record.stage.into())),
+            _ => attempt.and_then(|attempt| attempt.error.as_ref()).map(Cause::Error),
+        };
+        Self {
+            time: jiff::Timestamp::now(),
+            request_id: &record.id,
+            route: &record.route,
+            model: record.model.as_deref().map(shortened),
+            session: record.session.map(SessionHash),
+            streamed: record.streamed,
+            status: record.status,
+            outcome: outcome.map(Into::into),
+            cause,
+            worker: attempt.map(|attempt| attempt.worker.index),
+            worker_url: attempt.map(|attempt| &*attempt.worker.url),
+            decision: attempt.map(|attempt| attempt.dispatch.decision),
+            attempts: record.attempts.len(),
+            moved: attempt.map(|attempt| attempt.dispatch.moved),
+            waited_for: longest_wait(record),
+            queued_ms: millis(record.queued.unwrap_or_default()),
+            held_ms: millis(held.in_all),
+            held_for_room_ms: millis(held.for_room),
+            held_for_prefill_ms: millis(held.for_prefill),
+            dispatched_ms: attempt.map(|attempt| since_arrival(attempt.dispatched)),
+            ttft_ms: attempt.and_then(Attempt::first_token).map(since_arrival),
+            e2e_ms: record.ended.map(|(ended, _)| since_arrival(ended)),
+            prompt_tokens: usage.prompt_tokens,
+            cached_tokens: usage.cached_tokens,
+            output_tokens: usage.output_tokens,
+            estimated_prompt_tokens: record.estimated_tokens,
+            predicted_cached_tokens: attempt.map(|attempt| attempt.dispatch.predicted_hit),
+        }
+    }
+}
+
+fn longest_wait(record: &RequestRecord) -> Option<&'static str> {
+    let held = record.held();
+    let waits = [
+        (record.queued.unwrap_or_default(), "queue"),
+        (held.for_room, "room"),
+        (held.for_prefill, "prefill"),
+        (held.in_all.saturating_sub(held.for_room + held.for_prefill), "other"),
+    ];
+    waits.into_iter().filter(|(time, _)| !time.is_zero()).max().map(|(_, reason)| reason)
+}

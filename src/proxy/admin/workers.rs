@@ -1,0 +1,78 @@
+//! The routes that list and change the workers. Each answers with the list as it then is.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::{Path, State};
+use bytes::Bytes;
+use http::StatusCode;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::rejection::{Answer, Rejection, bad_request};
+use super::state::Shared;
+use super::worker_status::WorkerStatus;
+use crate::proxy::fleet::{Fleet, Worker};
+use crate::transport::Address;
+
+/// The worker with this index, or those at this URL.
+fn named(name: &str, fleet: &Fleet) -> Result<Vec<Arc<Worker>>, Rejection> {
+    let address = name.parse::<Address>().ok().map(|address| address.to_string());
+    let mut workers = fleet.registry.all();
+    workers.retain(|worker| {
+        name.parse() == Ok(worker.index)
+            || address == Some(worker.spec.address.to_string())
+            || name == worker.url
+    });
+    if workers.is_empty() {
+        let cause = "no worker has that index or URL: GET /workers lists them";
+        return Err(Rejection(StatusCode::NOT_FOUND, cause.to_owned()));
+    }
+    Ok(workers)
+}
+
+fn listing(fleet: &Fleet) -> Json<Value> {
+    let workers = WorkerStatus::of_all(fleet);
+    Json(json!({"policy": fleet.settings.load().policy.name(), "workers": workers}))
+}
+
+pub(super) async fn list(State(admin): Shared) -> Json<Value> {
+    listing(&admin.fleet)
+}
+
+pub(super) async fn add(State(admin): Shared, body: Bytes) -> Answer {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct NewWorker {
+        url: String,
+    }
+    let NewWorker { url } = serde_json::from_slice(&body)
+        .map_err(|error| bad_request(format!("expected {{\"url\": \"http://...\"}}: {error}")))?;
+    let (address, fleet) = (url.parse::<Address>().map_err(bad_request)?, &admin.fleet);
+    let added = fleet.roster.give(&fleet.registry, &fleet.settings.load(), &address)?;
+    admin.control.prober.probe_new(added).await;
+    Ok(listing(fleet))
+}
+
+pub(super) async fn remove(State(admin): Shared, Path(name): Path<String>) -> Answer {
+    let fleet = &admin.fleet;
+    fleet.roster.take_away(&fleet.registry, &named(&name, fleet)?)?;
+    Ok(listing(fleet))
+}
+
+pub(super) async fn set_draining(
+    State(admin): Shared,
+    Path(name): Path<String>,
+    draining: bool,
+) -> Answer {
+    for worker in named(&name, &admin.fleet)? {
+        admin.fleet.registry.update_health(&worker, |health, _| health.draining = draining);
+    }
+    Ok(listing(&admin.fleet))
+}
+
+pub(super) async fn reload(State(admin): Shared) -> Answer {
+    let outcome = admin.control.reloads.reload().await;
+    outcome.map_err(|cause| bad_request(format!("the old settings stay in force: {cause}")))?;
+    Ok(listing(&admin.fleet))
+}

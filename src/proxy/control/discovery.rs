@@ -1,0 +1,108 @@
+//! Finds workers by looking them up again and again, and keeps the last good list of each source.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use metrics::{Counter, Label};
+
+use super::blocking::BlockingCall;
+use crate::proxy::series::{Family, Series};
+use crate::proxy::settings::{Discovery, Settings, Source, WorkerSpec};
+
+const LOOKUPS: Family = ("warmlane_discovery_lookups_total", "Look-ups of a source of workers.");
+
+type Listed = Result<Vec<WorkerSpec>, String>;
+
+/// One source, and what it last said.
+struct WatchedSource {
+    source: Source,
+    workers: Vec<WorkerSpec>,
+    /// Why the last look-up failed.
+    trouble: Option<String>,
+    lookup: BlockingCall<Vec<WorkerSpec>>,
+}
+
+impl WatchedSource {
+    fn new(source: Source) -> Self {
+        Self { source, workers: Vec::new(), trouble: None, lookup: BlockingCall::new() }
+    }
+
+    async fn look_up(&mut self, ranks: u32) -> Listed {
+        let source = self.source.clone();
+        self.lookup.run(move || source.look_up(ranks)).await
+    }
+
+    fn note(&mut self, listed: Listed, series: &Series) {
+        let source = self.source.to_string();
+        let counter = |outcome| -> Counter {
+            let labels = [Label::new("source", source.clone()), Label::new("outcome", outcome)];
+            series.counter(LOOKUPS, &labels)
+        };
+        // Prometheus sees no increase in a series that first appears at 1.
+        counter("ok").increment(listed.is_ok().into());
+        counter("error").increment(listed.is_err().into());
+        match listed {
+            Ok(workers) => {
+                if self.trouble.take().is_some() || workers != self.workers {
+                    tracing::info!(source, workers = workers.len(), "workers looked up");
+                }
+                self.workers = workers;
+            }
+            Err(cause) if self.trouble.as_ref() != Some(&cause) => {
+                let kept = self.workers.len();
+                tracing::warn!(
+                    source,
+                    kept,
+                    "look-up failed, so the last good list stays: {cause}"
+                );
+                self.trouble = Some(cause);
+            }
+            Err(_) => {}
+        }
+    }
+}
+
+/// The sources in force.
+pub(super) struct WatchedSources {
+    watched: Vec<WatchedSource>,
+    series: Arc<Series>,
+}
+
+impl WatchedSources {
+    pub fn of(discovery: &Discovery, series: Arc<Series>) -> Self {
+        Self { watched: discovery.sources.iter().cloned().map(WatchedSource::new).collect(), series }
+    }
+
+    /// Changes to the sources of `settings`, unless a new one fails: a misspelt name that took the
+    /// place of a good one would empty the fleet.
+    pub async fn adopt(&mut self, settings: &Settings) -> Result<(), String> {
+        let sources = &settings.discovery.sources;
+        let mut new = Vec::new();
+        for source in sources.iter().filter(|&s| self.watched.iter().all(|watch| watch.source != *s)) {
+            let mut watch = WatchedSource::new(source.clone());
+            let workers = watch.look_up(settings.ranks).await;
+            let workers = workers.map_err(|cause| format!("cannot look up {source}: {cause}"))?;
+            new.push((watch, workers));
+        }
+        self.watched.retain(|watch| sources.contains(&watch.source));
+        // A worker may have been moved from the settings into one of these.
+        self.refresh(settings).await;
+        for (mut watch, workers) in new {
+            watch.note(Ok(workers), &self.series);
+            self.watched.push(watch);
+        }
+        Ok(())
+    }
+
+    /// Looks up every source at once.
+    pub async fn refresh(&mut self, settings: &Settings) {
+        let answers = join_all(self.watched.iter_mut().map(|watch| watch.look_up(settings.ranks))).await;
+        for (watch, listed) in self.watched.iter_mut().zip(answers) {
+            watch.note(listed, &self.series);
+        }
+    }
+
+    pub fn workers(&self) -> impl Iterator<Item = &WorkerSpec> {
+        self.watched.iter().flat_map(|watch| &watch.workers)
+    }
+}

@@ -1,0 +1,26 @@
+//! Keeps a reading for every worker that has GPUs.
+
+use std::io;
+use std::sync::Arc;
+
+use crate::gpu::{Gpus, Sampler};
+use crate::proxy::fleet::{Fleet, Worker};
+use crate::proxy::supervisor::Supervisor;
+
+/// It goes on until the sampler is dropped.
+pub(crate) fn sample_gpus(
+    fleet: Arc<Fleet>,
+    gpus: Gpus,
+    supervisor: &Supervisor,
+) -> io::Result<Sampler> {
+    let guard = supervisor.guard("GPU sampling");
+    let with_gpus = |worker: Arc<Worker>| {
+        let group = worker.state.lock().gpus.clone();
+        Some((worker, group?))
+    };
+    let workers = move || {
+        let _kept_by_the_thread = &guard;
+        fleet.registry.all().into_iter().filter_map(with_gpus).collect()
+    };
+    Sampler::start(Arc::new(gpus), workers, |worker, reading| worker.state.lock().gpu = reading)
+}

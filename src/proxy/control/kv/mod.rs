@@ -1,0 +1,79 @@
+//! Corrects the router's picture of each cache from the engine's own KV events.
+//!
+//! Each worker has a [`follower`], which finds its publisher and reads its [`sockets`]. The
+//! [`stream`] puts the messages in order, and the [`mirror`] works out what they mean for the
+//! router's blocks. Only the resulting facts take the routing lock.
+
+mod follower;
+mod mirror;
+mod sockets;
+mod stream;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use tokio_util::task::AbortOnDropHandle;
+
+use self::follower::{Follower, Plan};
+use crate::proxy::fleet::{Fleet, Worker};
+use crate::proxy::supervisor::Supervisor;
+use crate::routing::WorkerId;
+use crate::transport::Client;
+use crate::wire::Model;
+
+/// How often a change of workers, models or settings is noticed.
+const TICK: Duration = Duration::from_millis(200);
+/// Each name of a model takes another copy of its blocks in the router.
+const MAX_MODEL_NAMES: usize = 3;
+
+struct Following {
+    worker: Arc<Worker>,
+    plan: Plan,
+    task: AbortOnDropHandle<Infallible>,
+}
+
+/// Keeps a follower for each worker whose events are wanted.
+pub(super) async fn keep_following(fleet: Arc<Fleet>, client: Client, supervisor: Supervisor) -> Infallible {
+    let mut following = HashMap::<WorkerId, Following>::default();
+    loop {
+        let mut before = std::mem::take(&mut following);
+        for worker in fleet.registry.all() {
+            let Some(plan) = plan_for(&fleet, &worker) else { continue };
+            if let Some(old) = before.remove(&worker.id) {
+                if Arc::ptr_eq(&old.worker, &worker) && old.plan == plan {
+                    following.insert(worker.id, old);
+                    continue;
+                }
+                // Its last word to the router must come before the new one's first.
+                old.task.abort();
+                let _ = old.task.await;
+            }
+            let follower = Follower::new(fleet.clone(), client.clone(), worker.clone(), plan.clone());
+            let task = AbortOnDropHandle::new(supervisor.keep("KV events", follower.run()));
+            following.insert(worker.id, Following { worker, plan, task });
+        }
+        drop(before);
+        tokio::time::sleep(TICK).await;
+    }
+}
+
+/// `None` if the worker's events aren't wanted, or it has yet to say what it serves.
+fn plan_for(fleet: &Fleet, worker: &Worker) -> Option<Plan> {
+    let settings = fleet.settings.load();
+    let source = settings.kv_events.listed_for(&worker.spec).cloned();
+    let wanted = settings.kv_events.ask || source.is_some();
+    worker.kv_counts.wanted.store(wanted, Ordering::Relaxed);
+    wanted.then_some(())?;
+    let model_names = base_names(worker.state.lock().models.as_deref()?);
+    let kv_tokens =
+        fleet.router.with(|router, _| Some(router.worker(worker.id)?.kv_tokens()))?;
+    Some(Plan { source, model_names, kv_tokens })
+}
+
+fn base_names(models: &[Model]) -> Vec<String> {
+    let bases = models.iter().filter(|model| !model.is_adapter());
+    bases.flat_map(Model::names).take(MAX_MODEL_NAMES).map(str::to_owned).collect()
+}

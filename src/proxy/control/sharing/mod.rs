@@ -1,0 +1,184 @@
+//! Carries deltas between this router and its replicas, through Redis.
+//!
+//! No request waits on any of this. With Redis slow or gone, the router goes on from what it knows.
+
+mod entry;
+mod stream;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use redis::{RedisError, RedisResult};
+use tokio_util::sync::CancellationToken;
+
+use self::entry::Entry;
+use self::stream::{Position, Stream};
+use crate::proxy::fleet::Fleet;
+use crate::proxy::series::{Family, Series};
+use crate::proxy::settings::RedisUrl;
+use crate::routing::ReplicaId;
+
+const UP: Family =
+    ("warmlane_sharing_up", "1 while this replica's facts pass through Redis within a second.");
+const DELAY: Family =
+    ("warmlane_sharing_delay_seconds", "How long its last facts took to pass through Redis.");
+const ERRORS: Family =
+    ("warmlane_sharing_errors_total", "Failed calls to Redis, and entries that can't be read.");
+const PEERS: Family = ("warmlane_sharing_peers", "Other replicas that were heard from lately.");
+
+/// After a delta, facts gather for at least this long.
+const GATHERING: Duration = Duration::from_millis(2);
+const RETRY: Duration = Duration::from_millis(500);
+const MAX_COMPLAINTS: usize = 8;
+/// Sharing counts as up while our own deltas come back, and take less than this to do it.
+const LONGEST_TRIP: Duration = Duration::from_secs(1);
+const LONGEST_SILENCE: Duration = Duration::from_secs(4);
+/// The stream is trimmed to about this size, going by the mean of its latest entries.
+const HISTORY_BYTES: usize = 32 << 20;
+const MEAN_OF_ENTRIES: usize = 1024;
+const ENTRY_OVERHEAD_BYTES: usize = 128;
+
+pub(crate) struct Sharing {
+    fleet: Arc<Fleet>,
+    url: RedisUrl,
+    id: ReplicaId,
+    /// When our own last delta came back and how long it took, unless Redis has failed since.
+    echo: Mutex<Option<(Duration, Duration)>>,
+    /// What has been logged since sharing last worked.
+    complaints: Mutex<Vec<String>>,
+    errors: AtomicU64,
+    /// The size of `MEAN_OF_ENTRIES` typical entries.
+    recent_bytes: AtomicUsize,
+    /// Set once the history has been read, or can't be.
+    pub(super) caught_up: CancellationToken,
+}
+
+impl Sharing {
+    pub(super) fn new(url: RedisUrl, fleet: Arc<Fleet>) -> Self {
+        Self {
+            fleet,
+            url,
+            id: ReplicaId(rand::random()),
+            echo: Mutex::default(),
+            complaints: Mutex::default(),
+            errors: AtomicU64::new(0),
+            recent_bytes: AtomicUsize::new(MEAN_OF_ENTRIES * ENTRY_OVERHEAD_BYTES),
+            caught_up: CancellationToken::new(),
+        }
+    }
+
+    pub fn render(&self, page: &Series) {
+        let (now, peers) = self.fleet.router.with(|router, now| {
+            router.catch_up(now);
+            (now, router.live_peers())
+        });
+        let echo = self.echo.lock().filter(|&(at, _)| now.saturating_sub(at) < LONGEST_SILENCE);
+        let delay = echo.map(|(_, trip)| trip);
+        page.gauge(UP, &[], f64::from(delay.is_some_and(|delay| delay < LONGEST_TRIP)));
+        page.gauge(DELAY, &[], delay.map(|delay| delay.as_secs_f64()));
+        page.counter(ERRORS, &[]).absolute(self.errors.load(Relaxed));
+        page.gauge(PEERS, &[], peers as f64);
+    }
+
+    pub(super) async fn keep_sharing(self: Arc<Self>) -> Infallible {
+        self.fleet.router.with(|router, _| router.share_as(self.id));
+        let sending = async {
+            // What is sent before the end of the history is known would be taken for part of it.
+            self.caught_up.cancelled().await;
+            let mut unsent = None;
+            loop {
+                let Err(error) = self.send(&mut unsent).await;
+                self.recover_from(error).await;
+            }
+        };
+        let listening = async {
+            let mut read = Position::default();
+            loop {
+                let Err(error) = self.listen(&mut read).await;
+                self.recover_from(error).await;
+            }
+        };
+        tokio::select! {
+            never = sending => never,
+            never = listening => never,
+        }
+    }
+
+    /// `unsent` is the delta that was on its way when the last connection failed.
+    async fn send(&self, unsent: &mut Option<Entry>) -> RedisResult<Infallible> {
+        let mut stream = Stream::connect(&self.url).await?;
+        loop {
+            let entry = match unsent.take() {
+                Some(entry) => entry.made_late(),
+                None => {
+                    let delta = self.fleet.router.next_delta().await;
+                    Entry::of(&delta, &self.fleet.responses.take_unsent())
+                }
+            };
+            let mean_bytes = self.recent_bytes.load(Relaxed) / MEAN_OF_ENTRIES;
+            stream.add(&unsent.insert(entry).encode(), HISTORY_BYTES / mean_bytes.max(1)).await?;
+            *unsent = None;
+            tokio::time::sleep(GATHERING).await;
+        }
+    }
+
+    async fn listen(&self, read: &mut Position) -> RedisResult<Infallible> {
+        let mut stream = Stream::connect(&self.url).await?;
+        let mut end_of_history = stream.end().await?;
+        *read = end_of_history.min(*read);
+        loop {
+            if *read >= end_of_history {
+                self.caught_up.cancel();
+            }
+            let entries = stream.read_after(*read).await?;
+            // A Redis that has lost entries, as by a flush, may number new ones from an earlier point.
+            if entries.is_empty() {
+                *read = stream.end().await?.min(*read);
+                end_of_history = end_of_history.min(*read);
+            }
+            for (position, entry) in entries {
+                *read = position;
+                self.take(&entry, position > end_of_history);
+            }
+        }
+    }
+
+    fn take(&self, entry: &[u8], is_current: bool) {
+        let recent = self.recent_bytes.load(Relaxed);
+        let added = entry.len() + ENTRY_OVERHEAD_BYTES;
+        self.recent_bytes.store(recent - recent / MEAN_OF_ENTRIES + added, Relaxed);
+        let Some((delta, responses)) = entry::decode(entry) else {
+            self.errors.fetch_add(1, Relaxed);
+            return;
+        };
+        self.fleet.router.with(|router, now| router.hear(now, &delta, is_current));
+        if delta.from != self.id {
+            self.fleet.responses.learn(responses);
+        } else if is_current {
+            let now = self.fleet.clock.now();
+            self.complaints.lock().clear();
+            if self.echo.lock().replace((now, now.saturating_sub(delta.dated))).is_none() {
+                tracing::info!(redis = %self.url, "sharing with other replicas");
+            }
+        }
+    }
+
+    fn complain(&self, cause: String) {
+        let mut complaints = self.complaints.lock();
+        if complaints.len() < MAX_COMPLAINTS && !complaints.contains(&cause) {
+            tracing::warn!(redis = %self.url, "serving from this replica's own view: {cause}");
+            complaints.push(cause);
+        }
+    }
+
+    async fn recover_from(&self, error: RedisError) {
+        self.errors.fetch_add(1, Relaxed);
+        self.echo.lock().take();
+        self.caught_up.cancel();
+        self.complain(error.to_string());
+        tokio::time::sleep(RETRY).await;
+    }
+}

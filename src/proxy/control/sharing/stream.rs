@@ -1,0 +1,66 @@
+//! The Redis stream that all replicas add to and read. It keeps history for those that come later.
+
+use std::time::Duration;
+
+use redis::aio::MultiplexedConnection;
+use redis::streams::{StreamId, StreamRangeReply, StreamReadReply};
+use redis::{AsyncConnectionConfig, RedisResult};
+
+use crate::proxy::settings::RedisUrl;
+
+const KEY: &str = "warmlane:facts";
+/// An entry's field names its format, so a replica passes over those that it can't read.
+const FIELD: &str = "v1";
+/// A stream that no replica adds to is dropped after this long.
+const KEPT_SECONDS: u64 = 24 * 3600;
+const PATIENCE: Duration = Duration::from_secs(3);
+const LONGEST_READ_MS: u64 = 1000;
+const ENTRIES_A_READ: usize = 256;
+
+/// Where an entry is in the stream.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Position(u64, u64);
+
+impl Position {
+    fn of(entry: &StreamId) -> Self {
+        let (millis, count) = entry.id.split_once('-').unwrap_or_default();
+        Self(millis.parse().unwrap_or(0), count.parse().unwrap_or(0))
+    }
+}
+
+pub(super) struct Stream(MultiplexedConnection);
+
+impl Stream {
+    pub async fn connect(url: &RedisUrl) -> RedisResult<Self> {
+        let config = AsyncConnectionConfig::new()
+            .set_connection_timeout(Some(PATIENCE))
+            .set_response_timeout(Some(PATIENCE));
+        url.0.get_multiplexed_async_connection_with_config(&config).await.map(Self)
+    }
+
+    /// Adds an entry, and drops the oldest down to about `most_entries`.
+    pub async fn add(&mut self, entry: &[u8], most_entries: usize) -> RedisResult<()> {
+        let mut commands = redis::pipe();
+        commands.cmd("XADD").arg((KEY, "MAXLEN", "~", most_entries, "*", FIELD, entry));
+        commands.cmd("EXPIRE").arg((KEY, KEPT_SECONDS)).exec_async(&mut self.0).await
+    }
+
+    pub async fn end(&mut self) -> RedisResult<Position> {
+        let mut command = redis::cmd("XREVRANGE");
+        let last: StreamRangeReply =
+            command.arg((KEY, "+", "-", "COUNT", 1)).query_async(&mut self.0).await?;
+        Ok(last.ids.first().map(Position::of).unwrap_or_default())
+    }
+
+    /// The next entries, or none if none comes soon. One in another format is empty.
+    pub async fn read_after(&mut self, after: Position) -> RedisResult<Vec<(Position, Vec<u8>)>> {
+        let mut command = redis::cmd("XREAD");
+        command.arg(("COUNT", ENTRIES_A_READ, "BLOCK", LONGEST_READ_MS, "STREAMS", KEY));
+        let reply: Option<StreamReadReply> =
+            command.arg(format!("{}-{}", after.0, after.1)).query_async(&mut self.0).await?;
+        let entries = reply.into_iter().flat_map(|reply| reply.keys).flat_map(|stream| stream.ids);
+        Ok(entries
+            .map(|entry| (Position::of(&entry), entry.get(FIELD).unwrap_or_default()))
+            .collect())
+    }
+}

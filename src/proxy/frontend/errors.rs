@@ -1,0 +1,72 @@
+//! The errors that the router answers with itself.
+
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use http::header::{CONNECTION, RETRY_AFTER, WWW_AUTHENTICATE};
+use http::{HeaderValue, StatusCode};
+
+use crate::proxy::request::{AttemptError, OpenRecord, Refusal};
+use crate::wire::{Api, ApiError};
+
+pub(super) fn of_refusal(refusal: &Refusal) -> ApiError {
+    use Refusal::*;
+    let (status, kind) = match refusal {
+        Unauthorized => (StatusCode::UNAUTHORIZED, "authentication_error"),
+        UnknownRoute | UnknownModel(_) => (StatusCode::NOT_FOUND, "not_found_error"),
+        WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, "invalid_request_error"),
+        BodyTooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, "request_too_large"),
+        TooDeep(_) | TooManyValues | BrokenUpload => {
+            (StatusCode::BAD_REQUEST, "invalid_request_error")
+        }
+        SlowUpload(_) => (StatusCode::REQUEST_TIMEOUT, "timeout_error"),
+        QueueFull(..) | QueueTimeout(_) => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_error"),
+        BufferFull(_) | NoWorker | ShuttingDown => {
+            (StatusCode::SERVICE_UNAVAILABLE, "overloaded_error")
+        }
+    };
+    ApiError::new(status, kind, refusal.to_string())
+}
+
+/// `what_happened` begins the message.
+pub(super) fn of_attempt(error: &AttemptError, what_happened: &str) -> ApiError {
+    let message = format!("{what_happened}: {error}");
+    let unavailable =
+        |message| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "overloaded_error", message);
+    match error {
+        AttemptError::OutOfFiles(_) => unavailable(error.to_string()),
+        AttemptError::NotListening | AttemptError::Unreachable(_) => unavailable(message),
+        AttemptError::Silent(_) => {
+            ApiError::new(StatusCode::GATEWAY_TIMEOUT, "timeout_error", message)
+        }
+        _ => ApiError::new(StatusCode::BAD_GATEWAY, "api_error", message),
+    }
+}
+
+/// Ends a request's record, and answers it.
+pub(super) fn refuse(mut record: OpenRecord, refusal: Refusal) -> Response {
+    let response = refusal_response(&refusal, record.api);
+    record.refuse(refusal, response.status().as_u16());
+    response
+}
+
+pub(crate) fn refusal_response(refusal: &Refusal, api: Api) -> Response {
+    let mut response = error_response(&of_refusal(refusal), api);
+    // On the same connection, a client's retry would only come back to this router.
+    if *refusal == Refusal::ShuttingDown {
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    response
+}
+
+pub(crate) fn error_response(error: &ApiError, api: Api) -> Response {
+    let mut response = (error.status, Json(error.body(api))).into_response();
+    let advice = match error.status {
+        StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+            Some((RETRY_AFTER, 1.into()))
+        }
+        StatusCode::UNAUTHORIZED => Some((WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
+        _ => None,
+    };
+    response.headers_mut().extend(advice);
+    response
+}

@@ -1,0 +1,138 @@
+//! What the proxy reads in headers, and which of them it passes on.
+
+use std::time::Duration;
+
+use http::header::{self, AUTHORIZATION, CONNECTION, RETRY_AFTER};
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+use crate::proxy::settings::Keys;
+use crate::routing::SessionId;
+use crate::transport::Secret;
+use crate::wire::header::{REQUEST_ID, SESSION_ID};
+
+const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
+pub(super) const DATA_PARALLEL_RANK: HeaderName = HeaderName::from_static("x-data-parallel-rank");
+const MAX_REQUEST_ID_BYTES: usize = 256;
+
+static HOP_BY_HOP: [HeaderName; 9] = [
+    CONNECTION,
+    HeaderName::from_static("keep-alive"),
+    HeaderName::from_static("proxy-connection"),
+    header::PROXY_AUTHENTICATE,
+    header::PROXY_AUTHORIZATION,
+    header::TE,
+    header::TRAILER,
+    header::TRANSFER_ENCODING,
+    header::UPGRADE,
+];
+
+/// Ours and vLLM's, then those of agent clients and of other routers.
+static SESSION_HEADERS: [HeaderName; 11] = [
+    SESSION_ID,
+    HeaderName::from_static("x-claude-code-session-id"),
+    HeaderName::from_static("thread-id"),
+    HeaderName::from_static("session-id"),
+    HeaderName::from_static("session_id"),
+    HeaderName::from_static("x-session-affinity"),
+    HeaderName::from_static("x-dynamo-session-id"),
+    HeaderName::from_static("x-smg-routing-key"),
+    HeaderName::from_static("x-routing-key"),
+    HeaderName::from_static("x-litellm-session-id"),
+    HeaderName::from_static("x-user-id"),
+];
+
+pub(super) fn drop_hop_by_hop(headers: &mut HeaderMap) {
+    if !headers.keys().any(|name| HOP_BY_HOP.contains(name)) {
+        return;
+    }
+    let listed = headers
+        .get_all(CONNECTION)
+        .iter()
+        .filter_map(|value| value.to_str().ok())
+        .flat_map(|value| value.split(','));
+    let listed: Vec<HeaderName> = listed.filter_map(|name| name.trim().parse().ok()).collect();
+    for name in listed.iter().chain(&HOP_BY_HOP) {
+        headers.remove(name);
+    }
+}
+
+/// Copies headers out of the read buffer that they were parsed in, so that a request that
+/// waits doesn't keep that buffer as well as the one that replaced it.
+pub(super) fn detach_head(head: &mut http::request::Parts) {
+    for value in head.headers.values_mut() {
+        if let Ok(copy) = HeaderValue::from_bytes(value.as_bytes()) {
+            *value = copy;
+        }
+    }
+    if let Ok(copy) = head.uri.to_string().parse() {
+        head.uri = copy;
+    }
+}
+
+/// Turns a client's headers into those that workers get.
+pub(super) fn prepare_for_workers(headers: &mut HeaderMap, keys: &Keys, request_id: HeaderValue) {
+    drop_hop_by_hop(headers);
+    for name in [header::HOST, header::EXPECT, header::CONTENT_LENGTH] {
+        headers.remove(name);
+    }
+    // With no keys of our own, the client's is meant for the worker.
+    if !keys.clients.is_empty() || keys.worker.is_some() {
+        headers.remove(AUTHORIZATION);
+        headers.remove(API_KEY);
+        headers.extend(keys.worker.as_ref().map(|key| (AUTHORIZATION, key.bearer())));
+    }
+    headers.insert(REQUEST_ID, request_id);
+}
+
+/// True if no key is asked for, or the request has one of them.
+pub(crate) fn is_authorized(headers: &HeaderMap, keys: &[Secret]) -> bool {
+    let bearer = |value: &HeaderValue| {
+        value.as_bytes().get(..7).is_some_and(|scheme| scheme.eq_ignore_ascii_case(b"Bearer "))
+    };
+    let token = headers
+        .get(AUTHORIZATION)
+        .filter(|value| bearer(value))
+        .map(|value| &value.as_bytes()[7..]);
+    let offered = [token, headers.get(API_KEY).map(HeaderValue::as_bytes)].into_iter().flatten();
+    let matches =
+        offered.flat_map(|offered| keys.iter().map(|key| key.matches(offered.trim_ascii())));
+    keys.is_empty() || matches.fold(subtle::Choice::from(0), |any, matched| any | matched).into()
+}
+
+pub(super) fn session(headers: &HeaderMap) -> Option<SessionId> {
+    let name = SESSION_HEADERS
+        .iter()
+        .find_map(|name| headers.get(name).filter(|value| !value.is_empty()))?;
+    Some(SessionId::named(name.as_bytes()))
+}
+
+/// The client's id for its request, or a new one.
+pub(super) fn request_id(headers: &HeaderMap, also_in: &[HeaderName]) -> HeaderValue {
+    let usable = |name| {
+        let id = headers.get(name).filter(|id| (1..=MAX_REQUEST_ID_BYTES).contains(&id.len()))?;
+        // A clone would keep the connection's whole read buffer alive.
+        HeaderValue::from_str(id.to_str().ok()?).ok()
+    };
+    also_in.iter().chain([&REQUEST_ID]).find_map(usable).unwrap_or_else(|| {
+        HeaderValue::try_from(format!("{:032x}", rand::random::<u128>()))
+            .unwrap_or_else(|_| 0.into())
+    })
+}
+
+/// Whether the body is events that can be read as they pass.
+pub(super) fn is_readable_stream(headers: &HeaderMap) -> bool {
+    let kind = headers.get(header::CONTENT_TYPE);
+    kind.is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
+        && !headers.contains_key(header::CONTENT_ENCODING)
+}
+
+/// Seconds, or a date.
+pub(super) fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let text = headers.get(RETRY_AFTER)?.to_str().ok()?.trim();
+    let until_date =
+        || httpdate::parse_http_date(text).ok()?.duration_since(std::time::SystemTime::now()).ok();
+    text.parse()
+        .ok()
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+        .or_else(until_date)
+}

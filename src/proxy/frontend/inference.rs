@@ -1,0 +1,93 @@
+//! A request that a worker is to answer, from its arrival to its response's headers.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::Request;
+use axum::response::Response;
+use http::HeaderValue;
+use http::header::ACCEPT_ENCODING;
+use http::request::Parts;
+use http_body::Body as _;
+
+use super::attempt::Inbound;
+use super::facts::read_facts;
+use super::forward::forward;
+use super::limiter::Accepted;
+use super::state::Frontend;
+use super::{errors, headers, upload, waiting};
+use crate::proxy::picker::{PendingRequest, RequestFacts};
+use crate::proxy::request::Refusal;
+use crate::proxy::settings::Settings;
+use crate::wire::Api;
+use crate::wire::header::{REQUEST_ID, UNRECORDED};
+
+/// A body up to this size usually comes in the same read as its head.
+const SHARES_ITS_HEADS_BUFFER: u64 = 4 << 10;
+
+pub(super) struct Route {
+    pub path: &'static str,
+    pub api: Api,
+    /// The id in the path, on the routes that have one.
+    pub stored_response: Option<String>,
+}
+
+pub(super) async fn inference(frontend: Arc<Frontend>, route: Route, request: Request) -> Response {
+    let (head, mut body) = request.into_parts();
+    let (mut record, id) = frontend.open_record(route.path.into(), route.api, &head.headers);
+    let (fleet, settings) = (frontend.fleet.clone(), frontend.fleet.settings.load_full());
+    let received = match receive(&frontend, &settings, route, head, &mut body, &id).await {
+        Ok((inbound, accepted, facts)) => {
+            if !inbound.head.headers.contains_key(UNRECORDED) {
+                record.offer_body(&inbound.body);
+            }
+            PendingRequest::new(facts, record, fleet, settings).map(|new| (inbound, accepted, new))
+        }
+        Err(refusal) => Err((refusal, record)),
+    };
+    let mut response = match received {
+        Ok((inbound, accepted, mut request)) if inbound.is_kept_alive => {
+            let wait = waiting::Wait::of(&mut request, frontend.fleet.clock);
+            wait.respond(Box::pin(forward(frontend, inbound, accepted, request))).await
+        }
+        Ok((inbound, accepted, request)) => {
+            Box::pin(forward(frontend, inbound, accepted, request)).await.into_response()
+        }
+        Err((refusal, record)) => {
+            if !matches!(refusal, Refusal::SlowUpload(_)) {
+                upload::discard(body);
+            }
+            errors::refuse(record, refusal)
+        }
+    };
+    response.headers_mut().insert(REQUEST_ID, id);
+    response
+}
+
+async fn receive(
+    frontend: &Frontend,
+    settings: &Settings,
+    route: Route,
+    mut head: Parts,
+    body: &mut Body,
+    id: &HeaderValue,
+) -> Result<(Inbound, Accepted, RequestFacts), Refusal> {
+    if !headers::is_authorized(&head.headers, &settings.keys.clients) {
+        return Err(Refusal::Unauthorized);
+    }
+    let accepted = frontend.limiter.accept()?;
+    if body.size_hint().upper().is_none_or(|bytes| bytes > SHARES_ITS_HEADS_BUFFER) {
+        headers::detach_head(&mut head);
+    }
+    let mut buffered = frontend.limiter.buffer();
+    let body = upload::read(body, &settings.limits, &mut buffered).await?;
+    let mut facts = read_facts(route.api, &head.headers, &body, &frontend.fleet)?;
+    facts.view.previous_response = facts.view.previous_response.or(route.stored_response);
+    headers::prepare_for_workers(&mut head.headers, &settings.keys, id.clone());
+    let is_kept_alive = facts.view.stream && route.api.generates();
+    if is_kept_alive {
+        // Compressed events couldn't follow headers and keep-alives of our own.
+        head.headers.remove(ACCEPT_ENCODING);
+    }
+    Ok((Inbound { head, body, is_kept_alive, _buffered: buffered }, accepted, facts))
+}

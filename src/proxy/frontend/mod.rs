@@ -1,0 +1,28 @@
+//! The clients' port: HTTP on both sides of the picker.
+//!
+//! A request comes in by [`routes`], and [`inference`] reads its body and its [`facts`]. Then
+//! [`forward`] makes an [`attempt`] at each worker that the picker gives, until it has an [`answer`].
+//! A reply is passed on by a [`relay`]. A stream whose answer is slow to come is a [`waiting`] one.
+
+mod answer;
+mod attempt;
+mod errors;
+mod facts;
+mod forward;
+mod headers;
+mod inference;
+mod keep_alive;
+mod limiter;
+mod relay;
+mod routes;
+mod state;
+mod upload;
+mod waiting;
+mod worker_reply;
+
+pub(crate) use self::errors::{error_response, refusal_response};
+pub(crate) use self::facts::read_facts;
+pub(crate) use self::headers::is_authorized;
+pub(crate) use self::limiter::Limiter;
+pub(crate) use self::routes::{INFERENCE_ROUTES, app};
+pub(crate) use self::state::Frontend;

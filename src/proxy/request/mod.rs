@@ -1,0 +1,11 @@
+//! The one record of a request, from its arrival to its end, and how consumers hear of it.
+
+mod attempt;
+mod observers;
+mod record;
+mod refusal;
+
+pub(crate) use self::attempt::{Attempt, AttemptError};
+pub(crate) use self::observers::{Milestone, Observer, Observers, OpenRecord};
+pub(crate) use self::record::{RequestOutcome, RequestRecord, Stage, shortened};
+pub(crate) use self::refusal::Refusal;

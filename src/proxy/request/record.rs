@@ -1,0 +1,141 @@
+//! What is known of a request. Times are on the proxy's clock.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use bytes::Bytes;
+use smallvec::SmallVec;
+
+use super::attempt::Attempt;
+use super::refusal::Refusal;
+use crate::proxy::fleet::AttemptOutcome;
+use crate::routing::{RequestId, SessionId, Waited};
+use crate::wire::Api;
+
+/// The most of a client's own text, such as a model's name, that is ever shown.
+const MOST_SHOWN_BYTES: usize = 200;
+
+pub(crate) fn shortened(text: &str) -> &str {
+    &text[..text.floor_char_boundary(MOST_SHOWN_BYTES)]
+}
+
+/// How far a request has got.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "snake_case")]
+pub(crate) enum Stage {
+    Upload,
+    /// It waits under the limit on requests in flight.
+    Queue,
+    /// The policy is holding it.
+    Hold,
+    /// A worker has it, and has sent no token.
+    Worker,
+    Stream,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "snake_case")]
+pub(crate) enum RequestOutcome {
+    Ok,
+    ClientError,
+    WorkerError,
+    Unreachable,
+    Timeout,
+    /// The client left first.
+    Abandoned,
+    /// The router answered with an error of its own.
+    Refused,
+}
+
+impl RequestOutcome {
+    pub fn is_workers_failure(self) -> bool {
+        matches!(self, Self::WorkerError | Self::Unreachable | Self::Timeout)
+    }
+}
+
+impl From<AttemptOutcome> for RequestOutcome {
+    fn from(outcome: AttemptOutcome) -> Self {
+        match outcome {
+            AttemptOutcome::Ok => Self::Ok,
+            AttemptOutcome::ClientError => Self::ClientError,
+            AttemptOutcome::WorkerError => Self::WorkerError,
+            AttemptOutcome::Unreachable => Self::Unreachable,
+            AttemptOutcome::Timeout => Self::Timeout,
+            AttemptOutcome::Cancelled => Self::Abandoned,
+        }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct RequestRecord {
+    pub id: String,
+    pub route: Cow<'static, str>,
+    pub api: Api,
+    pub arrived: Duration,
+
+    // Known once its body has been read.
+    pub model: Option<String>,
+    pub session: Option<SessionId>,
+    pub streamed: bool,
+    pub estimated_tokens: Option<u32>,
+    /// Kept only if a consumer has asked for it.
+    pub body: Option<Bytes>,
+
+    pub stage: Stage,
+    /// While it is queued or held: its name in the routing core, and since when.
+    pub wait: Option<(RequestId, Duration)>,
+    pub queued: Option<Duration>,
+    /// One for each time that the policy held it.
+    pub holds: Vec<Waited>,
+    pub attempts: SmallVec<[Attempt; 1]>,
+    /// The attempt whose reply, or failure, the client gets.
+    pub answered_by: Option<usize>,
+
+    pub refusal: Option<Refusal>,
+    pub status: Option<u16>,
+    pub ended: Option<(Duration, RequestOutcome)>,
+}
+
+impl RequestRecord {
+    pub(super) fn new(id: String, route: Cow<'static, str>, api: Api, arrived: Duration) -> Self {
+        Self {
+            id,
+            route,
+            api,
+            arrived,
+            model: None,
+            session: None,
+            streamed: false,
+            estimated_tokens: None,
+            body: None,
+            stage: Stage::Upload,
+            wait: None,
+            queued: None,
+            holds: Vec::new(),
+            attempts: SmallVec::new(),
+            answered_by: None,
+            refusal: None,
+            status: None,
+            ended: None,
+        }
+    }
+
+    /// The attempt that the client heard from, or else the one that it was waiting for.
+    pub fn deciding_attempt(&self) -> Option<&Attempt> {
+        self.answered_by.map_or(self.attempts.last(), |index| self.attempts.get(index))
+    }
+
+    /// Whether its latest attempt can no longer be replaced by another.
+    pub fn is_committed(&self) -> bool {
+        self.answered_by.is_some()
+    }
+
+    /// All its holds together.
+    pub fn held(&self) -> Waited {
+        self.holds.iter().fold(Waited::default(), |sum, hold| Waited {
+            in_all: sum.in_all + hold.in_all,
+            for_room: sum.for_room + hold.for_room,
+            for_prefill: sum.for_prefill + hold.for_prefill,
+        })
+    }
+}

@@ -44,6 +44,20 @@ groups:
         annotations:
           summary: "A tenth of streams wait over {{ $value | humanizeDuration }} for their first token."
 
+      - alert: WarmlaneOutOfKvRoom
+        expr: min_over_time(warmlane_waiting_requests{reason="room"}[5m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Sessions at {{ $labels.instance }} don't fit in the KV pools. Add workers or enlarge the pools."
+
+      - alert: WarmlaneDroppingLogLines
+        expr: rate(warmlane_log_lines_dropped_total[5m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The router at {{ $labels.instance }} can't write its {{ $labels.log }} log, and is dropping lines."
+
       - alert: WarmlaneDiscoveryFailing
         expr: rate(warmlane_discovery_lookups_total{outcome="ok"}[5m]) == 0
         for: 5m

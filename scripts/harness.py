@@ -72,6 +72,28 @@ def mocks(workers: int, *flags: Word, niceness: int = 0) -> Iterator[list[str]]:
         yield [process.stdout.readline().strip() for _ in range(workers)]
 
 
+class Router(NamedTuple):
+    process: "subprocess.Popen[str]"
+    url: str
+    admin: str
+
+
+@contextlib.contextmanager
+def router(workers: Sequence[str], *flags: Word) -> Iterator[Router]:
+    """`warmlane serve` on free ports, once it is ready."""
+    port, admin = free_port(), free_port()
+    words = [WARMLANE, "serve", "--port", port, "--prometheus-port", admin, *flags]
+    with running([*words, "--log-level", "error", "--worker-urls", *workers]) as process:
+        wait_for(f"http://127.0.0.1:{port}/readiness")
+        yield Router(process, f"http://127.0.0.1:{port}", f"http://127.0.0.1:{admin}")
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of a process on Linux, so far."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
 def warmlane(*words: Word) -> str:
     """Runs a command that must succeed, and returns its standard output."""
     done = subprocess.run([WARMLANE, *map(str, words)], capture_output=True, text=True, check=False)

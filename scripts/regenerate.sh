@@ -8,7 +8,7 @@ trap 'rm -rf "$scratch"' EXIT
 [ -n "${WARMLANE:-}" ] || cargo build --release
 "${WARMLANE:-target/release/warmlane}" compare --out "$scratch"
 
-rm -rf results/bundled figs
+rm -rf results/bundled
 mkdir -p results/bundled figs
 cp "$scratch"/*.json "$scratch"/summary.* "$scratch"/index.html results/bundled/
 cp "$scratch"/figs/{comparison,distributions,classes,limits}.svg "$scratch"/figs/comparison.png figs/

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 import anthropic
 import openai
 
-from harness import WARMLANE, Word, expect, free_port, running, wait_for
+from harness import WARMLANE, Word, expect, router, running
 
 KEY = "client-key"
 MODEL = "mock"
@@ -33,11 +33,8 @@ def fleet(workers: int) -> Iterator[tuple[str, "subprocess.Popen[str]"]]:
     with running(words, stdout=subprocess.PIPE) as mock:
         assert mock.stdout
         urls = [mock.stdout.readline().strip() for _ in range(workers)]
-        port = free_port()
-        words = [WARMLANE, "serve", "--port", port, "--prometheus-port", 0, "--log-level", "error"]
-        with running([*words, "--client-api-keys", KEY, "--worker-urls", *urls]):
-            wait_for(f"http://127.0.0.1:{port}/readiness")
-            yield f"http://127.0.0.1:{port}", mock
+        with router(urls, "--client-api-keys", KEY) as proxy:
+            yield proxy.url, mock
 
 
 def openai_at(url: str, key: str = KEY) -> openai.OpenAI:

@@ -164,8 +164,29 @@ def held_requests_take_turns() -> None:
             each.result()
 
 
+def sharing_recovers_from_a_flush() -> None:
+    """After a flush, entries may be numbered from before the last one that a replica has read."""
+    port = free_port()
+    cli = ["redis-cli", "-p", str(port), "--no-auth-warning", "-a", PASSWORD]
+    with (
+        mocks(1) as workers,
+        redis(port),
+        replica(workers, port) as first,
+        replica(workers, port) as second,
+    ):
+        await_sharing(first, second)
+        in_an_hour = f"{int(time.time() + 3600) * 1000}-0"
+        subprocess.check_output([*cli, "XADD", "warmlane:facts", in_an_hour, "v1", "junk"])
+        soon(lambda: second.metric("sharing_errors_total") == 1, "an entry from the future is read")
+        subprocess.check_output([*cli, "FLUSHALL"])
+        with first.chat(0, 1, tokens=5000):
+            soon(lambda: second.metric("in_flight_requests") == 1, "facts pass after a flush")
+        await_sharing(first, second)
+
+
 def main() -> None:
     held_requests_take_turns()
+    sharing_recovers_from_a_flush()
     port = free_port()
     with contextlib.ExitStack() as stack:
         workers = stack.enter_context(mocks(4))

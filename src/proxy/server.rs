@@ -68,7 +68,8 @@ pub(crate) struct Running {
 
 impl Running {
     pub async fn start(launch: Launch) -> io::Result<Self> {
-        let Launch { settings, clock, public, threads, admin, tls, reloader, gpus, outputs } = launch;
+        let Launch { settings, clock, public, threads, admin, tls, reloader, gpus, outputs } =
+            launch;
         let (limits, client) = (settings.limits.clone(), settings.client.clone());
         let (fleet, limiter) = (Fleet::new(settings, clock), Limiter::new(&limits));
         let (series, supervisor) = (Arc::new(Series::new()), Supervisor::default());
@@ -83,10 +84,14 @@ impl Running {
             let _spawning_there = control_thread.handle.enter();
             supervisor.keep("the metrics' upkeep", keep_up(series.clone()));
             if let Some(listener) = admin {
-                let (fleet, limiter, accounting) = (fleet.clone(), limiter.clone(), accounting.clone());
+                let (fleet, limiter, accounting) =
+                    (fleet.clone(), limiter.clone(), accounting.clone());
                 let admin = Admin { fleet, limiter, accounting, series, control: control.clone() };
                 let server = Server::new(admin::app(admin, &supervisor), None, limits.upload);
-                supervisor.spawn("the admin port", server.run(TcpListener::from_std(listener.into_std()?)?));
+                supervisor.spawn(
+                    "the admin port",
+                    server.run(TcpListener::from_std(listener.into_std()?)?),
+                );
             }
         }
 

@@ -11,10 +11,10 @@ use slab::Slab;
 use super::booking::LeftInCache;
 use super::capacity::Expectation;
 use super::costs::Slowdown;
-use super::slow_start::SlowStart;
 use super::index::PrefixIndex;
 use super::pool::Pool;
 use super::sessions::{Home, Sessions};
+use super::slow_start::SlowStart;
 use super::{
     Booking, Fact, Milestone, Outcome, Policy, PoolId, RequestId, SessionId, Usage, Worker,
     WorkerId,
@@ -329,8 +329,9 @@ impl Fleet {
         let (index, slot, prefix) = (&mut self.index, booking.slot, &booking.prefix);
         let was_refused = booking.was_refused(outcome);
         // The engine will have said how far the prefill got, and will never remove the rest.
-        let was_cut_short =
-            outcome == Outcome::Cancelled && booking.decode.is_none() && index.is_reported(slot, prefix);
+        let was_cut_short = outcome == Outcome::Cancelled
+            && booking.decode.is_none()
+            && index.is_reported(slot, prefix);
         // A failure after the first token may be a crash: don't bring a cleared cache back.
         let was_served = outcome != Outcome::Failed && !was_cut_short;
         if was_refused || was_cut_short {

@@ -84,7 +84,11 @@ impl HeldRequests {
 
     pub fn waiting(&self, now: Duration, request: RequestId) -> Option<Waiting> {
         let wait = &self.requests.get(&request)?.wait;
-        Some(Waiting { session: wait.session, reason: wait.queue.reason, waited: wait.waited_by(now) })
+        Some(Waiting {
+            session: wait.session,
+            reason: wait.queue.reason,
+            waited: wait.waited_by(now),
+        })
     }
 
     /// The length of each queue.

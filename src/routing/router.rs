@@ -212,7 +212,10 @@ impl Router {
     }
 
     /// The session that a request names, or else the one that its prompt continues.
-    pub(crate) fn session_of(&self, Arrival { request, prefix, session, .. }: &Arrival) -> SessionId {
+    pub(crate) fn session_of(
+        &self,
+        Arrival { request, prefix, session, .. }: &Arrival,
+    ) -> SessionId {
         self.fleet.session_of(*request, prefix, *session)
     }
 

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::booking::{Booking, DecodeStart};
 use super::costs::{CostFilter, CostModel, Slowdown, Timing, Work};
-use super::slow_start::SlowStart;
 use super::queueing::Queueing;
+use super::slow_start::SlowStart;
 use super::unseen::Unseen;
 use super::working_set::WorkingSet;
 use super::{PoolId, Standing, Usage, WorkerId};

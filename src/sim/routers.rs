@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::prefix::hash_pair;
 use crate::routing::{
-    Answer, StateDelta, Fact, PolicySpec, ReplicaId, RequestId, Router, RouterSettings,
+    Answer, Fact, PolicySpec, ReplicaId, RequestId, Router, RouterSettings, StateDelta,
 };
 use crate::run::Replication;
 
@@ -67,8 +67,7 @@ impl Routers {
                 self.deltas.extend(router.delta(now).map(|sent| (now + self.delay, sent)));
             }
         }
-        while let Some((_, delta)) = self.deltas.pop_front_if(|(arrival, _)| *arrival <= now)
-        {
+        while let Some((_, delta)) = self.deltas.pop_front_if(|(arrival, _)| *arrival <= now) {
             self.replicas.iter_mut().for_each(|router| router.hear(now, &delta, true));
         }
     }

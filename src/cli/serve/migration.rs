@@ -41,9 +41,7 @@ pub(in crate::cli) fn explain_peer_flag(mut error: clap::Error, typed: &[OsStrin
         {
             format!("{flag} is a flag of vllm-router that warmlane has no setting for")
         }
-        ErrorKind::ValueValidation
-            if flag.starts_with("--policy ") && value == REFUSED_POLICY =>
-        {
+        ErrorKind::ValueValidation if flag.starts_with("--policy ") && value == REFUSED_POLICY => {
             format!("{value} is a policy of vllm-router that warmlane doesn't have")
         }
         ErrorKind::UnknownArgument if as_subcommand(typed) != typed => {

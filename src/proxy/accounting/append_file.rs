@@ -43,7 +43,9 @@ impl AppendFile {
         let (purpose, path) = (self.purpose, self.path.display());
         match (&outcome, std::mem::replace(&mut self.is_failing, outcome.is_err())) {
             (Err(error), false) => {
-                tracing::error!("cannot {purpose} {path}, so lines are lost until that passes: {error}")
+                tracing::error!(
+                    "cannot {purpose} {path}, so lines are lost until that passes: {error}"
+                )
             }
             (Ok(()), true) => tracing::info!("able to {purpose} {path} again"),
             _ => {}

@@ -66,7 +66,9 @@ impl HealthKeeper {
                     }
                 });
             }
-            Some(AttemptOutcome::WorkerError | AttemptOutcome::Timeout) if record.is_committed() => {
+            Some(AttemptOutcome::WorkerError | AttemptOutcome::Timeout)
+                if record.is_committed() =>
+            {
                 self.count_failure(attempt, &settings);
             }
             _ if record.is_committed() => {}

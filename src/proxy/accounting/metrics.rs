@@ -16,7 +16,8 @@ use crate::routing::{HoldReason, Waited};
 const TTFT: Family =
     ("warmlane_ttft_seconds", "Time from a streamed request's arrival to its first token.");
 const TPOT: Family = ("warmlane_tpot_seconds", "Mean time between a streamed request's tokens.");
-const E2E: Family = ("warmlane_e2e_seconds", "Time from a successful request's arrival to its end.");
+const E2E: Family =
+    ("warmlane_e2e_seconds", "Time from a successful request's arrival to its end.");
 const HOLDS: Family =
     ("warmlane_hold_seconds", "Time for which the policy held the requests that it held.");
 const WAITS: Family =
@@ -27,7 +28,8 @@ const MOVES: Family =
 const RETRIES: Family = ("warmlane_retries_total", "Attempts made after another had failed.");
 const OUTCOMES: Family =
     ("warmlane_client_requests_total", "Clients' requests that have ended, each counted once.");
-const FAILURES: Family = ("warmlane_failures_total", "Requests whose client saw a worker's failure.");
+const FAILURES: Family =
+    ("warmlane_failures_total", "Requests whose client saw a worker's failure.");
 const REFUSALS: Family =
     ("warmlane_refusals_total", "Requests that the router answered with an error of its own.");
 const ABANDONED: Family =
@@ -55,7 +57,8 @@ impl RequestMetrics {
         for &cause in Refusal::VARIANTS {
             series.counter(REFUSALS, &label("cause", cause)).increment(0);
         }
-        let outcome = |&outcome: &RequestOutcome| series.counter(OUTCOMES, &label("outcome", outcome));
+        let outcome =
+            |&outcome: &RequestOutcome| series.counter(OUTCOMES, &label("outcome", outcome));
         let stage = |&stage: &Stage| series.counter(ABANDONED, &label("stage", stage));
         Self {
             ttft: series.histogram(TTFT, &[]),

@@ -48,7 +48,8 @@ impl Recent {
     pub fn longest_waiting(&self) -> Vec<Waiter> {
         let mut all: Vec<_> = self.waiting.iter().map(|one| (one.arrived, one.request)).collect();
         all.sort_unstable();
-        let waiters = all.iter().filter_map(|(_, request)| Some(self.waiting.get(request)?.clone()));
+        let waiters =
+            all.iter().filter_map(|(_, request)| Some(self.waiting.get(request)?.clone()));
         waiters.take(Self::LISTED).collect()
     }
 

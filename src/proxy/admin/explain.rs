@@ -66,7 +66,9 @@ fn by_name<S: Serializer>(terms: &[Term], serializer: S) -> Result<S::Ok, S::Err
     serializer.collect_map(terms.iter().copied())
 }
 
-fn copied(Explanation { choice, scores, terms, has_room, .. }: Explanation<'_>) -> (Choice, Vec<Scored>) {
+fn copied(
+    Explanation { choice, scores, terms, has_room, .. }: Explanation<'_>,
+) -> (Choice, Vec<Scored>) {
     let all = scores.into_iter().zip(terms).zip(has_room);
     let scored = all.map(|(((candidate, score), terms), has_room)| Scored {
         id: candidate.worker.id(),

@@ -44,7 +44,8 @@ impl WorkerStatus {
         let state = worker.state.lock();
         let (standing, word) = state.health().standing(fleet.clock.now());
         let (url, trouble) = (worker.url.clone(), state.trouble.clone());
-        let models = state.models.as_ref().map(|all| all.iter().map(|one| one.id.clone()).collect());
+        let models =
+            state.models.as_ref().map(|all| all.iter().map(|one| one.id.clone()).collect());
         fleet.router.with(|router, now| {
             let load = router.worker(worker.id)?;
             Some(Self {

@@ -70,7 +70,10 @@ pub(super) struct WatchedSources {
 
 impl WatchedSources {
     pub fn of(discovery: &Discovery, series: Arc<Series>) -> Self {
-        Self { watched: discovery.sources.iter().cloned().map(WatchedSource::new).collect(), series }
+        Self {
+            watched: discovery.sources.iter().cloned().map(WatchedSource::new).collect(),
+            series,
+        }
     }
 
     /// Changes to the sources of `settings`, unless a new one fails: a misspelt name that took the
@@ -78,7 +81,9 @@ impl WatchedSources {
     pub async fn adopt(&mut self, settings: &Settings) -> Result<(), String> {
         let sources = &settings.discovery.sources;
         let mut new = Vec::new();
-        for source in sources.iter().filter(|&s| self.watched.iter().all(|watch| watch.source != *s)) {
+        for source in
+            sources.iter().filter(|&s| self.watched.iter().all(|watch| watch.source != *s))
+        {
             let mut watch = WatchedSource::new(source.clone());
             let workers = watch.look_up(settings.ranks).await;
             let workers = workers.map_err(|cause| format!("cannot look up {source}: {cause}"))?;
@@ -96,7 +101,8 @@ impl WatchedSources {
 
     /// Looks up every source at once.
     pub async fn refresh(&mut self, settings: &Settings) {
-        let answers = join_all(self.watched.iter_mut().map(|watch| watch.look_up(settings.ranks))).await;
+        let answers =
+            join_all(self.watched.iter_mut().map(|watch| watch.look_up(settings.ranks))).await;
         for (watch, listed) in self.watched.iter_mut().zip(answers) {
             watch.note(listed, &self.series);
         }

@@ -21,7 +21,6 @@ const TICK: Duration = Duration::from_millis(200);
 /// A worker that is down is asked this often, so that it is used soon after it returns.
 const INTERVAL_WHILE_DOWN: Duration = Duration::from_secs(1);
 
-
 /// Ends when some new workers' first probes have. They go on if it is dropped.
 pub(super) type FirstProbes = BoxFuture<'static, ()>;
 
@@ -83,12 +82,14 @@ impl Prober {
         }
         worker.state.lock().trouble = trouble;
         if has_answered(&health) {
-            let reading = (self.read_models(&worker, &settings), self.read_metrics(&worker, &settings));
+            let reading =
+                (self.read_models(&worker, &settings), self.read_metrics(&worker, &settings));
             restarted |= tokio::join!(reading.0, reading.1).1;
         }
         let passed = health.is_ok() || probes.interval.is_none();
         if !matches!(health, Err(FetchError::Send(SendError::OutOfFiles))) {
-            restarted |= registry.update_health(&worker, |health, now| health.probed(now, passed, probes));
+            restarted |=
+                registry.update_health(&worker, |health, now| health.probed(now, passed, probes));
         }
         if restarted {
             registry.suspect_restart(&worker);
@@ -129,13 +130,15 @@ impl Prober {
             tracing::warn!(worker = %worker.spec, "its metrics give no KV usage, so that stays unknown; its pool size is --kv-tokens unless they give one");
         }
         let before = state.engine;
-        state.engine = EngineMetrics { started_at: metrics.started_at.or(before.started_at), ..metrics };
+        state.engine =
+            EngineMetrics { started_at: metrics.started_at.or(before.started_at), ..metrics };
         if let Some((queried, cached)) = metrics.queried_tokens.zip(metrics.cached_tokens) {
             state.note_engine_hits(HitCounts { queried: queried as u64, cached: cached as u64 });
         }
         drop(state);
         let tell_router = |fact| self.fleet.registry.tell_router(worker, fact);
-        if let Some(kv_tokens) = metrics.kv_tokens.filter(|_| metrics.kv_tokens != before.kv_tokens) {
+        if let Some(kv_tokens) = metrics.kv_tokens.filter(|_| metrics.kv_tokens != before.kv_tokens)
+        {
             tell_router(Fact::WorkerAdded { worker: worker.id, kv_tokens });
         }
         // An experiment's policies must see only what they would in the simulator.

@@ -38,7 +38,8 @@ impl Health {
     pub fn probed(&mut self, now: Duration, passed: bool, probes: &Probes) -> bool {
         let was = self.up;
         self.contrary_probes = if was == Some(passed) { 0 } else { self.contrary_probes + 1 };
-        if was.is_none() || self.contrary_probes >= if passed { probes.up_after } else { probes.down_after }
+        if was.is_none()
+            || self.contrary_probes >= if passed { probes.up_after } else { probes.down_after }
         {
             (self.up, self.contrary_probes) = (Some(passed), 0);
         }

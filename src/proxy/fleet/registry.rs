@@ -67,7 +67,12 @@ impl Registry {
 
     /// Adds a worker, which is a last resort until its first probe. `None` if it is known already,
     /// or if there is no room.
-    pub fn add(&self, spec: &WorkerSpec, kv_tokens: u32, slow_start: Duration) -> Option<Arc<Worker>> {
+    pub fn add(
+        &self,
+        spec: &WorkerSpec,
+        kv_tokens: u32,
+        slow_start: Duration,
+    ) -> Option<Arc<Worker>> {
         let mut catalog_is_stale = self.catalog_is_stale.lock();
         let id = spec.id();
         if self.workers.contains_key(&id) || self.len() >= WorkerSpec::MOST {

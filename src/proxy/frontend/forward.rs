@@ -49,7 +49,9 @@ pub(super) async fn forward(
     let Some(last_resort) = last_resort else { return Answer::Refusal(Refusal::NoWorker, record) };
     record.answered_by = Some(last_resort.attempt);
     match last_resort.reply {
-        Some((head, mut reply)) => Answer::ErrorReply(head, Box::pin(reply.read_whole()).await, record),
+        Some((head, mut reply)) => {
+            Answer::ErrorReply(head, Box::pin(reply.read_whole()).await, record)
+        }
         None => Answer::Failure(record),
     }
 }

@@ -42,7 +42,10 @@ impl Relay {
         if watcher.is_between_events() { events } else { format!("\n\n{events}") }.into()
     }
 
-    fn poll_bytes(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Bytes>, AttemptError>> {
+    fn poll_bytes(
+        &mut self,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<Option<Bytes>, AttemptError>> {
         if let Some(bytes) = self.reply.unsent.pop_front() {
             return Poll::Ready(Ok(Some(bytes)));
         }

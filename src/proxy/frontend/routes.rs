@@ -11,9 +11,9 @@ use http::StatusCode;
 use serde_json::json;
 
 use super::errors::{self, refusal_response};
+use super::headers::is_authorized;
 use super::inference::{Route, inference};
 use super::state::Frontend;
-use super::headers::is_authorized;
 use super::upload;
 use crate::proxy::fleet::Health;
 use crate::proxy::request::{Refusal, RequestOutcome, shortened};
@@ -51,7 +51,8 @@ pub(crate) fn app(frontend: Frontend) -> Router {
     let mut app = Router::new();
     for (path, api) in INFERENCE_ROUTES {
         let route = move || Route { path, api, stored_response: None };
-        app = app.route(path, post(move |State(front), request| inference(front, route(), request)));
+        app =
+            app.route(path, post(move |State(front), request| inference(front, route(), request)));
     }
     let stored = |path| move |front, id, request| stored_response(front, path, id, request);
     app.route(STORED_RESPONSE, get(stored(STORED_RESPONSE)))

@@ -193,7 +193,9 @@ impl WorkerReply {
     }
 
     fn stopped_short(&self) -> bool {
-        self.ends_by_closing && self.watcher.is_stream() && !self.watcher.progress().generation_ended
+        self.ends_by_closing
+            && self.watcher.is_stream()
+            && !self.watcher.progress().generation_ended
     }
 
     fn usage(&self) -> Usage {

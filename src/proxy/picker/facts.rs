@@ -25,8 +25,10 @@ pub(crate) fn arrival_of(facts: &mut RequestFacts, fleet: &Fleet) -> Result<Arri
     let mut only = serving.map_err(|_| Refusal::UnknownModel(shortened(model).to_owned()))?;
     let in_body = || view.session.as_ref().map(|name| SessionId::named(name.as_bytes()));
     // A client's calls to another model share no cache with these, and may need other workers.
-    let mut session =
-        facts.session.or_else(in_body).map(|named| SessionId(hash_bytes(named.0, model.as_bytes())));
+    let mut session = facts
+        .session
+        .or_else(in_body)
+        .map(|named| SessionId(hash_bytes(named.0, model.as_bytes())));
     if let Some(owner) = view.previous_response.as_ref().and_then(|id| fleet.responses.find(id))
         && fleet.registry.get(owner.worker).is_some()
     {

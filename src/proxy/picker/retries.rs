@@ -25,7 +25,8 @@ impl Retries {
             self.0.deposit();
             return true;
         };
-        let is_unreached = |attempt: &&Attempt| attempt.outcome() == Some(AttemptOutcome::Unreachable);
+        let is_unreached =
+            |attempt: &&Attempt| attempt.outcome() == Some(AttemptOutcome::Unreachable);
         let free = attempts.iter().filter(is_unreached).count().min(FREE_CONNECT_FAILURES);
         let is_within_limit = (attempts.len() - free).max(1) <= failover.retries as usize;
         // Workers that answer with errors are alive and in trouble, and retries could swamp them.

@@ -31,7 +31,11 @@ impl Attempt {
 
     pub fn placement(&self) -> Placement {
         let Dispatch { decision, held_for, .. } = self.dispatch;
-        Placement { worker: Some(self.worker.index), decision: Some(decision.into()), held: held_for }
+        Placement {
+            worker: Some(self.worker.index),
+            decision: Some(decision.into()),
+            held: held_for,
+        }
     }
 }
 

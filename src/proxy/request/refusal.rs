@@ -35,7 +35,9 @@ pub(crate) enum Refusal {
         "{0} requests are in flight (--max-concurrent-requests) and {1} are queued (--queue-size), which are the limits"
     )]
     QueueFull(usize, usize),
-    #[error("it was queued for the limit of {0:?} (--queue-timeout-secs, --max-concurrent-requests)")]
+    #[error(
+        "it was queued for the limit of {0:?} (--queue-timeout-secs, --max-concurrent-requests)"
+    )]
     QueueTimeout(Duration),
     #[error("no worker that could serve this request is available")]
     NoWorker,

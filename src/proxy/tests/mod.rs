@@ -1,6 +1,7 @@
 //! The picker and the consumers of records, with no sockets and under paused time.
 
 mod blame;
+mod catalog;
 mod records;
 mod retries;
 mod timeouts;
@@ -71,11 +72,14 @@ impl Rig {
         };
         let fleet = Fleet::new(settings.clone(), Clock::start(1.0));
         for worker in fleet.roster.replace(&fleet.registry, &settings, [].iter()) {
-            fleet.registry.update_health(&worker, |health, now| health.probed(now, true, &settings.probes));
+            fleet
+                .registry
+                .update_health(&worker, |health, now| health.probed(now, true, &settings.probes));
         }
         tokio::spawn(fleet.router.clone().keep_releasing());
         let (series, ended) = (Arc::new(Series::new()), Arc::<EndedRecords>::default());
-        let accounting = Accounting::start(Outputs::default(), &fleet, &series, &Supervisor::default());
+        let accounting =
+            Accounting::start(Outputs::default(), &fleet, &series, &Supervisor::default());
         let mut all = accounting.unwrap().observers.all.clone();
         all.push(ended.clone());
         let observers = Arc::new(Observers { clock: fleet.clock, all });
@@ -85,10 +89,12 @@ impl Rig {
     /// Its prompt shares nothing with another's.
     fn request(&self, tokens: usize, stream: bool) -> PendingRequest {
         let ids = vec![self.fleet.router.new_request().0 as u32; tokens];
-        let view = RequestView { prefix: Prefix::from_token_ids(&ids), stream, ..Default::default() };
+        let view =
+            RequestView { prefix: Prefix::from_token_ids(&ids), stream, ..Default::default() };
         let facts = RequestFacts { api: Api::Completions, view, session: None };
         let record = self.observers.open("id".to_owned(), "/route".into(), facts.api);
-        let request = PendingRequest::new(facts, record, self.fleet.clone(), self.fleet.settings.load_full());
+        let request =
+            PendingRequest::new(facts, record, self.fleet.clone(), self.fleet.settings.load_full());
         request.map_err(|(refusal, _)| refusal).unwrap()
     }
 

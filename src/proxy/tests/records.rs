@@ -33,7 +33,8 @@ async fn a_retried_request_is_one_record_with_each_attempts_times() {
     drop(lease);
     assert_eq!(rig.outcomes(), [RequestOutcome::Ok]);
     let record = rig.ended.0.lock()[0].clone();
-    let times = record.attempts.iter().map(|one| (one.dispatched, one.first_token(), one.ended.unwrap().0));
+    let times =
+        record.attempts.iter().map(|one| (one.dispatched, one.first_token(), one.ended.unwrap().0));
     assert_eq!(
         Vec::from_iter(times),
         [(seconds(0), None, seconds(2)), (seconds(2), Some(seconds(5)), seconds(9))]

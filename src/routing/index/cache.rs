@@ -121,7 +121,12 @@ impl Cache {
 
     /// Takes a user from a prompt's blocks, and returns those that are now idle. Missing ones are
     /// added if the prompt `was_served`.
-    pub fn release(&mut self, prefix: &Prefix, was_served: bool, added: impl FnMut(u64)) -> IdleRun {
+    pub fn release(
+        &mut self,
+        prefix: &Prefix,
+        was_served: bool,
+        added: impl FnMut(u64),
+    ) -> IdleRun {
         let idle_before = self.occupancy.idle;
         let let_go = |block: &mut Block| block.users = block.users.saturating_sub(1);
         self.touch(prefix, was_served.then_some(0), let_go, added);

@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-pub(crate) use self::delta::{StateDelta, Holding, InFlight, ReplicaId};
+pub(crate) use self::delta::{Holding, InFlight, ReplicaId, StateDelta};
 use self::peer::Peer;
 pub(super) use self::peer::Picture;
 use super::fleet::Fleet;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{StateDelta, Picture, ReplicaId, Replicas};
+use super::{Picture, ReplicaId, Replicas, StateDelta};
 use crate::routing::Router;
 
 impl Router {

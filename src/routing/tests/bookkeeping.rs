@@ -117,7 +117,8 @@ fn refused_prompts_leave_the_cache_as_it_was_whatever_passed_meanwhile() {
 #[test]
 fn the_working_set_is_what_is_in_flight_and_what_has_returned_and_is_lately_idle() {
     let mut rig = Rig::new("leastwork", 2);
-    let working_sets = |rig: &Rig| [0, 1].map(|n| rig.router.working_set_tokens(rig.now, rig.worker(n)));
+    let working_sets =
+        |rig: &Rig| [0, 1].map(|n| rig.router.working_set_tokens(rig.now, rig.worker(n)));
     let context = |session, tokens| branch(0, 2048, session, tokens);
     (1..=3).for_each(|session| rig.served(0, session, context(session, 50_000)));
     assert_eq!(working_sets(&rig), [0, 0], "none has returned");

@@ -54,7 +54,8 @@ fn read_tree<'a>(
 pub fn named_in(module: &ModulePath, code: &str) -> Vec<ModulePath> {
     let (all, mut found) = (tokens(code), Vec::new());
     for (start, window) in all.windows(3).enumerate() {
-        if let [before, "crate" | "super" | "self", "::"] | [before, "crate" | "super", "as"] = *window
+        if let [before, "crate" | "super" | "self", "::"] | [before, "crate" | "super", "as"] =
+            *window
             && !["::", "in"].contains(&before)
         {
             read_tree(module.clone(), &mut all[start + 1..].iter().copied().peekable(), &mut found);

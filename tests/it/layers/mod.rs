@@ -53,8 +53,9 @@ fn each_module_uses_only_what_its_row_allows() {
 
 /// What is left of a graph when everything that leads to no ring has been taken away.
 fn in_rings(mut uses: BTreeMap<ModulePath, BTreeSet<ModulePath>>) -> Vec<String> {
-    while let Some(leaf) =
-        uses.iter().find(|(user, used)| used.iter().all(|one| one == *user || !uses.contains_key(one)))
+    while let Some(leaf) = uses
+        .iter()
+        .find(|(user, used)| used.iter().all(|one| one == *user || !uses.contains_key(one)))
     {
         uses.remove(&leaf.0.clone());
     }
@@ -68,14 +69,17 @@ fn no_files_or_folders_import_one_another_in_a_ring() {
         let files: BTreeSet<_> = sources.iter().map(|(file, _)| module_of(file)).collect();
         for depth in [module_of(folder).len() + 1, usize::MAX] {
             let owner = |path: &ModulePath| {
-                let prefixes = (0..=path.len().min(depth)).rev().map(|length| path[..length].to_vec());
+                let prefixes =
+                    (0..=path.len().min(depth)).rev().map(|length| path[..length].to_vec());
                 prefixes.into_iter().find(|prefix| files.contains(prefix))
             };
             let mut uses = BTreeMap::<_, BTreeSet<_>>::new();
             for (file, code) in &sources {
                 let module = module_of(file);
                 let used = named_in(&module, code);
-                uses.entry(owner(&module).unwrap()).or_default().extend(used.iter().filter_map(owner));
+                uses.entry(owner(&module).unwrap())
+                    .or_default()
+                    .extend(used.iter().filter_map(owner));
             }
             assert!(uses.values().any(|used| used.len() > 2));
             assert_eq!(in_rings(uses), [""; 0]);

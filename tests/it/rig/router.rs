@@ -34,6 +34,11 @@ impl Router {
             let listening = |line: &&str| line.contains("listening") && line.ends_with('\n');
             log.split_inclusive('\n').find(listening).map(str::to_owned)
         });
+        Self::listening(process, here, &line)
+    }
+
+    /// `line` is the one in which the process has logged its addresses.
+    pub fn listening(process: Process, here: Scratch, line: &str) -> Self {
         let words = line.split([' ', '=', '"']);
         let mut addresses = words.filter(|word| word.starts_with("127.0.0.1:")).map(str::to_owned);
         let (address, admin_address) = (addresses.next().unwrap(), addresses.next().unwrap());
@@ -60,7 +65,11 @@ impl Router {
 
     #[track_caller]
     pub fn admin(&self, request: &Request) -> Reply {
-        Connection::to(&self.admin_address).send(request).reply()
+        self.open_admin(request).reply()
+    }
+
+    pub fn open_admin(&self, request: &Request) -> Connection {
+        Connection::to(&self.admin_address).send(request)
     }
 
     /// One field of each worker in the admin port's list.
@@ -102,7 +111,7 @@ impl Router {
     }
 
     pub fn log(&self) -> String {
-        self.here.text("log")
+        std::fs::read_to_string(self.here.path("log")).unwrap_or_default()
     }
 
     #[track_caller]

@@ -126,3 +126,22 @@ fn an_image_is_not_booked_by_its_encoded_length() {
     fleet[0].next_call();
     assert_eq!(router.each("pending_prefill_tokens"), [1004]);
 }
+
+#[test]
+fn a_request_that_its_worker_refuses_leaves_the_picture_of_the_cache_as_it_was() {
+    let fleet = Fleet::of(1);
+    let router = Router::over(&fleet, "--kv-tokens 10000");
+    let warm = text(0, 6000);
+    router.served_by(&chat(&warm));
+    let before = router.hits(&chat_body(&warm));
+    fleet[0].script(|call| call.fail(400));
+    let many_messages = serde_json::json!({"messages": vec![serde_json::json!({}); 50_000]});
+    for refused in [chat_body(&text(1, 9000)), chat_body(&text(2, 50_000)), many_messages] {
+        router.send(&post(CHAT, &refused)).refused(400, "scripted");
+        assert_eq!(
+            [router.hits(&chat_body(&warm)), router.hits(&refused)],
+            [before.clone(), vec![0]]
+        );
+    }
+    assert!(before[0] >= 6000);
+}

@@ -1,5 +1,6 @@
 //! `warmlane serve`, and the mock worker.
 
+mod access_log;
 mod accounting;
 mod admin;
 mod bypass;
@@ -22,5 +23,7 @@ mod reload;
 mod replicas;
 mod routes;
 mod shutdown;
+mod status;
 mod streams;
 mod tls;
+mod waiting;

@@ -1,5 +1,7 @@
 //! The settings file, at the start and read again.
 
+use std::io::Write;
+
 use rustix::process::Signal;
 
 use super::streams::begin;
@@ -133,4 +135,33 @@ fn a_port_that_is_taken_is_named_with_its_flag() {
         let flags = format!("serve --worker-urls {flag} {port} {other} 0");
         assert!(Scratch::new().fails(&flags, 2, port).stderr.contains(flag));
     }
+}
+
+#[test]
+fn a_reload_whose_caller_hangs_up_is_carried_through_and_delays_no_request() {
+    let (old, new, here) = (Fake::new(), Fake::new(), Scratch::new());
+    let settings = |worker: &Fake| {
+        format!(
+            "worker_file = \"list.toml\"\ndiscovery_interval_secs = 1000\nworker_dns = [\"{}\"]",
+            worker.url
+        )
+    };
+    here.write("list.toml", "worker_urls = []");
+    here.write("w.toml", settings(&old));
+    let router = Router::start(here, "serve --config w.toml");
+    let list = router.here.path("list.toml");
+    std::fs::remove_file(&list).unwrap();
+    assert!(std::process::Command::new("mkfifo").arg(&list).status().unwrap().success());
+    router.here.write("w.toml", settings(&new));
+    let caller = router.open_admin(&post("/reload", ""));
+    // This returns once the reload has the pipe open, and is waiting to read it.
+    let mut pipe = std::fs::File::options().write(true).open(&list).unwrap();
+    drop(caller);
+    router.served_by(&chat("meanwhile"));
+    pipe.write_all(b"worker_urls = []").unwrap();
+    drop(pipe);
+    router.await_metric("reloads_total outcome=ok", 1.0);
+    router.await_each("state", ["leaving", "serving"]);
+    router.served_by(&chat("after"));
+    assert_eq!([old.count(), new.count()], [1, 1]);
 }

@@ -91,14 +91,17 @@ impl Sampler {
         let sum = |of: fn(&WorkerStatus) -> u64| workers.iter().map(|row| of(&row.status)).sum();
         let (running_requests, working_set_tokens) =
             (sum(|one| one.in_flight_requests.into()), sum(|one| one.working_set_tokens));
-        let kv_tokens = sum(|one| u64::from(one.standing == Standing::Serving) * u64::from(one.kv_tokens));
-        let hit_rate = workers.iter().map(|row| row.hits).reduce(HitCounts::plus).and_then(HitCounts::rate);
+        let kv_tokens =
+            sum(|one| u64::from(one.standing == Standing::Serving) * u64::from(one.kv_tokens));
+        let hit_rate =
+            workers.iter().map(|row| row.hits).reduce(HitCounts::plus).and_then(HitCounts::rate);
         let gpus: Vec<f64> = workers.iter().filter_map(|row| row.gpu_utilization_ratio).collect();
         let point = Point {
             requests: running_requests,
             waiting: waiting_requests.values().sum(),
             hit_rate,
-            gpu_utilization_ratio: (!gpus.is_empty()).then(|| gpus.iter().sum::<f64>() / gpus.len() as f64),
+            gpu_utilization_ratio: (!gpus.is_empty())
+                .then(|| gpus.iter().sum::<f64>() / gpus.len() as f64),
             working_set_ratio: share(working_set_tokens, kv_tokens),
         };
         self.fleet.offer(now, point, SPAN);
@@ -118,7 +121,12 @@ impl Sampler {
             history: self.fleet.columns(),
             workers,
             longest_waiting: longest_waiting.filter_map(|one| self.waiting_row(one)).collect(),
-            slowest: self.slow.iter().take(Recent::LISTED).map(|(_, slow)| &*slow.summary).collect(),
+            slowest: self
+                .slow
+                .iter()
+                .take(Recent::LISTED)
+                .map(|(_, slow)| &*slow.summary)
+                .collect(),
         };
         serde_json::to_vec(&status).expect("plain data can be written to memory").into()
     }
@@ -135,7 +143,8 @@ impl Sampler {
 
     fn waiting_counts(&self) -> Counts {
         let router = &self.admin.fleet.router;
-        let held = |&reason: &HoldReason| (reason.into(), router.with(|all, _| all.held_for(reason)));
+        let held =
+            |&reason: &HoldReason| (reason.into(), router.with(|all, _| all.held_for(reason)));
         let counts = HoldReason::VARIANTS.iter().map(held);
         let counts = counts.chain([(Stage::Queue.into(), self.admin.limiter.queued())]);
         counts.map(|(reason, count)| (reason, count as u64)).collect()
@@ -145,7 +154,9 @@ impl Sampler {
     fn waiting_row(&self, waiter: Waiter) -> Option<WaitingRow> {
         let fleet = &self.admin.fleet;
         let waits_for = match waiter.stage {
-            Stage::Hold => fleet.router.with(|all, now| all.waiting(now, waiter.request))?.reason.into(),
+            Stage::Hold => {
+                fleet.router.with(|all, now| all.waiting(now, waiter.request))?.reason.into()
+            }
             stage => stage.into(),
         };
         Some(WaitingRow {
@@ -178,7 +189,8 @@ impl Sampler {
 impl WorkerHistory {
     fn row(&mut self, now: Duration, status: WorkerStatus, is_charted: bool) -> WorkerRow {
         let counts = &status.worker.counts;
-        let failed = [AttemptOutcome::WorkerError, AttemptOutcome::Unreachable, AttemptOutcome::Timeout];
+        let failed =
+            [AttemptOutcome::WorkerError, AttemptOutcome::Unreachable, AttemptOutcome::Timeout];
         let totals = Totals {
             engine_hits: status.engine_hits.unwrap_or_default(),
             reply_hits: counts.hits(),

@@ -115,7 +115,8 @@ impl Follower {
         }
         let (settings, spec) = (self.fleet.settings.load_full(), &self.worker.spec);
         let (path, key) = (PathAndQuery::from_static("/kv_event_sources"), &settings.keys.worker);
-        let page = self.client.fetch(&spec.address, &path, key.as_ref(), settings.probes.timeout).await;
+        let page =
+            self.client.fetch(&spec.address, &path, key.as_ref(), settings.probes.timeout).await;
         let page = page.map_err(|error| error.to_string())?;
         EventSource::among(&parse_sources(&page).map_err(|error| error.to_string())?, spec)
     }

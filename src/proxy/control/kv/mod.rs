@@ -36,7 +36,11 @@ struct Following {
 }
 
 /// Keeps a follower for each worker whose events are wanted.
-pub(super) async fn keep_following(fleet: Arc<Fleet>, client: Client, supervisor: Supervisor) -> Infallible {
+pub(super) async fn keep_following(
+    fleet: Arc<Fleet>,
+    client: Client,
+    supervisor: Supervisor,
+) -> Infallible {
     let mut following = HashMap::<WorkerId, Following>::default();
     loop {
         let mut before = std::mem::take(&mut following);
@@ -51,7 +55,8 @@ pub(super) async fn keep_following(fleet: Arc<Fleet>, client: Client, supervisor
                 old.task.abort();
                 let _ = old.task.await;
             }
-            let follower = Follower::new(fleet.clone(), client.clone(), worker.clone(), plan.clone());
+            let follower =
+                Follower::new(fleet.clone(), client.clone(), worker.clone(), plan.clone());
             let task = AbortOnDropHandle::new(supervisor.keep("KV events", follower.run()));
             following.insert(worker.id, Following { worker, plan, task });
         }
@@ -68,8 +73,7 @@ fn plan_for(fleet: &Fleet, worker: &Worker) -> Option<Plan> {
     worker.kv_counts.wanted.store(wanted, Ordering::Relaxed);
     wanted.then_some(())?;
     let model_names = base_names(worker.state.lock().models.as_deref()?);
-    let kv_tokens =
-        fleet.router.with(|router, _| Some(router.worker(worker.id)?.kv_tokens()))?;
+    let kv_tokens = fleet.router.with(|router, _| Some(router.worker(worker.id)?.kv_tokens()))?;
     Some(Plan { source, model_names, kv_tokens })
 }
 

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::prefix::{Block, Prefix};
 use crate::proxy::fleet::ResponseOwner;
 use crate::routing::{
-    StateDelta, Fact, Holding, InFlight, Outcome, ReplicaId, RequestId, SessionId, Usage, WorkerId,
+    Fact, Holding, InFlight, Outcome, ReplicaId, RequestId, SessionId, StateDelta, Usage, WorkerId,
 };
 
 #[derive(Serialize, Deserialize)]

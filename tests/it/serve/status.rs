@@ -1,0 +1,85 @@
+//! `/status` and its page. `.ci/checks/status_page.py` opens the page in a browser.
+
+use serde_json::{Value, json};
+
+use crate::rig::*;
+
+#[track_caller]
+fn status_where(router: &Router, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
+    wait_for(what, || Some(router.admin(&get("/status")).json()).filter(&holds))
+}
+
+#[test]
+fn it_shows_what_waits_and_why_and_then_where_its_time_went() {
+    let fleet = Fleet::silent(1);
+    let router = Router::over(&fleet, "--kv-tokens 100000");
+    let (first, call) = (router.open(&stream(&text(0, 90_000))), fleet[0].next_call());
+    let held = router.open(&stream(&text(1, 90_000)).header("x-request-id", "<b>held"));
+    let status = status_where(&router, "a wait", |status| status["longest_waiting"][0].is_object());
+    let (worker, waiter) = (&status["workers"][0], &status["longest_waiting"][0]);
+    assert_eq!([&waiter["request_id"], &waiter["waits_for"]], ["<b>held", "room"]);
+    assert_eq!([&worker["in_flight_requests"], &worker["kv_tokens"]], [1, 100_000]);
+    assert!((90_000..91_000).contains(&worker["working_set_tokens"].as_u64().unwrap()));
+    assert_eq!(
+        (&worker["state"], &worker["gpu_utilization_ratio"]),
+        (&json!("serving"), &Value::Null)
+    );
+
+    fleet[0].script(Call::succeed);
+    call.succeed();
+    [first, held].into_iter().for_each(|client| drop(client.reply().ok()));
+    let status = status_where(&router, "both to end", |status| status["slowest"][1].is_object());
+    let slow =
+        status["slowest"].as_array().unwrap().iter().find(|one| one["request_id"] == "<b>held");
+    assert_eq!(slow.unwrap()["waited_for"], "room");
+    assert_eq!(status["longest_waiting"], json!([]));
+    assert_eq!(status["outcomes_last_minute"]["ok"], 2);
+    // Both sessions are idle, and have not been for long.
+    assert!(status["working_set_tokens"].as_u64().unwrap() > 180_000);
+}
+
+#[test]
+fn hit_rates_come_from_the_engines_counters_through_a_restart_where_replies_have_no_usage() {
+    let fleet = Fleet::of(1);
+    let report = |queried: u32, cached: u32| {
+        let page = format!(
+            "vllm:prefix_cache_queries_total {queried}\nvllm:prefix_cache_hits_total {cached}\n"
+        );
+        fleet[0].page("/metrics", 200, &page);
+    };
+    report(5000, 0);
+    let router = Router::over(&fleet, QUICK_PROBES);
+    report(5100, 90);
+    router.await_metric("engine_queried_tokens_total", 100.0);
+    report(100, 60);
+    let status = status_where(&router, "the hit rate", |status| status["hit_rate"] == 0.75);
+    assert_eq!(status["workers"][0]["hit_rate_source"], "engine");
+    assert_eq!(router.metrics().sum("engine_cached_tokens_total"), 150.0);
+}
+
+#[test]
+fn the_status_needs_the_token_and_the_page_which_has_no_data_does_not() {
+    let fleet = Fleet::of(1);
+    let router = Router::over(&fleet, "--admin-token SECRET");
+    router.admin(&get("/status")).refused(401, "--admin-token");
+    router.admin(&get("/status").bearer("SECRET")).ok();
+    let page = router.admin(&get("/")).text();
+    assert!(page.contains("data-needs-token=\"true\""));
+    assert!(!page.contains("SECRET") && !page.contains(&fleet[0].url));
+    router.send(&get("/status")).refused(404, "no such route");
+}
+
+#[test]
+fn explain_gives_terms_that_add_up_to_the_score() {
+    let fleet = Fleet::silent(2);
+    let router = Router::over(&fleet, "");
+    let _busy = (router.open(&stream(&text(0, 20_000))), fleet.next_call());
+    let explained = router.admin(&post("/explain", chat_body(&text(1, 5000)))).json();
+    for worker in explained["workers"].as_array().unwrap() {
+        let terms = worker["terms"].as_object().unwrap();
+        let sum: f64 = terms.values().map(|term| term.as_f64().unwrap()).sum();
+        assert!((sum - worker["score"].as_f64().unwrap()).abs() < 1e-9, "{worker}");
+        assert_eq!(terms["queue"].as_f64().unwrap() > 0.0, worker["requests"] == 1, "{worker}");
+        assert_eq!(worker["has_room"], true);
+    }
+}

@@ -33,6 +33,6 @@ pub(crate) use accounting::{AccessLogFile, Outputs, TraceFile};
 pub(crate) use control::{Reloaded, Reloader};
 pub(crate) use server::{Launch, Running};
 pub(crate) use settings::{
-    Discovery, EventSource, Failover, Keys, KvEvents, Limits, Link, Probes, RedisUrl, Settings,
-    Source, Timeouts, WorkerSpec,
+    Discovery, EventSource, Failover, Keys, KvEvents, Limits, Link, Probes, Settings, Source,
+    Timeouts, WorkerSpec,
 };

@@ -75,7 +75,9 @@ impl AttemptError {
                 AttemptOutcome::Unreachable
             }
             Self::Silent(_) => AttemptOutcome::Timeout,
-            _ if matches!(self.code(), Some(400..429 | 430..500)) => AttemptOutcome::ClientError,
+            _ if self.code().is_some_and(|code| code / 100 == 4 && code != 429) => {
+                AttemptOutcome::ClientError
+            }
             _ => AttemptOutcome::WorkerError,
         }
     }

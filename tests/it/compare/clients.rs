@@ -11,7 +11,7 @@ const ONCE: &str = "compare --dispatch-mode thinktime --repeats 1 --workers 2";
 fn each_thing_withheld_changes_what_a_learning_policy_does_and_no_record_lies() {
     let here = with_trace(1);
     let records = |out: &str, flags: &str| {
-        here.succeeds(&format!("{ONCE} --sessions 60 --policy leastdelay --out {out} {flags}"));
+        here.succeeds(&format!("{ONCE} --sessions 150 --policy leastdelay --out {out} {flags}"));
         here.text(&format!("{out}/runs/thinktime/leastdelay/0/requests.jsonl"))
     };
     let informed = records("informed", "");

@@ -20,7 +20,8 @@ fn sources(module: &str) -> Vec<(String, String)> {
         path.extension().filter(|&extension| extension == "rs")?;
         let name = path.strip_prefix(&root).ok()?.with_extension("");
         let text = std::fs::read_to_string(&path).ok()?;
-        let code = text.split("#[cfg(test)]\nmod tests {").next()?.to_owned();
+        let code = text.replace("pub(super) mod tests {", "mod tests {");
+        let code = code.split("#[cfg(test)]\nmod tests {").next()?.to_owned();
         (name.starts_with(module) && !name.iter().any(|part| part == "tests"))
             .then(|| (name.display().to_string(), code))
     };

@@ -13,6 +13,8 @@ const PROMQL: &str = "sum avg avg_over_time max min rate increase histogram_quan
 /// A router that has every series, those of GPUs, recording, discovery and replicas included.
 pub fn exporting_everything() -> (Router, Fake) {
     let worker = Fake::new();
+    let gauges = ["kv_cache_usage_perc", "prefix_cache_queries_total", "prefix_cache_hits_total"];
+    worker.page("/metrics", 200, &gauges.map(|name| format!("vllm:{name} 0\n")).concat());
     let flags = "--gpus 0 --nvml-library ./nvml.so --record traffic.jsonl --kv-events";
     let flags = format!("{flags} --redis-url redis+unix:///no/such/socket");
     let flags = format!("serve --worker-urls {0} --worker-dns {0} {flags}", worker.url);

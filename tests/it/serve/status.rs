@@ -34,8 +34,17 @@ fn it_shows_what_waits_and_why_and_then_where_its_time_went() {
     assert_eq!(slow.unwrap()["waited_for"], "room");
     assert_eq!(status["longest_waiting"], json!([]));
     assert_eq!(status["outcomes_last_minute"]["ok"], 2);
-    // Both sessions are idle, and have not been for long.
-    assert!(status["working_set_tokens"].as_u64().unwrap() > 180_000);
+}
+
+#[test]
+fn an_idle_session_is_in_the_working_set_once_it_has_shown_that_it_returns() {
+    let fleet = Fleet::of(1);
+    let router = Router::over(&fleet, "");
+    let working_set = [(); 3].map(|()| {
+        router.served_by(&chat(&text(0, 5000)).session("s"));
+        router.metrics().sum("working_set_tokens")
+    });
+    assert_eq!(working_set, [0.0, 5004.0, 5004.0]);
 }
 
 #[test]

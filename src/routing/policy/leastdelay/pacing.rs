@@ -67,12 +67,13 @@ pub(super) fn hold(scene: &Scene<'_>, placement: Placement<'_>, patience: f64) -
 }
 
 /// Time taken for prefill may be time that requests can share, and then holding only starves the
-/// worker. Holding would also hide that, so a backlog is now and then put to the test.
+/// worker. Holding would also hide that, so a backlog is now and then put to the test, which only
+/// a worker that is in a prefill can take.
 fn is_known_to_queue(placement: Placement<'_>, held_each: f64) -> bool {
     let worker = placement.candidate.worker;
     let is_a_test = held_each >= HELD_FOR_A_TEST
         && worker.queueing().wants_a_test(held_each >= HELD_FOR_AN_URGENT_TEST)
-        && worker.prefilling() < TEST_QUEUE;
+        && (1..TEST_QUEUE).contains(&worker.prefilling());
     worker.queueing().is_serial() && !is_a_test
 }
 

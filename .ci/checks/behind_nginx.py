@@ -82,7 +82,10 @@ def main() -> None:
     # A proxy named in the environment must not get requests for loopback.
     os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1"
     window = ("--retry-window-secs", READ_TIMEOUT / 2)
-    with mocks(1, "--profile", ROOT / "profiles/h20.toml") as workers, ThreadPoolExecutor(4) as pool:
+    with (
+        mocks(1, "--profile", ROOT / "profiles/h20.toml") as workers,
+        ThreadPoolExecutor(4) as pool,
+    ):
         with router(workers, *window) as proxy, nginx(proxy.url) as url:
             streams = [pool.submit(timed, api, url) for api in APIS]
             soon(lambda: metric(f"{proxy.admin}/metrics", "held_requests") > 0, "some are held")
@@ -93,7 +96,10 @@ def main() -> None:
 
         with router(workers, *window, "--first-token-timeout-secs", 5) as proxy:
             with nginx(proxy.url) as url:
-                errors = [pool.submit(error_of, api, url, long_prompt(f"late {n}")) for n, api in enumerate(APIS)]
+                errors = [
+                    pool.submit(error_of, api, url, long_prompt(f"late {n}"))
+                    for n, api in enumerate(APIS)
+                ]
                 for api, error in zip(APIS, errors, strict=True):
                     cause = "--first-token-timeout-secs"
                     expect(cause in error.result(), f"a late error is raised by a {api.__name__}")

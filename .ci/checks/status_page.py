@@ -30,7 +30,9 @@ def browser(allowed: str) -> Iterator[Page]:
     """On leaving, its console must have been silent, and nothing else must have been fetched."""
     with sync_playwright() as playwright:
         flags = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags).new_page()
+        page = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=flags
+        ).new_page()
         complaints: list[str] = []
         fetched: set[str] = set()
         page.on("console", lambda message: complaints.append(message.text))
@@ -39,7 +41,9 @@ def browser(allowed: str) -> Iterator[Page]:
         page.set_default_timeout(120_000)
         yield page
         expect(not complaints, f"the console stayed empty {complaints}")
-        expect(fetched == {f"{allowed}/", f"{allowed}/status"}, f"it fetched only {sorted(fetched)}")
+        expect(
+            fetched == {f"{allowed}/", f"{allowed}/status"}, f"it fetched only {sorted(fetched)}"
+        )
 
 
 def look(page: Page, name: str) -> None:
@@ -85,7 +89,9 @@ def overload_shows(workers: list[str]) -> None:
             page.get_by_text("Sessions don't fit in the KV pools.").wait_for()
             page.locator("#waiting").get_by_text("KV room").first.wait_for()
             page.locator("#slowest .bar .decode").first.wait_for(state="attached")
-            expect(page.locator("#workers tbody tr").count() == len(workers), "each worker has a row")
+            expect(
+                page.locator("#workers tbody tr").count() == len(workers), "each worker has a row"
+            )
             look(page, "overloaded")
         page.evaluate("sessionStorage.clear()")
         page.goto("about:blank")

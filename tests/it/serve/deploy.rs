@@ -8,7 +8,7 @@ use crate::rig::*;
 use crate::support::Scratch;
 
 /// The words of PromQL that the queries use, and the labels that Prometheus adds.
-const PROMQL: &str = "sum avg avg_over_time max min rate increase histogram_quantile by on and or m h up job instance";
+const PROMQL: &str = "sum avg avg_over_time min_over_time max min rate increase histogram_quantile by on and or m h up job instance";
 
 /// A router that has every series, those of GPUs, recording, discovery and replicas included.
 pub fn exporting_everything() -> (Router, Fake) {

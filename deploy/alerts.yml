@@ -22,6 +22,12 @@ groups:
         annotations:
           summary: "{{ $labels.url }} is out most of the time. GET /workers says why."
 
+      - alert: WarmlaneWorkerEjected
+        expr: increase(warmlane_ejections_total[15m]) > 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.url }} keeps failing requests that other workers serve. GET /workers says how."
+
       - alert: WarmlaneRequestsFailing
         expr: sum by (instance) (rate(warmlane_failures_total[5m])) > 0.02 * sum by (instance) (rate(warmlane_requests_total[5m]))
         for: 5m

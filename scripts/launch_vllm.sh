@@ -3,7 +3,7 @@
 set -euo pipefail
 
 if (($# < 2)) || [[ ! $2 =~ ^[1-9][0-9]*$ ]]; then
-    echo "usage: [PORT=8000] [LOGS=DIR] $0 MODEL WORKERS [more flags for vllm serve]" >&2
+    echo "usage: [PORT=8000] [LOGS=DIR] [TOOL_PARSER=hermes] $0 MODEL WORKERS [more flags for vllm serve]" >&2
     exit 2
 fi
 model=$1 workers=$2 first_port=${PORT:-8000} logs=${LOGS:-$(mktemp -d)}
@@ -17,6 +17,7 @@ for ((gpu = 0; gpu < workers; gpu++)); do
     # NVML numbers GPUs by bus. CUDA must too, or --gpus would read the wrong ones.
     CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES=$gpu vllm serve "$model" \
         --host 127.0.0.1 --port "$port" --enable-prefix-caching --enable-prompt-tokens-details \
+        --enable-auto-tool-choice --tool-call-parser "${TOOL_PARSER:-hermes}" \
         "$@" >"$logs/worker-$gpu.log" 2>&1 &
     pids+=($!) urls+=("http://127.0.0.1:$port")
 done

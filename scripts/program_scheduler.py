@@ -15,7 +15,7 @@ from peers import peer_router
 
 PROFILE = ROOT / "profiles/qwen3-32b-2xh100.toml"
 WORKERS = 2
-# vllm-router keeps real time, so the workers, the schedule and both routers' limits are scaled alike.
+# vllm-router keeps real time, so the workers, the schedule and the routers' limits are all scaled.
 SPEED = 20
 MAX_HOLD_SECONDS = 300
 # The scheduler's own defaults.

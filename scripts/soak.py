@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Keeps thousands of streams open through the router while its mock workers are killed and hung.
+"""Keeps thousands of streams open through the router while its mock workers fail in turn.
 
 Everything is on loopback and bounded in requests and time. It needs Linux, for memory readings.
 """
@@ -10,6 +10,7 @@ import contextlib
 import itertools
 import math
 import random
+import re
 import resource
 import signal
 import socket
@@ -21,7 +22,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness import WARMLANE, Word, expect, free_port, megabytes, metric, running, spawn, wait_for
+from harness import (
+    WARMLANE,
+    Word,
+    expect,
+    free_port,
+    megabytes,
+    metric,
+    print_table,
+    running,
+    spawn,
+    wait_for,
+)
 
 # Slow steps keep streams open at little cost, and a large pool keeps them from queueing.
 PROFILE = """
@@ -41,6 +53,10 @@ WORKERS = 8
 OUTPUT_TOKENS = 6
 LEAVING_SHARE = 0.05
 TIMEOUT_SECONDS = 15
+FAULT_SECONDS = 20
+FAULTS = ["kill", "hang", "fail fast", "abort", "slow", "hang, then kill"]
+# A sound worker takes 3 s over a request, and a slow one ten times that.
+SLOW_SECONDS = 10
 MEMORY_LIMIT_MB = 200
 COUNTS = (
     "in_flight_requests pending_prefill_tokens decoding_tokens admitted_requests "
@@ -48,6 +64,20 @@ COUNTS = (
 )
 
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+@dataclass
+class Outage:
+    fault: str
+    began: float
+    ended: float = math.inf
+
+
+def request(content: str, output_tokens: int) -> bytes:
+    messages = f'[{{"role":"user","content":"{content}"}}]'
+    body = f'{{"stream":true,"max_tokens":{output_tokens},"messages":{messages}}}'
+    head = "POST /v1/chat/completions HTTP/1.1\r\nhost: soak\r\ncontent-type: application/json"
+    return f"{head}\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
 
 
 class Worker:
@@ -58,35 +88,52 @@ class Worker:
         self.reservation = socket.socket()
         self.reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self.reservation.bind(("127.0.0.1", 0))
-        port = str(self.reservation.getsockname()[1])
-        self.url = f"http://127.0.0.1:{port}"
-        self.words: list[Word] = [WARMLANE, "mock", "--workers", 1, "--port", port]
-        self.words += ["--profile", profile]
-        self.outages: list[tuple[float, float]] = []
+        self.port = int(self.reservation.getsockname()[1])
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.words: list[Word] = [WARMLANE, "mock", "--workers", 1, "--port", self.port]
+        self.words += ["--profile", profile, "--shutdown-timeout-secs", 60]
+        self.outages: list[Outage] = []
         self.start()
 
-    def start(self) -> None:
-        self.process = spawn(self.words, stdout=subprocess.DEVNULL)
+    def start(self, *flags: Word) -> None:
+        self.process = spawn([*self.words, *flags], stdout=subprocess.DEVNULL)
 
     def kill(self) -> None:
         self.process.kill()
         self.process.wait()
 
+    async def restart(self, *flags: Word) -> None:
+        """It drains first, as vLLM does: replies finish, and new requests are aborted."""
+        self.process.terminate()
+        while self.process.poll() is None:
+            await asyncio.sleep(0.1)
+        self.start(*flags)
+
     async def suffer(self, fault: str) -> None:
-        began = time.monotonic()
-        self.outages.append((began, math.inf))
+        self.outages.append(Outage(fault, time.monotonic()))
         if "hang" in fault:
             self.process.send_signal(signal.SIGSTOP)
-            await asyncio.sleep(TIMEOUT_SECONDS + 5)
+            await asyncio.sleep(FAULT_SECONDS)
             self.process.send_signal(signal.SIGCONT if fault == "hang" else signal.SIGKILL)
         if "kill" in fault:
             self.kill()
             await asyncio.sleep(3)
             self.start()
-        self.outages[-1] = (began, time.monotonic())
+        elif fault == "abort":
+            # One long reply keeps the drain going.
+            reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
+            writer.write(request("long", 2 * FAULT_SECONDS))
+            await reader.readline()
+            await self.restart()
+            writer.close()
+        elif fault in ("fail fast", "slow"):
+            await self.restart(*(["--speed", "0.1"] if fault == "slow" else ["--api-key", "other"]))
+            await asyncio.sleep(FAULT_SECONDS)
+            await self.restart()
+        self.outages[-1].ended = time.monotonic()
 
-    def was_out_since(self, moment: float) -> bool:
-        return any(end >= moment for _, end in self.outages)
+    def fault_since(self, moment: float) -> str | None:
+        return next((outage.fault for outage in self.outages if outage.ended >= moment), None)
 
 
 @dataclass
@@ -98,7 +145,10 @@ class Soak:
     numbers: Iterator[int]
     filler: str
     outcomes: Counter[str] = field(default_factory=Counter)
+    # The fault of the moment, and by each: its turns, and the requests sent during them.
+    fault: str = ""
     faults: Counter[str] = field(default_factory=Counter)
+    sent: Counter[str] = field(default_factory=Counter)
     # Requests ended, and the router's resident megabytes at that moment.
     memory: list[tuple[int, float]] = field(default_factory=list)
     most_in_flight: float = 0
@@ -106,26 +156,24 @@ class Soak:
     def metric(self, names: str) -> float:
         return metric(self.metrics_url, names)
 
-    def request(self, number: int) -> bytes:
-        messages = f'[{{"role":"user","content":"{number} {self.filler}"}}]'
-        body = f'{{"stream":true,"max_tokens":{OUTPUT_TOKENS},"messages":{messages}}}'
-        head = "POST /v1/chat/completions HTTP/1.1\r\nhost: soak\r\ncontent-type: application/json"
-        return f"{head}\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
-
     async def exchange(self, connection: Connection, number: int) -> str:
         reader, writer = connection
         sent = time.monotonic()
-        writer.write(self.request(number))
+        self.sent[self.fault] += 1
+        writer.write(request(f"{number} {self.filler}", OUTPUT_TOKENS))
         head = await reader.readuntil(b"\r\n\r\n")
-        if not head.startswith(b"HTTP/1.1 200"):
-            return f"WRONG: status {head[9:12].decode()}"
-        body = await reader.readuntil(b"\r\n0\r\n\r\n")
+        is_ok = head.startswith(b"HTTP/1.1 200")
+        body = await reader.readuntil(b"\r\n0\r\n\r\n") if is_ok else b""
+        named = re.search(rb"x-warmlane-worker: (\d+)", head + body)
+        fault = self.workers[int(named[1])].fault_since(sent) if named else None
+        if not is_ok:
+            return f"lost to {fault}" if fault == "fail fast" else f"WRONG: status {head[9:12]!r}"
         tokens = body.count(b'" tok"')
         if tokens == OUTPUT_TOKENS and b"[DONE]" in body and b'"error"' not in body:
-            return "completed"
-        worker = self.workers[int(head.split(b"x-warmlane-worker: ")[1].split()[0])]
-        if tokens and b'"error"' in body and worker.was_out_since(sent):
-            return "had begun on a worker that died or hung, and ended in an error event"
+            is_late = fault == "slow" and time.monotonic() - sent > SLOW_SECONDS
+            return "lost to slow" if is_late else "completed"
+        if tokens and b'"error"' in body and fault and ("kill" in fault or "hang" in fault):
+            return f"lost to {fault}"
         return f"WRONG: {tokens} tokens from a sound worker, or no error event"
 
     async def client(self, draw: random.Random) -> None:
@@ -149,11 +197,12 @@ class Soak:
             connection[1].close()
 
     async def make_trouble(self) -> None:
-        faults = itertools.cycle(["kill", "hang", "kill", "hang, then kill"])
-        for fault, worker in zip(faults, itertools.cycle(self.workers), strict=False):
+        for fault, worker in zip(itertools.cycle(FAULTS), itertools.cycle(self.workers)):
             await asyncio.sleep(10)
+            self.fault = fault
             self.faults[fault] += 1
             await worker.suffer(fault)
+            self.fault = ""
 
     async def watch(self) -> None:
         while True:
@@ -175,7 +224,14 @@ class Soak:
 
 
 def judge(soak: Soak, streams: int, requests: int) -> None:
-    print("faults:", dict(soak.faults))
+    def cost(fault: str) -> list[str]:
+        lost = soak.outcomes[f"lost to {fault}"]
+        shares = [f"{lost / max(1, among):.2%}" for among in (soak.sent[fault], requests)]
+        return [fault, str(soak.faults[fault]), str(lost), *shares]
+
+    print_table(
+        ["Fault", "Times", "Requests lost", "Of those meanwhile", "Of all"], map(cost, FAULTS)
+    )
     for outcome, count in soak.outcomes.most_common():
         print(f"{count:9,} {outcome}")
     print(f"{soak.metric('retries_total'):9,.0f} retries")
@@ -189,7 +245,7 @@ def judge(soak: Soak, streams: int, requests: int) -> None:
     expect(soak.outcomes.total() == requests, "every request ended within --seconds")
     expect(soak.most_in_flight >= 0.95 * streams, f"{soak.most_in_flight:.0f} were open at once")
     wrong = [outcome for outcome in soak.outcomes if outcome.startswith("WRONG")]
-    expect(not wrong, "no request failed but those that had begun on a failing worker")
+    expect(not wrong, "no request failed but on a failing worker")
     expect(soak.metric(COUNTS) == 0, "every count ended at zero")
     expect(peak < MEMORY_LIMIT_MB, f"memory peaked at {peak:.0f} MB")
     expect(sixths[5] <= 1.1 * max(sixths[:4]), "memory grew by under a tenth in the last third")
@@ -198,7 +254,7 @@ def judge(soak: Soak, streams: int, requests: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--streams", type=int, default=2000, help="clients, each with one request")
-    parser.add_argument("--requests", type=int, default=150_000, help="each with its own prompt")
+    parser.add_argument("--requests", type=int, default=200_000, help="each with its own prompt")
     parser.add_argument("--prompt-bytes", type=int, default=32_768)
     parser.add_argument("--seconds", type=float, default=1200, help="fail if it takes longer")
     parser.add_argument("--policy", default="leastdelay")

@@ -94,15 +94,15 @@ def main() -> None:
                 holds = text == THREE_TOKENS and waited > 3 * READ_TIMEOUT
                 expect(holds, f"a {api.__name__} stream completes after {waited:.0f} s")
 
-        with router(workers, *window, "--first-token-timeout-secs", 5) as proxy:
-            with nginx(proxy.url) as url:
-                errors = [
-                    pool.submit(error_of, api, url, long_prompt(f"late {n}"))
-                    for n, api in enumerate(APIS)
-                ]
-                for api, error in zip(APIS, errors, strict=True):
-                    cause = "--first-token-timeout-secs"
-                    expect(cause in error.result(), f"a late error is raised by a {api.__name__}")
+        impatient = router(workers, *window, "--first-token-timeout-secs", 5)
+        with impatient as proxy, nginx(proxy.url) as url:
+            errors = [
+                pool.submit(error_of, api, url, long_prompt(f"late {n}"))
+                for n, api in enumerate(APIS)
+            ]
+            for api, error in zip(APIS, errors, strict=True):
+                cause = "--first-token-timeout-secs"
+                expect(cause in error.result(), f"a late error is raised by a {api.__name__}")
 
         with router(workers, "--retry-window-secs", 50) as proxy, nginx(proxy.url) as url:
             expect("504" in error_of(chat, url, long_prompt("silent")), "nginx does cut a silence")

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from playwright.sync_api import Page, sync_playwright
 
-from harness import OPENER, WARMLANE, Router, expect, mocks, router, running, warmlane
+from harness import OPENER, WARMLANE, Router, Word, expect, mocks, router, running, warmlane
 
 TOKEN = "admin+token"
 MARKUP = '<img src=x onerror="document.title=1">'
@@ -74,7 +74,8 @@ def agents(proxy: Router) -> Iterator[None]:
         trace = Path(folder, "agents.jsonl")
         warmlane("trace", "synth", "--kind", "agents", "--out", trace)
         flags = f"--concurrent-sessions 40 --speed {SPEED} --max-think-secs 20 --out {folder}/run"
-        words = [WARMLANE, "replay", "--url", proxy.url, "--trace", trace, *flags.split()]
+        words: list[Word] = [WARMLANE, "replay", "--url", proxy.url, "--trace", trace]
+        words += flags.split()
         with running(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL):
             yield
 

@@ -26,6 +26,10 @@ spec:
             - --port=8000
             - --enable-prefix-caching
             - --enable-prompt-tokens-details
+            # Without these, any request with tools gets 400. The parser depends on the model.
+            - --enable-auto-tool-choice
+            - --tool-call-parser=hermes
+            - --reasoning-parser=qwen3
             # Without it, SIGTERM abandons the requests that are running.
             - --shutdown-timeout=300
           ports:

@@ -22,8 +22,10 @@ pub(super) struct Row {
     pub ttft_ms: Option<f64>,
     pub tpot_ms: Option<f64>,
     pub e2e_ms: f64,
-    /// The gaps between its events with tokens.
+    /// The gaps between its events with tokens, for one choice after another.
     pub itl_ms: Vec<f64>,
+    #[serde(skip)]
+    pub token_times_s: Vec<f64>,
     pub text: String,
     /// Whether it met the SLO, gave the known answer and kept to its schema, where each applies.
     pub pass: Option<bool>,
@@ -40,13 +42,16 @@ fn millis(from: Duration, to: Duration) -> f64 {
 impl Row {
     pub fn new(bench: &Bench, index: usize, due: Duration, measured: Measurement) -> Self {
         let error = measured.error.clone().or_else(|| bench.prompts.wrong_shape(&measured));
-        let Measurement { sent, first_token, last_token, end, usage, token_times, text, .. } =
+        let Measurement { sent, first_token, last_token, end, usage, text, decode_steps, .. } =
             measured;
+        let choices = std::iter::once(&measured.token_times).chain(&measured.other_choices_times);
+        let gaps =
+            choices.clone().flat_map(|times| times.windows(2)).map(|pair| millis(pair[0], pair[1]));
         let text = text.unwrap_or_default();
         let reply = error.is_none().then_some(text.as_str());
         let ttft_ms = first_token.map(|first| millis(due, first));
         let span_ms = first_token.zip(last_token).map(|(first, last)| millis(first, last));
-        let decoding = Decoding { span_ms, output_tokens: usage.output_tokens };
+        let decoding = Decoding { span_ms, output_tokens: decode_steps };
         let schema = bench.prompts.carried_schema(index);
         Self {
             index,
@@ -60,7 +65,8 @@ impl Row {
             ttft_ms,
             tpot_ms: decoding.tpot_ms(),
             e2e_ms: millis(due, end),
-            itl_ms: token_times.windows(2).map(|pair| millis(pair[0], pair[1])).collect(),
+            itl_ms: gaps.collect(),
+            token_times_s: choices.flatten().copied().map(seconds).collect(),
             pass: bench.slo.map(|slo| error.is_none() && slo.is_met(ttft_ms, decoding)),
             correct: bench.prompts.is_correct(index, reply),
             schema: schema.map(|schema| schema.name.clone()),

@@ -1,18 +1,23 @@
 //! `warmlane mock`.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use clap::{Args, ValueHint};
+use futures_util::future::join_all;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
-use super::values::{self, MAX_WORKERS, count, factor};
+use super::values::{self, MAX_WORKERS, count, factor, within};
 use super::{console, signals};
 use crate::clock::Clock;
 use crate::engine::Profile;
 use crate::failure::Failure;
-use crate::mock;
+use crate::mock::{self, EngineKind, Mock, MockSettings};
 use crate::transport::{Address, bind};
+
+/// How long the last replies get to leave their connections.
+const FLUSH: Duration = Duration::from_millis(200);
 
 #[derive(Debug, Args)]
 #[command(after_help = "\
@@ -39,6 +44,19 @@ pub(super) struct Flags {
     /// The name of the model that they serve
     #[arg(long, value_name = "NAME", default_value = mock::DEFAULT_MODEL)]
     model: String,
+    /// The engine whose routes and metrics they have
+    #[arg(long, value_name = "NAME", default_value = "vllm")]
+    engine: EngineKind,
+    /// Stop replies after this many tokens, unless the request sets ignore_eos or a lower limit
+    /// [default: run to the request's limit]
+    #[arg(long, value_name = "N", value_parser = count::<u32>(1..=1_000_000))]
+    output_tokens: Option<u32>,
+    /// Answer 401 to requests without this key
+    #[arg(long, value_name = "KEY")]
+    api_key: Option<String>,
+    /// On SIGTERM, abort new requests and give those in flight this long to finish
+    #[arg(long, value_name = "SECS", value_parser = within(0.0..=1e6), default_value_t = 0.0)]
+    shutdown_timeout_secs: f64,
     /// Publish KV events: the first worker's port, with its replays on the next, and so on in
     /// pairs; 0 takes any that are free
     #[arg(long, value_name = "PORT")]
@@ -48,21 +66,31 @@ pub(super) struct Flags {
 impl Flags {
     pub async fn run(self) -> Result<(), Failure> {
         let (mut stops, clock) = (signals::Stops::catch()?, Clock::start(self.speed));
-        let (mut workers, mut urls) = (JoinSet::new(), String::new());
+        let (mut tasks, mut workers, mut urls) = (JoinSet::new(), Vec::new(), String::new());
         for (index, profile) in self.profile.iter().cycle().take(self.workers).enumerate() {
             let (listener, socket) = self.listen("--port", self.port, index)?;
-            let (publisher, model) = (self.publisher(index)?, self.model.clone());
-            workers.spawn(mock::serve_with_events(
-                listener,
-                publisher,
-                profile.clone(),
-                model,
-                clock,
-            ));
+            let settings = MockSettings {
+                profile: profile.clone(),
+                model: self.model.clone(),
+                engine: self.engine,
+                output_tokens: self.output_tokens,
+                api_key: self.api_key.clone(),
+            };
+            let (worker, serving) = Mock::start(listener, self.publisher(index)?, settings, clock);
+            tasks.spawn(serving);
+            workers.push(worker);
             urls += &format!("{}\n", Address::of_socket(socket));
         }
         console::print(urls)?;
         stops.next().await;
+        let draining = async {
+            join_all(workers.iter().map(Mock::drain)).await;
+            tokio::time::sleep(FLUSH).await;
+        };
+        tokio::select! {
+            _ = tokio::time::timeout(Duration::from_secs_f64(self.shutdown_timeout_secs), draining) => {}
+            _ = stops.next() => {}
+        }
         Ok(())
     }
 

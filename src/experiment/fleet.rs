@@ -11,7 +11,7 @@ use crate::engine::Profile;
 use crate::failure::Failure;
 use crate::gpu::{GpuGroup, Gpus};
 use crate::load::{Access, DiscoveryError, PromptFormat, Served};
-use crate::mock;
+use crate::mock::{Mock, MockSettings};
 use crate::run::PromptSettings;
 use crate::trace::TokenRange;
 use crate::transport::{Address, bind};
@@ -68,7 +68,7 @@ pub(super) fn start_mocks(
 ) -> Result<Vec<Address>, Failure> {
     let start = |profile: &Profile| {
         let (listener, socket) = bind(LOOPBACK, 0)?;
-        tasks.spawn(mock::serve(listener, profile.clone(), mock::DEFAULT_MODEL.to_owned(), clock));
+        tasks.spawn(Mock::start(listener, None, MockSettings::of(profile.clone()), clock).1);
         Ok(Address::of_socket(socket))
     };
     profiles.iter().cycle().take(workers).map(start).collect()

@@ -22,7 +22,9 @@ pub fn request_view(body: &[u8]) {
         let spellings = [value.to_string(), written_otherwise(&sorted)];
         (value, spellings)
     });
-    for api in [Api::Completions, Api::Chat, Api::Responses, Api::Messages, Api::Pooling] {
+    for api in
+        [Api::Completions, Api::Chat, Api::Responses, Api::Messages, Api::Generate, Api::Pooling]
+    {
         let seen = view(api, body);
         assert!(seen.iter().all(|seen| seen.prefix.blocks().is_sorted_by_key(|block| block.end)));
         let Some((value, spellings)) = &parsed else { continue };

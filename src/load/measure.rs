@@ -59,9 +59,26 @@ pub(crate) struct Measurement {
     pub usage: Usage,
     /// Empty unless the server is warmlane.
     pub placement: Placement,
+    /// Of the first choice's events, and of each other's.
     pub token_times: Vec<Duration>,
+    pub other_choices_times: Vec<Vec<Duration>>,
+    /// The output of the longest choice.
+    pub decode_steps: Option<u32>,
     pub text: Option<String>,
     pub error: Option<RequestError>,
+}
+
+impl Measurement {
+    /// Gives this time to every event that has none yet.
+    fn note_token_times(&mut self, progress: &Progress, now: Duration) {
+        let others = progress.token_events_by_choice.get(1..).unwrap_or_default();
+        let first = progress.token_events_by_choice.first().filter(|_| !others.is_empty());
+        self.token_times.resize(*first.unwrap_or(&progress.token_events) as usize, now);
+        self.other_choices_times.resize_with(others.len(), Vec::new);
+        for (times, &events) in self.other_choices_times.iter_mut().zip(others) {
+            times.resize(events as usize, now);
+        }
+    }
 }
 
 /// What is asked of a reply's stream.
@@ -98,6 +115,9 @@ impl Target {
         Measurement {
             end: if measurement.end.is_zero() { clock.now() } else { measurement.end },
             usage: progress.usage,
+            decode_steps: progress.usage.output_tokens.map(|all| {
+                (f64::from(all) * progress.longest_share().unwrap_or(1.0)).round() as u32
+            }),
             text: progress.text.clone(),
             error: reported.or(outcome.and_then(|()| judge(progress, forced_tokens)).err()),
             ..measurement
@@ -187,10 +207,9 @@ impl Target {
             let new_events = watcher.progress().token_events - before;
             if new_events > 0 {
                 (seen.first_token, seen.last_token) = (seen.first_token.or(Some(now)), Some(now));
-                seen.token_times.extend(std::iter::repeat_n(
-                    now,
-                    if wanted.detailed { new_events as usize } else { 0 },
-                ));
+                if wanted.detailed {
+                    seen.note_token_times(watcher.progress(), now);
+                }
                 wanted.by = Instant::now() + self.access.patience;
             }
             if watcher.progress().token_events > wanted.most_events {
@@ -209,10 +228,13 @@ impl Target {
 /// Neither a 200 nor a `[DONE]` proves success.
 fn judge(progress: &Progress, forced_tokens: Option<u32>) -> Result<(), RequestError> {
     let generated = progress.usage.output_tokens;
+    let forced_tokens = forced_tokens.map(|each| each.saturating_mul(progress.choices()));
     if progress.events == 0 {
         Err(failure("not_streamed", "the reply had no server-sent events"))
     } else if !(progress.stream_ended || progress.generation_ended && generated.is_some()) {
         Err(failure("cut_short", "the stream stopped before its last event"))
+    } else if progress.aborted {
+        Err(failure("aborted", "the engine aborted the request, as it does to pause or shut down"))
     } else if progress.token_events == 0 {
         Err(failure("no_token", "the stream had no token"))
     } else if let Some((generated, forced)) =

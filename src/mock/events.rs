@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::engine::CacheChange;
 use crate::prefix::Prefix;
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(super) struct Prompt {
     pub token_ids: Vec<u32>,
     pub salt: Option<String>,

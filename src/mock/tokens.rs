@@ -7,6 +7,7 @@ use crate::prefix::{Block, Prefix, hash_bytes, hash_pair};
 pub(super) const VOCABULARY: u32 = 262_144;
 /// The text of every generated token.
 pub(super) const GENERATED: &str = " tok";
+pub(super) const GENERATED_ID: u32 = 1000;
 
 pub(super) fn push_text(tokens: &mut Vec<u32>, text: &str) {
     tokens.extend(

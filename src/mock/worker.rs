@@ -9,13 +9,17 @@ use tokio::sync::{Notify, watch};
 
 use super::events::{Prompt, events};
 use super::publisher::Log;
+use super::settings::MockSettings;
 use crate::clock::Clock;
-use crate::engine::{Engine, Event, Gauges, Profile};
+use crate::engine::{Engine, Event, Gauges};
 
-#[derive(Debug, Clone, Copy, Default)]
+/// How far one sequence has got.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Generated {
     pub tokens: u32,
     pub cached_tokens: u32,
+    pub has_ended: bool,
+    pub is_aborted: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -26,120 +30,183 @@ pub(super) struct Totals {
     pub output_tokens: u64,
 }
 
+/// What becomes of a new request.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Intake {
+    Running,
+    /// It waits, and those in flight stand still.
+    Frozen,
+    /// As that, at one of `/sleep`'s levels.
+    Asleep(u8),
+    Refusing,
+    /// During a drain.
+    Aborting,
+}
+
 struct Listener {
     /// Kept only if KV events are published.
     prompt: Option<Prompt>,
     prompt_tokens: u32,
     output_tokens: u32,
-    progress: watch::Sender<Generated>,
+    /// Its place among its request's sequences.
+    index: usize,
+    progress: watch::Sender<Vec<Generated>>,
+}
+
+impl Listener {
+    fn update(&self, totals: &mut Totals, change: impl FnOnce(&mut Generated)) {
+        self.progress.send_if_modified(|all| {
+            let before = all[self.index];
+            change(&mut all[self.index]);
+            totals.output_tokens += u64::from(all[self.index].tokens.saturating_sub(before.tokens));
+            all[self.index] != before
+        });
+    }
 }
 
 struct State {
     engine: Engine,
     listeners: HashMap<u64, Listener>,
-    next_request: u64,
+    next_sequence: u64,
     totals: Totals,
+    intake: Intake,
+    /// The engine's own time stands still while it is frozen.
+    frozen_since: Option<Duration>,
+    frozen_for: Duration,
 }
 
 pub(super) struct Worker {
-    pub profile: Profile,
-    pub model: String,
+    pub settings: MockSettings,
     pub clock: Clock,
     pub started_at: Duration,
     pub log: Option<Arc<Log>>,
     state: Mutex<State>,
-    submitted: Notify,
+    changed: Notify,
+    is_idle: watch::Sender<bool>,
 }
 
 /// A request in the engine. Dropping it aborts the request, as a closed connection does in vLLM.
 pub(super) struct Generation {
     worker: Arc<Worker>,
-    request: u64,
-    progress: watch::Receiver<Generated>,
+    sequences: std::ops::Range<u64>,
+    progress: watch::Receiver<Vec<Generated>>,
 }
 
 impl Generation {
-    /// Waits until there are at least this many tokens.
-    pub async fn reach(&mut self, tokens: u32) -> Option<Generated> {
-        self.progress
-            .wait_for(|generated| generated.tokens >= tokens)
-            .await
-            .ok()
-            .map(|generated| *generated)
+    /// Waits until it has got further than this. `None` if it never will.
+    pub async fn beyond(&mut self, seen: &[Generated]) -> Option<Vec<Generated>> {
+        Some(self.progress.wait_for(|now| now != seen).await.ok()?.clone())
+    }
+
+    pub async fn end(&mut self) -> Option<Vec<Generated>> {
+        let have_ended = |all: &Vec<Generated>| all.iter().all(|one| one.has_ended);
+        Some(self.progress.wait_for(have_ended).await.ok()?.clone())
     }
 }
 
 impl Drop for Generation {
     fn drop(&mut self) {
         let mut state = self.worker.state.lock();
-        if state.listeners.remove(&self.request).is_some() {
-            state.engine.abort(self.request);
-        }
+        self.sequences.clone().for_each(|sequence| state.abort(sequence));
     }
 }
 
 impl Worker {
-    pub fn new(profile: Profile, model: String, clock: Clock, log: Option<Arc<Log>>) -> Arc<Self> {
-        let mut engine = Engine::new(profile.clone());
+    pub fn new(settings: MockSettings, clock: Clock, log: Option<Arc<Log>>) -> Arc<Self> {
+        let mut engine = Engine::new(settings.profile.clone());
         if log.is_some() {
             engine.note_cache_changes();
         }
         let state = State {
             engine,
             listeners: HashMap::default(),
-            next_request: 0,
+            next_sequence: 0,
             totals: Totals::default(),
+            intake: Intake::Running,
+            frozen_since: None,
+            frozen_for: Duration::ZERO,
         };
         let started_at = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        Arc::new(Self {
-            profile,
-            model,
-            clock,
-            started_at,
-            log,
-            state: Mutex::new(state),
-            submitted: Notify::new(),
-        })
+        let (state, changed, is_idle) =
+            (Mutex::new(state), Notify::new(), watch::Sender::new(true));
+        Arc::new(Self { settings, clock, started_at, log, state, changed, is_idle })
     }
 
-    /// The profile's front-end time counts from `arrived`, and so covers our own parsing.
+    /// Takes each sequence's prompt and output length. The profile's front-end time counts from
+    /// `arrived`, and so covers our own parsing.
     pub fn submit(
         self: &Arc<Self>,
         arrived: Duration,
-        prompt: Prompt,
-        output_tokens: u32,
+        sequences: Vec<(Prompt, u32)>,
     ) -> Generation {
-        let (prefix, prompt) = match self.log {
-            Some(_) => (prompt.prefix.clone(), Some(prompt)),
-            None => (prompt.prefix, None),
-        };
-        let (sender, progress) = watch::channel(Generated::default());
+        let (sender, progress) = watch::channel(vec![Generated::default(); sequences.len()]);
         let mut state = self.state.lock();
-        let request = state.next_request;
-        state.next_request += 1;
-        state.listeners.insert(
-            request,
-            Listener { prompt, prompt_tokens: prefix.tokens(), output_tokens, progress: sender },
-        );
-        state.engine.submit(arrived, request, prefix, output_tokens);
-        self.submitted.notify_one();
-        Generation { worker: self.clone(), request, progress }
+        let ids = state.next_sequence..state.next_sequence + sequences.len() as u64;
+        state.next_sequence = ids.end;
+        let arrived = state.engine_time(arrived);
+        for ((index, id), (prompt, output_tokens)) in ids.clone().enumerate().zip(sequences) {
+            let (prefix, prompt) = match self.log {
+                Some(_) => (prompt.prefix.clone(), Some(prompt)),
+                None => (prompt.prefix, None),
+            };
+            let (prompt_tokens, progress) = (prefix.tokens(), sender.clone());
+            state
+                .listeners
+                .insert(id, Listener { prompt, prompt_tokens, output_tokens, index, progress });
+            state.engine.submit(arrived, id, prefix, output_tokens);
+            if state.intake == Intake::Aborting {
+                state.abort(id);
+            }
+        }
+        self.is_idle.send_replace(false);
+        self.changed.notify_one();
+        Generation { worker: self.clone(), sequences: ids, progress }
     }
 
     pub async fn drive(&self) {
         loop {
-            let next_step = self.state.lock().advance(self.clock.now(), self.log.as_deref());
+            let next_step = {
+                let mut state = self.state.lock();
+                let next_step = state.advance(self.clock.now(), self.log.as_deref());
+                self.is_idle.send_replace(state.listeners.is_empty());
+                next_step
+            };
             tokio::select! {
-                () = self.submitted.notified() => {}
+                () = self.changed.notified() => {}
                 // Steps may be due faster than they can be taken, and replies must still get out.
                 () = self.clock.sleep_until(next_step) => tokio::task::yield_now().await,
             }
         }
     }
 
+    pub async fn until_idle(&self) {
+        let _ = self.is_idle.subscribe().wait_for(|&is_idle| is_idle).await;
+    }
+
     pub fn readings(&self) -> (Gauges, Totals) {
         let state = self.state.lock();
         (state.engine.gauges(), state.totals)
+    }
+
+    pub fn intake(&self) -> Intake {
+        self.state.lock().intake
+    }
+
+    pub fn set_intake(&self, intake: Intake) {
+        let (mut state, now) = (self.state.lock(), self.clock.now());
+        let frozen_since = matches!(intake, Intake::Frozen | Intake::Asleep(_)).then_some(now);
+        if let Some(since) = std::mem::replace(&mut state.frozen_since, frozen_since) {
+            state.frozen_for += now.saturating_sub(since);
+        }
+        state.intake = intake;
+        self.changed.notify_one();
+    }
+
+    pub fn abort_all(&self) {
+        let mut state = self.state.lock();
+        let all: Vec<u64> = state.listeners.keys().copied().collect();
+        all.into_iter().for_each(|sequence| state.abort(sequence));
+        self.changed.notify_one();
     }
 
     pub fn reset_cache(&self) -> bool {
@@ -148,38 +215,55 @@ impl Worker {
 }
 
 impl State {
+    fn engine_time(&self, time: Duration) -> Duration {
+        self.frozen_since.unwrap_or(time).saturating_sub(self.frozen_for)
+    }
+
+    fn abort(&mut self, sequence: u64) {
+        if let Some(listener) = self.listeners.remove(&sequence) {
+            self.engine.abort(sequence);
+            listener.update(&mut self.totals, |own| (own.has_ended, own.is_aborted) = (true, true));
+        }
+    }
+
+    /// Returns when the next step is due.
     fn advance(&mut self, now: Duration, log: Option<&Log>) -> Option<Duration> {
+        if self.frozen_since.is_some() {
+            return None;
+        }
         let mut progress = Vec::new();
-        self.engine.advance(now, &mut progress);
+        self.engine.advance(self.engine_time(now), &mut progress);
         let changes = self.engine.cache_changes();
         if let Some(log) = log.filter(|_| !changes.is_empty()) {
             log.append(events(&changes, |request| self.listeners.get(&request)?.prompt.as_ref()));
         }
+        let Self { listeners, totals, .. } = self;
         for event in progress {
             match event {
                 Event::FirstToken { request, cached_tokens, .. } => {
-                    let Some(listener) = self.listeners.get(&request) else { continue };
-                    listener.progress.send_replace(Generated { tokens: 1, cached_tokens });
-                    self.totals.prompt_tokens += u64::from(listener.prompt_tokens);
-                    self.totals.cached_tokens += u64::from(cached_tokens);
+                    let Some(listener) = listeners.get(&request) else { continue };
+                    // A reply of one token must not be seen before its end is.
+                    let has_ended = listener.output_tokens == 1;
+                    listener.update(totals, |own| {
+                        *own = Generated { tokens: 1, cached_tokens, has_ended, ..*own }
+                    });
+                    totals.prompt_tokens += u64::from(listener.prompt_tokens);
+                    totals.cached_tokens += u64::from(cached_tokens);
                 }
                 Event::Finished { request, .. } => {
-                    let Some(listener) = self.listeners.remove(&request) else { continue };
-                    listener
-                        .progress
-                        .send_modify(|generated| generated.tokens = listener.output_tokens);
-                    self.totals.requests += 1;
-                    self.totals.output_tokens += u64::from(listener.output_tokens);
+                    let Some(listener) = listeners.remove(&request) else { continue };
+                    listener.update(totals, |own| {
+                        (own.tokens, own.has_ended) = (listener.output_tokens, true)
+                    });
+                    totals.requests += 1;
                 }
             }
         }
         for (request, tokens) in self.engine.progress() {
-            if let Some(listener) = self.listeners.get(&request) {
-                listener.progress.send_if_modified(|generated| {
-                    std::mem::replace(&mut generated.tokens, tokens) != tokens
-                });
+            if let Some(listener) = listeners.get(&request) {
+                listener.update(totals, |own| own.tokens = tokens);
             }
         }
-        self.engine.next_step()
+        self.engine.next_step().map(|due| due + self.frozen_for)
     }
 }

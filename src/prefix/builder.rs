@@ -1,6 +1,6 @@
 //! Cuts text or token ids into blocks, without a tokenizer and without parsing the ids.
 
-use super::{Block, Prefix, block_tokens, hash_bytes};
+use super::{Batch, Block, Prefix, block_tokens, hash_bytes};
 
 /// Where text is cut must not depend on the learned estimate, or hashes would drift with it.
 const NOMINAL_BYTES_PER_TOKEN: usize = 4;
@@ -10,7 +10,7 @@ const FINE_BLOCKS: usize = 2048;
 const BLOCKS_PER_DOUBLING: usize = 256;
 
 /// Builds a [`Prefix`] from the pieces of a prompt, in the order that the engine reads them.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct PrefixBuilder {
     blocks: Vec<Block>,
     chain: u64,
@@ -24,6 +24,9 @@ pub(crate) struct PrefixBuilder {
     /// The ends that were passed over since then.
     skipped_ends: usize,
     has_token_ids: bool,
+    /// The prompts that have been ended, and their tokens.
+    batch: Batch,
+    batched_tokens: f64,
 }
 
 impl PrefixBuilder {
@@ -38,6 +41,8 @@ impl PrefixBuilder {
             open: false,
             skipped_ends: 0,
             has_token_ids: false,
+            batch: Batch::default(),
+            batched_tokens: 0.0,
         }
     }
 
@@ -101,6 +106,16 @@ impl PrefixBuilder {
         }
     }
 
+    /// Ends one prompt of a batch.
+    pub fn end_prompt(&mut self) {
+        let tokens =
+            (self.tokens - std::mem::replace(&mut self.batched_tokens, self.tokens)) as u32;
+        let Batch { prompts, longest, squares } = &mut self.batch;
+        *prompts += 1;
+        *longest = tokens.max(*longest);
+        *squares = squares.saturating_add(u64::from(tokens).pow(2));
+    }
+
     fn push_block(&mut self) {
         self.skipped_ends = 0;
         if std::mem::take(&mut self.open) {
@@ -115,8 +130,9 @@ impl PrefixBuilder {
     pub fn finish(mut self) -> Prefix {
         let ragged = self.open;
         self.push_block();
-        let is_token_ids = self.has_token_ids && self.text_bytes == 0;
-        Prefix { blocks: self.blocks, ragged, is_token_ids }
+        let batch = Some(self.batch).filter(|batch| batch.prompts > 1);
+        let is_token_ids = self.has_token_ids && self.text_bytes == 0 && batch.is_none();
+        Prefix { blocks: self.blocks, ragged, is_token_ids, batch }
     }
 }
 

@@ -18,6 +18,15 @@ pub(crate) struct Block {
     pub end: u32,
 }
 
+/// The prompts of a request that has several. An engine prefills each on its own.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+struct Batch {
+    prompts: u32,
+    longest: u32,
+    /// The sum of the squares of their lengths.
+    squares: u64,
+}
+
 /// A prompt, reduced to what decides whether an engine has it cached.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Prefix {
@@ -26,6 +35,8 @@ pub struct Prefix {
     ragged: bool,
     /// It is known to be token ids, so an engine's KV events can speak of its blocks.
     is_token_ids: bool,
+    /// If it is several prompts, end to end.
+    batch: Option<Batch>,
 }
 
 impl Prefix {
@@ -45,11 +56,11 @@ impl Prefix {
             let end = boundary.min(tokens);
             blocks.push(Block { hash: hash_up_to(end), end });
         }
-        Self { blocks, ragged: boundary > tokens, is_token_ids: true }
+        Self { blocks, ragged: boundary > tokens, is_token_ids: true, batch: None }
     }
 
     pub(crate) fn from_blocks(blocks: Vec<Block>) -> Self {
-        Self { blocks, ragged: false, is_token_ids: false }
+        Self { blocks, ..Self::default() }
     }
 
     pub(crate) fn with_ragged_end(self, ragged: bool) -> Self {
@@ -59,6 +70,21 @@ impl Prefix {
     /// The prompt's length in tokens: exact for token ids, an estimate for text.
     pub fn tokens(&self) -> u32 {
         self.blocks.last().map_or(0, |block| block.end)
+    }
+
+    pub(crate) fn prompts(&self) -> u32 {
+        self.batch.map_or(1, |batch| batch.prompts)
+    }
+
+    /// The tokens that must fit in one context.
+    pub(crate) fn longest_prompt(&self) -> u32 {
+        self.batch.map_or(self.tokens(), |batch| batch.longest)
+    }
+
+    /// The work of attention, as a share of what one prompt of the same length would take.
+    pub(crate) fn attention_share(&self) -> f64 {
+        let as_one = || f64::from(self.tokens().max(1)).powi(2);
+        self.batch.map_or(1.0, |batch| (batch.squares as f64 / as_one()).min(1.0))
     }
 
     pub(crate) fn is_token_ids(&self) -> bool {

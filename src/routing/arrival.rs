@@ -27,7 +27,7 @@ impl Allowed {
         self
     }
 
-    pub(super) fn admits(&self, worker: WorkerId) -> bool {
+    pub(crate) fn admits(&self, worker: WorkerId) -> bool {
         self.only.as_ref().is_none_or(|only| only.contains(&worker))
             && !self.except.contains(&worker)
     }
@@ -50,6 +50,8 @@ pub struct Arrival {
     /// How long its earlier attempts were held, which counts towards the longest hold.
     pub(crate) held_before: Duration,
     pub(crate) may_be_held: bool,
+    /// Those that it decodes side by side. The output that ends it is then that of the longest.
+    pub(crate) sequences: u32,
 }
 
 impl Arrival {
@@ -63,6 +65,7 @@ impl Arrival {
             allowed: Allowed::default(),
             held_before: Duration::ZERO,
             may_be_held: true,
+            sequences: 1,
         }
     }
 }

@@ -54,6 +54,7 @@ pub struct Booking {
     pub(super) slot: usize,
     pub(super) kv_tokens: u32,
     pub(super) prefix: Arc<Prefix>,
+    pub(super) sequences: u32,
     pub(super) session: SessionId,
     pub(super) session_inferred: bool,
     pub(super) hit: u32,

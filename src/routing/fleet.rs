@@ -26,6 +26,7 @@ pub(super) struct Placement {
     pub request: RequestId,
     pub slot: usize,
     pub prefix: Arc<Prefix>,
+    pub sequences: u32,
     pub hit: u32,
     pub session: SessionId,
     pub session_inferred: bool,
@@ -73,6 +74,7 @@ impl Fleet {
                     hit: self.index.hits(&prefix)[slot],
                     session: self.session_of(request, &prefix, session),
                     session_inferred: session.is_none(),
+                    sequences: 1,
                     prefix,
                     streamed,
                 };
@@ -163,8 +165,16 @@ impl Fleet {
     }
 
     pub fn book(&mut self, now: Duration, placement: Placement, policy: &mut dyn Policy) {
-        let Placement { request, slot, prefix, hit, session, session_inferred, streamed } =
-            placement;
+        let Placement {
+            request,
+            slot,
+            prefix,
+            sequences,
+            hit,
+            session,
+            session_inferred,
+            streamed,
+        } = placement;
         if self.bookings.contains_key(&request) {
             return;
         }
@@ -197,6 +207,7 @@ impl Fleet {
             slot,
             kv_tokens: worker.kv_tokens,
             prefix,
+            sequences,
             session,
             session_inferred,
             hit,
@@ -338,6 +349,7 @@ impl Fleet {
             index.retract(slot, prefix);
         }
         let output_tokens = if was_served { usage.output_tokens.unwrap_or(0) } else { 0 };
+        let output_tokens = output_tokens.saturating_mul(booking.sequences).min(booking.kv_tokens);
         let reply_tokens =
             index.occupy(slot, hash_pair(booking.session.0, request.0), output_tokens);
         let prompt = index.release(slot, prefix, was_served);

@@ -288,7 +288,7 @@ impl Router {
     }
 
     fn book(&mut self, now: Duration, arrival: Arrival, slot: usize, dispatch: Dispatch) {
-        let Arrival { request, prefix, session, streamed, .. } = arrival;
+        let Arrival { request, prefix, session, streamed, sequences, .. } = arrival;
         if let Some(replicas) = &mut self.replicas {
             let (worker, prefix) = (dispatch.worker, prefix.clone());
             replicas.note(now, &Fact::Dispatched { request, worker, prefix, session, streamed });
@@ -297,6 +297,7 @@ impl Router {
             request,
             slot,
             prefix,
+            sequences,
             hit: dispatch.predicted_hit,
             session: dispatch.session,
             session_inferred: session.is_none(),

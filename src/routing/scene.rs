@@ -50,6 +50,7 @@ pub struct Scene<'a> {
     pub(super) max_hold: Duration,
     pub(super) tokens: u32,
     pub(super) prefix: Arc<Prefix>,
+    pub(super) sequences: u32,
     pub(super) index: &'a PrefixIndex,
     pub(super) pool: PoolId,
     pub(super) session: SessionId,

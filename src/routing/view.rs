@@ -36,6 +36,7 @@ impl<'a> View<'a> {
             max_hold: self.settings.max_hold,
             tokens: arrival.prefix.tokens(),
             prefix: arrival.prefix.clone(),
+            sequences: arrival.sequences,
             index: &self.fleet.index,
             pool,
             session,

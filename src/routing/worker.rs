@@ -16,6 +16,9 @@ const LEAST_SHARE_LEFT: f64 = 0.05;
 /// Prefill throughput is measured over windows that last this many times as long as a request.
 const REQUESTS_PER_WINDOW: u32 = 4;
 
+/// No engine runs more in one step.
+const MOST_EXTRA_SEQUENCES: u64 = 4096;
+
 /// What a policy may know about a worker.
 #[derive(Debug)]
 pub struct Worker {
@@ -30,6 +33,8 @@ pub struct Worker {
     pub(super) last_dispatch: u64,
     requests: u32,
     queued: u32,
+    /// Those beyond one for each request, in the requests that are decoding.
+    extra_sequences: u64,
     pending_prefill: u64,
     decoding_tokens: u64,
     live_tokens: u64,
@@ -63,6 +68,7 @@ impl Worker {
             last_dispatch: 0,
             requests: 0,
             queued: 0,
+            extra_sequences: 0,
             pending_prefill: 0,
             decoding_tokens: 0,
             live_tokens: 0,
@@ -101,6 +107,19 @@ impl Worker {
     /// Requests in flight, unseen ones included.
     pub fn requests(&self) -> u32 {
         self.requests + self.unseen.requests()
+    }
+
+    /// Its requests, with each choice and each prompt of a batch counted once it decodes.
+    pub(super) fn sequences(&self) -> u32 {
+        self.requests().saturating_add(self.extra_sequences())
+    }
+
+    fn extra_sequences(&self) -> u32 {
+        self.extra_sequences.min(MOST_EXTRA_SEQUENCES) as u32
+    }
+
+    fn decoding_sequences(&self) -> u32 {
+        self.requests - self.queued + self.extra_sequences()
     }
 
     /// Requests in flight that the router has sent or been told of.
@@ -173,9 +192,9 @@ impl Worker {
             self.throughput_window = (now, Work::default());
         }
         booking.queued_seconds = self.backlog_seconds(now);
-        booking.prefill_seconds = self.costs.prefill_seconds(booking.tokens(), booking.hit);
-        booking.compute_seconds = self.costs.compute_seconds(booking.tokens(), booking.hit);
-        booking.cold_compute_seconds = self.costs.compute_seconds(booking.tokens(), 0);
+        booking.prefill_seconds = self.costs.prefill_seconds_of(&booking.prefix, booking.hit);
+        booking.compute_seconds = self.costs.compute_seconds_of(&booking.prefix, booking.hit);
+        booking.cold_compute_seconds = self.costs.compute_seconds_of(&booking.prefix, 0);
         booking.step_seconds = self.costs.step_seconds(1, booking.tokens().into());
         self.requests += 1;
         self.unseen.note_booked(self.requests);
@@ -193,11 +212,12 @@ impl Worker {
         self.leave_queue(booking);
         let began = std::mem::replace(&mut self.backlog_since, now).max(booking.dispatched_at);
         self.decoding_tokens += u64::from(booking.tokens());
+        self.extra_sequences += u64::from(booking.sequences - 1);
         booking.decode = Some(DecodeStart {
             at: now,
             seen,
             prefill_seconds: now.saturating_sub(began).as_secs_f64(),
-            batch: self.requests - self.queued,
+            batch: self.decoding_sequences(),
             context_tokens: self.decoding_tokens,
             prefill_odometer: self.prefill_odometer - self.backlog_seconds,
         });
@@ -210,7 +230,10 @@ impl Worker {
             self.backlog_since = now;
         }
         match booking.decode {
-            Some(_) => self.decoding_tokens -= u64::from(booking.tokens()),
+            Some(_) => {
+                self.decoding_tokens -= u64::from(booking.tokens());
+                self.extra_sequences -= u64::from(booking.sequences - 1);
+            }
             None => self.leave_queue(booking),
         }
         self.requests -= 1;
@@ -257,8 +280,8 @@ impl Worker {
         }
         let tokens = f64::from(booking.tokens());
         let cached = booking.found(usage).unwrap_or(booking.hit.into());
-        let prefill = Work::prefill(tokens, cached);
-        let mut batch = f64::from((self.requests - self.queued).max(1));
+        let prefill = Work::prefill_of(&booking.prefix, cached);
+        let mut batch = f64::from(self.decoding_sequences().max(1));
         let mut context = (self.decoding_tokens as f64).max(tokens);
         if let Some(start) = booking.decode {
             batch = batch.midpoint(start.batch.into());

@@ -1,4 +1,4 @@
-//! The parts of a stream's event, in any of the four APIs, that say how a reply is going.
+//! The parts of a stream's event, in any of the APIs, that say how a reply is going.
 
 use std::borrow::Cow;
 
@@ -6,43 +6,12 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
+use super::fault::{Fault, fault_in};
+use super::progress::{Phase, Progress};
+use super::view::MAX_CHOICES;
 use crate::usage::Usage;
 
-const MAX_MESSAGE_CHARS: usize = 2000;
-
-/// An error that a server reported.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Fault {
-    pub code: Option<u16>,
-    pub message: String,
-}
-
-/// The error in the body of a refusal, whichever shape the server gives it.
-pub(crate) fn fault_in(body: &[u8]) -> Fault {
-    Fault::of(
-        &serde_json::from_slice(body)
-            .unwrap_or_else(|_| Value::from(String::from_utf8_lossy(body).trim())),
-    )
-}
-
-impl Fault {
-    fn of(value: &Value) -> Self {
-        let nested = [&value["error"], &value["response"]["error"]]
-            .into_iter()
-            .find(|error| !error.is_null());
-        let error = nested.unwrap_or(value);
-        let message =
-            [&error["message"], &error["detail"], error].into_iter().find_map(Value::as_str);
-        Self {
-            code: error["code"].as_u64().and_then(|code| code.try_into().ok()),
-            message: message
-                .map_or_else(|| error.to_string(), str::to_owned)
-                .chars()
-                .take(MAX_MESSAGE_CHARS)
-                .collect(),
-        }
-    }
-}
+const MAX_TEXT_BYTES: usize = 16 << 20;
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
@@ -92,12 +61,47 @@ struct Delta<'a> {
     tool_calls: Option<Vec<IgnoredAny>>,
 }
 
+/// Why a generation ended: a word or, from SGLang's own route, an object with a `type`.
+#[derive(Debug, Deserialize)]
+#[serde(transparent)]
+pub(super) struct FinishReason(Value);
+
+impl FinishReason {
+    fn word(&self) -> &str {
+        self.0.as_str().or(self.0["type"].as_str()).unwrap_or_default()
+    }
+
+    pub fn note_in(&self, progress: &mut Progress) {
+        progress.generation_ended |= !self.word().is_empty();
+        match self.word() {
+            // SGLang also refuses a bad request so.
+            "abort" if self.0["status_code"].as_u64().is_some_and(|code| code < 500) => {
+                progress.fault.get_or_insert_with(|| Fault::of(&self.0));
+            }
+            "abort" | "cancelled" | "error" => progress.aborted = true,
+            _ => {}
+        }
+    }
+}
+
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, bound(deserialize = "'de: 'a"))]
 struct Choice<'a> {
+    index: Option<usize>,
     text: Option<Text<'a>>,
     delta: Option<Delta<'a>>,
-    finish_reason: Option<Text<'a>>,
+    token_ids: Option<Vec<IgnoredAny>>,
+    finish_reason: Option<FinishReason>,
+}
+
+/// What SGLang's `/generate` says beside its text.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct MetaInfo {
+    finish_reason: Option<FinishReason>,
+    prompt_tokens: Option<u32>,
+    cached_tokens: Option<u32>,
+    completion_tokens: Option<u32>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -113,10 +117,31 @@ pub(super) struct Event<'a> {
     /// The Responses API's and Anthropic's descriptions of the whole reply.
     response: Option<Value>,
     message: Option<Value>,
+    delta: Option<Value>,
+    meta_info: Option<MetaInfo>,
 }
 
 fn is_filled(text: &Option<Text<'_>>) -> bool {
     text.as_ref().is_some_and(|text| !text.0.is_empty())
+}
+
+fn has_items(list: &Option<Vec<IgnoredAny>>) -> bool {
+    list.as_ref().is_some_and(|list| !list.is_empty())
+}
+
+impl Choice<'_> {
+    fn has_token(&self, beside_usage: bool) -> bool {
+        let is_abort = self.finish_reason.as_ref().is_some_and(|why| why.word() == "abort");
+        match &self.delta {
+            _ if has_items(&self.token_ids) => true,
+            Some(Delta { content, reasoning, reasoning_content, refusal, tool_calls }) => {
+                [content, reasoning, reasoning_content, refusal].into_iter().any(is_filled)
+                    || has_items(tool_calls)
+            }
+            // A special token has no text, but neither has an abort or llama.cpp's usage chunk.
+            None => is_filled(&self.text) || self.text.is_some() && !beside_usage && !is_abort,
+        }
+    }
 }
 
 impl Event<'_> {
@@ -128,58 +153,107 @@ impl Event<'_> {
         self.choices.as_deref().unwrap_or_default()
     }
 
-    /// Whether the engine generated something for this event. A role or a header is not that.
-    pub fn has_token(&self) -> bool {
-        let in_choice = |choice: &Choice<'_>| match &choice.delta {
-            Some(delta) => {
-                [&delta.content, &delta.reasoning, &delta.reasoning_content, &delta.refusal]
-                    .into_iter()
-                    .any(is_filled)
-                    || delta.tool_calls.as_ref().is_some_and(|calls| !calls.is_empty())
-            }
-            // A special token has no text, but llama.cpp's usage chunk has an empty choice too.
-            None => is_filled(&choice.text) || (choice.text.is_some() && self.usage.is_none()),
-        };
-        self.choices().iter().any(in_choice)
-            || self.kind() == "content_block_delta"
-            || self.kind().ends_with(".delta")
-    }
-
-    /// The answer's text, less any reasoning.
-    pub fn text(&self) -> &str {
-        let choice = self.choices().first();
-        choice
-            .and_then(|c| c.text.as_ref().or_else(|| c.delta.as_ref()?.content.as_ref()))
-            .map_or("", |text| &text.0)
-    }
-
-    pub fn ends_generation(&self) -> bool {
-        self.choices().iter().any(|choice| is_filled(&choice.finish_reason))
-            || self.kind() == "message_delta"
-            || self.ends_stream()
-    }
-
-    pub fn ends_stream(&self) -> bool {
-        matches!(self.kind(), "message_stop" | "response.completed" | "response.incomplete")
-    }
-
-    pub fn fault(&self, data: &[u8]) -> Option<Fault> {
+    pub fn is_error(&self) -> bool {
         let old_vllm_shape = self.object.as_ref().is_some_and(|object| object.0 == "error");
-        (self.error.is_some()
-            || old_vllm_shape
-            || matches!(self.kind(), "error" | "response.failed"))
-        .then(|| fault_in(data))
+        self.error.is_some() || old_vllm_shape || matches!(self.kind(), "error" | "response.failed")
     }
 
-    pub fn response_id(&self) -> Option<&str> {
-        self.response.as_ref()?["id"].as_str()
+    /// `data` is what it was read from.
+    pub fn note_in(&self, progress: &mut Progress, data: &[u8]) {
+        self.note_usage(&mut progress.usage);
+        if self.is_error() {
+            progress.fault.get_or_insert_with(|| fault_in(data));
+            return;
+        }
+        self.note_ending(progress);
+        // A reply of nothing but special tokens shows its first only by ending.
+        let ended_unseen = progress.generation_ended
+            && progress.token_events == 0
+            && progress.usage.output_tokens != Some(0)
+            && !progress.aborted
+            && progress.fault.is_none();
+        let has_token = self.note_tokens(progress) || ended_unseen;
+        progress.token_events = progress.token_events.saturating_add(has_token.into());
+        progress.phase = progress.phase.max(if has_token { Phase::Begun } else { self.phase() });
+        if progress.response_id.is_none() {
+            let id = self.response.as_ref().and_then(|response| response["id"].as_str());
+            progress.response_id = id.map(str::to_owned);
+        }
     }
 
-    pub fn update_usage(&self, usage: &mut Usage) {
+    /// Of an event with no token.
+    fn phase(&self) -> Phase {
+        match self.kind() {
+            "response.created" | "response.queued" | "response.in_progress" | "ping" => {
+                Phase::Announced
+            }
+            kind if ["message_", "content_block_", "response."]
+                .iter()
+                .any(|api| kind.starts_with(api)) =>
+            {
+                Phase::Prefilled
+            }
+            _ if !self.choices().is_empty() || self.meta_info.is_some() => Phase::Prefilled,
+            _ if self.choices.is_some() => Phase::Announced,
+            // It belongs to an API that we don't know, and must not be kept back.
+            _ => Phase::Begun,
+        }
+    }
+
+    /// Says whether the engine generated something for this event. A role or a header is not that.
+    fn note_tokens(&self, progress: &mut Progress) -> bool {
+        let mut has_token = self.kind() == "content_block_delta"
+            || self.kind().ends_with(".delta")
+            || self.meta_info.as_ref().is_some_and(|info| info.completion_tokens > Some(0));
+        for choice in self.choices().iter().filter(|choice| choice.has_token(self.usage.is_some()))
+        {
+            has_token = true;
+            let index = choice.index.filter(|&index| index < MAX_CHOICES as usize).unwrap_or(0);
+            let counts = &mut progress.token_events_by_choice;
+            counts.resize(counts.len().max(index + 1), 0);
+            counts[index] = counts[index].saturating_add(1);
+            let piece = choice.text.as_ref().or_else(|| choice.delta.as_ref()?.content.as_ref());
+            if let Some((text, piece)) = progress.text.as_mut().zip(piece)
+                && index == 0
+                && text.len() < MAX_TEXT_BYTES
+            {
+                text.push_str(&piece.0);
+            }
+        }
+        has_token
+    }
+
+    fn note_ending(&self, progress: &mut Progress) {
+        let reasons = self.choices().iter().map(|choice| &choice.finish_reason);
+        let reasons = reasons.chain(self.meta_info.iter().map(|info| &info.finish_reason));
+        reasons.flatten().for_each(|reason| reason.note_in(progress));
+        match self.kind() {
+            "message_delta" => {
+                // vLLM has a stop reason for every ending but an abort.
+                let reason = self.delta.as_ref().and_then(|delta| delta.get("stop_reason"));
+                progress.aborted |= reason.is_some_and(Value::is_null);
+                progress.generation_ended = true;
+            }
+            "message_stop" | "response.completed" | "response.incomplete" => {
+                progress.aborted |= self.response.iter().any(|all| all["status"] == "cancelled");
+                (progress.generation_ended, progress.stream_ended) = (true, true);
+            }
+            _ => {}
+        }
+    }
+
+    fn note_usage(&self, usage: &mut Usage) {
         let nested = [&self.response, &self.message].into_iter().flatten();
         let given = nested.map(|whole| &whole["usage"]).chain(&self.usage);
         for counts in given.filter_map(|counts| WireUsage::deserialize(counts).ok()) {
             counts.update(usage);
+        }
+        // Its count of output tokens is 0, and says nothing of the reply.
+        usage.output_tokens.take_if(|_| self.kind() == "message_start");
+        if let Some(MetaInfo { prompt_tokens, cached_tokens, completion_tokens, .. }) =
+            self.meta_info
+        {
+            *usage = Usage { prompt_tokens, cached_tokens, output_tokens: completion_tokens };
         }
     }
 }

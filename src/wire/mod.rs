@@ -2,26 +2,31 @@
 
 mod error;
 mod event;
+mod fault;
 pub(crate) mod kv;
 mod models;
 mod multipart;
 mod placement;
+mod plain;
+mod progress;
 mod prometheus;
+mod prompt_key;
 mod reply;
 mod scan;
 mod sse;
 mod view;
 
 pub(crate) use error::ApiError;
-pub(crate) use event::fault_in;
+pub(crate) use fault::{Fault, fault_in};
 pub(crate) use models::{MOCK_ROOT, Model, parse_models};
 pub(crate) use multipart::multipart_model;
 pub(crate) use placement::Placement;
-pub(crate) use prometheus::EngineMetrics;
-pub(crate) use reply::{Progress, ReplyWatcher};
+pub(crate) use progress::{Phase, Progress};
+pub(crate) use prometheus::{EngineMetrics, Sleep};
+pub(crate) use reply::ReplyWatcher;
 pub(crate) use scan::{MAX_VALUES, ScanError};
-pub(crate) use sse::KEEP_ALIVE;
-pub(crate) use view::{RequestView, opening_hash};
+pub(crate) use sse::{KEEP_ALIVE, MAX_EVENT_BYTES};
+pub(crate) use view::{Keying, RequestView, opening_hash, prompts_of_batch, spelling_of};
 
 /// The families of routes whose bodies differ in ways that matter here.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -30,6 +35,8 @@ pub(crate) enum Api {
     Chat,
     Responses,
     Messages,
+    /// An engine's own route for token ids in and out: SGLang's `/generate`, and vLLM's like it.
+    Generate,
     /// Embeddings, scores and the like: a prefill with no generation.
     Pooling,
     /// Routes whose work says nothing about prompts, such as tokenizing and audio.

@@ -25,6 +25,20 @@ impl Model {
         self.entry["parent"].is_string()
     }
 
+    pub fn is_sglangs(&self) -> bool {
+        self.entry["owned_by"] == "sglang"
+    }
+
+    /// Whether two entries of one list are names of the same weights.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        let root = &self.entry["root"];
+        self.id == other.id
+            || !self.is_adapter()
+                && !other.is_adapter()
+                && root.is_string()
+                && *root == other.entry["root"]
+    }
+
     pub fn names(&self) -> impl Iterator<Item = &str> {
         std::iter::once(&self.id).chain(&self.aliases).map(String::as_str)
     }

@@ -1,9 +1,20 @@
 //! The few figures that we read from an engine's `/metrics` page.
 
-use crate::exposition::samples;
+use std::collections::BTreeMap;
+
+use crate::exposition::{Sample, samples};
 
 /// Beyond any real counter, and so far below the largest float that no sum overflows.
 const MOST: f64 = 1e18;
+
+/// What vLLM's `/sleep` has done to an engine.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Sleep {
+    Awake,
+    /// Level 0, which only stops the scheduler.
+    KeepingCache,
+    WithoutCache,
+}
 
 /// `None` is unknown, which never counts as zero.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -19,55 +30,131 @@ pub(crate) struct EngineMetrics {
     pub queried_tokens: Option<f64>,
     pub cached_tokens: Option<f64>,
     pub output_tokens: Option<f64>,
+    pub sleep: Option<Sleep>,
+    /// The lowest data-parallel rank on the page, which is not 0 on a deployment's later nodes.
+    pub first_rank: u32,
+    pub is_sglang: bool,
+}
+
+fn rank_of(sample: &Sample<'_>) -> Option<u32> {
+    sample.number("engine").or_else(|| sample.number("dp_rank"))
+}
+
+/// The samples of one rank, or of all.
+struct Page<'a>(Vec<Sample<'a>>);
+
+impl Page<'_> {
+    /// Those under the first of the names that it has.
+    fn named(&self, names: &[&str]) -> impl Iterator<Item = &Sample<'_>> {
+        let found = names.iter().find_map(|name| self.0.iter().find(|sample| sample.name == *name));
+        self.0.iter().filter(move |sample| found.is_some_and(|found| found.name == sample.name))
+    }
+
+    fn sum(&self, names: &[&str]) -> Option<f64> {
+        self.named(names).map(|sample| sample.value).reduce(|a, b| a + b)
+    }
+
+    fn highest(&self, names: &[&str]) -> Option<f64> {
+        self.named(names).map(|sample| sample.value).reduce(f64::max)
+    }
+
+    /// SGLang may repeat a rank's figure for each of its GPUs, and split it by priority as well.
+    fn sum_over_ranks(&self, name: &str, wanted: impl Fn(&Sample<'_>) -> bool) -> Option<f64> {
+        let mut by_rank = BTreeMap::<_, f64>::new();
+        for sample in self.named(&[name]).filter(|sample| wanted(sample)) {
+            let highest = by_rank.entry(rank_of(sample)).or_default();
+            *highest = highest.max(sample.value);
+        }
+        by_rank.into_values().reduce(|a, b| a + b)
+    }
+
+    fn vllm_pool(&self) -> Option<u32> {
+        let tokens = |info: &Sample<'_>| {
+            let from_blocks =
+                || info.number("num_gpu_blocks")?.checked_mul(info.number("block_size")?);
+            info.number("kv_cache_size_tokens").or_else(from_blocks)
+        };
+        self.named(&["vllm:cache_config_info"]).filter_map(tokens).reduce(u32::saturating_add)
+    }
+
+    fn sleep(&self) -> Option<Sleep> {
+        let states = |is_awake: bool| {
+            let all = self.named(&["vllm:engine_sleep_state"]);
+            all.filter(move |state| (state.label("sleep_state") == Some("awake")) == is_awake)
+        };
+        let is_asleep = states(true).map(|awake| awake.value == 0.0).reduce(|a, b| a || b)?;
+        let is_deep = states(false).map(|level| level.value > 0.0).reduce(|a, b| a || b);
+        Some(match (is_asleep, is_deep) {
+            (false, _) => Sleep::Awake,
+            (true, Some(false)) => Sleep::KeepingCache,
+            (true, _) => Sleep::WithoutCache,
+        })
+    }
 }
 
 impl EngineMetrics {
-    /// Reads one data-parallel rank's series or, given none, adds up all of them.
+    /// Reads one data-parallel rank's series or, given none, adds up all of them. `rank` counts from
+    /// the page's first.
     pub fn parse(page: &[u8], rank: Option<u32>) -> Self {
         let page = String::from_utf8_lossy(page);
-        let mut metrics = Self::default();
-        let (mut usage, mut former_usage) = (None, None);
-        for sample in samples(&page).filter(|sample| (0.0..=MOST).contains(&sample.value)) {
-            if rank.is_some() && sample.number("engine").is_some_and(|engine| Some(engine) != rank)
-            {
-                continue;
-            }
-            let add = |total: &mut Option<f64>| *total = Some(total.unwrap_or(0.0) + sample.value);
-            let keep_highest = |highest: &mut Option<f64>| {
-                *highest = Some(highest.unwrap_or(0.0).max(sample.value))
-            };
-            match sample.name {
-                "vllm:num_requests_running" | "llamacpp:requests_processing" => {
-                    add(&mut metrics.running)
-                }
-                "vllm:num_requests_waiting" | "llamacpp:requests_deferred" => {
-                    add(&mut metrics.waiting)
-                }
-                "vllm:request_success_total" => add(&mut metrics.finished_requests),
-                "vllm:prompt_tokens_total" => add(&mut metrics.prompt_tokens),
-                "vllm:prefix_cache_queries_total" => add(&mut metrics.queried_tokens),
-                "vllm:prefix_cache_hits_total" => add(&mut metrics.cached_tokens),
-                "vllm:generation_tokens_total" | "llamacpp:tokens_predicted_total" => {
-                    add(&mut metrics.output_tokens)
-                }
-                "vllm:kv_cache_usage_perc" => keep_highest(&mut usage),
-                "vllm:gpu_cache_usage_perc" => keep_highest(&mut former_usage),
-                "process_start_time_seconds" => metrics.started_at = Some(sample.value),
-                "vllm:cache_config_info" => {
-                    let from_blocks = || {
-                        sample.number("num_gpu_blocks")?.checked_mul(sample.number("block_size")?)
-                    };
-                    if let Some(tokens @ 1..) =
-                        sample.number("kv_cache_size_tokens").or_else(from_blocks)
-                    {
-                        metrics.kv_tokens =
-                            Some(metrics.kv_tokens.unwrap_or(0).saturating_add(tokens));
-                    }
-                }
-                _ => {}
-            }
+        let is_wanted = |sample: &Sample<'_>| {
+            (0.0..=MOST).contains(&sample.value) && !sample.name.ends_with("_bucket")
+        };
+        let mut page = Page(samples(&page).filter(is_wanted).collect());
+        let first_rank = page.0.iter().filter_map(rank_of).min().unwrap_or(0);
+        if let Some(rank) = rank {
+            page.0.retain(|sample| rank_of(sample).is_none_or(|own| own - first_rank == rank));
         }
-        Self { kv_usage: usage.or(former_usage), ..metrics }
+        let is_sglang = page.0.iter().any(|sample| sample.name.starts_with("sglang:"));
+        let metrics = if is_sglang { Self::of_sglang(&page) } else { Self::of_vllm(&page) };
+        Self {
+            kv_tokens: metrics.kv_tokens.filter(|&tokens| tokens > 0),
+            started_at: page.highest(&["process_start_time_seconds"]),
+            first_rank,
+            is_sglang,
+            ..metrics
+        }
+    }
+
+    /// Or of llama.cpp.
+    fn of_vllm(page: &Page<'_>) -> Self {
+        Self {
+            kv_tokens: page.vllm_pool(),
+            kv_usage: page.highest(&["vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"]),
+            running: page.sum(&["vllm:num_requests_running", "llamacpp:requests_processing"]),
+            waiting: page.sum(&["vllm:num_requests_waiting", "llamacpp:requests_deferred"]),
+            finished_requests: page.sum(&["vllm:request_success_total"]),
+            prompt_tokens: page.sum(&["vllm:prompt_tokens_total"]),
+            queried_tokens: page.sum(&["vllm:prefix_cache_queries_total"]),
+            cached_tokens: page.sum(&["vllm:prefix_cache_hits_total"]),
+            output_tokens: page
+                .sum(&["vllm:generation_tokens_total", "llamacpp:tokens_predicted_total"]),
+            sleep: page.sleep(),
+            ..Self::default()
+        }
+    }
+
+    fn of_sglang(page: &Page<'_>) -> Self {
+        let gauge = |name| page.sum_over_ranks(name, |_| true);
+        let prompt_tokens = page.sum(&["sglang:prompt_tokens_total"]);
+        // Its other count of generated tokens rises only when a request ends.
+        let is_decode = |sample: &Sample<'_>| sample.label("mode") == Some("decode");
+        let generated = page.sum_over_ranks("sglang:realtime_tokens_total", is_decode);
+        Self {
+            kv_tokens: gauge("sglang:max_total_num_tokens").map(|tokens| tokens as u32),
+            kv_usage: page.highest(&["sglang:token_usage"]),
+            running: gauge("sglang:num_running_reqs"),
+            waiting: gauge("sglang:num_queue_reqs"),
+            finished_requests: page.sum(&["sglang:num_requests_total"]),
+            prompt_tokens,
+            queried_tokens: prompt_tokens,
+            // It has no series until the first hit.
+            cached_tokens: page
+                .sum(&["sglang:cached_tokens_total"])
+                .or(prompt_tokens.and(Some(0.0))),
+            output_tokens: generated.or_else(|| page.sum(&["sglang:generation_tokens_total"])),
+            ..Self::default()
+        }
     }
 
     /// Running or waiting.
@@ -110,12 +197,54 @@ mod tests {
     }
 
     #[test]
-    fn each_rank_has_its_own_series() {
-        let page = "vllm:cache_config_info{block_size=\"16\",engine=\"0\",num_gpu_blocks=\"10\"} 1.0\n\
-                    vllm:cache_config_info{block_size=\"16\",engine=\"1\",num_gpu_blocks=\"20\"} 1.0\n";
+    fn each_rank_has_its_own_series_counted_from_the_nodes_first() {
+        for first in [0, 4] {
+            let pool = |rank: u32, blocks| {
+                let labels = format!("block_size=\"16\",engine=\"{}\"", first + rank);
+                format!("vllm:cache_config_info{{{labels},num_gpu_blocks=\"{blocks}\"}} 1.0\n")
+            };
+            let page = pool(0, 10) + &pool(1, 20);
+            let read = [Some(1), None].map(|rank| EngineMetrics::parse(page.as_bytes(), rank));
+            assert_eq!(read.map(|metrics| metrics.kv_tokens), [Some(320), Some(480)]);
+            assert_eq!(read[0].first_rank, first);
+        }
+    }
+
+    #[test]
+    fn sglangs_gauges_count_each_rank_once() {
+        let page = br#"
+            sglang:max_total_num_tokens{dp_rank="0",tp_rank="0"} 1000
+            sglang:max_total_num_tokens{dp_rank="0",tp_rank="1"} 1000
+            sglang:max_total_num_tokens{dp_rank="1",tp_rank="2"} 3000
+            sglang:num_running_reqs{dp_rank="1",priority=""} 5
+            sglang:num_running_reqs{dp_rank="1",priority="7"} 2
+            sglang:num_queue_reqs{dp_rank="1"} 1
+            sglang:token_usage{dp_rank="1"} 0.5
+            sglang:realtime_tokens_total{dp_rank="1",mode="prefill_compute"} 900
+            sglang:realtime_tokens_total{dp_rank="1",mode="decode"} 70
+        "#;
+        let all = EngineMetrics::parse(page, None);
         assert_eq!(
-            [Some(1), None].map(|rank| EngineMetrics::parse(page.as_bytes(), rank).kv_tokens),
-            [Some(320), Some(480)]
+            (all.kv_tokens, all.requests(), all.kv_usage),
+            (Some(4000), Some(6.0), Some(0.5))
         );
+        assert_eq!((all.is_sglang, all.output_tokens), (true, Some(70.0)));
+        assert_eq!(EngineMetrics::parse(page, Some(0)).kv_tokens, Some(1000));
+    }
+
+    #[test]
+    fn only_the_lightest_sleep_keeps_the_cache() {
+        let sleep = |values: &[u8]| {
+            let line = |(state, value)| {
+                format!("vllm:engine_sleep_state{{sleep_state=\"{state}\"}} {value}\n")
+            };
+            let states = ["awake", "weights_offloaded", "discard_all"];
+            let page: String = states.iter().zip(values).map(line).collect();
+            EngineMetrics::parse(page.as_bytes(), None).sleep
+        };
+        assert_eq!([sleep(&[]), sleep(&[1, 0, 0])], [None, Some(Sleep::Awake)]);
+        let level_0 = EngineMetrics::parse(&crate::wire::captured("metrics-asleep.txt"), None);
+        assert_eq!(level_0.sleep, Some(Sleep::KeepingCache));
+        assert_eq!([sleep(&[0, 0, 1]), sleep(&[0])], [Some(Sleep::WithoutCache); 2]);
     }
 }

@@ -2,50 +2,29 @@
 
 use std::sync::LazyLock;
 
-use memchr::memmem::{self, Finder};
-use serde::Deserialize;
+use memchr::memmem::Finder;
+use serde::de::IgnoredAny;
 
-use super::event::{Event, Fault, WireUsage};
-use super::placement::Placement;
+use super::Api;
+use super::event::Event;
+use super::plain::PlainReply;
+use super::progress::{Phase, Progress};
 use super::sse::{EventSplitter, Item};
-use crate::usage::Usage;
 
-/// How much of a plain reply is kept after its `usage` key, and from its start for its id.
-const KEPT_BYTES: usize = 2048;
-const USAGE_KEY: &[u8] = b"\"usage\"";
-const MAX_TEXT_BYTES: usize = 16 << 20;
-
-/// What has been seen of a reply so far.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub(crate) struct Progress {
-    pub events: u32,
-    /// Events with generated tokens. One event may hold several.
-    pub token_events: u32,
-    /// The engine gave a reason for stopping.
-    pub generation_ended: bool,
-    /// The stream's own last event came.
-    pub stream_ended: bool,
-    pub usage: Usage,
-    pub fault: Option<Fault>,
-    pub response_id: Option<String>,
-    /// What a router's comments have said.
-    pub placement: Placement,
-    /// The answer, if it was asked for.
-    pub text: Option<String>,
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Reading {
+    /// Events after the first token are parsed only if they look unusual.
+    Skimming,
+    /// All are parsed, to tell the choices apart.
+    ByChoice,
+    /// All are parsed, and one that can't be is no token.
+    Measuring,
 }
 
 #[derive(Debug)]
 enum Framing {
-    /// With `skim`, events after the first token are parsed only if they look unusual.
-    Events {
-        splitter: EventSplitter,
-        skim: bool,
-    },
-    Plain {
-        start: Vec<u8>,
-        last_bytes: Vec<u8>,
-        after_usage: Option<Vec<u8>>,
-    },
+    Events(EventSplitter, Reading),
+    Plain(PlainReply),
 }
 
 #[derive(Debug)]
@@ -57,26 +36,27 @@ pub(crate) struct ReplyWatcher {
 impl ReplyWatcher {
     /// For a proxy, which needs only a stream's first token and its end.
     pub fn skimming() -> Self {
-        Self {
-            framing: Framing::Events { splitter: EventSplitter::default(), skim: true },
-            progress: Progress::default(),
-        }
+        Self::of_events(Reading::Skimming, None)
+    }
+
+    /// For a proxy, where a stream has several choices.
+    pub fn by_choice() -> Self {
+        Self::of_events(Reading::ByChoice, None)
     }
 
     /// For a measuring client, which needs every token of a stream.
     pub fn reading(keep_text: bool) -> Self {
-        let progress = Progress { text: keep_text.then(String::new), ..Progress::default() };
-        Self {
-            framing: Framing::Events { splitter: EventSplitter::default(), skim: false },
-            progress,
-        }
+        Self::of_events(Reading::Measuring, keep_text.then(String::new))
+    }
+
+    fn of_events(reading: Reading, text: Option<String>) -> Self {
+        let progress = Progress { text, ..Progress::default() };
+        Self { framing: Framing::Events(EventSplitter::default(), reading), progress }
     }
 
     /// For a reply that isn't streamed.
-    pub fn plain() -> Self {
-        let framing =
-            Framing::Plain { start: Vec::new(), last_bytes: Vec::new(), after_usage: None };
-        Self { framing, progress: Progress::default() }
+    pub fn plain(api: Api) -> Self {
+        Self { framing: Framing::Plain(PlainReply::of(api)), progress: Progress::default() }
     }
 
     pub fn progress(&self) -> &Progress {
@@ -84,61 +64,42 @@ impl ReplyWatcher {
     }
 
     pub fn is_stream(&self) -> bool {
-        matches!(self.framing, Framing::Events { .. })
+        matches!(self.framing, Framing::Events(..))
     }
 
-    pub fn is_between_events(&self) -> bool {
-        matches!(&self.framing, Framing::Events { splitter, .. } if splitter.is_between_events())
+    /// How many of the last bytes belong to an event that hasn't ended.
+    pub fn unfinished_bytes(&self) -> usize {
+        match &self.framing {
+            Framing::Events(splitter, _) => splitter.unfinished_bytes(),
+            Framing::Plain(_) => 0,
+        }
+    }
+
+    /// Whether the open event, if the stream ended here, would be a broken one.
+    pub fn is_cut_in_data(&self) -> bool {
+        let Framing::Events(splitter, _) = &self.framing else { return false };
+        let data = splitter.open_data();
+        let is_whole = || serde_json::from_slice::<IgnoredAny>(&data).is_ok();
+        splitter.unfinished_bytes() > 0 && data.trim_ascii() != b"[DONE]" && !is_whole()
     }
 
     pub fn feed(&mut self, bytes: &[u8]) {
         match &mut self.framing {
-            Framing::Events { splitter, skim } => splitter.feed(bytes, |item| match item {
-                Item::Event(data) => self.progress.take_event(data, *skim),
+            Framing::Events(splitter, reading) => splitter.feed(bytes, |item| match item {
+                Item::Event(data) => take_event(&mut self.progress, data, *reading),
                 Item::Comment(comment) => self.progress.placement.read_comment(comment),
             }),
-            Framing::Plain { start, last_bytes, after_usage } => {
-                keep_some(start, bytes);
-                after_usage.iter_mut().for_each(|kept| keep_some(kept, bytes));
-                // Inside a reply's text the key's quotes would be escaped, and usage comes last.
-                let carried = last_bytes.len();
-                last_bytes.extend(bytes.iter().take(USAGE_KEY.len() - 1));
-                let across_reads =
-                    || memmem::find(last_bytes, USAGE_KEY).map(|at| at + USAGE_KEY.len() - carried);
-                if let Some(end) = memmem::rfind(bytes, USAGE_KEY)
-                    .map(|at| at + USAGE_KEY.len())
-                    .or_else(across_reads)
-                {
-                    keep_some(after_usage.insert(Vec::new()), &bytes[end..]);
-                }
-                last_bytes.truncate(carried);
-                last_bytes.extend(&bytes[bytes.len().saturating_sub(USAGE_KEY.len())..]);
-                last_bytes.drain(..last_bytes.len().saturating_sub(USAGE_KEY.len() - 1));
-            }
+            Framing::Plain(reply) => reply.feed(bytes),
         }
     }
 
     /// Notes that the body has ended.
     pub fn finish(&mut self) {
         match &self.framing {
-            Framing::Events { .. } => self.feed(b"\n\n"),
-            Framing::Plain { start, after_usage, .. } => {
-                let usage = after_usage.as_deref().and_then(value_after_key::<WireUsage>);
-                usage.iter().for_each(|usage| usage.update(&mut self.progress.usage));
-                self.progress.response_id =
-                    memmem::find(start, b"\"id\"").and_then(|at| value_after_key(&start[at + 4..]));
-            }
+            Framing::Events(..) => self.feed(b"\n\n"),
+            Framing::Plain(reply) => reply.finish(&mut self.progress),
         }
     }
-}
-
-fn keep_some(kept: &mut Vec<u8>, bytes: &[u8]) {
-    kept.extend_from_slice(&bytes[..bytes.len().min(KEPT_BYTES - kept.len())]);
-}
-
-fn value_after_key<'a, T: Deserialize<'a>>(text: &'a [u8]) -> Option<T> {
-    let value = text.trim_ascii_start().strip_prefix(b":")?;
-    T::deserialize(&mut serde_json::Deserializer::from_slice(value)).ok()
 }
 
 /// Whether an event may hold usage, an error or an ending, and not just another token.
@@ -148,44 +109,28 @@ fn looks_unusual(data: &[u8]) -> bool {
     static FINISH: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new("\"finish_reason\":"));
     let finishes =
         |at: usize| !data[at + FINISH.needle().len()..].trim_ascii_start().starts_with(b"null");
-    MARKS.iter().any(|mark| mark.find(data).is_some()) || FINISH.find(data).is_some_and(finishes)
+    MARKS.iter().any(|mark| mark.find(data).is_some()) || FINISH.find_iter(data).any(finishes)
 }
 
-impl Progress {
-    fn take_event(&mut self, data: &[u8], skim: bool) {
-        self.events = self.events.saturating_add(1);
-        if data.trim_ascii() == b"[DONE]" {
-            self.stream_ended = true;
-            return;
-        }
-        if skim && self.token_events > 0 && !looks_unusual(data) {
-            self.token_events = self.token_events.saturating_add(1);
-            return;
-        }
-        let Ok(event) = serde_json::from_slice::<Event<'_>>(data) else {
-            // A proxy that took it for nothing would cut a steady stream off as one that never began.
-            self.token_events = self.token_events.saturating_add(skim.into());
-            return;
-        };
-        // A reply of nothing but special tokens shows its first only by ending.
-        let ended_unseen = event.ends_generation() && self.token_events == 0;
-        self.token_events =
-            self.token_events.saturating_add((event.has_token() || ended_unseen).into());
-        self.generation_ended |= event.ends_generation();
-        self.stream_ended |= event.ends_stream();
-        self.fault = self.fault.take().or_else(|| event.fault(data));
-        self.response_id =
-            self.response_id.take().or_else(|| event.response_id().map(str::to_owned));
-        event.update_usage(&mut self.usage);
-        if let Some(text) = self.text.as_mut().filter(|text| text.len() < MAX_TEXT_BYTES) {
-            text.push_str(event.text());
-        }
+fn take_event(progress: &mut Progress, data: &[u8], reading: Reading) {
+    progress.events = progress.events.saturating_add(1);
+    if data.trim_ascii() == b"[DONE]" {
+        progress.stream_ended = true;
+    } else if reading == Reading::Skimming && progress.token_events > 0 && !looks_unusual(data) {
+        progress.token_events = progress.token_events.saturating_add(1);
+    } else if let Ok(event) = serde_json::from_slice::<Event<'_>>(data) {
+        event.note_in(progress, data);
+    } else if reading != Reading::Measuring {
+        // A proxy that took it for nothing would cut a steady stream off as one that never began.
+        progress.token_events = progress.token_events.saturating_add(1);
+        progress.phase = Phase::Begun;
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::usage::Usage;
     use crate::wire::captured;
 
     fn watch(mut watcher: ReplyWatcher, name: &str, read_size: usize) -> Progress {
@@ -222,6 +167,23 @@ mod tests {
                 "{name}"
             );
         }
+    }
+
+    #[test]
+    fn an_abort_shows_in_every_api_but_responses() {
+        let aborted = ["chat", "messages", "responses"].map(|api| {
+            watch(ReplyWatcher::skimming(), &format!("{api}-stream-aborted.sse"), 50).aborted
+        });
+        assert_eq!(aborted, [true, true, false]);
+        let dropped = watch(ReplyWatcher::skimming(), "responses-stream-bad-schema.sse", 50);
+        assert_eq!((dropped.events, dropped.phase), (2, Phase::Announced));
+    }
+
+    #[test]
+    fn four_real_choices_are_told_apart() {
+        let seen = watch(ReplyWatcher::by_choice(), "chat-stream-four-choices.sse", 50);
+        assert_eq!((seen.choices(), seen.usage.output_tokens), (4, Some(24)));
+        assert!((0.25..0.3).contains(&seen.longest_share().unwrap()));
     }
 
     #[test]
@@ -271,7 +233,10 @@ mod tests {
     #[test]
     fn plain_replies_give_their_usage_however_they_are_split() {
         for read_size in [1, 2, 5, 7, 100, 10_000] {
-            let seen = |name| watch(ReplyWatcher::plain(), name, read_size);
+            let seen = |name: &str| {
+                let api = if name.starts_with("responses") { Api::Responses } else { Api::Chat };
+                watch(ReplyWatcher::plain(api), name, read_size)
+            };
             assert_eq!(seen("chat.json").usage, usage(31, Some(0), 4));
             assert_eq!(
                 (

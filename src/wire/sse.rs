@@ -4,7 +4,7 @@
 pub(crate) const KEEP_ALIVE: &[u8] = b": keep-alive\n\n";
 
 /// A longer line or event is cut off here. vLLM's longest repeat the prompt's token ids.
-const MAX_EVENT_BYTES: usize = 16 << 20;
+pub(crate) const MAX_EVENT_BYTES: usize = 16 << 20;
 /// Buffers that one large event has grown are given back down to this.
 const USUAL_EVENT_BYTES: usize = 4096;
 
@@ -20,7 +20,8 @@ pub(super) struct EventSplitter {
     line: Vec<u8>,
     /// The current event's data lines, each with a newline after it.
     data: Vec<u8>,
-    in_event: bool,
+    /// Those read since the last event ended.
+    unfinished_bytes: usize,
     after_return: bool,
 }
 
@@ -34,12 +35,15 @@ impl EventSplitter {
     pub fn feed(&mut self, mut bytes: &[u8], mut on_item: impl FnMut(Item<'_>)) {
         while !bytes.is_empty() {
             if std::mem::take(&mut self.after_return) && bytes[0] == b'\n' {
+                self.unfinished_bytes += usize::from(self.unfinished_bytes > 0);
                 bytes = &bytes[1..];
                 continue;
             }
             let Some(end) = memchr::memchr2(b'\n', b'\r', bytes) else {
+                self.unfinished_bytes += bytes.len();
                 return append_within_limit(&mut self.line, bytes);
             };
+            self.unfinished_bytes += end + 1;
             if self.line.is_empty() {
                 self.take_line(&bytes[..end], &mut on_item);
             } else {
@@ -53,7 +57,9 @@ impl EventSplitter {
     }
 
     fn take_line(&mut self, line: &[u8], on_item: &mut impl FnMut(Item<'_>)) {
-        self.in_event = !line.is_empty();
+        if line.is_empty() {
+            self.unfinished_bytes = 0;
+        }
         if let Some(data) = line.strip_prefix(b"data:") {
             append_within_limit(&mut self.data, data.strip_prefix(b" ").unwrap_or(data));
             append_within_limit(&mut self.data, b"\n");
@@ -66,8 +72,13 @@ impl EventSplitter {
         }
     }
 
-    pub fn is_between_events(&self) -> bool {
-        !self.in_event && self.line.is_empty()
+    /// The data of the event that hasn't ended.
+    pub fn open_data(&self) -> Vec<u8> {
+        [&self.data, self.line.strip_prefix(b"data:").unwrap_or_default()].concat()
+    }
+
+    pub fn unfinished_bytes(&self) -> usize {
+        self.unfinished_bytes
     }
 }
 
@@ -92,7 +103,19 @@ mod tests {
                     [" keep-alive", "{\"t\":\"é😀\"}", "a\nb", "[DONE]"],
                     "{line_end:?} in reads of {size}"
                 );
-                assert!(splitter.is_between_events());
+                assert_eq!(splitter.unfinished_bytes(), 0);
+            }
+        }
+    }
+
+    #[test]
+    fn every_byte_since_the_last_blank_line_is_unfinished() {
+        for unfinished in ["d", "event: x\n", "event: x\r\ndata: {}\r\n", "data: a\rdata: b"] {
+            for size in [1, 100] {
+                let mut splitter = EventSplitter::default();
+                let stream = format!("data: 1\r\n\r\n{unfinished}");
+                stream.as_bytes().chunks(size).for_each(|read| splitter.feed(read, |_| {}));
+                assert_eq!(splitter.unfinished_bytes(), unfinished.len(), "{unfinished:?}");
             }
         }
     }

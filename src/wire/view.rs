@@ -1,23 +1,39 @@
 //! What routing needs from a request's body: its model, its session and the prompt that the
 //! engine would see, however the client happened to write the JSON.
 
-use super::Api;
-use super::scan::{Json, Kind, ScanError, Tape};
-use crate::prefix::{Prefix, PrefixBuilder, hash_bytes, hash_pair};
+use std::borrow::Cow;
 
-/// What a chat template adds around a message, roughly.
-const TOKENS_A_MESSAGE: u32 = 4;
-/// What an image, a clip or a file becomes, roughly. Its encoded size says nothing of that.
-const TOKENS_A_MEDIUM: u32 = 1000;
-/// Claude Code's first system block changes with every request, and vLLM leaves it out.
-const CLIENT_ATTRIBUTION: &[u8] = b"x-anthropic-billing-header";
-/// A hint for Anthropic's own cache, which clients move from turn to turn.
-const CACHE_HINT: &[u8] = b"cache_control";
+use super::Api;
+use super::prompt_key::{PromptKey, each_of_batch};
+use super::scan::{Json, Kind, ScanError, Tape};
+use crate::prefix::{Prefix, PrefixBuilder, hash_bytes};
+
+/// vLLM's own limit on `n`.
+pub(super) const MAX_CHOICES: u32 = 16_384;
 
 /// Where a prompt's hashes start, so that requests and KV events agree. Each part is as JSON spells
 /// it, without its quotes, and empty if absent.
 pub(crate) fn opening_hash(model: &[u8], salt: &[u8], previous_response: &[u8]) -> u64 {
     [model, salt, previous_response].into_iter().fold(0, hash_bytes)
+}
+
+/// As [`opening_hash`] takes it.
+pub(crate) fn spelling_of(text: &str) -> Vec<u8> {
+    let quoted = serde_json::Value::from(text).to_string();
+    quoted.as_bytes()[1..quoted.len() - 1].to_vec()
+}
+
+/// How one model's prompts are keyed.
+pub(crate) struct Keying {
+    pub builder: PrefixBuilder,
+    /// The name that stands for all of the model's, if the request used another.
+    pub first_name: Option<String>,
+}
+
+impl From<PrefixBuilder> for Keying {
+    fn from(builder: PrefixBuilder) -> Self {
+        Self { builder, first_name: None }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -27,227 +43,139 @@ pub(crate) struct RequestView {
     pub session: Option<String>,
     pub previous_response: Option<String>,
     pub prefix: Prefix,
-    /// The prompt's bytes, if it is all text, so that the engine's count can teach bytes a token.
+    /// The prompt's bytes, if it is all text, so that the engine's count can teach bytes per token.
     pub text_bytes: Option<usize>,
+    /// The replies wanted for each prompt, and the most tokens in each.
+    pub choices: Option<u32>,
+    pub max_output_tokens: Option<u32>,
+}
+
+/// Finds the named members of an object in one pass.
+macro_rules! members {
+    ($($name:ident),* $(,)?) => {
+        /// The members of a body that matter here, in any API.
+        #[derive(Clone, Copy)]
+        struct Members<'t> {
+            $($name: Option<Json<'t>>),*
+        }
+
+        impl<'t> Members<'t> {
+            fn of(object: Json<'t>) -> Self {
+                let [$($name),*] = object.fields([$(stringify!($name)),*]);
+                Self { $($name),* }
+            }
+        }
+    };
+}
+
+members! {
+    model, messages, stream, prompt, input, max_tokens, tools, system, instructions, n,
+    max_completion_tokens, max_output_tokens, sampling_params, cache_salt, session_id,
+    prompt_cache_key, previous_response_id,
+}
+
+fn name(value: Option<Json<'_>>) -> Option<String> {
+    value?.text().filter(|text| !text.is_empty())
+}
+
+fn count(value: Option<Json<'_>>) -> Option<u32> {
+    let number = value.filter(|value| value.kind() == Kind::Scalar)?.spelling();
+    str::from_utf8(&number).ok()?.parse().ok()
+}
+
+/// The prompt, or the batch of them, on the routes that take one as it is.
+fn bare_prompts<'t>(api: Api, root: Json<'t>, members: &Members<'t>) -> Option<Json<'t>> {
+    match api {
+        Api::Completions => members.prompt,
+        Api::Generate => {
+            root.fields(["token_ids", "input_ids", "text"]).into_iter().flatten().next()
+        }
+        _ => None,
+    }
+}
+
+/// A key that holds only what sets caches apart.
+fn opened_key(api: Api, root: Json<'_>, members: &Members<'_>, keying: Keying) -> PromptKey {
+    let adapter = if api == Api::Generate { root.fields(["lora_path"])[0] } else { None };
+    let [named, salt, continued] =
+        [adapter.or(members.model), members.cache_salt, members.previous_response_id]
+            .map(|scope| scope.map(Json::spelling).unwrap_or_default());
+    let model = keying.first_name.map_or(named, |name| Cow::Owned(spelling_of(&name)));
+    let builder = keying.builder.opening_with(opening_hash(&model, &salt, &continued));
+    PromptKey { builder, only_text: true }
 }
 
 impl RequestView {
-    /// `builder_for` is given the model that the request names.
-    pub fn of(
+    /// `keying_for` is given the model that the request names.
+    pub fn of<K: Into<Keying>>(
         api: Api,
         body: &[u8],
         max_depth: usize,
-        builder_for: impl FnOnce(Option<&str>) -> PrefixBuilder,
+        keying_for: impl FnOnce(Option<&str>) -> K,
     ) -> Result<Self, ScanError> {
         let tape = Tape::scan(body, max_depth)?;
-        let [
-            model,
-            stream,
-            salt,
-            session,
-            cache_key,
-            previous,
-            tools,
-            system,
-            instructions,
-            messages,
-            input,
-            prompt,
-        ] = tape.root().fields([
-            "model",
-            "stream",
-            "cache_salt",
-            "session_id",
-            "prompt_cache_key",
-            "previous_response_id",
-            "tools",
-            "system",
-            "instructions",
-            "messages",
-            "input",
-            "prompt",
-        ]);
-        let previous = previous.filter(|_| api == Api::Responses);
-        let [named, salted, continued] =
-            [model, salt, previous].map(|scope| scope.map(Json::spelling).unwrap_or_default());
-        let name = |value: Option<Json<'_>>| value?.text().filter(|text| !text.is_empty());
-        let model = name(model);
-        let builder =
-            builder_for(model.as_deref()).opening_with(opening_hash(&named, &salted, &continued));
-        let mut key = PromptKey { builder, only_text: true };
+        let (root, mut members) = (tape.root(), Members::of(tape.root()));
+        members.previous_response_id.take_if(|_| api != Api::Responses);
+        let model = name(members.model);
+        let mut key = opened_key(api, root, &members, keying_for(model.as_deref()).into());
+        let Members { tools, messages, input, .. } = members;
         match api {
-            Api::Completions => key.content(prompt),
+            Api::Completions | Api::Generate => key.batch(bare_prompts(api, root, &members)),
             Api::Chat => key.conversation(tools, None, messages),
-            Api::Messages => key.conversation(tools, system, messages),
-            Api::Responses => key.conversation(tools, instructions, input),
+            Api::Messages => key.conversation(tools, members.system, messages),
+            Api::Responses => key.conversation(tools, members.instructions, input),
             Api::Pooling => {
                 key.conversation(None, None, messages);
-                key.content(input);
-                let scored = tape.root().fields([
-                    "query",
-                    "queries",
-                    "text_1",
-                    "documents",
-                    "items",
-                    "text_2",
-                    "texts",
-                ]);
-                scored.into_iter().for_each(|texts| key.content(texts));
+                key.batch(input);
+                let scored =
+                    ["query", "queries", "text_1", "documents", "items", "text_2", "texts"];
+                root.fields(scored).into_iter().for_each(|texts| key.batch(texts));
             }
             Api::Other => {}
         }
+        let sampling =
+            members.sampling_params.map(|all| all.fields(["n", "max_tokens", "max_new_tokens"]));
+        let [n, max_tokens, max_new_tokens] =
+            sampling.unwrap_or([members.n, members.max_tokens, None]);
+        let limits =
+            [members.max_completion_tokens, members.max_output_tokens, max_tokens, max_new_tokens];
+        let is_whole_text = key.only_text && members.previous_response_id.is_none();
         Ok(Self {
             model,
-            stream: stream.is_some_and(|stream| stream.is(b"true")),
-            session: name(session).or_else(|| name(cache_key)),
-            previous_response: name(previous),
-            text_bytes: (key.only_text && previous.is_none()).then(|| key.builder.text_bytes()),
+            stream: members.stream.is_some_and(|stream| stream.is(b"true")),
+            session: name(members.session_id).or_else(|| name(members.prompt_cache_key)),
+            previous_response: name(members.previous_response_id),
+            text_bytes: is_whole_text.then(|| key.builder.text_bytes()),
             prefix: key.builder.finish(),
+            choices: count(n).filter(|n| (1..=MAX_CHOICES).contains(n)),
+            max_output_tokens: limits.into_iter().find_map(count),
         })
     }
+
+    /// The sequences that the engine will decode side by side.
+    pub fn sequences(&self) -> u32 {
+        self.prefix.prompts().saturating_mul(self.choices.unwrap_or(1))
+    }
 }
 
-struct PromptKey {
+/// The first `most` prompts of a batch, each as if it had come alone.
+pub(crate) fn prompts_of_batch(
+    api: Api,
+    body: &[u8],
+    max_depth: usize,
     builder: PrefixBuilder,
-    only_text: bool,
-}
-
-impl PromptKey {
-    fn conversation(
-        &mut self,
-        tools: Option<Json<'_>>,
-        system: Option<Json<'_>>,
-        messages: Option<Json<'_>>,
-    ) {
-        for tool in tools.into_iter().flat_map(Json::children) {
-            self.structure(tool);
-            self.builder.end_block();
-        }
-        if system.is_some() {
-            self.message(b"system", [system]);
-        }
-        match messages {
-            Some(list) if list.kind() == Kind::Array => {
-                list.children().for_each(|item| self.item(item))
-            }
-            Some(_) => self.message(b"user", [messages]),
-            None => {}
-        }
-    }
-
-    /// A message of any of the three conversation APIs, or a call or result of the Responses API.
-    fn item(&mut self, item: Json<'_>) {
-        let [role, kind, parts @ ..] = item.fields([
-            "role",
-            "type",
-            "name",
-            "reasoning",
-            "reasoning_content",
-            "content",
-            "tool_calls",
-            "arguments",
-            "output",
-        ]);
-        self.message(&role.or(kind).map(Json::spelling).unwrap_or_default(), parts);
-    }
-
-    fn message<const N: usize>(&mut self, role: &[u8], parts: [Option<Json<'_>>; N]) {
-        self.builder.mark(role, TOKENS_A_MESSAGE);
-        parts.into_iter().for_each(|part| self.content(part));
-        self.builder.end_block();
-    }
-
-    fn content(&mut self, content: Option<Json<'_>>) {
-        let Some(content) = content else { return };
-        match content.kind() {
-            Kind::String => self.builder.text(&content.spelling()),
-            Kind::Numbers => {
-                self.only_text = false;
-                self.builder.token_ids(&content.spelling());
-            }
-            Kind::Array => content.children().for_each(|part| self.content(Some(part))),
-            Kind::Object => self.part(content),
-            Kind::Scalar => {}
-        }
-    }
-
-    fn part(&mut self, part: Json<'_>) {
-        let [text, thinking, function, name, arguments, input, content, tool_use] = part.fields([
-            "text",
-            "thinking",
-            "function",
-            "name",
-            "arguments",
-            "input",
-            "content",
-            "tool_use_id",
-        ]);
-        if text.is_some_and(|text| text.spelling().starts_with(CLIENT_ATTRIBUTION)) {
-            return;
-        }
-        let readable = [text, thinking, function, name, arguments, content];
-        if readable.iter().any(Option::is_some) || tool_use.is_some() {
-            readable.into_iter().for_each(|piece| self.content(piece));
-            input.into_iter().for_each(|input| self.structure(input));
-        } else {
-            self.only_text = false;
-            let tokens = if is_medium(part) { TOKENS_A_MEDIUM } else { TOKENS_A_MESSAGE };
-            self.builder.mark(&digest(part).to_le_bytes(), tokens);
-        }
-    }
-
-    /// JSON that the template prints into the prompt, such as a tool's schema.
-    fn structure(&mut self, value: Json<'_>) {
-        let mut text = Vec::new();
-        write_sorted(value, &mut text);
-        self.builder.text(&text);
-    }
-}
-
-/// Each API has names of its own, such as `image_url` and `input_audio`, for the type or the key.
-fn is_medium(part: Json<'_>) -> bool {
-    let names_one = |name: &[u8]| {
-        let mut words = name.split(|&byte| byte == b'_');
-        words.any(|word| matches!(word, b"image" | b"audio" | b"video" | b"file" | b"document"))
+    most: usize,
+) -> Result<Vec<Prefix>, ScanError> {
+    let tape = Tape::scan(body, max_depth)?;
+    let (root, members) = (tape.root(), Members::of(tape.root()));
+    let opened = opened_key(api, root, &members, builder.into());
+    let prompts = bare_prompts(api, root, &members).into_iter().flat_map(each_of_batch);
+    let prefix = |prompt| {
+        let mut key = opened.clone();
+        key.content(Some(prompt));
+        key.builder.finish()
     };
-    part.members().any(|(key, value)| match &*key {
-        b"type" => value.kind() == Kind::String && names_one(&value.spelling()),
-        key => names_one(key),
-    })
-}
-
-fn write_sorted(value: Json<'_>, out: &mut Vec<u8>) {
-    match value.kind() {
-        Kind::Object => {
-            let mut members: Vec<_> =
-                value.members().filter(|(key, _)| **key != *CACHE_HINT).collect();
-            members.sort_by(|(a, _), (b, _)| a.cmp(b));
-            out.push(b'{');
-            for (key, member) in members {
-                out.extend_from_slice(&key);
-                out.extend_from_slice(b"\": ");
-                write_sorted(member, out);
-            }
-        }
-        Kind::Array => {
-            out.push(b'[');
-            value.children().for_each(|item| write_sorted(item, out));
-        }
-        Kind::String | Kind::Numbers | Kind::Scalar => out.extend_from_slice(&value.spelling()),
-    }
-    out.extend_from_slice(b"\", ");
-}
-
-/// A hash that ignores the order of keys, made without copying what may be megabytes.
-fn digest(value: Json<'_>) -> u64 {
-    match value.kind() {
-        Kind::Object => {
-            let members = value.members().filter(|(key, _)| **key != *CACHE_HINT);
-            members.map(|(key, member)| hash_bytes(digest(member), &key)).fold(0, u64::wrapping_add)
-        }
-        Kind::Array => value.children().map(digest).fold(1, hash_pair),
-        Kind::String | Kind::Numbers | Kind::Scalar => hash_bytes(0, &value.spelling()),
-    }
+    Ok(prompts.take(most).map(prefix).collect())
 }
 
 #[cfg(test)]
@@ -256,6 +184,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
+    use crate::wire::prompt_key::{TOKENS_PER_MEDIUM, TOKENS_PER_MESSAGE};
     use crate::wire::scan::tests::any_json;
     use crate::wire::written_otherwise;
 
@@ -309,8 +238,8 @@ mod tests {
         let tokens = |part: Value| {
             view(Api::Chat, json!({"messages": [{"content": [part]}]})).prefix.tokens()
         };
-        assert!(tokens(json!({"type": "image", "source": {}})) > TOKENS_A_MEDIUM);
-        assert!(tokens(json!({"input_audio": {}})) > TOKENS_A_MEDIUM);
+        assert!(tokens(json!({"type": "image", "source": {}})) > TOKENS_PER_MEDIUM);
+        assert!(tokens(json!({"input_audio": {}})) > TOKENS_PER_MEDIUM);
         assert!(tokens(json!({"type": "tool_reference", "tool_name": "ls"})) < 20);
     }
 
@@ -344,7 +273,7 @@ mod tests {
         let seen = view(Api::Chat, chat("A"));
         assert_eq!(
             (seen.prefix.tokens(), seen.text_bytes),
-            (TOKENS_A_MESSAGE + TOKENS_A_MEDIUM, None)
+            (TOKENS_PER_MESSAGE + TOKENS_PER_MEDIUM, None)
         );
         assert_eq!(shared(Api::Chat, &chat("A"), &chat("B")), 0.0);
     }
@@ -355,6 +284,31 @@ mod tests {
         let spaced = view(Api::Completions, format!("{{\"prompt\": {ids:?}}}")).prefix;
         assert_eq!(spaced, view(Api::Completions, json!({"prompt": [ids]})).prefix);
         assert_eq!(spaced.tokens(), 3000);
+    }
+
+    #[test]
+    fn a_batch_is_many_short_prompts_each_with_its_choices() {
+        let prompts = [vec![1; 300], vec![2; 100]];
+        for (api, body) in [
+            (Api::Completions, json!({"prompt": prompts, "n": 3})),
+            (Api::Generate, json!({"input_ids": prompts, "sampling_params": {"n": 3}})),
+        ] {
+            let RequestView { prefix, choices, .. } = view(api, body);
+            assert_eq!((prefix.tokens(), prefix.longest_prompt()), (400, 300));
+            assert_eq!((prefix.prompts(), choices, prefix.attention_share()), (2, Some(3), 0.625));
+        }
+        assert_eq!(view(Api::Pooling, json!({"input": ["a", "b", "c"]})).prefix.prompts(), 3);
+    }
+
+    #[test]
+    fn an_engines_own_route_has_the_key_of_a_completion() {
+        let ids = Vec::from_iter(0..500);
+        let completion = view(Api::Completions, json!({"prompt": ids})).prefix;
+        for field in ["input_ids", "token_ids"] {
+            assert_eq!(view(Api::Generate, json!({field: ids})).prefix, completion);
+        }
+        let adapted = view(Api::Generate, json!({"input_ids": ids, "lora_path": "a"})).prefix;
+        assert_ne!(adapted, completion);
     }
 
     #[test]

@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 use std::process::{Child, Command, Output, Stdio};
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 /// Times that make a mock worker answer within milliseconds.
@@ -110,7 +111,7 @@ impl Scratch {
         let lines = BufReader::new(process.0.stdout.take().unwrap()).lines();
         let urls: Vec<String> = lines.take(workers).map(Result::unwrap).collect();
         assert_eq!(urls.len(), workers);
-        Mocks { urls, _process: process }
+        Mocks { urls, process }
     }
 }
 
@@ -126,5 +127,17 @@ impl Drop for Process {
 
 pub struct Mocks {
     pub urls: Vec<String>,
-    _process: Process,
+    process: Process,
+}
+
+impl Mocks {
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.process.0), signal).unwrap();
+    }
+}
+
+/// The bytes of a real engine's reply.
+pub fn captured(name: &str) -> String {
+    std::fs::read_to_string(format!("{}/tests/captures/{name}", env!("CARGO_MANIFEST_DIR")))
+        .unwrap()
 }

@@ -16,15 +16,6 @@ fn ttft_ms(row: &Row) -> Option<f64> {
     Some(row.ttft_ms? - row.lag_ms)
 }
 
-/// Seconds from the run's start to each event with a token.
-fn token_times(row: &Row) -> impl Iterator<Item = f64> {
-    let steps = row.ttft_ms.into_iter().chain(row.itl_ms.iter().copied());
-    steps.scan(row.due_s, |time, millis| {
-        *time += millis / 1000.0;
-        Some(*time)
-    })
-}
-
 fn busiest_second(seconds: impl Iterator<Item = u64>) -> usize {
     let mut counts = BTreeMap::<u64, usize>::new();
     seconds.for_each(|second| *counts.entry(second).or_default() += 1);
@@ -67,7 +58,7 @@ impl Bench {
             "queue_times": each(&|row| json!(row.lag_ms / 1000.0)),
             "generated_texts": each(&|row| json!(row.text)),
             "errors": each(&|row| json!(row.error.as_ref().map_or("", |error| &error.message))),
-            "max_output_tokens_per_s": busiest_second(succeeded().flat_map(token_times).map(|time| time as u64)),
+            "max_output_tokens_per_s": busiest_second(succeeded().flat_map(|row| &row.token_times_s).map(|&time| time as u64)),
             "max_concurrent_requests": busiest_second(succeeded().flat_map(|row| row.sent_s as u64..=row.end_s as u64)),
             "rtfx": null,
         });

@@ -121,6 +121,9 @@ pub(super) struct RoutingFlags {
     /// Data-parallel ranks behind each URL, routed as separate workers
     #[arg(long, value_name = "N", value_parser = count::<u32>(1..=1024), default_value_t = 1)]
     pub intra_node_data_parallel_size: u32,
+    /// Pass on a request for a model that no worker lists, such as an adapter loaded on demand
+    #[arg(long)]
+    pub forward_unknown_models: bool,
     /// The longest that a policy may hold a request
     #[arg(long, value_name = "SECS", value_parser = within(0.0..=1e6), default_value_t = RouterSettings::default().max_hold.as_secs_f64())]
     pub max_hold_secs: f64,

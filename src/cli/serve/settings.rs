@@ -31,6 +31,7 @@ impl Flags {
             },
             kv_tokens: routing.kv_tokens,
             kv_events: self.kv_events.settings(routing.intra_node_data_parallel_size)?,
+            forwards_unknown_models: routing.forward_unknown_models,
             client: ClientSettings {
                 connect_timeout: timeouts.connect_timeout_secs,
                 tls: client_tls(security.ca_cert.as_deref())?,

@@ -104,7 +104,7 @@ impl RequestMetrics {
             attempt.worker.counts.served(attempt.dispatch.predicted_hit, attempt.usage);
             self.e2e.record(ended.saturating_sub(record.arrived));
             if let (Some((first, last)), Some(tokens @ 2..)) =
-                (attempt.first_and_last_token, attempt.usage.output_tokens)
+                (attempt.first_and_last_token, attempt.decode_steps)
             {
                 self.tpot.record((last - first) / (tokens - 1));
             }

@@ -20,23 +20,16 @@ pub(super) struct ExplainQuery {
     route: Option<String>,
 }
 
-/// The API of the route named or, given none, the one whose field the body has.
-fn api_of(route: Option<&str>, body: &[u8]) -> Result<Api, Rejection> {
+/// The route named or, given none, the one whose field the body has.
+fn route_of(route: Option<&str>, body: &[u8]) -> Result<(&'static str, Api), Rejection> {
     let fields: foldhash::HashMap<String, serde::de::IgnoredAny> = serde_json::from_slice(body)
         .map_err(|error| bad_request(format!("the body is not a JSON object: {error}")))?;
     let by_field =
-        [("prompt", Api::Completions), ("system", Api::Messages), ("input", Api::Responses)];
-    match route {
-        Some(route) => INFERENCE_ROUTES
-            .iter()
-            .find(|(path, _)| *path == route)
-            .map(|&(_, api)| api)
-            .ok_or_else(|| bad_request("`route` is not an inference route")),
-        None => Ok(by_field
-            .iter()
-            .find(|(field, _)| fields.contains_key(*field))
-            .map_or(Api::Chat, |&(_, api)| api)),
-    }
+        [("prompt", "/v1/completions"), ("system", "/v1/messages"), ("input", "/v1/responses")];
+    let guess = by_field.iter().find(|(field, _)| fields.contains_key(*field));
+    let route = route.or(guess.map(|&(_, route)| route)).unwrap_or("/v1/chat/completions");
+    let known = INFERENCE_ROUTES.into_iter().find(|(path, _)| *path == route);
+    known.ok_or_else(|| bad_request("`route` is not an inference route"))
 }
 
 /// One worker's part of the answer. It is copied out under the routing lock, and written after.
@@ -92,8 +85,8 @@ pub(super) async fn explain(
     headers: HeaderMap,
     body: Bytes,
 ) -> Answer {
-    let (api, fleet) = (api_of(query.route.as_deref(), &body)?, &admin.fleet);
-    let mut facts = read_facts(api, &headers, &body, fleet).map_err(bad_request)?;
+    let (route, fleet) = (route_of(query.route.as_deref(), &body)?, &admin.fleet);
+    let mut facts = read_facts(route, &headers, &body, fleet).map_err(bad_request)?;
     let arrival = arrival_of(&mut facts, fleet).map_err(bad_request)?;
     let explained = fleet.router.with(|router, now| {
         router.catch_up(now);

@@ -21,6 +21,8 @@ const HELD: Family = ("warmlane_held_requests", "Requests that the policy is hol
 const WAITING: Family = ("warmlane_waiting_requests", "Held requests, by what they wait for.");
 const BUFFERED: Family = ("warmlane_buffered_bytes", "Request bodies in memory.");
 const SESSIONS: Family = ("warmlane_sessions", "Sessions remembered.");
+const EJECTIONS: Family =
+    ("warmlane_ejections_total", "Times that the worker was taken out for failing.");
 const ENGINE_QUERIED: Family = (
     "warmlane_engine_queried_tokens_total",
     "Prompt tokens looked up in the prefix cache, by the engine's own count.",
@@ -66,6 +68,7 @@ fn render_worker(page: &Series, status: &WorkerStatus) {
         &[Label::new("worker", status.index.to_string()), Label::new("url", status.url.clone())];
     status.worker.counts.render(page, labels);
     status.worker.kv_counts.render(page, labels);
+    page.counter(EJECTIONS, labels).absolute(status.ejections);
     if let Some(hits) = status.engine_hits {
         page.counter(ENGINE_QUERIED, labels).absolute(hits.queried);
         page.counter(ENGINE_CACHED, labels).absolute(hits.cached);

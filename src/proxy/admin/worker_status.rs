@@ -26,6 +26,8 @@ pub(super) struct WorkerStatus {
     #[serde(skip)]
     pub engine_hits: Option<HitCounts>,
     #[serde(skip)]
+    pub ejections: u64,
+    #[serde(skip)]
     pub standing: Standing,
     #[serde(skip)]
     pub gpu: Reading,
@@ -43,7 +45,7 @@ impl WorkerStatus {
     fn of(worker: &Arc<Worker>, fleet: &Fleet) -> Option<Self> {
         let state = worker.state.lock();
         let (standing, word) = state.health().standing(fleet.clock.now());
-        let (url, trouble) = (worker.url.clone(), state.trouble.clone());
+        let (url, trouble) = (worker.url.clone(), state.explanation(word));
         let models =
             state.models.as_ref().map(|all| all.iter().map(|one| one.id.clone()).collect());
         fleet.router.with(|router, now| {
@@ -63,6 +65,7 @@ impl WorkerStatus {
                 kv_tokens: load.kv_tokens(),
                 engine_kv_usage_ratio: state.engine.kv_usage,
                 engine_hits: state.engine_hits(),
+                ejections: state.health().breaker.ejections,
                 standing,
                 gpu: if state.gpus.is_some() { state.gpu } else { Reading::default() },
                 worker: worker.clone(),

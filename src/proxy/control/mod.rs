@@ -6,6 +6,7 @@ mod blocking;
 mod discovery;
 mod gpus;
 mod kv;
+mod pages;
 mod probe;
 mod reload;
 mod sharing;
@@ -54,6 +55,7 @@ impl Control {
         let (reloads, calls) = Reloads::channel();
         supervisor.keep("discovery and reloads", configuration.keep_current(calls));
         supervisor.keep("probing", prober.clone().keep_probing());
+        supervisor.keep("reading lists of models", prober.clone().keep_relisting());
         supervisor.keep("KV events", kv::keep_following(fleet.clone(), client, supervisor.clone()));
         let sharing = settings.redis.clone().map(|url| Arc::new(Sharing::new(url, fleet)));
         if let Some(sharing) = &sharing {

@@ -4,13 +4,23 @@
 
 use std::time::Duration;
 
-use crate::proxy::settings::{Failover, Probes};
+use super::breaker::Breaker;
+use crate::proxy::settings::Probes;
 use crate::routing::Standing;
 
-const LONGEST_EJECTION: Duration = Duration::from_secs(300);
 const LONGEST_REST: Duration = Duration::from_secs(300);
+/// For a worker that is too busy and doesn't say for how long. It doubles while that lasts.
+const FIRST_BACK_OFF: Duration = Duration::from_millis(500);
+const LONGEST_BACK_OFF: Duration = Duration::from_secs(10);
 /// For this long, a reply proves a worker to be alive whatever its probes say.
 const REPLY_PROOF: Duration = Duration::from_secs(30);
+
+/// An engine that has been told to stop for a while, as RL trainers do.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Pause {
+    pub is_sleep: bool,
+    pub lost_cache: bool,
+}
 
 #[derive(Debug, Default)]
 pub(crate) struct Health {
@@ -22,10 +32,14 @@ pub(crate) struct Health {
     up: Option<bool>,
     /// Probes in a row that have disagreed with `up`.
     contrary_probes: u32,
-    failures_in_a_row: u32,
-    ejections: u32,
-    ejected_until: Duration,
+    /// It counts as up while its first probe is under way.
+    pub is_presumed_up: bool,
+    pub breaker: Breaker,
+    pause: Option<Pause>,
+    last_seen_paused: Option<Duration>,
+    last_abort: Duration,
     resting_until: Duration,
+    back_off: Duration,
     last_success: Option<Duration>,
     /// Since its last output: the time for which some client waited on it and then left, and when
     /// the last of them left.
@@ -53,16 +67,51 @@ impl Health {
 
     pub fn succeeded(&mut self, now: Duration) {
         self.last_success = Some(now);
-        self.failures_in_a_row = 0;
-        self.produced();
-        if now >= self.ejected_until {
-            self.ejections = 0;
-        }
+        (self.waited_in_vain, self.back_off) = (Duration::ZERO, Duration::ZERO);
+        self.breaker.succeeded(now);
     }
 
     /// Notes a first token, which shows that the engine is turning.
-    pub fn produced(&mut self) {
+    pub fn produced(&mut self, now: Duration, dispatched: Duration) {
         self.waited_in_vain = Duration::ZERO;
+        self.breaker.began_to_stream(now, dispatched);
+    }
+
+    /// One pause aborts all that is in flight, and counts once.
+    pub fn is_new_abort(&mut self, dispatched: Duration, aborted: Duration) -> bool {
+        let is_new = dispatched >= self.last_abort;
+        self.last_abort = self.last_abort.max(aborted);
+        is_new
+    }
+
+    /// Notes what a probe has shown. Returns true if the cache has been lost since the last.
+    pub fn note_pause(&mut self, now: Duration, pause: Option<Pause>) -> bool {
+        let before = std::mem::replace(&mut self.pause, pause);
+        if pause.or(before).is_some() {
+            self.last_seen_paused = Some(now);
+            self.breaker.pardon();
+            (self.waited_in_vain, self.resting_until) = (Duration::ZERO, Duration::ZERO);
+        }
+        let lost_cache = |pause: Option<Pause>| pause.is_some_and(|pause| pause.lost_cache);
+        lost_cache(pause) && !lost_cache(before)
+    }
+
+    /// Notes a reply that said so, from a worker whose probes may not show it.
+    pub fn said_paused(&mut self, now: Duration) {
+        self.last_seen_paused = Some(now);
+        self.breaker.pardon();
+    }
+
+    pub fn last_seen_paused(&self) -> Option<Duration> {
+        self.last_seen_paused
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.pause.is_some()
+    }
+
+    pub fn is_asleep(&self) -> bool {
+        self.pause.is_some_and(|pause| pause.is_sleep)
     }
 
     /// Notes that a client left with nothing, and returns how long such clients have waited in all.
@@ -73,26 +122,18 @@ impl Health {
         self.waited_in_vain
     }
 
-    /// Notes a failure that was the worker's own. Once back, it has one chance, and then is out
-    /// for twice as long.
-    pub fn failed(&mut self, now: Duration, failover: &Failover) {
-        self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
-        if now >= self.ejected_until
-            && failover.eject_after.is_some_and(|limit| self.failures_in_a_row >= limit)
-        {
-            let doubled = failover.ejection.saturating_mul(1 << self.ejections.min(16));
-            self.ejected_until = now + doubled.min(LONGEST_EJECTION.max(failover.ejection));
-            self.ejections += 1;
-        }
-    }
-
     /// Notes that the worker asked to be left alone for a while.
-    pub fn rest(&mut self, now: Duration, wanted: Duration) {
-        self.resting_until = now + wanted.min(LONGEST_REST);
+    pub fn rest(&mut self, now: Duration, wanted: Option<Duration>) {
+        if wanted.is_none() && now >= self.resting_until {
+            self.back_off = (2 * self.back_off).clamp(FIRST_BACK_OFF, LONGEST_BACK_OFF);
+        }
+        let rest = wanted.unwrap_or(self.back_off).min(LONGEST_REST);
+        self.resting_until = self.resting_until.max(now + rest);
     }
 
-    pub fn is_resting(&self, now: Duration) -> bool {
-        now < self.resting_until
+    /// Such a worker isn't even a retry's last resort.
+    pub fn wants_no_requests(&self, now: Duration) -> bool {
+        now < self.resting_until || self.is_paused()
     }
 
     fn replied_lately(&self, now: Duration) -> bool {
@@ -100,11 +141,15 @@ impl Health {
     }
 
     pub fn is_up(&self) -> bool {
-        self.up == Some(true)
+        self.up.unwrap_or(self.is_presumed_up)
     }
 
     pub fn is_ready(&self, now: Duration) -> bool {
         !self.draining && !self.leaving && (self.is_up() || self.replied_lately(now))
+    }
+
+    pub fn is_serving(&self, now: Duration) -> bool {
+        self.standing(now).0 == Standing::Serving
     }
 
     /// The standing, and the word for it that an operator sees.
@@ -112,10 +157,12 @@ impl Health {
         match self.up {
             _ if self.leaving => (Standing::Draining, "leaving"),
             _ if self.draining => (Standing::Draining, "draining"),
-            None => (Standing::Suspect, "starting"),
+            None if !self.is_presumed_up => (Standing::Suspect, "starting"),
             Some(false) => (Standing::Suspect, "down"),
-            _ if now < self.ejected_until => (Standing::Suspect, "ejected"),
-            _ if self.is_resting(now) => (Standing::Suspect, "resting"),
+            _ if self.is_asleep() => (Standing::Suspect, "asleep"),
+            _ if self.is_paused() => (Standing::Suspect, "paused"),
+            _ if let Some(word) = self.breaker.objection(now) => (Standing::Suspect, word),
+            _ if now < self.resting_until => (Standing::Suspect, "resting"),
             _ => (Standing::Serving, "serving"),
         }
     }
@@ -157,20 +204,7 @@ mod tests {
         let waits =
             [(0, 5), (2, 6), (100, 101)].map(|(from, to)| health.abandoned(at(to), at(from)));
         assert_eq!(waits, [at(5), at(6), at(7)]);
-        health.produced();
+        health.produced(at(101), at(100));
         assert_eq!(health.abandoned(at(103), at(102)), at(1));
-    }
-
-    #[test]
-    fn a_worker_that_fails_again_is_out_for_twice_as_long_until_it_succeeds() {
-        let mut health = up();
-        let word = |health: &Health, seconds| health.standing(at(seconds)).1;
-        (0..5).for_each(|_| health.failed(at(0), &Failover::DEFAULT));
-        assert_eq!([word(&health, 9), word(&health, 10)], ["ejected", "serving"]);
-        health.failed(at(10), &Failover::DEFAULT);
-        assert_eq!([word(&health, 29), word(&health, 30)], ["ejected", "serving"]);
-        health.succeeded(at(30));
-        health.failed(at(31), &Failover::DEFAULT);
-        assert_eq!(word(&health, 31), "serving");
     }
 }

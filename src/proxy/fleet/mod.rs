@@ -1,10 +1,12 @@
 //! The workers, and the routing core's picture of them.
 
+mod breaker;
 mod catalog;
 mod counts;
 mod health;
 mod kv_counts;
 mod registry;
+mod relisting;
 mod responses;
 mod roster;
 mod shared_router;
@@ -16,9 +18,10 @@ use arc_swap::ArcSwap;
 
 pub(crate) use self::catalog::pool_serving;
 pub(crate) use self::counts::{AttemptOutcome, HitCounts};
-pub(crate) use self::health::Health;
+pub(crate) use self::health::{Health, Pause};
 pub(crate) use self::kv_counts::{KvCount, KvCounts};
 use self::registry::Registry;
+use self::relisting::Relisting;
 pub(crate) use self::responses::ResponseOwner;
 use self::responses::ResponseOwners;
 use self::roster::Roster;
@@ -36,6 +39,7 @@ pub(crate) struct Fleet {
     pub router: Arc<SharedRouter>,
     pub registry: Registry,
     pub roster: Roster,
+    pub relisting: Relisting,
     pub responses: ResponseOwners,
 }
 
@@ -48,6 +52,7 @@ impl Fleet {
             registry: Registry::new(router.clone()),
             router,
             roster: Roster::default(),
+            relisting: Relisting::default(),
             responses: ResponseOwners::new(settings.redis.is_some()),
             settings: ArcSwap::from_pointee(settings),
         })

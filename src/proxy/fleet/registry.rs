@@ -7,7 +7,8 @@ use arc_swap::ArcSwap;
 use dashmap::DashMap;
 use parking_lot::Mutex;
 
-use super::catalog::Catalog;
+use super::breaker::Peers;
+use super::catalog::{Catalog, Listing};
 use super::health::Health;
 use super::shared_router::SharedRouter;
 use super::worker::Worker;
@@ -17,6 +18,9 @@ use crate::routing::{Fact, Standing, WorkerId};
 /// Rebuilding the catalog visits every worker. Changes gather for this long per worker first, so
 /// that a whole fleet's first probes share a few rebuilds.
 const GATHERING_PER_WORKER: Duration = Duration::from_micros(25);
+
+/// The most workers that one is compared with.
+const MOST_PEERS: usize = 32;
 
 pub(crate) struct Registry {
     workers: DashMap<WorkerId, Arc<Worker>, foldhash::fast::RandomState>,
@@ -114,8 +118,15 @@ impl Registry {
     pub fn refresh_catalog(&self) {
         let mut is_stale = self.catalog_is_stale.lock();
         if std::mem::take(&mut *is_stale) {
-            let models = |worker: &Arc<Worker>| (worker.id, worker.state.lock().models.clone());
-            let lists: Vec<_> = self.all().iter().map(models).collect();
+            let listing = |worker: &Arc<Worker>| {
+                let state = worker.state.lock();
+                Listing {
+                    worker: worker.id,
+                    models: state.models.clone(),
+                    is_sglang: state.is_sglang(),
+                }
+            };
+            let lists: Vec<_> = self.all().iter().map(listing).collect();
             self.catalog.store(Arc::new(self.catalog.load().rebuilt(&lists)));
         }
     }
@@ -124,6 +135,33 @@ impl Registry {
     pub fn suspect_restart(&self, worker: &Arc<Worker>) {
         self.tell_router(worker, Fact::CacheCleared { worker: worker.id });
         worker.kv_resync.notify_waiters();
+    }
+
+    /// Has a worker probed at once. One that `said_so` has also cleared its cache.
+    pub fn suspect_pause(&self, worker: &Arc<Worker>, said_so: bool) {
+        let is_known = {
+            let mut state = worker.state.lock();
+            state.wants_probe = true;
+            state.health.is_paused()
+        };
+        if said_so && !is_known {
+            self.update_health(worker, Health::said_paused);
+            self.suspect_restart(worker);
+        }
+    }
+
+    /// How the serving workers of the same model are faring.
+    pub fn peers_of(&self, worker: &Worker) -> Peers {
+        let (now, mut peers) = (self.router.now(), Peers::default());
+        for peer in
+            self.catalog.load().peers_of(worker.id).filter_map(|id| self.get(id)).take(MOST_PEERS)
+        {
+            let state = peer.state.lock();
+            if state.health.is_serving(now) {
+                peers.add(&state.health.breaker);
+            }
+        }
+        peers
     }
 
     /// Gives the routing core a fact about a worker, unless that has been removed meanwhile.
@@ -147,18 +185,24 @@ impl Registry {
         let mut state = worker.state.lock();
         let result = change(&mut state.health, now);
         let (standing, word) = state.health.standing(now);
-        if state.announced.replace((standing, word)) != Some((standing, word)) {
+        let before = state.announced.replace((standing, word));
+        if before != Some((standing, word)) {
             if let Some(over) = state.slow_start.take_if(|_| standing == Standing::Serving) {
                 self.tell_router(worker, Fact::WorkerEasing { worker: worker.id, over });
                 tracing::info!(worker = %worker.spec, "worker has a slow start of {over:?}");
             }
             self.tell_router(worker, Fact::WorkerStanding { worker: worker.id, standing });
+            let is_passing = |word| matches!(word, "doubted" | "on_trial" | "resting");
             match word {
                 "starting" => {}
-                "down" => {
-                    tracing::warn!(worker = %worker.spec, cause = state.trouble, "worker is down")
+                "down" | "ejected" => {
+                    tracing::warn!(worker = %worker.spec, cause = state.explanation(word), "worker is {word}");
                 }
-                "ejected" => tracing::warn!(worker = %worker.spec, "worker is ejected"),
+                _ if is_passing(word)
+                    || word == "serving" && before.is_some_and(|(_, was)| is_passing(was)) =>
+                {
+                    tracing::debug!(worker = %worker.spec, "worker is {word}");
+                }
                 _ => tracing::info!(worker = %worker.spec, "worker is {word}"),
             }
         }

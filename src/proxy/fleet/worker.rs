@@ -39,10 +39,18 @@ pub(crate) struct WorkerState {
     pub engine: EngineMetrics,
     /// The engine's own counters as last read, and what they have gained since they first were.
     engine_hits: Option<(HitCounts, HitCounts)>,
+    /// When its count of generated tokens was last found to have risen.
+    pub last_seen_generating: Option<Duration>,
+    /// It has answered that it has no `/is_paused`.
+    pub lacks_pause_route: bool,
     pub warned_of_metrics: bool,
     pub warned_of_models: bool,
     /// Why it last missed a probe or could not be reached, until it passes one.
     pub trouble: Option<String>,
+    /// The last error that counted against it.
+    pub last_failure: Option<String>,
+    /// Something has happened that the next probe may explain, so that comes at once.
+    pub wants_probe: bool,
     /// `None` while a probe is under way.
     pub next_probe: Option<Duration>,
     pub gpus: Option<GpuGroup>,
@@ -68,6 +76,22 @@ impl Worker {
 impl WorkerState {
     pub fn health(&self) -> &Health {
         &self.health
+    }
+
+    pub fn is_sglang(&self) -> bool {
+        self.engine.is_sglang
+            || self.models.iter().flat_map(|all| all.first()).any(Model::is_sglangs)
+    }
+
+    /// Why it gets no requests, where its state alone doesn't say.
+    pub fn explanation(&self, state: &str) -> Option<String> {
+        match (state, &self.last_failure) {
+            ("ejected" | "on_trial", Some(last)) => {
+                Some(format!("{}; the last: {last}", self.health.breaker.record()))
+            }
+            ("ejected" | "on_trial", None) => Some(self.health.breaker.record()),
+            _ => self.trouble.clone(),
+        }
     }
 
     pub fn note_engine_hits(&mut self, read: HitCounts) {

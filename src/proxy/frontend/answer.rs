@@ -91,11 +91,14 @@ impl Answer {
                 ending_in(relay.lease.record(), error)
             }
             Self::Reply(head, mut relay) => {
-                let body = relay.reply.read_whole().await;
+                let body = relay.reply.read_error().await;
                 ending_in(relay.lease.record(), ApiError::reported(head.status, &body))
             }
             Self::ErrorReply(head, events, record) if head.status.is_success() => {
-                ending_with(&record, &events)
+                match headers::is_event_stream(&head.headers) {
+                    true => ending_with(&record, &events),
+                    false => ending_in(&record, failure_of(&record)),
+                }
             }
             Self::ErrorReply(head, body, record) => {
                 ending_in(&record, ApiError::reported(head.status, &body))

@@ -36,8 +36,10 @@ pub(super) async fn attempt(
     let (head, body) = sent.map_err(|error| lease.fail(error, Usage::default())).ok()?.into_parts();
     let mut reply = WorkerReply::new(&head, body, lease);
     let window = lease.timeouts().retry_window;
-    if head.status.is_success() && !window.is_zero() {
-        let reading = poll_fn(|context| reply.poll_first_event(context, lease));
+    if !head.status.is_success() {
+        Box::pin(reply.note_refusal(&head, lease)).await;
+    } else if !window.is_zero() {
+        let reading = reply.read_opening(lease);
         match inbound.is_kept_alive {
             true => reading.await.ok()?,
             false => tokio::time::timeout(window, reading).await.unwrap_or(Ok(())).ok()?,

@@ -34,7 +34,9 @@ pub(super) fn of_attempt(error: &AttemptError, what_happened: &str) -> ApiError 
         |message| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "overloaded_error", message);
     match error {
         AttemptError::OutOfFiles(_) => unavailable(error.to_string()),
-        AttemptError::NotListening | AttemptError::Unreachable(_) => unavailable(message),
+        AttemptError::NotListening | AttemptError::Unreachable(_) | AttemptError::Paused => {
+            unavailable(message)
+        }
         AttemptError::Silent(_) => {
             ApiError::new(StatusCode::GATEWAY_TIMEOUT, "timeout_error", message)
         }

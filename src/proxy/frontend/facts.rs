@@ -4,14 +4,15 @@ use http::HeaderMap;
 use http::header::CONTENT_TYPE;
 
 use super::headers;
-use crate::prefix::PrefixBuilder;
 use crate::proxy::fleet::Fleet;
 use crate::proxy::picker::RequestFacts;
 use crate::proxy::request::Refusal;
 use crate::wire::{Api, RequestView, ScanError, multipart_model};
 
+pub(super) const SGLANG_GENERATE: &str = "/generate";
+
 pub(crate) fn read_facts(
-    api: Api,
+    (path, api): (&str, Api),
     headers: &HeaderMap,
     body: &[u8],
     fleet: &Fleet,
@@ -23,15 +24,17 @@ pub(crate) fn read_facts(
         }
         _ => view_of_json(api, body, fleet)?,
     };
-    Ok(RequestFacts { api, view, session: headers::session(headers) })
+    Ok(RequestFacts {
+        api,
+        view,
+        session: headers::session(headers),
+        needs_sglang: path == SGLANG_GENERATE,
+    })
 }
 
 fn view_of_json(api: Api, body: &[u8], fleet: &Fleet) -> Result<RequestView, Refusal> {
     let depth = fleet.settings.load().limits.json_depth;
-    let builder_for = |model: Option<&str>| {
-        PrefixBuilder::new(fleet.registry.catalog.load().bytes_per_token(model))
-    };
-    match RequestView::of(api, body, depth, builder_for) {
+    match RequestView::of(api, body, depth, |model| fleet.registry.catalog.load().keying(model)) {
         Ok(view) => Ok(view),
         // The worker knows best what is wrong with it.
         Err(ScanError::Malformed) => Ok(RequestView::default()),

@@ -35,13 +35,15 @@ pub(super) async fn forward(
             Err(request) => break request.record,
         };
         let reply = attempt(&frontend.client, &inbound, &mut lease).await;
-        let will_be_retried = lease.attempt().error.as_ref().is_some_and(|e| e.is_retryable());
-        if !will_be_retried && let Some((head, reply)) = reply {
+        if !lease.is_worth_retrying()
+            && let Some((head, reply)) = reply
+        {
             return Answer::Reply(head, Relay::new(reply, lease, permit));
         }
         // What a worker said tells the client more than that another was not there.
         if last_resort.is_none() || lease.attempt().outcome() != Some(AttemptOutcome::Unreachable) {
             let attempt = lease.record().attempts.len() - 1;
+            let reply = reply.filter(|(_, reply)| reply.is_worth_passing_on(&lease));
             last_resort = Some(Box::new(LastResort { attempt, reply }));
         }
         request = lease.into_request();
@@ -50,7 +52,7 @@ pub(super) async fn forward(
     record.answered_by = Some(last_resort.attempt);
     match last_resort.reply {
         Some((head, mut reply)) => {
-            Answer::ErrorReply(head, Box::pin(reply.read_whole()).await, record)
+            Answer::ErrorReply(head, Box::pin(reply.read_error()).await, record)
         }
         None => Answer::Failure(record),
     }

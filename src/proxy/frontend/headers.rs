@@ -81,6 +81,8 @@ pub(super) fn prepare_for_workers(headers: &mut HeaderMap, keys: &Keys, request_
         headers.remove(API_KEY);
         headers.extend(keys.worker.as_ref().map(|key| (AUTHORIZATION, key.bearer())));
     }
+    // We must be able to read the reply. With no such header, any coding would be allowed.
+    headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     headers.insert(REQUEST_ID, request_id);
 }
 
@@ -119,11 +121,9 @@ pub(super) fn request_id(headers: &HeaderMap, also_in: &[HeaderName]) -> HeaderV
     })
 }
 
-/// Whether the body is events that can be read as they pass.
-pub(super) fn is_readable_stream(headers: &HeaderMap) -> bool {
+pub(super) fn is_event_stream(headers: &HeaderMap) -> bool {
     let kind = headers.get(header::CONTENT_TYPE);
     kind.is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
-        && !headers.contains_key(header::CONTENT_ENCODING)
 }
 
 /// Seconds, or a date.

@@ -6,7 +6,6 @@ use axum::body::Body;
 use axum::extract::Request;
 use axum::response::Response;
 use http::HeaderValue;
-use http::header::ACCEPT_ENCODING;
 use http::request::Parts;
 use http_body::Body as _;
 
@@ -81,13 +80,13 @@ async fn receive(
     }
     let mut buffered = frontend.limiter.buffer();
     let body = upload::read(body, &settings.limits, &mut buffered).await?;
-    let mut facts = read_facts(route.api, &head.headers, &body, &frontend.fleet)?;
+    let fleet = &frontend.fleet;
+    let mut facts = read_facts((route.path, route.api), &head.headers, &body, fleet)?;
+    if fleet.registry.catalog.load().serving(facts.view.model.as_deref()).is_none() {
+        Box::pin(fleet.relisting.ask()).await;
+    }
     facts.view.previous_response = facts.view.previous_response.or(route.stored_response);
     headers::prepare_for_workers(&mut head.headers, &settings.keys, id.clone());
     let is_kept_alive = facts.view.stream && route.api.generates();
-    if is_kept_alive {
-        // Compressed events couldn't follow headers and keep-alives of our own.
-        head.headers.remove(ACCEPT_ENCODING);
-    }
     Ok((Inbound { head, body, is_kept_alive, _buffered: buffered }, accepted, facts))
 }

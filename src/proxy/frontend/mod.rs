@@ -18,6 +18,7 @@ mod routes;
 mod state;
 mod upload;
 mod waiting;
+mod whole_events;
 mod worker_reply;
 
 pub(crate) use self::errors::{error_response, refusal_response};

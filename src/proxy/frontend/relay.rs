@@ -39,7 +39,7 @@ impl Relay {
         let watcher = &self.reply.watcher;
         let error = errors::of_attempt(error, "the worker's reply broke off");
         let events = error.events(self.lease.record().api, watcher.progress().events);
-        if watcher.is_between_events() { events } else { format!("\n\n{events}") }.into()
+        if self.reply.events.is_inside_event { format!("\n\n{events}") } else { events }.into()
     }
 
     fn poll_bytes(
@@ -68,7 +68,7 @@ impl Relay {
             }
             Poll::Pending
                 if self.takes_additions()
-                    && self.reply.watcher.is_between_events()
+                    && !self.reply.events.is_inside_event
                     && !self.lease.has_ended() =>
             {
                 self.keep_alive.poll(context).map(|comment| Ok(Some(comment)))

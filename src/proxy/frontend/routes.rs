@@ -11,6 +11,7 @@ use http::StatusCode;
 use serde_json::json;
 
 use super::errors::{self, refusal_response};
+use super::facts::SGLANG_GENERATE;
 use super::headers::is_authorized;
 use super::inference::{Route, inference};
 use super::state::Frontend;
@@ -20,11 +21,12 @@ use crate::proxy::request::{Refusal, RequestOutcome, shortened};
 use crate::wire::Api;
 use crate::wire::header::REQUEST_ID;
 
-pub(crate) const INFERENCE_ROUTES: [(&str, Api); 19] = [
+pub(crate) const INFERENCE_ROUTES: [(&str, Api); 20] = [
     ("/v1/completions", Api::Completions),
     ("/v1/chat/completions", Api::Chat),
     ("/v1/responses", Api::Responses),
     ("/v1/messages", Api::Messages),
+    (SGLANG_GENERATE, Api::Generate),
     ("/v1/messages/count_tokens", Api::Other),
     ("/v1/embeddings", Api::Pooling),
     ("/v2/embed", Api::Pooling),

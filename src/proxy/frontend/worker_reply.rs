@@ -1,28 +1,31 @@
 //! Reads the body of a worker's reply, and tells the lease what it shows.
 
 use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::response::Parts;
 use http_body::Body;
 use http_body_util::BodyExt;
+use tokio::time::timeout;
 
 use super::headers;
+use super::whole_events::WholeEvents;
 use crate::proxy::picker::Lease;
 use crate::proxy::request::AttemptError;
 use crate::routing::Usage;
 use crate::transport::{ReplyBody, root_cause};
-use crate::wire::ReplyWatcher;
+use crate::wire::{Api, MAX_EVENT_BYTES, Phase, ReplyWatcher, fault_in};
 
-/// A stream that sends this much without completing an event is passed on regardless.
-const MOST_READ_AHEAD_BYTES: usize = 64 << 10;
-/// Bounds on an error reply that is read whole.
-const MOST_ERROR_BYTES: usize = 1 << 20;
+/// A plain reply is read up to this much before it is passed on, and so is an error.
+const MOST_PLAIN_BYTES: usize = 1 << 20;
 const ERROR_PATIENCE: Duration = Duration::from_secs(2);
+/// An abort or an error that follows a role chunk comes within this time. A token may never come.
+const AFTER_ROLE: Duration = Duration::from_millis(200);
 
 pub(super) struct WorkerReply {
     /// `None` once it has ended. Dropping it closes the connection, which aborts the request.
@@ -31,6 +34,9 @@ pub(super) struct WorkerReply {
     /// What is to go to the client before anything more is read.
     pub unsent: VecDeque<Bytes>,
     unsent_bytes: usize,
+    /// Reading ahead stops past this.
+    most_unsent_bytes: usize,
+    pub events: WholeEvents,
     /// Only the closing of the connection ends it, which looks the same as the worker's death.
     ends_by_closing: bool,
     pub has_length: bool,
@@ -38,22 +44,34 @@ pub(super) struct WorkerReply {
 
 impl WorkerReply {
     pub fn new(head: &Parts, body: ReplyBody, lease: &mut Lease) -> Self {
-        let is_stream = head.status.is_success() && headers::is_readable_stream(&head.headers);
+        let (record, is_compressed) = (lease.record(), head.headers.contains_key(CONTENT_ENCODING));
+        let watcher = match head.status.is_success() && headers::is_event_stream(&head.headers) {
+            _ if is_compressed => ReplyWatcher::plain(Api::Other),
+            true if record.sequences > 1 => ReplyWatcher::by_choice(),
+            true => ReplyWatcher::skimming(),
+            false => ReplyWatcher::plain(record.api),
+        };
         let has_length = head.headers.contains_key(CONTENT_LENGTH);
+        let most_unsent_bytes = match watcher.is_stream() {
+            // The announcements of the Responses API repeat the request's tools and instructions.
+            true => MAX_EVENT_BYTES,
+            // It may be a stream in a form that we can't read.
+            false if record.streamed && !has_length => 0,
+            false => MOST_PLAIN_BYTES,
+        };
         let mut reply = Self {
             body: Some(body),
-            watcher: if is_stream { ReplyWatcher::skimming() } else { ReplyWatcher::plain() },
+            watcher,
             unsent: VecDeque::new(),
             unsent_bytes: 0,
+            most_unsent_bytes,
+            events: WholeEvents::default(),
             ends_by_closing: !has_length && !head.headers.contains_key(TRANSFER_ENCODING),
             has_length,
         };
-        if !head.status.is_success() {
-            let (code, retry_after) = (head.status.as_u16(), headers::retry_after(&head.headers));
-            lease.fail(AttemptError::Status { code, retry_after }, Usage::default());
-            lease.note_output();
+        if head.status.is_success() {
+            reply.end_if_complete(lease);
         }
-        reply.end_if_complete(lease);
         reply
     }
 
@@ -61,23 +79,52 @@ impl WorkerReply {
         self.body.is_none() && self.unsent.is_empty()
     }
 
-    /// Reads ahead to a stream's first event, or through as much of a plain reply as comes at once.
-    pub fn poll_first_event(
+    /// Whether a client would learn more from it than from an error of ours.
+    pub fn is_worth_passing_on(&self, lease: &Lease) -> bool {
+        let has_body = !self.watcher.is_stream() && self.unsent_bytes > 0;
+        has_body || lease.attempt().error != Some(AttemptError::Empty)
+    }
+
+    /// Fails the attempt, for a reply whose status is an error.
+    pub async fn note_refusal(&mut self, head: &Parts, lease: &mut Lease) {
+        let (code, retry_after) = (head.status.as_u16(), headers::retry_after(&head.headers));
+        // Only with these can the worker's words change what is done.
+        let words = if matches!(code, 400 | 503) { self.read_error().await } else { Bytes::new() };
+        let error = AttemptError::Status { code, retry_after };
+        lease.fail_as_told(error, &fault_in(&words), Usage::default());
+        lease.note_output();
+        self.end_if_complete(lease);
+    }
+
+    /// Reads ahead until the reply has begun, which for a plain one is its end.
+    pub async fn read_opening(&mut self, lease: &mut Lease) -> Result<(), AttemptError> {
+        poll_fn(|context| self.poll_until(Phase::Prefilled, context, lease)).await?;
+        if self.watcher.progress().phase == Phase::Prefilled && !lease.has_ended() {
+            let beginning = poll_fn(|context| self.poll_until(Phase::Begun, context, lease));
+            match Box::pin(timeout(AFTER_ROLE, beginning)).await {
+                Ok(outcome) => outcome?,
+                Err(_) => {
+                    lease.note_token();
+                    lease.note_output();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn poll_until(
         &mut self,
+        phase: Phase,
         context: &mut Context<'_>,
         lease: &mut Lease,
     ) -> Poll<Result<(), AttemptError>> {
-        while self.watcher.progress().events == 0 && self.unsent_bytes <= MOST_READ_AHEAD_BYTES {
-            match self.poll_read(context, lease)? {
-                Poll::Ready(Some(bytes)) => {
-                    self.unsent_bytes += bytes.len();
-                    self.unsent.push_back(bytes);
-                }
-                Poll::Pending if self.watcher.is_stream() || self.unsent.is_empty() => {
-                    return Poll::Pending;
-                }
-                Poll::Pending | Poll::Ready(None) => break,
-            }
+        while self.watcher.progress().phase < phase
+            && self.unsent_bytes <= self.most_unsent_bytes
+            && !lease.has_ended()
+        {
+            let Some(bytes) = ready!(self.poll_read(context, lease))? else { break };
+            self.unsent_bytes += bytes.len();
+            self.unsent.push_back(bytes);
         }
         Poll::Ready(Ok(()))
     }
@@ -95,7 +142,12 @@ impl WorkerReply {
                     let Ok(bytes) = frame.into_data() else { continue };
                     self.watch(&bytes, lease);
                     self.end_if_complete(lease);
-                    return Poll::Ready(Ok(Some(bytes)));
+                    let unfinished =
+                        if lease.has_ended() { 0 } else { self.watcher.unfinished_bytes() };
+                    let whole = self.events.pass(bytes, unfinished);
+                    if !whole.is_empty() {
+                        return Poll::Ready(Ok(Some(whole)));
+                    }
                 }
                 Poll::Ready(None) if self.stopped_short() => {
                     break AttemptError::Broken("the connection closed".to_owned());
@@ -103,6 +155,9 @@ impl WorkerReply {
                 Poll::Ready(None) => {
                     self.body = None;
                     self.end(lease);
+                    return Poll::Ready(Ok(
+                        Some(self.events.rest()).filter(|rest| !rest.is_empty())
+                    ));
                 }
                 Poll::Ready(Some(Err(error))) => break AttemptError::Broken(root_cause(&error)),
                 Poll::Pending => break ready!(lease.poll_timeout(context)),
@@ -117,28 +172,30 @@ impl WorkerReply {
         Poll::Ready(Err(error))
     }
 
-    /// What an error reply has to say, as far as that comes soon.
-    pub async fn read_whole(&mut self) -> Bytes {
+    /// What an error reply has to say, as far as that comes soon. It also stays to be sent.
+    pub async fn read_error(&mut self) -> Bytes {
         let mut whole = Vec::from_iter(self.unsent.drain(..).flatten());
-        if let Some(mut body) = self.body.take() {
-            let reading = async {
-                while whole.len() < MOST_ERROR_BYTES
-                    && let Some(Ok(frame)) = body.frame().await
-                {
-                    whole.extend(frame.into_data().unwrap_or_default());
+        let reading = async {
+            while let Some(body) = self.body.as_mut().filter(|_| whole.len() < MOST_PLAIN_BYTES) {
+                match body.frame().await {
+                    Some(Ok(frame)) => whole.extend(frame.into_data().unwrap_or_default()),
+                    Some(Err(_)) | None => self.body = None,
                 }
-            };
-            let _ = tokio::time::timeout(ERROR_PATIENCE, reading).await;
-        }
-        whole.into()
+            }
+        };
+        let _ = timeout(ERROR_PATIENCE, reading).await;
+        let whole = Bytes::from(whole);
+        self.unsent.extend(Some(whole.clone()).filter(|bytes| !bytes.is_empty()));
+        whole
     }
 
     /// Ends the attempt as one whose client has gone.
     pub fn abandon(&self, lease: &mut Lease) {
+        let progress = self.watcher.progress();
         // Many clients hang up at the finish reason, without waiting for the stream's last event.
-        match self.watcher.progress().generation_ended {
+        match progress.generation_ended && lease.record().sequences == 1 {
             _ if lease.has_ended() => {}
-            true => lease.complete(self.usage()),
+            true => self.judge(lease),
             false => lease.cancel(self.usage()),
         }
     }
@@ -151,12 +208,18 @@ impl WorkerReply {
         }
         let before = self.watcher.progress();
         let (tokens_before, had_id) = (before.token_events, before.response_id.is_some());
+        let phase_before = before.phase;
         self.watcher.feed(bytes);
         let progress = self.watcher.progress();
-        if progress.token_events > tokens_before {
+        let is_sound = !progress.aborted && progress.fault.is_none();
+        let shows_prefill = progress.phase == Phase::Begun
+            || progress.phase == Phase::Prefilled && lease.record().is_committed();
+        if progress.token_events > tokens_before
+            || shows_prefill && is_sound && phase_before < progress.phase
+        {
             lease.note_token();
         }
-        if progress.token_events > 0 || !self.watcher.is_stream() {
+        if lease.attempt().first_token().is_some() || !self.watcher.is_stream() {
             lease.note_output();
         }
         if !had_id && let Some(id) = &progress.response_id {
@@ -169,33 +232,44 @@ impl WorkerReply {
 
     /// A body of known length is never polled past its last byte, so its end is noted there.
     fn end_if_complete(&mut self, lease: &mut Lease) {
-        if self.body.take_if(|body| body.is_end_stream()).is_some() {
+        if self.body.as_ref().is_some_and(Body::is_end_stream) && !self.stopped_short() {
+            self.body = None;
             self.end(lease);
         }
     }
 
     fn end(&mut self, lease: &mut Lease) {
-        if lease.has_ended() {
-            return;
+        if !lease.has_ended() {
+            self.watcher.finish();
+            self.watcher.progress().response_id.iter().for_each(|id| lease.note_response(id));
+            self.judge(lease);
         }
-        self.watcher.finish();
-        let progress = self.watcher.progress();
-        if let Some(id) = &progress.response_id {
-            lease.note_response(id);
-        }
-        match &progress.fault {
-            Some(fault) => {
-                let code = fault.code.unwrap_or(500);
-                lease.fail(AttemptError::ErrorEvent { code }, self.usage());
-            }
-            None => lease.complete(self.usage()),
+    }
+
+    /// Ends the attempt by what the reply held. A 200 proves nothing.
+    fn judge(&self, lease: &mut Lease) {
+        let (progress, usage) = (self.watcher.progress(), self.usage());
+        progress.longest_share().into_iter().for_each(|share| lease.note_longest_share(share));
+        if let Some(fault) = &progress.fault {
+            let error = AttemptError::InReply { code: fault.code.unwrap_or(500) };
+            lease.fail_as_told(error, fault, usage);
+        } else if progress.aborted {
+            // RL frameworks abort on purpose, and go on from what was generated.
+            let keeps_output = lease.record().api == Api::Generate && usage.output_tokens > Some(0);
+            lease.fail(AttemptError::Aborted { keeps_output }, usage);
+        } else if progress.phase < Phase::Begun {
+            lease.fail(AttemptError::Empty, usage);
+        } else {
+            lease.complete(usage);
         }
     }
 
     fn stopped_short(&self) -> bool {
-        self.ends_by_closing
-            && self.watcher.is_stream()
-            && !self.watcher.progress().generation_ended
+        let progress = self.watcher.progress();
+        let has_ended = progress.generation_ended || progress.stream_ended;
+        self.watcher.is_stream()
+            && !has_ended
+            && (self.ends_by_closing || self.watcher.is_cut_in_data())
     }
 
     fn usage(&self) -> Usage {

@@ -8,6 +8,11 @@ use crate::proxy::request::{Refusal, shortened};
 use crate::routing::{Allowed, Arrival, SessionId};
 use crate::wire::{Api, RequestView};
 
+/// A count from text may be out by this factor, either way.
+const TEXT_ERROR: f64 = 1.15;
+/// Agents ask for far more output than they get, so only this much of it must fit.
+const MOST_OUTPUT_TO_FIT: u32 = 4096;
+
 /// All that the picker needs of a request. A tokenizer would refine these before they are used.
 #[derive(Debug)]
 pub(crate) struct RequestFacts {
@@ -15,32 +20,53 @@ pub(crate) struct RequestFacts {
     pub view: RequestView,
     /// A session that is named outside the body, which comes before one named in it.
     pub session: Option<SessionId>,
+    /// It came by a route that only SGLang has.
+    pub needs_sglang: bool,
+}
+
+/// The least that a request's longest prompt may be, and the context that it should have.
+fn context_needed(view: &RequestView) -> (u32, u32) {
+    let error = if view.prefix.is_token_ids() { 1.0 } else { TEXT_ERROR };
+    let prompt = f64::from(view.prefix.longest_prompt());
+    let output = view.max_output_tokens.unwrap_or(MOST_OUTPUT_TO_FIT).min(MOST_OUTPUT_TO_FIT);
+    // With no limit on its output, a short prompt needn't keep off a short context.
+    let output = if view.max_output_tokens.is_some() { output } else { output.min(prompt as u32) };
+    ((prompt / error) as u32, ((prompt * error) as u32).saturating_add(output))
 }
 
 /// Takes the facts' prefix.
 pub(crate) fn arrival_of(facts: &mut RequestFacts, fleet: &Fleet) -> Result<Arrival, Refusal> {
-    let view = &mut facts.view;
+    let (view, catalog) = (&mut facts.view, fleet.registry.catalog.load());
     let model = view.model.as_deref().unwrap_or_default();
-    let serving = fleet.registry.catalog.load().serving(view.model.as_deref());
-    let mut only = serving.map_err(|_| Refusal::UnknownModel(shortened(model).to_owned()))?;
+    let forwarded =
+        || catalog.serving(None).filter(|_| fleet.settings.load().forwards_unknown_models);
+    let serving = catalog.serving(view.model.as_deref()).or_else(forwarded);
+    let serving = serving.ok_or_else(|| Refusal::UnknownModel(shortened(model).to_owned()))?;
+    let (least_prompt, context) = context_needed(view);
+    let mut only = serving.fitting(context);
+    if facts.needs_sglang || catalog.is_sglangs_name(model) {
+        only = catalog.sglang_among(only);
+    }
     let in_body = || view.session.as_ref().map(|name| SessionId::named(name.as_bytes()));
     // A client's calls to another model share no cache with these, and may need other workers.
-    let mut session = facts
-        .session
-        .or_else(in_body)
-        .map(|named| SessionId(hash_bytes(named.0, model.as_bytes())));
+    let of_model =
+        |named: SessionId| SessionId(hash_bytes(named.0, catalog.first_name(model).as_bytes()));
+    let mut session = facts.session.or_else(in_body).map(of_model);
     if let Some(owner) = view.previous_response.as_ref().and_then(|id| fleet.responses.find(id))
         && fleet.registry.get(owner.worker).is_some()
     {
         only = Some(Arc::new([owner.worker].into_iter().collect()));
         session = session.or(Some(owner.session));
     }
+    let sequences = view.sequences();
     let prefix = Arc::new(std::mem::take(&mut view.prefix));
     Ok(Arrival {
         session,
-        streamed: view.stream,
-        // A batch of inputs looks like one long prompt, and has no decodes to be spaced out for.
-        may_be_held: facts.api.generates(),
+        // A batch's first token comes before most of its prefills.
+        streamed: view.stream && prefix.prompts() == 1,
+        // Pooling has no decodes to be spaced out for, and what no worker can take is refused soonest.
+        may_be_held: facts.api.generates() && least_prompt < serving.longest_context(),
+        sequences: if facts.api.generates() { sequences } else { 1 },
         allowed: Allowed { only, except: Vec::new() },
         ..Arrival::new(fleet.router.new_request(), prefix)
     })

@@ -7,7 +7,9 @@
 mod facts;
 mod lease;
 mod pending;
+mod plausible;
 mod retries;
+mod silence;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -46,7 +48,7 @@ impl Picker {
         if let Some(failed) = request.record.attempts.last().map(|attempt| attempt.dispatch) {
             request.exclude(failed);
             // They would otherwise be a last resort, and have asked to be left alone.
-            let resting = self.fleet.registry.whose_health(Health::is_resting);
+            let resting = self.fleet.registry.whose_health(Health::wants_no_requests);
             request.arrival.allowed.except.extend(resting);
         }
         while let Some(mut booking) = self.book(&mut request).await {
@@ -75,10 +77,11 @@ impl Picker {
         let (record, registry) = (&request.record, &self.fleet.registry);
         let has_waited = record.queued.is_some() || !record.holds.is_empty();
         let is_at_once = !has_waited && request.arrival.allowed.except.is_empty();
-        if is_at_once || registry.catalog.load().may_serve(dispatch.worker, record.model.as_deref())
-        {
-            return registry.get(dispatch.worker);
-        }
-        None
+        let may_serve = || {
+            let listed =
+                registry.catalog.load().may_serve(dispatch.worker, record.model.as_deref());
+            listed.unwrap_or(request.settings.forwards_unknown_models)
+        };
+        registry.get(dispatch.worker).filter(|_| is_at_once || may_serve())
     }
 }

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use foldhash::HashSet;
+
 use super::facts::{RequestFacts, arrival_of};
 use crate::proxy::fleet::{BookingGuard, Fleet, Hold};
 use crate::proxy::request::{OpenRecord, Refusal, Stage};
 use crate::proxy::settings::Settings;
-use crate::routing::{Arrival, Dispatch, Waited};
+use crate::routing::{Arrival, Dispatch, Waited, WorkerId};
 
 pub(crate) struct PendingRequest {
     pub record: OpenRecord,
@@ -32,7 +34,7 @@ impl PendingRequest {
             Ok(arrival) => arrival,
             Err(refusal) => return Err((refusal, record)),
         };
-        record.session = arrival.session;
+        (record.session, record.sequences) = (arrival.session, arrival.sequences);
         Ok(Self { record, settings, fleet, arrival, text_bytes: facts.view.text_bytes })
     }
 
@@ -58,6 +60,19 @@ impl PendingRequest {
             Waited { in_all: held_for, for_room: held_for_room, for_prefill: held_for_prefill };
         held.record.end_wait(waited);
         Some(booking)
+    }
+
+    /// Limits later attempts to workers with a longer context than this one's, if there are any.
+    pub(super) fn keep_to_longer_than(&mut self, worker: WorkerId) -> bool {
+        let (catalog, allowed) = (self.fleet.registry.catalog.load(), &mut self.arrival.allowed);
+        let serving = catalog.serving(self.record.model.as_deref()).into_iter();
+        let longer = serving.flat_map(|serving| serving.longer_than(worker));
+        let longer: HashSet<_> = longer.filter(|&other| allowed.admits(other)).collect();
+        let are_any = !longer.is_empty();
+        if are_any {
+            allowed.only = Some(longer.into());
+        }
+        are_any
     }
 
     /// Makes it a new attempt, for any worker but this one.

@@ -18,6 +18,8 @@ pub(crate) struct Attempt {
     pub ended: Option<(Duration, AttemptOutcome)>,
     pub error: Option<AttemptError>,
     pub usage: Usage,
+    /// The output of its longest sequence.
+    pub decode_steps: Option<u32>,
 }
 
 impl Attempt {
@@ -27,6 +29,12 @@ impl Attempt {
 
     pub fn first_token(&self) -> Option<Duration> {
         self.first_and_last_token.map(|(first, _)| first)
+    }
+
+    /// Whether its worker has been seen paused since it was sent.
+    pub fn met_a_pause(&self) -> bool {
+        let state = self.worker.state.lock();
+        state.health().is_paused() || state.health().last_seen_paused() > Some(self.dispatched)
     }
 
     pub fn placement(&self) -> Placement {
@@ -56,15 +64,26 @@ pub(crate) enum AttemptError {
     Silent(Timeout),
     #[error("status {code}")]
     Status { code: u16, retry_after: Option<Duration> },
-    #[error("its stream had an error event with code {code}")]
-    ErrorEvent { code: u16 },
+    #[error("its reply held an error with code {code}")]
+    InReply { code: u16 },
+    #[error("its reply was empty")]
+    Empty,
+    #[error("it aborted the request")]
+    Aborted { keeps_output: bool },
+    #[error("it is paused or asleep")]
+    Paused,
+    /// Another worker has a longer context.
+    #[error("the prompt is too long for it")]
+    TooLong { code: u16 },
 }
 
 impl AttemptError {
     /// The code that the worker answered with, if it answered.
     pub fn code(&self) -> Option<u16> {
         match *self {
-            Self::Status { code, .. } | Self::ErrorEvent { code } => Some(code),
+            Self::Status { code, .. } | Self::InReply { code } | Self::TooLong { code } => {
+                Some(code)
+            }
             _ => None,
         }
     }
@@ -82,8 +101,12 @@ impl AttemptError {
         }
     }
 
-    /// Whether another worker might not repeat it.
+    /// Whether it is of a kind that another worker might not repeat.
     pub fn is_retryable(&self) -> bool {
-        self.code().is_none_or(|code| matches!(code, 408 | 429 | 500 | 502..=504))
+        match *self {
+            Self::TooLong { .. } => true,
+            Self::Aborted { keeps_output } => !keeps_output,
+            _ => self.code().is_none_or(|code| matches!(code, 408 | 429 | 500 | 502..=504)),
+        }
     }
 }

@@ -121,6 +121,7 @@ impl OpenRecord {
             ended: None,
             error: None,
             usage: Usage::default(),
+            decode_steps: None,
         });
         self.tell_of_attempt(Milestone::Dispatched);
     }
@@ -150,12 +151,13 @@ impl OpenRecord {
         outcome: AttemptOutcome,
         error: Option<AttemptError>,
         usage: Usage,
+        decode_steps: Option<u32>,
     ) {
         if let Some(attempt) = self.record.attempts.last_mut()
             && attempt.ended.is_none()
         {
             attempt.ended = Some((self.observers.clock.now(), outcome));
-            (attempt.error, attempt.usage) = (error, usage);
+            (attempt.error, attempt.usage, attempt.decode_steps) = (error, usage, decode_steps);
             self.tell_of_attempt(Milestone::AttemptEnded);
         }
     }
@@ -167,7 +169,7 @@ impl OpenRecord {
 
     /// Ends the request as the attempt that answered it did.
     pub fn close(&mut self) {
-        self.end_attempt(AttemptOutcome::Cancelled, None, Usage::default());
+        self.end_attempt(AttemptOutcome::Cancelled, None, Usage::default(), None);
         let outcome = self.answered_by.and_then(|index| self.attempts.get(index)?.outcome());
         self.close_as(outcome.map_or(RequestOutcome::Abandoned, Into::into));
     }

@@ -78,6 +78,8 @@ pub(crate) struct RequestRecord {
     pub session: Option<SessionId>,
     pub streamed: bool,
     pub estimated_tokens: Option<u32>,
+    /// Its prompts times its choices.
+    pub sequences: u32,
     /// Kept only if a consumer has asked for it.
     pub body: Option<Bytes>,
 
@@ -107,6 +109,7 @@ impl RequestRecord {
             session: None,
             streamed: false,
             estimated_tokens: None,
+            sequences: 1,
             body: None,
             stage: Stage::Upload,
             wait: None,

@@ -53,7 +53,8 @@ impl EventSource {
         worker: &WorkerSpec,
     ) -> Result<Self, String> {
         let publisher = match (worker.rank, publishers.len()) {
-            (Some(rank), _) => publishers.get(&rank),
+            // The page has ranks in the whole deployment, and a worker's counts within its node.
+            (Some(rank), _) => publishers.values().nth(rank as usize),
             (None, ranks @ 2..) => {
                 return Err(format!(
                     "it has {ranks} caches: set --intra-node-data-parallel-size {ranks}"

@@ -28,6 +28,8 @@ pub(crate) struct Settings {
     /// The pool of a worker that doesn't publish its own.
     pub kv_tokens: u32,
     pub kv_events: KvEvents,
+    /// A model that no worker lists goes to any of them.
+    pub forwards_unknown_models: bool,
     /// Where replicas meet.
     pub redis: Option<RedisUrl>,
     pub client: ClientSettings,
@@ -58,6 +60,7 @@ impl Settings {
             router: RouterSettings::default(),
             kv_tokens: Self::KV_TOKENS,
             kv_events: KvEvents::default(),
+            forwards_unknown_models: false,
             redis: None,
             client,
             limits: Limits {

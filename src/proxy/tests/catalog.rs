@@ -16,5 +16,5 @@ async fn workers_that_list_their_models_together_share_one_rebuild() {
     let mut catalogs = futures_util::future::join_all(first_probes).await;
     catalogs.dedup_by(|one, other| Arc::ptr_eq(one, other));
     assert_eq!(catalogs.len(), 1);
-    assert_eq!(catalogs[0].serving(Some("m1")).unwrap().unwrap().len(), 500);
+    assert_eq!(catalogs[0].serving(Some("m1")).unwrap().fitting(0).unwrap().len(), 500);
 }

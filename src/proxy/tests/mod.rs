@@ -2,6 +2,8 @@
 
 mod blame;
 mod catalog;
+mod outliers;
+mod pauses;
 mod records;
 mod retries;
 mod timeouts;
@@ -13,7 +15,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::accounting::{Accounting, Outputs};
-use super::fleet::Fleet;
+use super::fleet::{Fleet, Pause};
 use super::picker::{Lease, PendingRequest, Picker, RequestFacts};
 use super::request::{AttemptError, Milestone, Observer, Observers, RequestOutcome, RequestRecord};
 use super::series::Series;
@@ -76,6 +78,7 @@ impl Rig {
                 .registry
                 .update_health(&worker, |health, now| health.probed(now, true, &settings.probes));
         }
+        fleet.registry.refresh_catalog();
         tokio::spawn(fleet.router.clone().keep_releasing());
         let (series, ended) = (Arc::new(Series::new()), Arc::<EndedRecords>::default());
         let accounting =
@@ -91,7 +94,8 @@ impl Rig {
         let ids = vec![self.fleet.router.new_request().0 as u32; tokens];
         let view =
             RequestView { prefix: Prefix::from_token_ids(&ids), stream, ..Default::default() };
-        let facts = RequestFacts { api: Api::Completions, view, session: None };
+        let facts =
+            RequestFacts { api: Api::Completions, view, session: None, needs_sglang: false };
         let record = self.observers.open("id".to_owned(), "/route".into(), facts.api);
         let request =
             PendingRequest::new(facts, record, self.fleet.clone(), self.fleet.settings.load_full());
@@ -108,12 +112,16 @@ impl Rig {
 
     /// Carries a request as the frontend does. Returns the workers that it was tried on.
     async fn carry(&self, error_of: impl Fn(usize) -> Option<AttemptError>) -> Vec<usize> {
+        // As the prober does, so that standings which have run out are noticed.
+        for worker in self.fleet.registry.all() {
+            self.fleet.registry.update_health(&worker, |_, _| ());
+        }
         let (mut request, mut tried) = (self.request(100, true), Vec::new());
         while let Ok(mut lease) = self.picker.pick(request).await {
             tried.push(lease.worker.index);
             let error = error_of(lease.worker.index);
-            error.clone().inspect(|error| lease.fail(error.clone(), Usage::default()));
-            if !error.as_ref().is_some_and(AttemptError::is_retryable) {
+            error.inspect(|error| lease.fail(error.clone(), Usage::default()));
+            if !lease.is_worth_retrying() {
                 lease.record().commit();
                 lease.complete(Usage::default());
                 break;
@@ -121,6 +129,13 @@ impl Rig {
             request = lease.into_request();
         }
         tried
+    }
+
+    /// As a probe that finds it so.
+    fn set_pause(&self, worker: usize, pause: Option<Pause>) {
+        let registry = &self.fleet.registry;
+        registry
+            .update_health(&registry.all()[worker], |health, now| health.note_pause(now, pause));
     }
 
     fn states(&self) -> Vec<&'static str> {

@@ -32,6 +32,26 @@ async fn a_steady_stream_outlasts_every_limit_and_a_stalled_one_is_cut() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_silent_stream_is_kept_while_its_engine_generates_but_not_for_ever() {
+    for (generating_for, expected) in [
+        (500, (seconds(620), "--idle-timeout-secs")),
+        (5000, (seconds(1800), "--request-timeout-secs")),
+    ] {
+        let rig = Rig::new(1, "round_robin");
+        let mut lease = rig.stream().await;
+        lease.note_output();
+        let (worker, clock) = (lease.worker.clone(), rig.fleet.clock);
+        tokio::spawn(async move {
+            for _ in 0..generating_for / 5 {
+                sleep(seconds(5)).await;
+                worker.state.lock().last_seen_generating = Some(clock.now());
+            }
+        });
+        assert_eq!(rig.wait_out(&mut lease).await, expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_client_that_is_slow_to_read_is_not_taken_for_a_silent_worker() {
     let rig = Rig::new(1, "round_robin");
     let mut lease = rig.stream().await;

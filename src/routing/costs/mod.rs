@@ -9,6 +9,7 @@ mod slowdown;
 
 pub(super) use self::filter::CostFilter;
 pub(super) use self::slowdown::Slowdown;
+use crate::prefix::Prefix;
 
 const RATES: usize = 6;
 type Vector = [f64; RATES];
@@ -37,6 +38,13 @@ pub(super) struct Work(Vector);
 impl Work {
     pub fn prefill(tokens: f64, cached: f64) -> Self {
         Self([1.0, tokens - cached, tokens * tokens - cached * cached, 0.0, 0.0, 0.0])
+    }
+
+    /// Of a request, which may be a batch.
+    pub fn prefill_of(prefix: &Prefix, cached: f64) -> Self {
+        let mut work = Self::prefill(prefix.tokens().into(), cached);
+        work.0[PER_ATTENTION_PAIR] *= prefix.attention_share();
+        work
     }
 
     pub fn decode(steps: f64, batch: f64, context_tokens: f64) -> Self {
@@ -78,6 +86,15 @@ impl CostModel {
     /// The part of that which grows with the prompt, and during which the engine does little else.
     pub fn compute_seconds(&self, tokens: u32, cached: u32) -> f64 {
         self.compute(Work::prefill(tokens.into(), cached.min(tokens).into()))
+    }
+
+    /// As [`prefill_seconds`](Self::prefill_seconds), for a request that may be a batch.
+    pub(super) fn prefill_seconds_of(&self, prefix: &Prefix, cached: u32) -> f64 {
+        self.rates[PER_REQUEST] + self.compute_seconds_of(prefix, cached)
+    }
+
+    pub(super) fn compute_seconds_of(&self, prefix: &Prefix, cached: u32) -> f64 {
+        self.compute(Work::prefill_of(prefix, cached.min(prefix.tokens()).into()))
     }
 
     /// Seconds for one decode step of `batch` requests holding `context_tokens` in all.

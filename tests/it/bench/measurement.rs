@@ -114,3 +114,35 @@ fn the_first_cause_ends_a_hopeless_run_and_no_table_is_printed() {
     }
     assert_eq!(broken.bodies().len(), 12);
 }
+
+#[test]
+fn an_aborted_stream_is_a_failure() {
+    let turn = AtomicUsize::new(0);
+    let server = Fake::replying(move |_| {
+        let reason = if turn.fetch_add(1, Ordering::Relaxed) == 0 { "stop" } else { "abort" };
+        let ending = json!({"choices": [{"delta": {}, "finish_reason": reason}]});
+        Reply::status(200).delta(0, json!({"content": "a"})).event(0, ending).finished(0, 1)
+    });
+    let here = Scratch::new();
+    let flags = "--requests 3 --input-tokens 8 --output-tokens 1";
+    here.fails(&against(&server, flags), 1, "2 requests failed");
+    assert_eq!(here.json("out/bench.json")["summary"]["errors"], json!({"aborted": 2}));
+}
+
+#[test]
+fn choices_are_timed_side_by_side() {
+    let server = Fake::replying(|_| {
+        let event = |reply: Reply, n: u64| {
+            reply.event(
+                if n.is_multiple_of(4) { 20 } else { 0 },
+                json!({"choices": [{"index": n % 4, "text": "a"}]}),
+            )
+        };
+        (0..12).fold(Reply::status(200), event).finished(0, 12)
+    });
+    let flags = r#"--requests 1 --input-tokens 8 --output-tokens 3 --extra-body '{"n":4}'"#;
+    let row = &results(&Scratch::new(), &against(&server, flags))["requests"][0];
+    let gaps = Vec::from_iter(row["itl_ms"].as_array().unwrap().iter().map(number));
+    assert_eq!((gaps.len(), number(&row["output_tokens"])), (4 * 2, 12.0));
+    assert!(number(&row["tpot_ms"]) >= (gaps[0] + gaps[1]) / 2.0 - 0.01);
+}

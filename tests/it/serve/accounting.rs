@@ -66,22 +66,22 @@ fn a_retry_and_a_change_of_health_leave_other_requests_counted() {
 }
 
 #[test]
-fn each_apis_prefill_is_booked_until_its_first_token_and_not_its_first_event() {
+fn each_apis_prefill_is_booked_until_the_engine_answers_and_not_until_the_first_event() {
     let fleet = Fleet::silent(1);
-    let router = Router::over(&fleet, "--policy leastwork");
+    let router = Router::over(&fleet, "--policy leastwork --retry-window-secs 0");
     let user = |seed| json!([{"role": "user", "content": text(seed, 1000)}]);
-    for (path, body, opening, token) in [
+    for (path, body, opening, answer) in [
         (
             CHAT,
             json!({"messages": user(0)}),
-            json!({"choices": [{"delta": {"role": "assistant", "content": ""}}]}),
+            json!({"choices": []}),
             json!({"choices": [{"delta": {"reasoning": "Hm"}}]}),
         ),
         (
             "/v1/messages",
             json!({"messages": user(1)}),
+            json!({"type": "ping"}),
             json!({"type": "message_start", "message": {}}),
-            json!({"type": "content_block_delta", "delta": {"type": "text_delta", "text": "a"}}),
         ),
         (
             "/v1/responses",
@@ -98,7 +98,7 @@ fn each_apis_prefill_is_booked_until_its_first_token_and_not_its_first_event() {
         let mut reply = client.reply();
         reply.piece().unwrap();
         assert_eq!(load(), [1004, 0], "{path}");
-        call.send(&format!("data: {token}\n\n"));
+        call.send(&format!("data: {answer}\n\n"));
         reply.piece().unwrap();
         assert_eq!(load(), [0, 1004], "{path}");
         drop(reply);

@@ -132,3 +132,13 @@ fn the_routers_manifest_names_the_services_of_the_others() {
         assert_eq!(service.contains("clusterIP: None"), headless);
     }
 }
+
+#[test]
+fn the_image_that_the_dockerfile_builds_is_the_one_that_the_manifest_wants() {
+    let image = concat!("warmlane:", env!("CARGO_PKG_VERSION"));
+    assert!(include_str!("../../../deploy/Dockerfile").contains(&format!("-t {image} .")));
+    assert!(
+        include_str!("../../../deploy/kubernetes/router.yaml")
+            .contains(&format!("image: {image}\n"))
+    );
+}

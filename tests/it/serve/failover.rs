@@ -7,14 +7,14 @@ use crate::support::Scratch;
 const FIRST_SERVING: &str = "--policy sticky --cb-timeout-duration-secs 1000";
 
 #[test]
-fn a_hundred_400s_pass_through_unretried_and_the_worker_stays_in() {
+fn a_hundred_400s_pass_through_with_one_second_opinion_and_the_worker_stays_in() {
     let fleet = Fleet::of(2);
-    fleet[0].script(|call| call.fail(400));
+    fleet.iter().for_each(|worker| worker.script(|call| call.fail(400)));
     let router = Router::over(&fleet, FIRST_SERVING);
     for session in 0..100 {
         router.send(&chat("bad").session(session)).refused(400, "scripted");
     }
-    assert_eq!(fleet.counts(), [100, 0]);
+    assert_eq!(fleet.counts(), [100, 1]);
     assert_eq!(router.each("state"), ["serving"; 2]);
 }
 
@@ -191,7 +191,7 @@ fn a_handshake_that_is_never_answered_ends_at_the_connect_timeout() {
 #[test]
 fn the_routers_own_lack_of_files_is_not_held_against_a_worker() {
     let fleet = Fleet::of(1);
-    fleet[0].script(|call| call.reply(200, "connection: close\r\n", "{}"));
+    fleet[0].script(|call| call.reply(200, "connection: close\r\n", r#"{"choices":[]}"#));
     let router = Router::over(&fleet, &format!("--health-failure-threshold 1 {NO_PROBES}"));
     let connection = router.send(&chat("hi")).ok().reuse();
     let reply = router.without_spare_files(|| connection.send(&chat("hi")).reply());

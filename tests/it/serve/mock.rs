@@ -3,12 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::rig::*;
-use crate::support::{Mocks, Scratch};
-
-fn captured(name: &str) -> String {
-    std::fs::read_to_string(format!("{}/tests/captures/{name}", env!("CARGO_MANIFEST_DIR")))
-        .unwrap()
-}
+use crate::support::{Mocks, Scratch, captured};
 
 fn start() -> (Scratch, Mocks) {
     let here = Scratch::new();
@@ -155,4 +150,35 @@ fn closing_the_connection_aborts_the_request() {
         drop(client);
         until("it to stop unfinished", || running() == (0.0, 0.0));
     }
+}
+
+#[test]
+fn a_reply_stops_at_its_own_length_unless_the_request_forbids_that() {
+    let mocks = Scratch::new().mocks(1, "--profile quick.toml --output-tokens 5");
+    for (sampling, tokens, reason) in [
+        (json!({}), 5, "stop"),
+        (json!({"max_tokens": 3}), 3, "length"),
+        (json!({"max_tokens": 9, "min_tokens": 7}), 7, "stop"),
+        (json!({"max_tokens": 9, "ignore_eos": true}), 9, "length"),
+    ] {
+        let reply = ask(&mocks, &post(CHAT, with(sampling, "messages", "hi"))).json();
+        assert_eq!(reply["usage"]["completion_tokens"], tokens);
+        assert_eq!(reply["choices"][0]["finish_reason"], reason);
+    }
+}
+
+#[test]
+fn a_response_is_announced_before_the_engine_has_seen_it_and_a_bad_one_is_then_dropped() {
+    let (_here, mocks) = start();
+    ask(&mocks, &post("/sleep", "")).ok();
+    let kinds = |events: &str| {
+        Vec::from_iter(events.lines().filter(|line| line.starts_with("event")).map(str::to_owned))
+    };
+    let announcement = kinds(&captured("responses-stream-bad-schema.sse"));
+    let body = json!({"input": "hi", "stream": true});
+    assert_eq!(kinds(&ask(&mocks, &post("/v1/responses", &body)).piece().unwrap()), announcement);
+    let bad = with(body, "text", json!({"format": {"schema": {"type": "nope"}}}));
+    let mut reply = ask(&mocks, &post("/v1/responses", bad));
+    assert_eq!(kinds(&reply.piece().unwrap()), announcement);
+    assert!(reply.piece().is_err());
 }

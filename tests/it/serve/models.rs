@@ -95,3 +95,90 @@ fn ranks_behind_one_url_are_separate_workers() {
         assert_eq!(fleet[0].last_call().header("x-data-parallel-rank"), Some(&*rank.to_string()));
     }
 }
+
+fn list_entries(worker: &Fake, entries: Value) {
+    worker.page("/v1/models", 200, &json!({"data": entries}).to_string());
+}
+
+fn short_and_long_contexts() -> (Fleet, Router) {
+    let fleet = Fleet::of(2);
+    for (worker, tokens) in fleet.iter().zip([8192, 32_768]) {
+        list_entries(
+            worker,
+            json!([{"id": "m", "max_model_len": tokens}, {"id": "lora", "parent": "m"}]),
+        );
+    }
+    let router = Router::over(&fleet, "--policy round_robin");
+    (fleet, router)
+}
+
+#[test]
+fn a_prompt_goes_where_it_fits_with_its_output() {
+    let (_fleet, router) = short_and_long_contexts();
+    assert_eq!(router.send(&get("/v1/models")).json()["data"][0]["max_model_len"], 32_768);
+    for (body, may_use_short) in [
+        (json!({"prompt": vec![1; 8000], "max_tokens": 100}), true),
+        (json!({"prompt": vec![1; 8000], "max_tokens": 300}), false),
+        (json!({"prompt": vec![vec![1; 5000]; 4], "max_tokens": 100}), true),
+        (json!({"prompt": text(0, 7500), "max_tokens": 1}), false),
+        (json!({"prompt": vec![1; 20_000], "model": "lora"}), false),
+        (json!({"prompt": vec![1; 50_000]}), false),
+    ] {
+        let workers = [(); 4].map(|()| router.served_by(&post(COMPLETIONS, &body)));
+        assert_eq!(workers.contains(&0), may_use_short);
+    }
+}
+
+#[test]
+fn a_prompt_that_proves_too_long_is_tried_on_a_longer_context_with_no_blame() {
+    let (fleet, router) = short_and_long_contexts();
+    fleet[0].script(|call| call.reply(400, "", &crate::support::captured("err-too-long.json")));
+    assert!((0..20).all(|_| router.served_by(&chat("hi")) == 1));
+    assert_eq!(router.each("state"), ["serving"; 2]);
+}
+
+#[test]
+fn a_prompt_that_fits_nowhere_is_never_held() {
+    let fleet = Fleet::silent(1);
+    list_entries(&fleet[0], json!([{"id": "m", "max_model_len": 95_000}]));
+    let router = Router::over(&fleet, "--kv-tokens 100000");
+    let asking =
+        |id: u32, tokens| post(COMPLETIONS, json!({"prompt": vec![id; tokens], "stream": true}));
+    let _filling = (router.open(&asking(1, 90_000)), fleet[0].next_call());
+    let client = router.open(&asking(2, 96_000));
+    fleet[0].next_call().fail(400);
+    assert_eq!(client.reply().header("x-warmlane-held-ms"), None);
+}
+
+#[test]
+fn an_adapter_works_as_soon_as_it_is_loaded() {
+    let fleet = Fleet::of(2);
+    let router = Router::over(&fleet, NO_PROBES);
+    for step in 0..10 {
+        let adapter = format!("step-{step}");
+        fleet[1].serve_models(&["m", &adapter]);
+        assert_eq!(router.served_by(&asking_for(&adapter)), 1);
+    }
+}
+
+#[test]
+fn an_unknown_model_is_passed_on_when_that_is_asked_for() {
+    let fleet = Fleet::of(2);
+    fleet[0].script(|call| call.fail(503));
+    let router = Router::over(&fleet, "--forward-unknown-models --policy sticky");
+    assert_eq!(router.served_by(&asking_for("on-demand")), 1);
+}
+
+#[test]
+fn names_of_one_model_share_a_cache_and_an_adapter_does_not() {
+    let fleet = Fleet::of(1);
+    let lora = json!({"id": "lora", "root": "weights", "parent": "m"});
+    list_entries(
+        &fleet[0],
+        json!([{"id": "m", "root": "weights"}, {"id": "alias", "root": "weights"}, lora]),
+    );
+    let router = Router::over(&fleet, "");
+    let body = |model: &str| with(chat_body(&text(0, 1000)), "model", model);
+    router.served_by(&post(CHAT, body("m")));
+    assert_eq!(["alias", "lora"].map(|model| router.hits(&body(model))), [[1004], [0]]);
+}

@@ -24,16 +24,53 @@ fn first_event(events: &str) -> Value {
 }
 
 #[test]
-fn each_piece_reaches_the_client_before_the_next_is_sent() {
+fn each_event_reaches_the_client_before_the_next_is_sent() {
     let fleet = Fleet::silent(1);
     let router = Router::over(&fleet, "");
     let (call, mut reply) = begin(&router, &fleet, &stream("hi"));
-    for piece in [TOKEN; 50].into_iter().chain([": keep-alive\r\n\r\n", &TOKEN[..9], &TOKEN[9..]]) {
+    for piece in [TOKEN; 50].into_iter().chain([": keep-alive\r\n\r\n"]) {
         call.send(piece);
         assert_eq!(reply.piece().unwrap(), piece);
     }
     call.end(DONE);
     assert_eq!(reply.text(), DONE);
+}
+
+#[test]
+fn a_break_inside_an_event_gives_the_client_none_of_it() {
+    let fleet = Fleet::silent(1);
+    let router = Router::over(&fleet, "--disable-circuit-breaker");
+    let breaks: [fn(&Call); 2] = [Call::cut, |call| _ = call.send("")];
+    for break_off in breaks {
+        let (call, mut reply) = begin(&router, &fleet, &stream("hi"));
+        break_off(call.send(&TOKEN[..9]).send(&[&TOKEN[9..], &TOKEN[..20]].concat()));
+        let rest = reply.text();
+        assert_eq!(first_event(rest.strip_prefix(TOKEN).unwrap())["error"]["code"], 502);
+    }
+}
+
+#[test]
+fn no_worker_is_asked_to_compress() {
+    let fleet = Fleet::of(1);
+    let router = Router::over(&fleet, "");
+    for request in [chat("hi"), stream("hi")] {
+        router.served_by(&request.header("accept-encoding", "gzip, br"));
+        assert_eq!(fleet[0].last_call().header("accept-encoding"), Some("identity"));
+    }
+}
+
+#[test]
+fn a_silent_stream_is_cut_only_once_its_engine_has_stopped_generating() {
+    let fleet = Fleet::silent(1);
+    let router = Router::over(&fleet, &format!("--idle-timeout-secs 2 {QUICK_PROBES}"));
+    let (call, mut reply) = begin(&router, &fleet, &stream("hi"));
+    for tokens in 0..100 {
+        fleet[0].page("/metrics", 200, &format!("vllm:generation_tokens_total {tokens}\n"));
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    call.send(TOKEN);
+    assert_eq!(reply.piece().unwrap(), TOKEN);
+    assert_eq!(first_event(&reply.text())["error"]["code"], 504);
 }
 
 /// Offers 200 MB, and counts the megabytes that have been taken.
@@ -151,7 +188,7 @@ fn a_broken_stream_ends_in_an_error_in_its_routes_own_format() {
 #[test]
 fn a_plain_reply_that_breaks_is_never_passed_off_as_whole() {
     let fleet = Fleet::silent(1);
-    let router = Router::over(&fleet, "");
+    let router = Router::over(&fleet, "--retry-window-secs 0.05");
     for framing in ["content-length: 9\r\n\r\n{", "transfer-encoding: chunked\r\n\r\n1\r\n{\r\n"] {
         let (client, call) = (router.open(&chat("hi")), fleet[0].next_call());
         call.write(format!("HTTP/1.1 200 OK\r\n{framing}")).unwrap();

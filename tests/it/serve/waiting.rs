@@ -115,9 +115,11 @@ fn a_stream_that_falls_silent_is_kept_alive_only_between_events() {
     fleet[0].fall_silent();
     kept_alive(router.open(&stream("another, by which time passes")));
     call.send(&TOKEN[9..]);
-    while !text.ends_with(&[TOKEN, TOKEN, KEEP_ALIVE].concat()) {
-        text += &reply.piece().unwrap();
-        assert!(text.len() < 1000, "{text}");
+    while !(text.ends_with(KEEP_ALIVE) && text.replace(KEEP_ALIVE, "").ends_with(&TOKEN.repeat(2)))
+    {
+        let piece = reply.piece().unwrap();
+        assert!(piece.ends_with("\n\n"), "{piece}");
+        text += &piece;
     }
 }
 

@@ -78,10 +78,11 @@ impl Recorder {
             while let Some(message) = messages.blocking_recv() {
                 match message {
                     Message::Row(pending) => {
-                        let count = match rows.row(&pending).map(|row| file.append(&row)) {
-                            Some(Ok(())) => &tally.written,
-                            Some(Err(_)) => &tally.failed,
-                            None => &tally.unreadable,
+                        let rows = rows.rows(&pending);
+                        let count = match rows.iter().try_for_each(|row| file.append(row)) {
+                            _ if rows.is_empty() => &tally.unreadable,
+                            Ok(()) => &tally.written,
+                            Err(_) => &tally.failed,
                         };
                         count.fetch_add(1, Relaxed);
                     }

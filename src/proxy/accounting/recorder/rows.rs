@@ -1,4 +1,4 @@
-//! Turns a finished request into a trace's row.
+//! Turns a finished request into a trace's rows: one for each of its prompts and choices.
 //!
 //! Block ids and session ids are SipHash values under a random key that is never stored, so they
 //! can't be tested against a guessed text or name.
@@ -10,13 +10,14 @@ use bytes::Bytes;
 use hashlink::LruCache;
 use siphasher::sip::SipHasher24;
 
-use crate::prefix::{BytesPerToken, Prefix, PrefixBuilder};
+use crate::prefix::{BytesPerToken, Prefix, PrefixBuilder, hash_pair};
 use crate::proxy::request::RequestRecord;
 use crate::routing::{SessionId, Usage};
 use crate::trace::{Label, RECORDED, Row};
-use crate::wire::{Api, RequestView};
+use crate::wire::{Api, RequestView, prompts_of_batch};
 
 const MAX_SESSIONS: usize = 100_000;
+const MAX_ROWS_PER_REQUEST: usize = 1024;
 const MAX_POSITIONS: usize = 400_000;
 /// The proxy has already held the body to its own, lower limit.
 const MAX_DEPTH: usize = 1024;
@@ -87,47 +88,74 @@ impl RowMaker {
         std::hash::Hasher::finish(&hasher) >> (64 - ID_BITS)
     }
 
-    /// `None` for a request with no prompt that we can read.
-    pub fn row(&mut self, pending: &PendingRow) -> Option<Row> {
-        let PendingRow { ended, usage, .. } = *pending;
+    /// There are none for a request with no prompt that we can read.
+    pub fn rows(&mut self, pending: &PendingRow) -> Vec<Row> {
+        let PendingRow { api, ref body, usage, .. } = *pending;
         let builder = PrefixBuilder::new(BytesPerToken::INITIAL).with_blocks_of(self.block_tokens);
-        let prefix =
-            RequestView::of(pending.api, &pending.body, MAX_DEPTH, |_| builder).ok()?.prefix;
+        let Ok(view) = RequestView::of(api, body, MAX_DEPTH, |_| builder.clone()) else {
+            return Vec::new();
+        };
         let tokens = usage.prompt_tokens.unwrap_or(pending.estimated_tokens);
-        if tokens == 0 || prefix.tokens() == 0 || tokens > crate::trace::MAX_TOKENS {
+        let tokens_per_ours = f64::from(tokens) / f64::from(view.prefix.tokens().max(1));
+        let output_tokens = usage.output_tokens.unwrap_or(0).div_ceil(view.sequences());
+        let prompts = match view.prefix.prompts() {
+            1 => vec![view.prefix],
+            _ => prompts_of_batch(api, body, MAX_DEPTH, builder, MAX_ROWS_PER_REQUEST)
+                .unwrap_or_default(),
+        };
+        let choices = view.choices.unwrap_or(1) as usize;
+        let sequences = prompts.iter().flat_map(|prompt| std::iter::repeat_n(prompt, choices));
+        let row = |(index, prefix): (usize, &Prefix)| {
+            // They run side by side, so each but the first is a session of its own.
+            let session = match index {
+                0 => pending.session,
+                _ => SessionId(hash_pair(pending.session.0, index as u64)),
+            };
+            let tokens = (f64::from(prefix.tokens()) * tokens_per_ours).round() as u32;
+            self.row(pending, session, prefix, [tokens, output_tokens])
+        };
+        sequences.take(MAX_ROWS_PER_REQUEST).enumerate().filter_map(row).collect()
+    }
+
+    fn row(
+        &mut self,
+        pending: &PendingRow,
+        session: SessionId,
+        prefix: &Prefix,
+        [tokens, output_tokens]: [u32; 2],
+    ) -> Option<Row> {
+        if tokens == 0 || tokens > crate::trace::MAX_TOKENS {
             return None;
         }
         // A request that overlaps the session's last is its sibling, not its child.
         let earlier = self
             .sessions
-            .get(&pending.session)
+            .get(&session)
             .into_iter()
             .flat_map(|&(last, before)| [Some(last), before]);
         let parent = earlier.flatten().find(|turn| turn.ended <= pending.arrived);
         let turn = Turn {
             chat_id: self.next_chat_id,
             number: parent.map_or(1, |parent| parent.number + 1),
-            ended,
+            ended: pending.ended,
         };
         self.next_chat_id += 1;
-        self.sessions.insert(pending.session, (turn, parent));
+        self.sessions.insert(session, (turn, parent));
         let seconds = |time: Duration| time.as_micros() as f64 / 1e6;
         Some(Row {
             chat_id: Label::Number(turn.chat_id),
             parent_chat_id: parent.map(|parent| Label::Number(parent.chat_id)),
             timestamp: seconds(self.since_1970 + pending.arrived),
             input_length: tokens,
-            output_length: usage.output_tokens.unwrap_or(0).min(crate::trace::MAX_TOKENS),
+            output_length: output_tokens.min(crate::trace::MAX_TOKENS),
             kind: Some(RECORDED.into()),
             turn: turn.number,
-            session_id: Some(Label::Text(
-                format!("s{:012x}", self.conceal(pending.session)).into(),
-            )),
+            session_id: Some(Label::Text(format!("s{:012x}", self.conceal(session)).into())),
             time_to_parent_chat: parent.map(|parent| seconds(pending.arrived - parent.ended)),
             concurrent_sessions: None,
             sessions_known: true,
             block_size: self.block_tokens,
-            hash_ids: self.block_ids(&prefix, tokens),
+            hash_ids: self.block_ids(prefix, tokens),
         })
     }
 

@@ -118,7 +118,7 @@ function findings(status) {
 }
 
 function isFaulty(worker) {
-  return ["down", "ejected"].includes(worker.state);
+  return ["down", "ejected", "on_trial"].includes(worker.state);
 }
 
 function tiles(status) {

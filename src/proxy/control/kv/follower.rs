@@ -31,6 +31,8 @@ pub(super) struct Plan {
     /// With none, the worker is asked.
     pub source: Option<EventSource>,
     pub model_names: Vec<String>,
+    /// In the whole deployment, as its events give it.
+    pub rank: Option<u32>,
     pub kv_tokens: u32,
 }
 
@@ -59,8 +61,7 @@ pub(super) struct Follower {
 impl Follower {
     pub fn new(fleet: Arc<Fleet>, client: Client, worker: Arc<Worker>, plan: Plan) -> Self {
         let mirror = Mirror::new(plan.model_names, plan.kv_tokens as usize * POOLS_A_MIRROR);
-        let stream =
-            EventSequencer::new(worker.id, worker.spec.rank, mirror, worker.kv_counts.clone());
+        let stream = EventSequencer::new(worker.id, plan.rank, mirror, worker.kv_counts.clone());
         Self { fleet, client, worker, source: plan.source, stream, complaint: None }
     }
 

@@ -12,7 +12,7 @@ use foldhash::HashMap;
 use crate::prefix::{block_tokens, hash_token_ids};
 use crate::routing::BlockChange;
 use crate::wire::kv::Stored;
-use crate::wire::opening_hash;
+use crate::wire::{opening_hash, spelling_of};
 
 /// The router's hashes for one prompt, one for each way of naming its model.
 type Chains = Arc<[u64]>;
@@ -135,12 +135,8 @@ impl Mirror {
 
     /// The start of a prompt, hashed as a request's view does.
     fn start(&self, stored: &Stored) -> Cursor {
-        let spelling = |text: &str| {
-            let quoted = serde_json::Value::from(text).to_string();
-            quoted.as_bytes()[1..quoted.len() - 1].to_vec()
-        };
-        let salt = spelling(stored.salt.as_deref().unwrap_or_default());
-        let chain = |model: &String| opening_hash(&spelling(model), &salt, b"");
+        let salt = spelling_of(stored.salt.as_deref().unwrap_or_default());
+        let chain = |model: &String| opening_hash(&spelling_of(model), &salt, b"");
         let names = stored.adapter.as_ref().map_or(&self.names[..], std::slice::from_ref);
         Cursor { boundary: 0, open: Vec::new(), chains: names.iter().map(chain).collect() }
     }

@@ -15,6 +15,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use foldhash::HashMap;
+use indexmap::IndexSet;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::follower::{Follower, Plan};
@@ -26,7 +27,7 @@ use crate::wire::Model;
 
 /// How often a change of workers, models or settings is noticed.
 const TICK: Duration = Duration::from_millis(200);
-/// Each name of a model takes another copy of its blocks in the router.
+/// Each name that the catalog keeps apart takes another copy of its blocks in the router.
 const MAX_MODEL_NAMES: usize = 3;
 
 struct Following {
@@ -72,12 +73,15 @@ fn plan_for(fleet: &Fleet, worker: &Worker) -> Option<Plan> {
     let wanted = settings.kv_events.ask || source.is_some();
     worker.kv_counts.wanted.store(wanted, Ordering::Relaxed);
     wanted.then_some(())?;
-    let model_names = base_names(worker.state.lock().models.as_deref()?);
+    let (models, first_rank) = {
+        let state = worker.state.lock();
+        (state.models.clone()?, state.engine.first_rank)
+    };
+    let catalog = fleet.registry.catalog.load();
+    let names = models.iter().filter(|model| !model.is_adapter()).flat_map(Model::names);
+    let names = IndexSet::<_>::from_iter(names.map(|name| catalog.first_name(name)));
+    let model_names = names.into_iter().take(MAX_MODEL_NAMES).map(str::to_owned).collect();
+    let rank = worker.spec.rank.map(|rank| first_rank.saturating_add(rank));
     let kv_tokens = fleet.router.with(|router, _| Some(router.worker(worker.id)?.kv_tokens()))?;
-    Some(Plan { source, model_names, kv_tokens })
-}
-
-fn base_names(models: &[Model]) -> Vec<String> {
-    let bases = models.iter().filter(|model| !model.is_adapter());
-    bases.flat_map(Model::names).take(MAX_MODEL_NAMES).map(str::to_owned).collect()
+    Some(Plan { source, model_names, rank, kv_tokens })
 }

@@ -51,12 +51,12 @@ impl<'a> Delay<'a> {
         costs: &'a CostModel,
     ) -> Self {
         let worker = candidate.worker;
-        let prefill = costs.compute_seconds(scene.tokens(), candidate.hit);
-        let step = costs
-            .step_seconds(worker.requests() + 1, worker.live_tokens() + u64::from(scene.tokens()));
+        let prefill = costs.compute_seconds_of(&scene.prefix, candidate.hit);
+        let batch = worker.sequences().saturating_add(scene.sequences);
+        let step = costs.step_seconds(batch, worker.live_tokens() + u64::from(scene.tokens()));
         let decode = outlook.traffic.reply_tokens * step;
         // The replies in flight are half written, and free their space over the time of one.
-        let replies = outlook.traffic.reply_tokens * f64::from(worker.requests()) / 2.0;
+        let replies = outlook.traffic.reply_tokens * f64::from(worker.sequences()) / 2.0;
         let running = scene.occupancy(candidate).in_use as f64 + replies;
         let missing = running + f64::from(candidate.uncached) - scene.capacity(candidate);
         Self {

@@ -38,7 +38,7 @@ pub(super) struct LeastDelay {
 }
 
 fn wait_for_room(scene: &Scene<'_>) -> Choice {
-    let prefill = scene.candidates()[0].worker.pool_costs().prefill_seconds(scene.tokens(), 0);
+    let prefill = scene.candidates()[0].worker.pool_costs().prefill_seconds_of(&scene.prefix, 0);
     let look_again = duration(LOOK_AGAIN * prefill).max(scene.waited() / LOOKS_PER_WAIT);
     Choice::hold_for(HoldReason::Room, scene.now() + look_again, scene.arrived())
 }

@@ -68,7 +68,7 @@ impl Knowledge {
             home.residents.set_state(session, State::Held { reason, until });
         }
         if let Some(Candidate { worker, hit, .. }) = worker.and_then(|id| scene.candidate(id)) {
-            let prefill_seconds = worker.costs().compute_seconds(scene.tokens(), *hit);
+            let prefill_seconds = worker.costs().compute_seconds_of(&scene.prefix, *hit);
             self.workers.entry(worker.id()).or_default().reservation =
                 Some(Reservation { session, until, prefill_seconds });
         }

@@ -134,7 +134,7 @@ impl<'a> Search<'a> {
             let extra = |wait: f64| IMPATIENCE * wait * (wait / patience).powi(2);
             let waited = scene.waited.for_prefill.as_secs_f64();
             bias += extra(waited + delay.queue) - extra(waited);
-        } else if worker.pool_costs().compute_seconds(scene.tokens(), 0) < SHORT_SECONDS {
+        } else if worker.pool_costs().compute_seconds_of(&scene.prefix, 0) < SHORT_SECONDS {
             bias += SHORT_PROMPT_QUEUE_WEIGHT * (delay.queue - SHORT_SECONDS).max(0.0);
         }
         Placement { candidate, outlook, delay, bias }

@@ -1,0 +1,92 @@
+//! An error that a server reported, in any of the shapes that servers give them.
+
+use serde_json::Value;
+
+const MAX_MESSAGE_CHARS: usize = 2000;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Fault {
+    /// The HTTP status that it gives, or that its type stands for.
+    pub code: Option<u16>,
+    pub message: String,
+}
+
+/// The error in the body of a refusal, or in an event.
+pub(crate) fn fault_in(body: &[u8]) -> Fault {
+    let as_text = |_| Value::from(String::from_utf8_lossy(body).trim());
+    Fault::of(&serde_json::from_slice(body).unwrap_or_else(as_text))
+}
+
+impl Fault {
+    pub(super) fn of(value: &Value) -> Self {
+        let nested = [&value["error"], &value["response"]["error"]];
+        let error = nested.into_iter().find(|error| !error.is_null()).unwrap_or(value);
+        let message =
+            [&error["message"], &error["detail"], error].into_iter().find_map(Value::as_str);
+        let message = message.map_or_else(|| error.to_string(), str::to_owned);
+        let codes = [&error["code"], &error["status_code"], &error["type"]];
+        Self {
+            code: codes.into_iter().find_map(status_of),
+            message: message.chars().take(MAX_MESSAGE_CHARS).collect(),
+        }
+    }
+
+    /// Whether it is vLLM's answer between `/pause` and `/resume`, which has no code of its own.
+    pub fn says_paused(&self) -> bool {
+        self.message.contains("is paused")
+    }
+
+    /// Whether it is about the model's context, in the words of vLLM, SGLang or llama.cpp.
+    pub fn says_too_long(&self) -> bool {
+        let phrases = ["context length", "context size", "model length", "max_model_len"];
+        phrases.iter().any(|phrase| self.message.contains(phrase))
+    }
+}
+
+/// Of a number, or of a name such as `invalid_request_error` or `BadRequestError`.
+fn status_of(code: &Value) -> Option<u16> {
+    const BY_START: [(&str, u16); 14] = [
+        ("invalidapikey", 401),
+        ("authentication", 401),
+        ("unauthorized", 401),
+        ("invalid", 400),
+        ("badrequest", 400),
+        ("contextlength", 400),
+        ("validation", 400),
+        ("unprocessable", 422),
+        ("permission", 403),
+        ("notfound", 404),
+        ("requesttoolarge", 413),
+        ("ratelimit", 429),
+        ("overloaded", 503),
+        ("serviceunavailable", 503),
+    ];
+    let number = code.as_u64().or_else(|| code.as_str()?.parse().ok());
+    if let Some(status @ 400..600) = number {
+        return Some(status as u16);
+    }
+    let name = code.as_str()?.to_ascii_lowercase().replace(['_', ' ', '-'], "");
+    BY_START.iter().find(|(start, _)| name.starts_with(start)).map(|&(_, status)| status)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_code_comes_first_and_a_type_stands_in_for_one() {
+        for (body, code) in [
+            (r#"{"error": {"type": "invalid_request_error", "code": 500}}"#, Some(500)),
+            (r#"{"type": "error", "error": {"type": "invalid_request_error"}}"#, Some(400)),
+            (r#"{"error": {"type": "BadRequestError", "code": null}}"#, Some(400)),
+            (r#"{"error": {"type": "overloaded_error"}}"#, Some(503)),
+            (r#"{"type": "error", "code": "rate_limit_exceeded"}"#, Some(429)),
+            (r#"{"response": {"error": {"code": "invalid_prompt"}}}"#, Some(400)),
+            (r#"{"error": {"code": "404"}}"#, Some(404)),
+            (r#"{"error": {"type": "internal_error", "code": 200}}"#, None),
+            ("not JSON", None),
+        ] {
+            assert_eq!(fault_in(body.as_bytes()).code, code, "{body}");
+        }
+    }
+}

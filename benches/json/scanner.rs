@@ -2,7 +2,7 @@
 //! or the prompt, so that they can be hashed.
 
 #[allow(dead_code)]
-#[path = "../../src/wire/scan.rs"]
+#[path = "../../src/wire/scan/mod.rs"]
 mod scan;
 
 use std::hint::black_box;

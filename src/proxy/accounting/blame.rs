@@ -158,7 +158,10 @@ impl HealthKeeper {
 impl Observer for HealthKeeper {
     fn observe(&self, milestone: Milestone<'_>, record: &RequestRecord) {
         match milestone {
-            Milestone::Dispatched(attempt) if record.api != Api::Other => {
+            Milestone::Dispatched(attempt)
+                if record.api != Api::Other
+                    && attempt.worker.state.lock().health().breaker.is_on_probation =>
+            {
                 self.update(attempt, |health, _| health.breaker.dispatched(attempt.dispatched));
             }
             Milestone::FirstToken(attempt) => {

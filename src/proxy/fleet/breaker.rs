@@ -80,7 +80,7 @@ pub(crate) struct Breaker {
     /// Since its record was last good. Each doubles the next.
     ejections_in_a_row: u32,
     pub ejections: u64,
-    is_on_probation: bool,
+    pub is_on_probation: bool,
     /// When its one request on probation was sent, and until when that keeps others away.
     trial: Option<(Duration, Duration)>,
 }

@@ -27,7 +27,14 @@ pub(crate) struct Registry {
     pub catalog: ArcSwap<Catalog>,
     router: Arc<SharedRouter>,
     /// Also held while the list or the catalog changes.
-    catalog_is_stale: Mutex<bool>,
+    changes: Mutex<Changes>,
+}
+
+/// Counts of the changes to workers and their lists.
+#[derive(Default)]
+struct Changes {
+    made: u64,
+    in_catalog: u64,
 }
 
 impl Registry {
@@ -36,7 +43,7 @@ impl Registry {
             workers: DashMap::default(),
             catalog: ArcSwap::default(),
             router,
-            catalog_is_stale: Mutex::new(false),
+            changes: Mutex::default(),
         }
     }
 
@@ -77,7 +84,7 @@ impl Registry {
         kv_tokens: u32,
         slow_start: Duration,
     ) -> Option<Arc<Worker>> {
-        let mut catalog_is_stale = self.catalog_is_stale.lock();
+        let mut changes = self.changes.lock();
         let id = spec.id();
         if self.workers.contains_key(&id) || self.len() >= WorkerSpec::MOST {
             return None;
@@ -88,7 +95,7 @@ impl Registry {
             router.worker(id).map(|worker| worker.index())
         })?;
         let worker = Arc::new(Worker::new(spec.clone(), index, slow_start));
-        *catalog_is_stale = true;
+        changes.made += 1;
         self.workers.insert(id, worker.clone());
         self.update_health(&worker, |_, _| ());
         Some(worker)
@@ -96,28 +103,35 @@ impl Registry {
 
     /// Forgets workers. The replies that they are sending go on to their end.
     pub fn remove(&self, ids: impl IntoIterator<Item = WorkerId>) {
-        let mut catalog_is_stale = self.catalog_is_stale.lock();
+        let mut changes = self.changes.lock();
         for id in ids {
             self.router.apply(Fact::WorkerRemoved { worker: id });
             if let Some((_, worker)) = self.workers.remove(&id) {
                 tracing::info!(worker = %worker.spec, "worker removed");
-                *catalog_is_stale = true;
+                changes.made += 1;
             }
         }
-        drop(catalog_is_stale);
+        drop(changes);
         self.refresh_catalog();
     }
 
     /// Notes that a worker's list of models has changed, and returns once the catalog has it.
     pub async fn models_changed(&self) {
-        *self.catalog_is_stale.lock() = true;
+        let change = {
+            let mut changes = self.changes.lock();
+            changes.made += 1;
+            changes.made
+        };
         tokio::time::sleep(GATHERING_PER_WORKER * self.len() as u32).await;
-        self.refresh_catalog();
+        if self.changes.lock().in_catalog < change {
+            self.refresh_catalog();
+        }
     }
 
     pub fn refresh_catalog(&self) {
-        let mut is_stale = self.catalog_is_stale.lock();
-        if std::mem::take(&mut *is_stale) {
+        let mut changes = self.changes.lock();
+        if changes.in_catalog < changes.made {
+            changes.in_catalog = changes.made;
             let listing = |worker: &Arc<Worker>| {
                 let state = worker.state.lock();
                 Listing {

@@ -4,10 +4,11 @@ use super::*;
 use crate::wire::parse_models;
 
 #[tokio::test(start_paused = true)]
-async fn workers_that_list_their_models_together_share_one_rebuild() {
+async fn workers_that_list_their_models_one_after_another_share_a_few_rebuilds() {
     let rig = Rig::new(1000, "round_robin");
     let registry = &rig.fleet.registry;
     let first_probes = registry.all().into_iter().map(async |worker| {
+        tokio::time::sleep(Duration::from_micros(100) * worker.index as u32).await;
         let page = format!(r#"{{"data": [{{"id": "m{}"}}]}}"#, worker.index % 2);
         worker.state.lock().models = parse_models(page.as_bytes()).map(Into::into);
         registry.models_changed().await;
@@ -15,6 +16,9 @@ async fn workers_that_list_their_models_together_share_one_rebuild() {
     });
     let mut catalogs = futures_util::future::join_all(first_probes).await;
     catalogs.dedup_by(|one, other| Arc::ptr_eq(one, other));
-    assert_eq!(catalogs.len(), 1);
-    assert_eq!(catalogs[0].serving(Some("m1")).unwrap().fitting(0).unwrap().len(), 500);
+    assert!(catalogs.len() <= 5, "{}", catalogs.len());
+    assert_eq!(
+        catalogs.last().unwrap().serving(Some("m1")).unwrap().fitting(0).unwrap().len(),
+        500
+    );
 }

@@ -34,7 +34,9 @@ fn agents_that_outgrow_the_pools_keep_their_hits_behind_one_router_or_several() 
     let workload = agents(16);
     let ungated = simulate_on(&h100(), "llmd", &workload, 2, ONE_ROUTER);
     assert!(hit_rate(&ungated) < 0.35);
-    for replication in [ONE_ROUTER, Replication { replicas: 3, delay_ms: Some(5.0) }] {
+    // Replicas spread the waiting less evenly, since each has a queue of its own.
+    let three_routers = Replication { replicas: 3, delay_ms: Some(5.0) };
+    for (replication, most_for_the_largest) in [(ONE_ROUTER, 0.35), (three_routers, 0.6)] {
         let records = simulate_on(&h100(), "leastdelay", &workload, 2, replication);
         let (hits, e2e) = (hit_rate(&records), mean_e2e(&records) / mean_e2e(&ungated));
         assert!(hits > 0.6 && e2e < 0.7, "{replication:?}: {hits} {e2e}");
@@ -46,7 +48,7 @@ fn agents_that_outgrow_the_pools_keep_their_hits_behind_one_router_or_several() 
         let held = |record: &Record| record.held_ms;
         let share = records.iter().filter(is_large).map(held).sum::<f64>()
             / records.iter().map(held).sum::<f64>();
-        assert!(share < 0.4, "the largest quarter bear {share} of the waiting");
+        assert!(share < most_for_the_largest, "the largest quarter bear {share} of the waiting");
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! It asks three questions in turn. Has any worker room for the session ([`admission`])? Of those,
 //! where does the request cost least ([`placement`])? And if its prefill is long, when should that
-//! start ([`pacing`])? `docs/leastdelay.md` has the rule and what each part is worth.
+//! start ([`pacing`])? `docs/leastdelay.md` has the rule and its results.
 
 mod admission;
 mod delay;

@@ -2,11 +2,11 @@
 //!
 //! It checks structure but not the spelling of numbers or escapes: the worker judges those.
 
-use std::borrow::Cow;
-use std::sync::LazyLock;
+mod search;
 
-use memchr::memmem::Finder;
-use memchr::{memchr, memchr2, memchr3};
+use std::borrow::Cow;
+
+use self::search::Extent;
 
 /// Bounds the memory that a body of tiny values can take. A list of numbers counts as one.
 pub(crate) const MAX_VALUES: usize = 1_000_000;
@@ -32,6 +32,8 @@ pub(super) enum Kind {
 #[derive(Debug, Clone, Copy)]
 struct Node {
     kind: Kind,
+    /// It has optional escapes or white space.
+    has_other_spellings: bool,
     /// The value's bytes, less any quotes or brackets.
     start: u32,
     end: u32,
@@ -44,14 +46,6 @@ struct Node {
 pub(super) struct Tape<'a> {
     body: &'a [u8],
     nodes: Vec<Node>,
-    /// Some string may be spelled in a way that another writer wouldn't choose.
-    has_optional_escapes: bool,
-}
-
-fn has_optional_escapes(text: &[u8]) -> bool {
-    static FINDERS: LazyLock<[Finder<'static>; 2]> =
-        LazyLock::new(|| [Finder::new(b"\\u"), Finder::new(b"\\/")]);
-    FINDERS.iter().any(|finder| finder.find(text).is_some())
 }
 
 impl<'a> Tape<'a> {
@@ -60,11 +54,7 @@ impl<'a> Tape<'a> {
         let mut scanner = Scanner { body, at: 0, nodes: Vec::with_capacity(32) };
         scanner.value(max_depth)?;
         match scanner.peek() {
-            None => Ok(Self {
-                body,
-                nodes: scanner.nodes,
-                has_optional_escapes: has_optional_escapes(body),
-            }),
+            None => Ok(Self { body, nodes: scanner.nodes }),
             Some(_) => Err(ScanError::Malformed),
         }
     }
@@ -99,13 +89,18 @@ impl Scanner<'_> {
         if self.eat(byte) { Ok(()) } else { Err(ScanError::Malformed) }
     }
 
-    /// Notes a value that runs from the current position to `end`, and moves there.
-    fn push(&mut self, kind: Kind, end: usize) -> Result<(), ScanError> {
+    /// Notes a value that begins at the current position, and moves to its end.
+    fn push(
+        &mut self,
+        kind: Kind,
+        Extent { end, has_other_spellings }: Extent,
+    ) -> Result<(), ScanError> {
         if self.nodes.len() == MAX_VALUES {
             return Err(ScanError::TooManyValues);
         }
         self.nodes.push(Node {
             kind,
+            has_other_spellings,
             start: self.at as u32,
             end: end as u32,
             next: self.nodes.len() as u32 + 1,
@@ -124,13 +119,14 @@ impl Scanner<'_> {
         let depth_left = depth_left.checked_sub(1).ok_or(ScanError::TooDeep)?;
         self.at += 1;
         if kind == Kind::Array
-            && let Some(end) = self.end_of_numbers()
+            && self.peek().is_some_and(|first| first.is_ascii_digit() || first == b'-')
+            && let Some(extent) = search::numbers(self.body, self.at)
         {
-            self.push(Kind::Numbers, end)?;
+            self.push(Kind::Numbers, extent)?;
             return self.expect(close);
         }
         let index = self.nodes.len();
-        self.push(kind, self.at)?;
+        self.push(kind, Extent { end: self.at, has_other_spellings: false })?;
         if !self.eat(close) {
             loop {
                 if kind == Kind::Object {
@@ -148,25 +144,9 @@ impl Scanner<'_> {
         Ok(())
     }
 
-    fn end_of_numbers(&mut self) -> Option<usize> {
-        self.peek().filter(|first| first.is_ascii_digit() || *first == b'-')?;
-        let rest = &self.body[self.at..];
-        // Stopping at `[` too keeps nested lists from being searched over and over.
-        let length = memchr3(b']', b'[', b'"', rest)?;
-        (rest[length] == b']' && memchr(b'{', &rest[..length]).is_none())
-            .then_some(self.at + length)
-    }
-
     fn string(&mut self) -> Result<(), ScanError> {
         self.expect(b'"')?;
-        let text = &self.body[self.at..];
-        let is_escaped = |quote: usize| {
-            text[..quote].iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 1
-        };
-        let length = memchr::memchr_iter(b'"', text)
-            .find(|&quote| !is_escaped(quote))
-            .ok_or(ScanError::Malformed)?;
-        self.push(Kind::String, self.at + length)?;
+        self.push(Kind::String, search::string(self.body, self.at).ok_or(ScanError::Malformed)?)?;
         self.at += 1;
         Ok(())
     }
@@ -177,7 +157,8 @@ impl Scanner<'_> {
             .take_while(|byte| byte.is_ascii_alphanumeric() || b"+-.".contains(byte));
         match spelling.count() {
             0 => Err(ScanError::Malformed),
-            length => self.push(Kind::Scalar, self.at + length),
+            length => self
+                .push(Kind::Scalar, Extent { end: self.at + length, has_other_spellings: false }),
         }
     }
 }
@@ -240,15 +221,9 @@ impl<'t> Json<'t> {
     pub fn spelling(self) -> Cow<'t, [u8]> {
         let raw = self.raw();
         match self.kind() {
-            Kind::String if self.tape.has_optional_escapes && has_optional_escapes(raw) => {
-                respell(raw).into()
-            }
-            Kind::Numbers
-                if memchr2(b' ', b'\n', raw).or_else(|| memchr2(b'\t', b'\r', raw)).is_some() =>
-            {
-                without_white_space(raw).into()
-            }
-            _ => raw.into(),
+            _ if !self.node().has_other_spellings => raw.into(),
+            Kind::String => respell(raw).into(),
+            _ => without_white_space(raw).into(),
         }
     }
 
@@ -345,6 +320,18 @@ pub(super) mod tests {
             for text in [value.to_string(), written_otherwise(&value)] {
                 prop_assert_eq!(&rebuild(Tape::scan(text.as_bytes(), 16).unwrap().root()), &value);
             }
+        }
+
+        #[test]
+        fn a_long_value_has_one_spelling_wherever_its_escapes_and_spaces_fall(text in r#"(a{0,40}[\\"/ué]{1,4}){0,6}"#, ids in 0..200_usize) {
+            let value = serde_json::json!([text, vec![10; ids]]);
+            let spellings = |json: &str| {
+                let tape = Tape::scan(json.as_bytes(), 4).unwrap();
+                Vec::from_iter(tape.root().children().map(|child| child.spelling().into_owned()))
+            };
+            let plain = spellings(&value.to_string());
+            prop_assert_eq!(&plain, &spellings(&written_otherwise(&value)));
+            prop_assert_eq!(&plain, &spellings(&value.to_string().replace("0]", "0 ]")));
         }
 
         #[test]

@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 use super::values::{self, MAX_WORKERS, count, factor, within};
 use super::{console, signals};
 use crate::clock::Clock;
-use crate::engine::Profile;
+use crate::engine::{Profile, SchedulingPolicy};
 use crate::failure::Failure;
 use crate::mock::{self, EngineKind, Mock, MockSettings};
 use crate::transport::{Address, bind};
@@ -41,6 +41,9 @@ pub(super) struct Flags {
     /// The workers' timing; several are taken in turn
     #[arg(long, value_name = "NAME|FILE", value_delimiter = ',', value_parser = values::profile, value_hint = ValueHint::FilePath, default_value = Profile::DEFAULT_NAME)]
     profile: Vec<Profile>,
+    /// The order in which they take requests, as in vLLM [default: the profile's, or fcfs]
+    #[arg(long, value_name = "POLICY")]
+    scheduling_policy: Option<SchedulingPolicy>,
     /// The name of the model that they serve
     #[arg(long, value_name = "NAME", default_value = mock::DEFAULT_MODEL)]
     model: String,
@@ -69,8 +72,9 @@ impl Flags {
         let (mut tasks, mut workers, mut urls) = (JoinSet::new(), Vec::new(), String::new());
         for (index, profile) in self.profile.iter().cycle().take(self.workers).enumerate() {
             let (listener, socket) = self.listen("--port", self.port, index)?;
+            let scheduling_policy = self.scheduling_policy.unwrap_or(profile.scheduling_policy);
             let settings = MockSettings {
-                profile: profile.clone(),
+                profile: Profile { scheduling_policy, ..profile.clone() },
                 model: self.model.clone(),
                 engine: self.engine,
                 output_tokens: self.output_tokens,

@@ -74,15 +74,19 @@ Examples:
 struct Invocation {
     command: Command,
     words: Vec<OsString>,
+    /// About flags of vllm-router that were left out.
+    warnings: Vec<String>,
 }
 
 impl Invocation {
-    fn parse(words: &[OsString]) -> Result<Self, clap::Error> {
+    fn parse(typed: &[OsString]) -> Result<Self, clap::Error> {
         let mut definition = Cli::command();
-        let explain = |error| serve::explain_peer_flag(error, words);
-        let words = config::expand(&definition, serve::as_subcommand(words))?;
-        let matches = definition.try_get_matches_from_mut(&words).map_err(explain)?;
-        Ok(Self { command: Cli::from_arg_matches(&matches)?.command, words })
+        let translation = serve::translate(typed)?;
+        let words = config::expand(&definition, translation.words)?;
+        let matches = definition.try_get_matches_from_mut(&words);
+        let matches = matches.map_err(|error| serve::with_a_tip(error, typed))?;
+        let warnings = translation.warnings.into_iter().collect();
+        Ok(Self { command: Cli::from_arg_matches(&matches)?.command, words, warnings })
     }
 
     async fn run(self, typed: Vec<OsString>) -> Result<(), Failure> {
@@ -93,7 +97,7 @@ impl Invocation {
         }
         match self.command {
             Command::Compare(flags) => flags.run(repeatable()).await,
-            Command::Serve(flags) => flags.run(typed).await,
+            Command::Serve(flags) => flags.run(typed, &self.warnings).await,
             Command::Replay(flags) => flags.run(repeatable()).await,
             Command::Report(flags) => flags.run(),
             Command::Mock(flags) => flags.run().await,

@@ -92,6 +92,7 @@ impl Flags {
                 speed: self.speed,
                 replication: Default::default(),
                 withheld: Default::default(),
+                tenant_weights: Default::default(),
                 token_timeout_secs: None,
                 scaled_clock: false,
                 prompts: Some(servers.prompt_settings()),

@@ -43,7 +43,7 @@ pub(super) enum Command {
         #[arg(long, value_name = "N", default_value_t = 0)]
         seed: u64,
         #[command(flatten)]
-        shape: ShapeFlags,
+        shape: Box<ShapeFlags>,
         #[command(flatten)]
         read: ReadFlags,
     },

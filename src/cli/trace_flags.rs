@@ -1,6 +1,7 @@
 //! The flags that read and shape a trace, which are the same in every command.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use clap::Args;
 
@@ -8,7 +9,8 @@ use super::values::{count, factor, within};
 use crate::failure::Failure;
 use crate::run::Workload;
 use crate::trace::{
-    self, DispatchMode, MAX_REQUESTS, MAX_TOKENS, ReadOptions, Shaping, TimeUnit, Trace, WARNING,
+    self, DispatchMode, MAX_REQUESTS, MAX_TOKENS, ReadOptions, Shaping, TagFilter, TimeUnit, Trace,
+    WARNING,
 };
 
 const TOKENS: u64 = MAX_TOKENS as u64;
@@ -47,6 +49,15 @@ impl ReadFlags {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Shaping the trace (applied in this order)")]
 pub(super) struct ShapeFlags {
+    /// Keep only the requests for these models
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    only_model: Vec<Arc<str>>,
+    /// Keep only these tenants' requests
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    only_tenant: Vec<Arc<str>>,
+    /// Keep only the requests of these priorities
+    #[arg(long, value_name = "N,M", value_delimiter = ',', allow_hyphen_values = true)]
+    only_priority: Vec<i32>,
     /// Multiply think times
     #[arg(long, value_name = "X", value_parser = within(0.0..=1e6))]
     think_scale: Option<f64>,
@@ -89,6 +100,11 @@ pub(super) struct ShapeFlags {
 impl ShapeFlags {
     pub fn shaping(&self) -> Shaping {
         Shaping {
+            only: TagFilter {
+                models: self.only_model.clone(),
+                tenants: self.only_tenant.clone(),
+                priorities: self.only_priority.clone(),
+            },
             think_scale: self.think_scale,
             max_think: self.max_think_secs,
             start_spread: self.start_spread_secs,
@@ -135,6 +151,7 @@ impl Recipe {
         if self.modes.contains(&DispatchMode::Thinktime) {
             trace.notes.extend(trace.thinktime_caveat());
         }
+        trace.notes.extend(trace.models_caveat());
         Ok(Workload::new(self.name.clone(), trace))
     }
 }

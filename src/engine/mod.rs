@@ -16,12 +16,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 pub(crate) use journal::CacheChange;
-pub(crate) use profile::Profile;
+pub(crate) use profile::{Profile, SchedulingPolicy};
 use scheduler::Scheduler;
-use sequence::Sequence;
+pub(crate) use sequence::Sequence;
 use timing::{Picos, StepTimes, duration_of, picos_of, picos_of_seconds};
-
-use crate::prefix::Prefix;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Event {
@@ -69,12 +67,9 @@ impl Engine {
 
     /// Accepts a request. The caller has checked that it has a prompt and an output, and is no
     /// longer than [`Profile::longest_request`].
-    pub fn submit(&mut self, now: Duration, request: u64, prefix: Prefix, output_tokens: u32) {
-        let front = picos_of_seconds(self.scheduler.profile.front_seconds(prefix.tokens()));
-        self.arriving.insert(
-            (picos_of(now) + front, request),
-            Sequence::new(request, prefix, output_tokens),
-        );
+    pub fn submit(&mut self, now: Duration, sequence: Sequence) {
+        let front = picos_of_seconds(self.scheduler.profile.front_seconds(sequence.tokens()));
+        self.arriving.insert((picos_of(now) + front, sequence.id), sequence);
     }
 
     pub fn abort(&mut self, request: u64) {

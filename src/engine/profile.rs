@@ -14,6 +14,21 @@ const PRESETS: &[(&str, &str)] = &[
 #[error("{0}")]
 pub(crate) struct ProfileError(String);
 
+/// vLLM's `--scheduling-policy`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum SchedulingPolicy {
+    /// In order of arrival
+    #[default]
+    Fcfs,
+    /// The lowest priority value first
+    Priority,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
 /// Times are in seconds.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -29,6 +44,8 @@ pub(crate) struct Profile {
     /// Tokens in a page of the KV pool: vLLM's `--block-size`.
     #[serde(default = "default_page_tokens")]
     pub page_tokens: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub scheduling_policy: SchedulingPolicy,
     pub front: f64,
     pub front_per_token: f64,
     pub step: f64,
@@ -93,6 +110,7 @@ impl Profile {
             step_tokens,
             max_sequences,
             page_tokens: default_page_tokens(),
+            scheduling_policy: SchedulingPolicy::Fcfs,
             front: 0.0,
             front_per_token: 0.0,
             step: 0.0,

@@ -1,4 +1,4 @@
-//! Which requests run in a step: one token budget, running requests first, then first come first served.
+//! Which requests run in a step: one token budget, running requests first, then those that wait.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::pool::KvPool;
 use super::sequence::Sequence;
 use super::timing::Batch;
-use super::{Event, Gauges, Profile};
+use super::{Event, Gauges, Profile, SchedulingPolicy};
 
 #[derive(Debug)]
 pub(super) struct Scheduler {
@@ -18,13 +18,30 @@ pub(super) struct Scheduler {
     /// The last step only decoded, and nothing has happened since that could admit a request.
     steady: bool,
     preemptions: u64,
+    arrivals: u64,
+}
+
+/// What a running request takes of a step.
+#[derive(Clone, Copy)]
+enum Share {
+    Decode { context_tokens: u32 },
+    Prefill { tokens: u32, seconds: f64 },
 }
 
 /// A step being put together.
 struct Step {
     budget: u32,
-    batch: Batch,
-    prefill_seconds: f64,
+    /// In the order of the running requests.
+    shares: Vec<Share>,
+}
+
+impl Share {
+    fn tokens(self) -> u32 {
+        match self {
+            Self::Decode { .. } => 1,
+            Self::Prefill { tokens, .. } => tokens,
+        }
+    }
 }
 
 impl Scheduler {
@@ -36,6 +53,7 @@ impl Scheduler {
             waiting: VecDeque::new(),
             steady: false,
             preemptions: 0,
+            arrivals: 0,
         }
     }
 
@@ -51,9 +69,17 @@ impl Scheduler {
         self.running.iter().chain(&self.waiting).find(|sequence| sequence.id == request)
     }
 
-    pub fn enqueue(&mut self, sequence: Sequence) {
-        self.waiting.push_back(sequence);
+    pub fn enqueue(&mut self, mut sequence: Sequence) {
+        self.arrivals += 1;
+        let has_priorities = self.profile.scheduling_policy == SchedulingPolicy::Priority;
+        sequence.rank = (if has_priorities { sequence.rank.0 } else { 0 }, self.arrivals);
+        self.wait(sequence);
         self.steady = false;
+    }
+
+    fn wait(&mut self, sequence: Sequence) {
+        let place = self.waiting.partition_point(|other| other.rank < sequence.rank);
+        self.waiting.insert(place, sequence);
     }
 
     pub fn abort(&mut self, request: u64) {
@@ -66,18 +92,12 @@ impl Scheduler {
 
     /// Schedules a step, and returns its decodes and the time that its prefills add.
     pub fn begin_step(&mut self) -> (Batch, f64) {
-        let mut step = Step {
-            budget: self.profile.step_tokens,
-            batch: Batch::default(),
-            prefill_seconds: 0.0,
-        };
+        let shares = Vec::with_capacity(self.running.len() + 1);
+        let mut step = Step { budget: self.profile.step_tokens, shares };
         let preemptions_before = self.preemptions;
-        let mut next = 0;
-        while next < self.running.len() && step.budget > 0 {
-            if self.schedule(next, &mut step) {
-                next += 1;
-            } else {
-                self.preempt_newest();
+        while step.shares.len() < self.running.len() && step.budget > 0 {
+            if !self.schedule_next(&mut step) {
+                self.preempt(&mut step);
             }
         }
         let preempted = self.preemptions > preemptions_before;
@@ -88,36 +108,52 @@ impl Scheduler {
                 self.waiting.pop_front_if(|head| head.admit(&mut self.pool, &self.profile))
         {
             self.running.push(head);
-            self.schedule(self.running.len() - 1, &mut step);
+            self.schedule_next(&mut step);
         }
-        self.steady = !preempted && step.batch.requests as usize == self.running.len();
-        (step.batch, step.prefill_seconds)
+        let (mut batch, mut prefill_seconds) = (Batch::default(), 0.0);
+        for share in step.shares {
+            match share {
+                Share::Decode { context_tokens } => {
+                    batch.requests += 1;
+                    batch.context_tokens += u64::from(context_tokens);
+                }
+                Share::Prefill { seconds, .. } => prefill_seconds += seconds,
+            }
+        }
+        self.steady = !preempted && batch.requests as usize == self.running.len();
+        (batch, prefill_seconds)
     }
 
-    /// Gives a running request its share of the step. False if the pool has no room for that.
-    fn schedule(&mut self, index: usize, step: &mut Step) -> bool {
-        let sequence = &mut self.running[index];
+    /// Gives the next running request its share of the step. False if the pool has no room for that.
+    fn schedule_next(&mut self, step: &mut Step) -> bool {
+        let sequence = &mut self.running[step.shares.len()];
         let (start, decoding) = (sequence.computed, sequence.is_decoding());
         let tokens = (sequence.tokens() - start).min(step.budget);
         if !sequence.extend(tokens, &mut self.pool, self.profile.page_tokens) {
             return false;
         }
         step.budget -= tokens;
-        if decoding {
-            step.batch.requests += 1;
-            step.batch.context_tokens += u64::from(sequence.tokens());
-        } else {
-            step.prefill_seconds += self.profile.prefill_seconds(start, start + tokens);
-        }
+        step.shares.push(match decoding {
+            true => Share::Decode { context_tokens: sequence.tokens() },
+            false => Share::Prefill {
+                tokens,
+                seconds: self.profile.prefill_seconds(start, start + tokens),
+            },
+        });
         true
     }
 
-    fn preempt_newest(&mut self) {
-        if let Some(mut victim) = self.running.pop() {
-            victim.release(&mut self.pool, self.profile.page_tokens);
-            self.waiting.push_front(victim);
-            self.preemptions += 1;
+    /// Sends the least urgent request back to wait: of those, the last to arrive.
+    fn preempt(&mut self, step: &mut Step) {
+        let last = (0..self.running.len()).max_by_key(|&index| self.running[index].rank);
+        let Some(index) = last else { return };
+        if index < step.shares.len() {
+            step.budget += step.shares.remove(index).tokens();
         }
+        let mut victim = self.running.remove(index);
+        victim.release(&mut self.pool, self.profile.page_tokens);
+        self.wait(victim);
+        self.preemptions += 1;
     }
 
     pub fn end_step(&mut self, at: Duration, events: &mut Vec<Event>) {

@@ -7,8 +7,10 @@ use super::profile::Profile;
 use crate::prefix::{Block, Prefix, hash_pair};
 
 #[derive(Debug)]
-pub(super) struct Sequence {
+pub(crate) struct Sequence {
     pub id: u64,
+    /// Its priority, and its number in order of arrival. The lowest goes first.
+    pub(super) rank: (i32, u64),
     /// Its blocks end on page boundaries, except perhaps the last.
     prefix: Prefix,
     pub output_tokens: u32,
@@ -27,6 +29,7 @@ impl Sequence {
     pub fn new(id: u64, prefix: Prefix, output_tokens: u32) -> Self {
         Self {
             id,
+            rank: (0, 0),
             prefix,
             output_tokens,
             generated: 0,
@@ -36,6 +39,10 @@ impl Sequence {
             shared_blocks: 0,
             own_tokens: 0,
         }
+    }
+
+    pub fn with_priority(self, priority: i32) -> Self {
+        Self { rank: (priority, 0), ..self }
     }
 
     pub fn tokens(&self) -> u32 {
@@ -56,7 +63,7 @@ impl Sequence {
     }
 
     /// Takes up its cached blocks, provided that all the rest of it would fit too.
-    pub fn admit(&mut self, pool: &mut KvPool, profile: &Profile) -> bool {
+    pub(super) fn admit(&mut self, pool: &mut KvPool, profile: &Profile) -> bool {
         let (found, found_idle) = pool.look_up(self.cacheable(profile.page_tokens));
         let cached = self.end_of(found);
         let needed = (self.tokens() - cached).next_multiple_of(profile.page_tokens);
@@ -73,7 +80,7 @@ impl Sequence {
     }
 
     /// Schedules `tokens` more. The blocks that they complete can be found at once.
-    pub fn extend(&mut self, tokens: u32, pool: &mut KvPool, page_tokens: u32) -> bool {
+    pub(super) fn extend(&mut self, tokens: u32, pool: &mut KvPool, page_tokens: u32) -> bool {
         let beyond_shared =
             (self.computed + tokens).saturating_sub(self.end_of(self.shared_blocks));
         if beyond_shared > self.own_tokens {
@@ -99,7 +106,7 @@ impl Sequence {
     }
 
     /// Gives everything back, tail first. Full pages of output stay cached, as in vLLM.
-    pub fn release(&mut self, pool: &mut KvPool, page_tokens: u32) {
+    pub(super) fn release(&mut self, pool: &mut KvPool, page_tokens: u32) {
         let own = self.computed.saturating_sub(self.end_of(self.shared_blocks));
         let full_pages = own / page_tokens * page_tokens;
         pool.deallocate(self.own_tokens - full_pages);

@@ -1,7 +1,9 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::prefix::{Block, hash_pair};
+use crate::prefix::{
+    Prefix, {Block, hash_pair},
+};
 
 const PAGE: u32 = 16;
 
@@ -52,7 +54,8 @@ fn drive(
         while let Some(time) = wake(&engine).filter(|&time| time < at) {
             engine.advance(time, &mut events);
         }
-        engine.submit(at, request as u64, prompt(job.family, job.tokens), job.output);
+        engine
+            .submit(at, Sequence::new(request as u64, prompt(job.family, job.tokens), job.output));
     }
     while let Some(time) = wake(&engine) {
         let seen = events.len();
@@ -140,7 +143,7 @@ fn eviction_takes_the_tail_of_the_least_recently_used_prompt() {
 #[test]
 fn an_aborted_request_frees_its_pages() {
     let mut engine = Engine::new(h20());
-    engine.submit(Duration::ZERO, 1, prompt(1, 50_000), 100);
+    engine.submit(Duration::ZERO, Sequence::new(1, prompt(1, 50_000), 100));
     engine.advance(Duration::from_secs(1), &mut Vec::new());
     assert!(engine.gauges().kv_usage > 0.0 && !engine.reset_cache());
     engine.abort(1);
@@ -168,4 +171,33 @@ proptest! {
         prop_assert_eq!((gauges.running, gauges.waiting, gauges.kv_usage), (0, 0, 0.0));
         prop_assert_eq!((events, gauges), drive(profile, &jobs, Engine::next_step));
     }
+}
+
+/// The order in which requests end, each given as its arrival, prompt, output and priority.
+fn finishing_order(profile: Profile, requests: &[(u64, u32, u32, i32)]) -> Vec<u64> {
+    let (mut engine, mut events) = (Engine::new(profile), Vec::new());
+    for (id, &(millis, tokens, output, priority)) in (0..).zip(requests) {
+        let sequence = Sequence::new(id, prompt(id, tokens), output).with_priority(priority);
+        engine.submit(Duration::from_millis(millis), sequence);
+    }
+    engine.advance(Duration::from_secs(10_000), &mut events);
+    let finished =
+        |event| if let Event::Finished { request, .. } = event { Some(request) } else { None };
+    events.into_iter().filter_map(finished).collect()
+}
+
+#[test]
+fn only_under_priority_scheduling_do_urgent_requests_start_first_and_get_preempted_last() {
+    use SchedulingPolicy::{Fcfs, Priority};
+    let worker = |scheduling_policy, max_sequences| Profile {
+        step: 0.01,
+        scheduling_policy,
+        ..Profile::untimed(2048, 2048, 2048, max_sequences)
+    };
+    let queued = [(0, 100, 50, 0), (10, 100, 50, 0), (20, 100, 50, -1)];
+    assert_eq!(finishing_order(worker(Fcfs, 1), &queued), [0, 1, 2]);
+    assert_eq!(finishing_order(worker(Priority, 1), &queued), [0, 2, 1]);
+    let outgrowing = [(0, 900, 500, 0), (10, 900, 500, -1)];
+    assert_eq!(finishing_order(worker(Fcfs, 2), &outgrowing), [0, 1]);
+    assert_eq!(finishing_order(worker(Priority, 2), &outgrowing), [1, 0]);
 }

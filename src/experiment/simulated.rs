@@ -26,6 +26,7 @@ impl Experiment {
         let timeout = self.settings.token_timeout_secs.map(Duration::from_secs_f64);
         Simulation::new(workload, schedule, routers, profiles, &order)
             .withholding(&self.settings.withheld)
+            .with_tenant_weights(&self.settings.tenant_weights)
             .with_token_timeout(timeout.unwrap_or(Duration::MAX))
             .run(stop)
     }

@@ -112,6 +112,8 @@ impl Replay {
         if trace.has_sessions && !self.withheld.contains(&Withheld::Sessions) {
             probe.headers.extend(name('s', request.session).map(|id| (header::SESSION_ID, id)));
         }
+        let priority = Some(request.tags().priority).filter(|&priority| priority != 0);
+        probe.headers.extend(priority.map(|priority| (header::PRIORITY, priority.into())));
         probe
     }
 

@@ -15,8 +15,8 @@ use super::reply::{Heading, Reply, Sequence};
 use super::request::{Body, bad_request};
 use super::tokens;
 use super::worker::{Generated, Generation, Intake, Worker};
-use crate::wire::header::REQUEST_ID;
-use crate::wire::{Api, ApiError};
+use crate::wire::header::{PRIORITY, REQUEST_ID};
+use crate::wire::{Api, ApiError, parse_priority};
 
 const EVENT_STREAM: [(HeaderName, &str); 1] = [(CONTENT_TYPE, "text/event-stream; charset=utf-8")];
 
@@ -76,8 +76,13 @@ pub(super) async fn generate(
         std::iter::repeat_n(Prompt { token_ids, salt: salt.clone(), prefix }, reply.heading.choices)
     };
     let outputs = reply.sequences.iter().map(|sequence| sequence.output.tokens);
-    let mut generation =
-        worker.submit(arrived, prompts.into_iter().flat_map(prompt).zip(outputs).collect());
+    let in_header = headers.get(PRIORITY).and_then(|text| parse_priority(text.as_bytes()));
+    let priority = in_header.or(body.priority.map(|priority| priority as i32)).unwrap_or(0);
+    let mut generation = worker.submit(
+        arrived,
+        priority,
+        prompts.into_iter().flat_map(prompt).zip(outputs).collect(),
+    );
     if streamed {
         return Ok((EVENT_STREAM, stream_of(generation, reply)).into_response());
     }

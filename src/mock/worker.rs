@@ -11,7 +11,7 @@ use super::events::{Prompt, events};
 use super::publisher::Log;
 use super::settings::MockSettings;
 use crate::clock::Clock;
-use crate::engine::{Engine, Event, Gauges};
+use crate::engine::{Engine, Event, Gauges, Sequence};
 
 /// How far one sequence has got.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -137,6 +137,7 @@ impl Worker {
     pub fn submit(
         self: &Arc<Self>,
         arrived: Duration,
+        priority: i32,
         sequences: Vec<(Prompt, u32)>,
     ) -> Generation {
         let (sender, progress) = watch::channel(vec![Generated::default(); sequences.len()]);
@@ -153,7 +154,9 @@ impl Worker {
             state
                 .listeners
                 .insert(id, Listener { prompt, prompt_tokens, output_tokens, index, progress });
-            state.engine.submit(arrived, id, prefix, output_tokens);
+            state
+                .engine
+                .submit(arrived, Sequence::new(id, prefix, output_tokens).with_priority(priority));
             if state.intake == Intake::Aborting {
                 state.abort(id);
             }

@@ -27,6 +27,8 @@ pub(crate) struct PrefixBuilder {
     /// The prompts that have been ended, and their tokens.
     batch: Batch,
     batched_tokens: f64,
+    messages: u32,
+    cache_scope: u64,
 }
 
 impl PrefixBuilder {
@@ -43,6 +45,8 @@ impl PrefixBuilder {
             has_token_ids: false,
             batch: Batch::default(),
             batched_tokens: 0.0,
+            messages: 0,
+            cache_scope: 0,
         }
     }
 
@@ -52,7 +56,7 @@ impl PrefixBuilder {
 
     /// Starts the chain of hashes from `hash`. Call it before adding anything.
     pub fn opening_with(self, hash: u64) -> Self {
-        Self { chain: hash, ..self }
+        Self { chain: hash, cache_scope: hash, ..self }
     }
 
     fn block_at(&self, position: u32) -> u32 {
@@ -106,6 +110,11 @@ impl PrefixBuilder {
         }
     }
 
+    pub fn end_message(&mut self) {
+        self.messages += 1;
+        self.end_block();
+    }
+
     /// Ends one prompt of a batch.
     pub fn end_prompt(&mut self) {
         let tokens =
@@ -132,7 +141,8 @@ impl PrefixBuilder {
         self.push_block();
         let batch = Some(self.batch).filter(|batch| batch.prompts > 1);
         let is_token_ids = self.has_token_ids && self.text_bytes == 0 && batch.is_none();
-        Prefix { blocks: self.blocks, ragged, is_token_ids, batch }
+        let Self { blocks, messages, cache_scope, .. } = self;
+        Prefix { blocks, ragged, is_token_ids, batch, messages, cache_scope }
     }
 }
 

@@ -37,6 +37,10 @@ pub struct Prefix {
     is_token_ids: bool,
     /// If it is several prompts, end to end.
     batch: Option<Batch>,
+    /// The messages that it was made of, or 0 if that isn't known.
+    messages: u32,
+    /// A hash of what sets its cache apart, such as a salt, or 0 if that isn't known.
+    cache_scope: u64,
 }
 
 impl Prefix {
@@ -56,7 +60,7 @@ impl Prefix {
             let end = boundary.min(tokens);
             blocks.push(Block { hash: hash_up_to(end), end });
         }
-        Self { blocks, ragged: boundary > tokens, is_token_ids: true, batch: None }
+        Self { blocks, ragged: boundary > tokens, is_token_ids: true, ..Self::default() }
     }
 
     pub(crate) fn from_blocks(blocks: Vec<Block>) -> Self {
@@ -89,6 +93,14 @@ impl Prefix {
 
     pub(crate) fn is_token_ids(&self) -> bool {
         self.is_token_ids
+    }
+
+    pub(crate) fn messages(&self) -> u32 {
+        self.messages
+    }
+
+    pub(crate) fn cache_scope(&self) -> u64 {
+        self.cache_scope
     }
 
     pub(crate) fn blocks(&self) -> &[Block] {

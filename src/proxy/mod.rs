@@ -31,8 +31,8 @@ mod tests;
 
 pub(crate) use accounting::{AccessLogFile, Outputs, TraceFile};
 pub(crate) use control::{Reloaded, Reloader};
-pub(crate) use server::{Launch, Running};
+pub(crate) use server::{AdminPort, Launch, Running};
 pub(crate) use settings::{
-    Discovery, EventSource, Failover, Keys, KvEvents, Limits, Link, Probes, Settings, Source,
-    Timeouts, WorkerSpec,
+    Discovery, EventSource, ExtraRoute, Failover, Keys, KvEvents, Limits, Link, Probes, Settings,
+    Source, Tenant, Timeouts, WorkerSpec,
 };

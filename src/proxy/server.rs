@@ -32,13 +32,20 @@ const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 const FLUSH: Duration = Duration::from_secs(2);
 const CONNECTIONS_AWAITING_A_THREAD: usize = 256;
 
+pub(crate) struct AdminPort {
+    pub listener: TcpListener,
+    pub is_local: bool,
+    /// Workers can be listed, added and removed on the clients' port too.
+    pub shares_worker_routes: bool,
+}
+
 /// All that a proxy starts with.
 pub(crate) struct Launch {
     pub settings: Settings,
     pub clock: Clock,
     pub public: TcpListener,
     pub threads: usize,
-    pub admin: Option<TcpListener>,
+    pub admin: Option<AdminPort>,
     pub tls: Option<Arc<rustls::ServerConfig>>,
     pub reloader: Option<Reloader>,
     pub gpus: Option<Gpus>,
@@ -80,14 +87,25 @@ impl Running {
         let starting = Control::start(fleet.clone(), series.clone(), reloader, supervisor.clone());
         let control = control_thread.handle.spawn(starting).await?;
         let gpu_sampler = gpus.map(|gpus| sample_gpus(fleet.clone(), gpus, &supervisor));
+        let mut worker_routes = axum::Router::new();
         {
             let _spawning_there = control_thread.handle.enter();
             supervisor.keep("the metrics' upkeep", keep_up(series.clone()));
-            if let Some(listener) = admin {
+            if let Some(AdminPort { listener, is_local, shares_worker_routes }) = admin {
                 let (fleet, limiter, accounting) =
                     (fleet.clone(), limiter.clone(), accounting.clone());
-                let admin = Admin { fleet, limiter, accounting, series, control: control.clone() };
-                let server = Server::new(admin::app(admin, &supervisor), None, limits.upload);
+                let admin = Arc::new(Admin {
+                    fleet,
+                    limiter,
+                    accounting,
+                    series,
+                    control: control.clone(),
+                });
+                if shares_worker_routes {
+                    worker_routes = admin::public_worker_routes(admin.clone());
+                }
+                let server =
+                    Server::new(admin::app(admin, is_local, &supervisor), None, limits.upload);
                 supervisor.spawn(
                     "the admin port",
                     server.run(TcpListener::from_std(listener.into_std()?)?),
@@ -103,6 +121,7 @@ impl Running {
                 observers: accounting.observers.clone(),
                 client: Client::new(&client),
             });
+            let app = app.merge(worker_routes.clone());
             let server = Server::new(app, tls.clone(), limits.upload).with_write_limit(limits.send);
             start_serving_thread(index, server, &supervisor)
         };

@@ -5,6 +5,7 @@ mod capacity;
 mod comparison;
 mod curves;
 pub(crate) mod figure;
+mod groups;
 mod metric;
 mod outputs;
 mod page;
@@ -26,6 +27,8 @@ mod workers;
 pub(crate) use agreement::agreement;
 pub(crate) use capacity::{Bound, Capacity, CapacityRow};
 pub(crate) use comparison::{Comparison, Digest};
+#[cfg(test)]
+pub(crate) use groups::per_tenant;
 pub(crate) use metric::{check_measurable, metric_key};
 pub(crate) use outputs::{Findings, write_comparison, write_single, write_sweep};
 pub(crate) use schema::SloReport;

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use indexmap::IndexMap;
 use serde::Serialize;
 
+use super::groups::{GroupReport, per_priority, per_tenant};
 use super::sessions::{Concurrency, Moves, WorkingSetReport};
 use super::workers::{Spread, WorkerReport, per_worker};
 use crate::run::{Record, Run, SessionSpan, Slo, Source, Status, TraceInfo, Window};
@@ -35,6 +36,9 @@ pub(crate) struct Report {
     pub gpu_captured: bool,
     pub spread: Spread,
     pub per_class: IndexMap<&'static str, ClassReport>,
+    /// Each is empty unless the trace has several.
+    pub per_priority: BTreeMap<i32, GroupReport>,
+    pub per_tenant: BTreeMap<String, GroupReport>,
     pub errors: BTreeMap<String, usize>,
     /// The first message of each cause.
     pub error_examples: BTreeMap<String, String>,
@@ -167,6 +171,8 @@ impl Report {
             per_worker,
             decisions: counts(records.iter().filter_map(|record| record.decision.as_deref())),
             per_class: per_class(&succeeded),
+            per_priority: per_priority(records),
+            per_tenant: per_tenant(records),
             errors: counts(errors().map(|error| error.cause.as_str())),
             error_examples: errors().rev().map(|e| (e.cause.clone(), e.message.clone())).collect(),
             floor: floor(records),

@@ -1,8 +1,11 @@
 //! A comparison's tables.
 
+use std::collections::BTreeMap;
+
 use super::comparison::{Comparison, Mode};
+use super::groups::GroupReport;
 use super::metric::{self, Better, Metric, Unit};
-use super::schema::CLASSES;
+use super::schema::{CLASSES, Report};
 use super::table::{Cell, Table};
 use super::verdict::Ranking;
 use crate::summary::Samples;
@@ -55,7 +58,40 @@ pub(super) fn results(comparison: &Comparison, mode: &Mode) -> Vec<Table> {
         let title = format!("{}: the closed loop of {asked} sessions", mode.name);
         tables.push(means(title, mode, &CLOSED_LOOP));
     }
+    tables.extend(groups(mode, "Priority", |report| &report.per_priority));
+    tables.extend(groups(mode, "Tenant", |report| &report.per_tenant));
     tables
+}
+
+/// A row for each policy and group, if the trace has several groups.
+fn groups<K: Ord + ToString>(
+    mode: &Mode,
+    name: &str,
+    groups_of: fn(&Report) -> &BTreeMap<K, GroupReport>,
+) -> Option<Table> {
+    type Column = (&'static str, fn(&GroupReport) -> Option<f64>);
+    let columns: [Column; 6] = [
+        ("TTFT mean", |group| group.ttft_ms.mean),
+        ("TTFT p99", |group| group.ttft_ms.p99),
+        ("E2E mean", |group| group.e2e_ms.mean),
+        ("E2E floor", |group| group.floor_e2e_ms.mean),
+        ("Hold mean", |group| group.held_ms.mean),
+        ("Share while several wait", |group| group.contended_share),
+    ];
+    let title = format!("{}: by {} (times in ms)", mode.name, name.to_lowercase());
+    let labels = columns.map(|(label, _)| label);
+    let mut table = Table::new(title, ["Policy", name, "Requests"].into_iter().chain(labels));
+    for (policy, first) in mode.first_runs() {
+        for (key, group) in groups_of(&first.report) {
+            let mean = |(_, read): Column| {
+                let runs = mode.counted(policy).filter_map(|run| groups_of(&run.report).get(key));
+                Cell::number(runs.filter_map(read).collect::<Samples>().mean())
+            };
+            let names = [Cell::text(key.to_string()), Cell::count(group.n_total)];
+            table.push(policy, names.into_iter().chain(columns.map(mean)));
+        }
+    }
+    (!table.rows.is_empty()).then_some(table)
 }
 
 /// A row for each policy, and one for the floors and ceilings if there are any.

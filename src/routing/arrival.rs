@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Candidate, Choice, RequestId, Score, SessionId, Term, WorkerId};
+use super::{Candidate, Choice, Class, RequestId, Score, SessionId, Term, WorkerId};
 use crate::prefix::Prefix;
 
 /// The workers that a request may use: by default, any.
@@ -47,6 +47,8 @@ pub struct Arrival {
     pub streamed: bool,
     /// The workers that it may use.
     pub allowed: Allowed,
+    /// Its priority and its tenant.
+    pub class: Class,
     /// How long its earlier attempts were held, which counts towards the longest hold.
     pub(crate) held_before: Duration,
     pub(crate) may_be_held: bool,
@@ -63,6 +65,7 @@ impl Arrival {
             session: None,
             streamed: true,
             allowed: Allowed::default(),
+            class: Class::default(),
             held_before: Duration::ZERO,
             may_be_held: true,
             sequences: 1,
@@ -82,13 +85,15 @@ pub struct Dispatch {
     pub predicted_hit: u32,
     /// The session, named or inferred.
     pub session: SessionId,
+    /// The line of prompts that it continues, of which a named session may have several.
+    pub conversation: SessionId,
     /// How long the request was held.
     pub held_for: Duration,
     /// The part of that which this attempt waited for room in a KV pool.
     pub held_for_room: Duration,
     /// The part which it waited for other requests' prefills.
     pub held_for_prefill: Duration,
-    /// The session's last request went to another worker.
+    /// The conversation's last request went to another worker.
     pub moved: bool,
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::capacity::Expectation;
 use super::index::{IdleRun, IdleRuns, LastUse};
-use super::{CostModel, Outcome, PoolId, SessionId, Usage, WorkerId};
+use super::{Class, CostModel, Outcome, PoolId, SessionId, Usage, WorkerId};
 use crate::prefix::Prefix;
 
 /// A hit that is read from a prefill's time may be out by one step of another's prefill, or by this
@@ -56,7 +56,8 @@ pub struct Booking {
     pub(super) prefix: Arc<Prefix>,
     pub(super) sequences: u32,
     pub(super) session: SessionId,
-    pub(super) session_inferred: bool,
+    pub(super) conversation: SessionId,
+    pub(super) class: Class,
     pub(super) hit: u32,
     pub(super) hit_last_used: Option<LastUse>,
     pub(super) expectation: Expectation,
@@ -90,6 +91,16 @@ impl Booking {
     /// The session that it named or was found to continue.
     pub fn session(&self) -> SessionId {
         self.session
+    }
+
+    /// The line of prompts that it continues, of which a named session may have several.
+    pub fn conversation(&self) -> SessionId {
+        self.conversation
+    }
+
+    /// Its priority and its tenant.
+    pub fn class(&self) -> Class {
+        self.class
     }
 
     /// The length of its prompt.

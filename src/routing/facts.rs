@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::Class;
 use crate::prefix::{Prefix, hash_bytes};
 use crate::usage::Usage;
 
@@ -85,10 +86,14 @@ pub enum Fact {
         session: Option<SessionId>,
         streamed: bool,
     },
+    /// A request that was sent so has another class than the default.
+    Classified { request: RequestId, class: Class },
     /// A request's prefill is over.
     FirstToken { request: RequestId },
     /// A request no longer occupies its worker.
     Ended { request: RequestId, outcome: Outcome, usage: Usage },
+    /// A named session will send no more, so its room is free.
+    SessionEnded { session: SessionId },
     /// A worker joined or, if it was known, reported the size of its KV pool.
     WorkerAdded { worker: WorkerId, kv_tokens: u32 },
     /// A worker was found to serve a model. Until then it is in the default pool.

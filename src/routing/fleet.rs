@@ -10,13 +10,14 @@ use slab::Slab;
 
 use super::booking::LeftInCache;
 use super::capacity::Expectation;
+use super::class::ServiceLedger;
 use super::costs::Slowdown;
 use super::index::PrefixIndex;
 use super::pool::Pool;
-use super::sessions::{Home, Sessions};
+use super::sessions::{Home, Sessions, Turn};
 use super::slow_start::SlowStart;
 use super::{
-    Booking, Fact, Milestone, Outcome, Policy, PoolId, RequestId, SessionId, Usage, Worker,
+    Booking, Class, Fact, Milestone, Outcome, Policy, PoolId, RequestId, SessionId, Usage, Worker,
     WorkerId,
 };
 use crate::prefix::{Prefix, hash_pair};
@@ -28,8 +29,9 @@ pub(super) struct Placement {
     pub prefix: Arc<Prefix>,
     pub sequences: u32,
     pub hit: u32,
-    pub session: SessionId,
-    pub session_inferred: bool,
+    pub name: Option<SessionId>,
+    pub conversation: SessionId,
+    pub class: Class,
     pub streamed: bool,
 }
 
@@ -41,6 +43,7 @@ pub(super) struct Fleet {
     pools: HashMap<PoolId, Pool>,
     pub index: PrefixIndex,
     pub sessions: Sessions,
+    pub ledger: ServiceLedger,
     pub bookings: HashMap<RequestId, Booking>,
     /// Requests that will show no first token, by when it is taken to have come.
     unstreamed: BTreeSet<(Duration, RequestId)>,
@@ -57,6 +60,7 @@ impl Fleet {
             pools: HashMap::default(),
             index: PrefixIndex::default(),
             sessions: Sessions::new(max_sessions),
+            ledger: ServiceLedger::default(),
             bookings: HashMap::default(),
             unstreamed: BTreeSet::new(),
             dispatches: 0,
@@ -72,14 +76,26 @@ impl Fleet {
                     request,
                     slot,
                     hit: self.index.hits(&prefix)[slot],
-                    session: self.session_of(request, &prefix, session),
-                    session_inferred: session.is_none(),
+                    name: session,
+                    conversation: self
+                        .sessions
+                        .identify(request, Turn { name: session, prefix: &prefix }),
+                    class: Class::default(),
                     sequences: 1,
                     prefix,
                     streamed,
                 };
                 self.book(now, placement, policy);
             }
+            Fact::Classified { request, class } => {
+                if let Some(booking) = self.bookings.get_mut(&request) {
+                    let tokens = f64::from(booking.tokens());
+                    self.ledger.charge(now, booking.pool, booking.class, -tokens);
+                    self.ledger.charge(now, booking.pool, class, tokens);
+                    self.workers[booking.slot].reclassify(booking, class);
+                }
+            }
+            Fact::SessionEnded { session } => self.finish_session(session, policy),
             Fact::FirstToken { request } => self.first_token(now, request, true, policy),
             Fact::Ended { request, outcome, usage } => {
                 self.end(now, request, outcome, usage, policy)
@@ -135,16 +151,6 @@ impl Fleet {
         }
     }
 
-    /// The session that a request named, or else the one that its prompt continues.
-    pub fn session_of(
-        &self,
-        request: RequestId,
-        prefix: &Prefix,
-        named: Option<SessionId>,
-    ) -> SessionId {
-        named.unwrap_or_else(|| self.sessions.infer(request, prefix))
-    }
-
     /// Notes where a past request left its prompt and its session. The policy isn't told, since
     /// hours of history pass in an instant, and it would learn that.
     pub fn remember(
@@ -155,13 +161,11 @@ impl Fleet {
         named: Option<SessionId>,
     ) {
         let Some(&slot) = self.slots.get(&worker).filter(|_| prefix.tokens() > 0) else { return };
-        let session = self.session_of(request, prefix, named);
+        let turn = Turn { name: named, prefix };
+        let conversation = self.sessions.identify(request, turn);
         self.index.store(slot, prefix);
-        self.settle(session, worker, prefix.tokens(), 0);
-        if named.is_none() {
-            self.sessions.begin_turn(session, prefix);
-            self.sessions.end_turn(prefix);
-        }
+        self.begin_turn(conversation, turn, worker, 0);
+        self.sessions.end_turn(conversation);
     }
 
     pub fn book(&mut self, now: Duration, placement: Placement, policy: &mut dyn Policy) {
@@ -171,8 +175,9 @@ impl Fleet {
             prefix,
             sequences,
             hit,
-            session,
-            session_inferred,
+            name,
+            conversation,
+            class,
             streamed,
         } = placement;
         if self.bookings.contains_key(&request) {
@@ -189,17 +194,16 @@ impl Fleet {
         let (id, mut shared_tokens) = (worker.id(), hit);
         // A request with no prompt, such as one to count tokens, is no turn of its session.
         if prefix.tokens() > 0
-            && let Some(before) = self.settle(session, id, prefix.tokens(), hit)
+            && let Some(before) =
+                self.begin_turn(conversation, Turn { name, prefix: &prefix }, id, hit)
         {
             shared_tokens = before.shared_tokens;
             if before.worker == id {
                 expectation.lost = before.tokens.min(prefix.tokens()).saturating_sub(hit);
             }
         }
-        if session_inferred {
-            self.sessions.begin_turn(session, &prefix);
-        }
         let worker = &mut self.workers[slot];
+        self.ledger.charge(now, worker.pool, class, prefix.tokens().into());
         let mut booking = Booking {
             own_tokens: prefix.tokens().saturating_sub(shared_tokens),
             worker: worker.id(),
@@ -208,8 +212,9 @@ impl Fleet {
             kv_tokens: worker.kv_tokens,
             prefix,
             sequences,
-            session,
-            session_inferred,
+            session: name.unwrap_or(conversation),
+            conversation,
+            class,
             hit,
             hit_last_used,
             expectation,
@@ -234,20 +239,38 @@ impl Fleet {
         self.bookings.insert(request, booking);
     }
 
-    /// Notes where a session's prompt went, and returns its home before.
-    fn settle(&mut self, session: SessionId, to: WorkerId, tokens: u32, hit: u32) -> Option<Home> {
-        let before = self.sessions.settle(session, to, tokens, hit)?;
-        if let Some(idle) = before.idle
-            && let Some(&slot) = self.slots.get(&before.worker)
+    /// Notes where a conversation's prompt went, and returns its home before.
+    fn begin_turn(
+        &mut self,
+        conversation: SessionId,
+        turn: Turn<'_>,
+        to: WorkerId,
+        hit: u32,
+    ) -> Option<Home> {
+        let before = self.sessions.begin_turn(conversation, turn, to, hit)?;
+        self.leave_working_set(before);
+        Some(before)
+    }
+
+    fn leave_working_set(&mut self, home: Home) {
+        if let Some(idle) = home.idle
+            && let Some(&slot) = self.slots.get(&home.worker)
         {
             self.workers[slot].working_set.remove_idle(idle);
         }
-        Some(before)
+    }
+
+    fn finish_session(&mut self, session: SessionId, policy: &mut dyn Policy) {
+        policy.forget_session(session);
+        for (conversation, home) in self.sessions.finish(session) {
+            self.leave_working_set(home);
+            policy.forget_session(conversation);
+        }
     }
 
     /// Most prompts have no sequel, so only a session that has returned before counts while idle.
     fn rest(&mut self, now: Duration, booking: &Booking) {
-        if let Some(home) = self.sessions.home_mut(booking.session)
+        if let Some(home) = self.sessions.home_mut(booking.conversation)
             && home.has_returned
             && home.worker == booking.worker
             && home.idle.is_none()
@@ -324,8 +347,8 @@ impl Fleet {
         if !booking.was_refused(outcome) {
             self.rest(now, &booking);
         }
-        if booking.session_inferred {
-            self.sessions.end_turn(&booking.prefix);
+        if booking.tokens() > 0 {
+            self.sessions.end_turn(booking.conversation);
         }
         policy.observe(now, Milestone::Ended(outcome, usage), &booking);
     }

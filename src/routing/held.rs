@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use super::{Arrival, HoldReason, PoolId, RequestId, SessionId, WorkerId};
+use super::class::ServiceLedger;
+use super::{Arrival, Class, HoldReason, PoolId, RequestId, SessionId, TenantId, WorkerId};
 
 /// A change in the fleet offers the policy only this many requests of each queue, which keeps its
 /// cost flat however many are held. The others are offered as they reach the front or fall due.
@@ -18,7 +19,11 @@ pub(super) struct Queue {
     pub reason: HoldReason,
     /// The one worker that they wait for, if it is only one.
     pub worker: Option<WorkerId>,
+    pub tenant: TenantId,
 }
+
+/// A request's place in its queue: by priority, and then by the rank that the policy gave it.
+type Position = (i32, Duration, RequestId);
 
 #[derive(Debug)]
 pub(super) struct Held {
@@ -26,10 +31,16 @@ pub(super) struct Held {
     pub wait: Wait,
 }
 
+impl Held {
+    fn position(&self) -> Position {
+        (self.arrival.class.priority, self.wait.rank, self.arrival.request)
+    }
+}
+
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Wait {
-    /// As it was named or inferred on arrival.
-    pub session: SessionId,
+    /// As it was identified on arrival.
+    pub conversation: SessionId,
     pub queue: Queue,
     pub until: Duration,
     pub rank: Duration,
@@ -64,7 +75,7 @@ pub(crate) struct Waited {
 /// What a driver may know of a held request.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Waiting {
-    pub session: SessionId,
+    pub conversation: SessionId,
     pub reason: HoldReason,
     pub waited: Waited,
 }
@@ -72,8 +83,8 @@ pub(crate) struct Waiting {
 #[derive(Debug, Default)]
 pub(super) struct HeldRequests {
     requests: HashMap<RequestId, Held>,
-    /// Each in order of rank. None is empty.
-    queues: BTreeMap<Queue, BTreeSet<(Duration, RequestId)>>,
+    /// None is empty.
+    queues: BTreeMap<Queue, BTreeSet<Position>>,
     by_due: BTreeSet<(Duration, RequestId)>,
 }
 
@@ -85,7 +96,7 @@ impl HeldRequests {
     pub fn waiting(&self, now: Duration, request: RequestId) -> Option<Waiting> {
         let wait = &self.requests.get(&request)?.wait;
         Some(Waiting {
-            session: wait.session,
+            conversation: wait.conversation,
             reason: wait.queue.reason,
             waited: wait.waited_by(now),
         })
@@ -99,7 +110,7 @@ impl HeldRequests {
     pub fn insert(&mut self, held: Held) {
         let request = held.arrival.request;
         self.remove(request);
-        self.queues.entry(held.wait.queue).or_default().insert((held.wait.rank, request));
+        self.queues.entry(held.wait.queue).or_default().insert(held.position());
         self.by_due.insert((held.wait.until, request));
         self.requests.insert(request, held);
     }
@@ -107,7 +118,7 @@ impl HeldRequests {
     pub fn remove(&mut self, request: RequestId) -> Option<Held> {
         let held = self.requests.remove(&request)?;
         if let Some(queue) = self.queues.get_mut(&held.wait.queue) {
-            queue.remove(&(held.wait.rank, request));
+            queue.remove(&held.position());
             if queue.is_empty() {
                 self.queues.remove(&held.wait.queue);
             }
@@ -118,26 +129,47 @@ impl HeldRequests {
 
     /// The best-ranked request, with its rank.
     pub fn first(&self) -> Option<(Duration, RequestId)> {
-        self.queues.values().filter_map(BTreeSet::first).min().copied()
+        let first = self.queues.values().filter_map(BTreeSet::first).min();
+        first.map(|&(_, rank, request)| (rank, request))
+    }
+
+    /// The class of each tenant's first request, of those in a pool that wait for one reason.
+    pub fn first_classes(&self, pool: PoolId, reason: HoldReason) -> impl Iterator<Item = Class> {
+        let alike = self
+            .queues
+            .iter()
+            .filter(move |(queue, _)| (queue.pool, queue.reason) == (pool, reason));
+        alike.filter_map(|(_, queue)| Some(self.requests.get(&queue.first()?.2)?.arrival.class))
     }
 
     pub fn next_due(&self) -> Option<Duration> {
         self.by_due.first().map(|&(until, _)| until)
     }
 
-    /// The requests to offer again, in order of rank.
-    pub fn to_offer(&self, now: Duration, fleet_changed: bool) -> Vec<RequestId> {
+    /// The requests to offer again: the most urgent first, then those whose tenant has had the
+    /// least service, then by rank.
+    pub fn to_offer(
+        &self,
+        now: Duration,
+        fleet_changed: bool,
+        ledger: &ServiceLedger,
+    ) -> Vec<RequestId> {
         let due = self.by_due.iter().take_while(|(until, _)| *until <= now);
-        let mut ranked: Vec<_> =
-            due.map(|&(_, request)| (self.requests[&request].wait.rank, request)).collect();
+        let mut offered: Vec<&Held> = due.map(|(_, request)| &self.requests[request]).collect();
         if fleet_changed {
-            ranked.extend(
-                self.queues.values().flat_map(|queue| queue.iter().take(OFFERED_ON_CHANGE)),
-            );
+            let fronts =
+                self.queues.values().flat_map(|queue| queue.iter().take(OFFERED_ON_CHANGE));
+            offered.extend(fronts.map(|(.., request)| &self.requests[request]));
         }
-        ranked.sort_unstable();
-        ranked.dedup();
-        ranked.into_iter().map(|(_, request)| request).collect()
+        let order = |held: &Held| {
+            let (Queue { pool, tenant, .. }, (priority, rank, request)) =
+                (held.wait.queue, held.position());
+            (priority, ledger.service(now, pool, tenant) as u64, rank, request)
+        };
+        let mut ordered: Vec<_> = offered.into_iter().map(order).collect();
+        ordered.sort_unstable();
+        ordered.dedup();
+        ordered.into_iter().map(|(.., request)| request).collect()
     }
 
     pub fn all(&self) -> Vec<RequestId> {

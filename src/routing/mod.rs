@@ -12,6 +12,7 @@
 mod arrival;
 mod booking;
 mod capacity;
+mod class;
 mod costs;
 mod facts;
 mod fleet;
@@ -34,6 +35,7 @@ mod working_set;
 
 pub use arrival::{Allowed, Answer, Arrival, Dispatch, Explanation};
 pub use booking::{Booking, Milestone};
+pub use class::{Class, TenantId};
 pub use costs::CostModel;
 pub(crate) use facts::{BlockChange, CacheReport};
 pub use facts::{Fact, Outcome, PoolId, RequestId, SessionId, Standing, WorkerId};

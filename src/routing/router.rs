@@ -5,10 +5,11 @@ use std::time::Duration;
 use super::fleet::{Fleet, Placement};
 use super::held::{Held, HeldRequests, Queue, Wait, Waited, Waiting};
 use super::replicas::{Picture, Replicas};
+use super::sessions::Turn;
 use super::view::View;
 use super::{
-    Answer, Arrival, Choice, Dispatch, Explanation, Fact, HoldReason, Policy, RequestId, SessionId,
-    Worker, WorkerId,
+    Answer, Arrival, Choice, Class, Dispatch, Explanation, Fact, HoldReason, Policy, RequestId,
+    SessionId, Worker, WorkerId,
 };
 
 /// A policy that asks to be woken at once would otherwise spin its driver.
@@ -115,7 +116,8 @@ impl Router {
     pub fn poll(&mut self, now: Duration) -> Vec<(RequestId, Answer)> {
         self.catch_up(now);
         let mut answers = Vec::new();
-        for request in self.held.to_offer(now, self.changed_at.take().is_some()) {
+        for request in self.held.to_offer(now, self.changed_at.take().is_some(), &self.fleet.ledger)
+        {
             let Some(held) = self.held.remove(request) else { continue };
             match self.offer(now, held.arrival, Some(held.wait)) {
                 Answer::Held => {}
@@ -134,7 +136,7 @@ impl Router {
     pub fn explain(&self, now: Duration, arrival: &Arrival) -> Option<Explanation<'_>> {
         let Self { fleet, held, replicas, settings, rotation, .. } = self;
         let view = View { fleet, held, replicas: replicas.as_ref(), settings, rotation: *rotation };
-        let scene = view.scene(now, Waited::default(), self.session_of(arrival), arrival)?;
+        let scene = view.scene(now, Waited::default(), self.conversation_of(arrival), arrival)?;
         let scores = scene.candidates.iter().map(|c| (*c, self.policy.score(&scene, c))).collect();
         let terms = scene.candidates.iter().map(|c| self.policy.terms(&scene, c)).collect();
         let has_room = scene.candidates.iter().map(|c| self.policy.has_room(&scene, c)).collect();
@@ -191,7 +193,11 @@ impl Router {
         queues.map(|(_, length)| length).sum()
     }
 
-    /// The number of sessions remembered.
+    pub(crate) fn knows_session(&self, session: SessionId) -> bool {
+        self.fleet.sessions.latest_home(session).is_some()
+    }
+
+    /// The number of conversations remembered.
     pub(crate) fn sessions(&self) -> usize {
         self.fleet.sessions.len()
     }
@@ -211,26 +217,24 @@ impl Router {
         }
     }
 
-    /// The session that a request names, or else the one that its prompt continues.
-    pub(crate) fn session_of(
-        &self,
-        Arrival { request, prefix, session, .. }: &Arrival,
-    ) -> SessionId {
-        self.fleet.session_of(*request, prefix, *session)
+    /// The conversation that a request continues, or else the id of a new one.
+    pub(crate) fn conversation_of(&self, arrival: &Arrival) -> SessionId {
+        let turn = Turn { name: arrival.session, prefix: &arrival.prefix };
+        self.fleet.sessions.identify(arrival.request, turn)
     }
 
     fn offer(&mut self, now: Duration, arrival: Arrival, so_far: Option<Wait>) -> Answer {
-        let (waited, session) = match so_far {
-            Some(wait) => (wait.waited_by(now), wait.session),
-            None => (
-                Waited { in_all: arrival.held_before, ..Waited::default() },
-                self.session_of(&arrival),
-            ),
+        let unheld = Waited { in_all: arrival.held_before, ..Waited::default() };
+        let waited = so_far.map_or(unheld, |wait| wait.waited_by(now));
+        let conversation = match so_far {
+            // Under a name, another request may have gone on with its conversation meanwhile.
+            Some(wait) if arrival.session.is_none() => wait.conversation,
+            _ => self.conversation_of(&arrival),
         };
         let (fleet, held, settings) = (&self.fleet, &self.held, &self.settings);
         let replicas = self.replicas.as_ref();
         let view = View { fleet, held, replicas, settings, rotation: self.rotation };
-        let Some(scene) = view.scene(now, waited, session, &arrival) else {
+        let Some(scene) = view.scene(now, waited, conversation, &arrival) else {
             return Answer::NoWorker;
         };
         let deadline = now.saturating_add(self.settings.max_hold.saturating_sub(waited.in_all));
@@ -254,8 +258,8 @@ impl Router {
             Choice::Hold { until, rank, reason, worker } if may_hold => {
                 self.policy.observe_held(&scene, choice);
                 let wait = Wait {
-                    session,
-                    queue: Queue { pool: scene.pool, reason, worker },
+                    conversation,
+                    queue: Queue { pool: scene.pool, reason, worker, tenant: arrival.class.tenant },
                     until: until.max(now + SHORTEST_HOLD).min(deadline),
                     rank,
                     offered: now,
@@ -272,13 +276,14 @@ impl Router {
             worker: candidate.worker.id(),
             decision,
             predicted_hit: candidate.hit,
-            session,
+            session: scene.session(),
+            conversation,
             held_for: waited.in_all,
             held_for_room: waited.for_room,
             held_for_prefill: waited.for_prefill,
             moved: scene.tokens() > 0
                 && !candidate.is_home
-                && fleet.sessions.home(session).is_some(),
+                && fleet.sessions.home(conversation).is_some(),
         };
         let (slot, tied) = (candidate.worker.slot, scene.tied.get());
         drop(scene);
@@ -288,10 +293,13 @@ impl Router {
     }
 
     fn book(&mut self, now: Duration, arrival: Arrival, slot: usize, dispatch: Dispatch) {
-        let Arrival { request, prefix, session, streamed, sequences, .. } = arrival;
+        let Arrival { request, prefix, session, streamed, sequences, class, .. } = arrival;
         if let Some(replicas) = &mut self.replicas {
             let (worker, prefix) = (dispatch.worker, prefix.clone());
             replicas.note(now, &Fact::Dispatched { request, worker, prefix, session, streamed });
+            if class != Class::default() {
+                replicas.note(now, &Fact::Classified { request, class });
+            }
         }
         let placement = Placement {
             request,
@@ -299,8 +307,9 @@ impl Router {
             prefix,
             sequences,
             hit: dispatch.predicted_hit,
-            session: dispatch.session,
-            session_inferred: session.is_none(),
+            name: session,
+            conversation: dispatch.conversation,
+            class,
             streamed,
         };
         self.fleet.book(now, placement, self.policy.as_mut());

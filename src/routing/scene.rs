@@ -1,14 +1,16 @@
 //! Everything that a policy may look at when it decides.
 
 use std::cell::{Cell, OnceCell};
+use std::cmp::Ordering;
 use std::sync::Arc;
 use std::time::Duration;
 
 use smallvec::SmallVec;
 
+use super::class::ServiceLedger;
 use super::held::{HeldRequests, Queue, Waited};
 use super::index::{LastUse, Occupancy, PrefixIndex};
-use super::{HoldReason, PoolId, Score, SessionId, Worker, WorkerId};
+use super::{Class, HoldReason, PoolId, Score, SessionId, Worker, WorkerId};
 use crate::prefix::{Prefix, hash_pair};
 
 /// A worker that the request may use, with what it would find there.
@@ -21,8 +23,9 @@ pub struct Candidate<'a> {
     pub hit: u32,
     /// The rest of the prompt.
     pub uncached: u32,
-    /// The session's last request went here.
+    /// The conversation's last request went here or, if it is new, the session's.
     pub is_home: bool,
+    pub(super) is_new_conversation: bool,
 }
 
 impl Candidate<'_> {
@@ -32,7 +35,7 @@ impl Candidate<'_> {
     }
 
     pub(super) fn is_warm_home(&self) -> bool {
-        self.is_home && self.hit > 0
+        self.is_home && self.hit > 0 && !self.is_new_conversation
     }
 
     /// Prefill tokens that the worker would have left with this request added.
@@ -54,6 +57,9 @@ pub struct Scene<'a> {
     pub(super) index: &'a PrefixIndex,
     pub(super) pool: PoolId,
     pub(super) session: SessionId,
+    pub(super) conversation: SessionId,
+    pub(super) class: Class,
+    pub(super) ledger: &'a ServiceLedger,
     pub(super) candidates: Vec<Candidate<'a>>,
     pub(super) held: &'a HeldRequests,
     pub(super) held_elsewhere: usize,
@@ -118,6 +124,27 @@ impl<'a> Scene<'a> {
     /// The session that the request named, or one inferred from its prompt.
     pub fn session(&self) -> SessionId {
         self.session
+    }
+
+    /// The line of prompts that the request continues, of which a named session may have several.
+    pub fn conversation(&self) -> SessionId {
+        self.conversation
+    }
+
+    /// The request's priority and tenant.
+    pub fn class(&self) -> Class {
+        self.class
+    }
+
+    /// `Less` if the request goes before one of another class: it is more urgent or, being equally
+    /// so, its tenant has lately had less service for its weight.
+    pub fn precedence(&self, other: Class) -> Ordering {
+        self.ledger.order(self.now, self.pool, self.class, other)
+    }
+
+    /// Whether a request that goes before this one is being held for the reason.
+    pub fn is_outranked(&self, reason: HoldReason) -> bool {
+        self.held.first_classes(self.pool, reason).any(|other| self.precedence(other).is_gt())
     }
 
     /// The workers to choose from, in index order.

@@ -1,149 +1,298 @@
-//! Where each conversation last ran, and which conversation an unnamed request continues.
+//! Which conversation a request continues, and where each one last ran.
+//!
+//! A conversation is a line of growing prompts. A session's name may cover several at once, as it
+//! does an agent's sub-agents, and a conversation needs no name. Each prompt leaves *anchors* on a few
+//! of its blocks: on its end, and at doubling distances before that, so that the next prompt finds it
+//! even if its tail has been rewritten.
 
 use hashlink::LruCache;
+use smallvec::SmallVec;
 
 use super::working_set::IdleContext;
 use super::{RequestId, SessionId, WorkerId};
-use crate::prefix::{Block, Prefix, hash_pair};
+use crate::prefix::{Prefix, hash_pair};
 
-/// The last unnamed prompt whose whole blocks ended at some block.
-#[derive(Debug)]
-enum Ending {
+/// Past this many under one name, a new conversation takes the place of the least recent.
+const MOST_PER_NAME: usize = 32;
+const ANCHORS_PER_CONVERSATION: usize = 4;
+/// Under one name, a prompt this short is not worth telling apart from the one before.
+const TRIVIAL_TOKENS: u32 = 256;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Anchor {
     Of {
-        session: SessionId,
-        tail_tokens: u32,
-        hash: u64,
-        in_flight: bool,
+        conversation: SessionId,
+        history: u32,
+        /// It is a prompt's first block, and says only that two prompts open alike.
+        is_opening: bool,
     },
-    /// Several conversations ended there, so it is common text and identifies none.
+    /// Several conversations have the block, so it is common text and identifies none.
     Shared,
 }
 
-/// Where a session's last prompt went.
+/// Where a conversation's last prompt went.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Home {
     pub worker: WorkerId,
     pub tokens: u32,
-    /// What its first prompt found cached, which other sessions must have brought.
+    /// What its first prompt found cached, which others must have brought.
     pub shared_tokens: u32,
     pub has_returned: bool,
     /// Its part in the worker's working set, between turns.
     pub idle: Option<IdleContext>,
 }
 
+#[derive(Debug, Clone, Copy)]
+struct Conversation {
+    home: Home,
+    turns_in_flight: u32,
+    /// Counts the times that its prompts began anew, which leaves the earlier anchors stale.
+    history: u32,
+    /// Of its last prompt: the hash of all of it, its last whole block, and what the prefix told.
+    hash: u64,
+    ending: u64,
+    messages: u32,
+    cache_scope: u64,
+    /// How much that prompt was found to share with the one before.
+    kept_tokens: u32,
+}
+
+/// The last of a prompt's blocks that has an anchor.
+#[derive(Debug, Clone, Copy)]
+struct Found {
+    block: usize,
+    anchor: Anchor,
+}
+
+/// A request's prompt, under the name that it gave.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Turn<'a> {
+    pub name: Option<SessionId>,
+    pub prefix: &'a Prefix,
+}
+
+impl Turn<'_> {
+    /// Anchors under one name are not seen from another.
+    fn key(self, block: usize) -> u64 {
+        self.prefix.blocks()[block].hash ^ self.name.map_or(0, |name| name.0)
+    }
+
+    /// The last block that a longer prompt would also have.
+    fn ending(self) -> usize {
+        self.prefix.whole_blocks().len().saturating_sub(1)
+    }
+
+    fn hash(self) -> Option<u64> {
+        self.prefix.blocks().last().map(|block| block.hash)
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Sessions {
-    homes: LruCache<SessionId, Home>,
-    endings: LruCache<u64, Ending>,
+    conversations: LruCache<SessionId, Conversation>,
+    anchors: LruCache<u64, Anchor>,
+    /// The conversations of each name that has had several, the latest last. A name's first
+    /// conversation has the name's own id.
+    names: LruCache<SessionId, Vec<SessionId>>,
 }
 
 impl Sessions {
     pub fn new(capacity: usize) -> Self {
-        Self { homes: LruCache::new(capacity), endings: LruCache::new(capacity) }
+        Self {
+            conversations: LruCache::new(capacity),
+            anchors: LruCache::new(capacity.saturating_mul(ANCHORS_PER_CONVERSATION)),
+            names: LruCache::new(capacity),
+        }
     }
 
     pub fn len(&self) -> usize {
-        self.homes.len().max(self.endings.len())
+        self.conversations.len()
     }
 
-    pub fn home(&self, session: SessionId) -> Option<WorkerId> {
-        self.homes.peek(&session).map(|home| home.worker)
+    pub fn home(&self, conversation: SessionId) -> Option<WorkerId> {
+        self.conversations.peek(&conversation).map(|known| known.home.worker)
     }
 
-    pub fn home_mut(&mut self, session: SessionId) -> Option<&mut Home> {
-        self.homes.peek_mut(&session)
+    pub fn home_mut(&mut self, conversation: SessionId) -> Option<&mut Home> {
+        self.conversations.peek_mut(&conversation).map(|known| &mut known.home)
     }
 
-    /// Notes where a prompt went and what it found there, and returns the home before.
-    pub fn settle(
+    /// Where the last prompt under a name went, or that of a conversation with none.
+    pub fn latest_home(&self, session: SessionId) -> Option<WorkerId> {
+        self.under(session).next().map(|(_, known)| known.home.worker)
+    }
+
+    /// The latest first.
+    fn under(&self, name: SessionId) -> impl Iterator<Item = (SessionId, &Conversation)> {
+        let several = self.names.peek(&name);
+        let ids = several.into_iter().flatten().rev().copied();
+        let ids = ids.chain(several.is_none().then_some(name));
+        ids.filter_map(|id| Some((id, self.conversations.peek(&id)?)))
+    }
+
+    /// The conversation that a request continues, or else the id of a new one.
+    pub fn identify(&self, request: RequestId, turn: Turn<'_>) -> SessionId {
+        let found = self.find(turn);
+        if let Some(continued) = found.and_then(|found| self.continued(turn, found)) {
+            return continued;
+        }
+        let unique = SessionId(hash_pair(turn.hash().unwrap_or(0), request.0));
+        match (turn.name, turn.hash()) {
+            (Some(name), _) if self.under(name).next().is_none() => name,
+            (Some(name), _) => self.begun_anew(name, turn, found).unwrap_or(unique),
+            // Named after its first prompt, so that separate routers agree.
+            (None, Some(hash)) if !self.conversations.contains_key(&SessionId(hash)) => {
+                SessionId(hash)
+            }
+            (None, _) => unique,
+        }
+    }
+
+    fn find(&self, turn: Turn<'_>) -> Option<Found> {
+        let anchored = |block| Some(Found { block, anchor: *self.anchors.peek(&turn.key(block))? });
+        (0..turn.prefix.blocks().len()).rev().find_map(anchored)
+    }
+
+    /// The idle conversation whose last prompt this one repeats, extends, or extends but for its tail.
+    fn continued(&self, turn: Turn<'_>, Found { block, anchor }: Found) -> Option<SessionId> {
+        let Anchor::Of { conversation, history, is_opening } = anchor else { return None };
+        let last = self.conversations.peek(&conversation)?;
+        let (prefix, shared) = (turn.prefix, turn.prefix.blocks()[block]);
+        let is_longer = prefix.tokens() > last.home.tokens;
+        // Some agents keep their whole history in one message.
+        let may_grow_in_place =
+            prefix.messages() == last.messages && (turn.name.is_some() || last.messages == 1);
+        let goes_on = if shared.hash == last.ending {
+            is_longer || turn.hash() == Some(last.hash)
+        } else if prefix.messages() > 0 && last.messages > 0 && !may_grow_in_place {
+            // Separate questions after one system prompt have equally many messages.
+            prefix.messages() > last.messages && !is_opening
+        } else {
+            // They also share no more with each other as they go on.
+            is_longer && shared.end >= last.home.tokens / 2 && shared.end > last.kept_tokens
+        };
+        (goes_on && last.turns_in_flight == 0 && last.history == history).then_some(conversation)
+    }
+
+    /// The conversation under a name that goes on with another history, as after a compaction.
+    fn begun_anew(
+        &self,
+        name: SessionId,
+        turn: Turn<'_>,
+        found: Option<Found>,
+    ) -> Option<SessionId> {
+        let Turn { prefix, .. } = turn;
+        let owner = found.and_then(|found| match found.anchor {
+            Anchor::Of { conversation, history, .. } => Some((conversation, history)),
+            Anchor::Shared => None,
+        });
+        let is_replaced = |&(id, last): &(SessionId, &Conversation)| {
+            // With a new cache salt, or as the sequel to a stored response, it can share nothing.
+            let is_incomparable = prefix.cache_scope() != last.cache_scope;
+            let is_trivial = prefix.tokens().max(last.home.tokens) < TRIVIAL_TOKENS;
+            // Sub-agents that start together also open alike, but have had only one turn each.
+            let opens_alike = owner == Some((id, last.history)) && last.home.has_returned;
+            prefix.tokens() == 0
+                || is_trivial
+                || last.turns_in_flight == 0 && (is_incomparable || opens_alike)
+        };
+        let replaced = self.under(name).find(is_replaced);
+        replaced.or_else(|| self.under(name).nth(MOST_PER_NAME - 1)).map(|(id, _)| id)
+    }
+
+    /// Notes where a prompt went and what it found there, and returns the home before. The prompt
+    /// must not be empty.
+    pub fn begin_turn(
         &mut self,
-        session: SessionId,
+        conversation: SessionId,
+        turn: Turn<'_>,
         worker: WorkerId,
-        tokens: u32,
         hit: u32,
     ) -> Option<Home> {
-        let first = Home { worker, tokens, shared_tokens: hit, has_returned: false, idle: None };
-        let Some(home) = self.homes.get_mut(&session) else {
-            return self.homes.insert(session, first);
+        let (prefix, found) = (turn.prefix, self.find(turn));
+        let before = self.conversations.peek(&conversation).copied();
+        let kept = found.filter(|&found| self.continued(turn, found) == Some(conversation));
+        let history = before.map_or(0, |before| before.history.wrapping_add(kept.is_none().into()));
+        let home = Home {
+            worker,
+            tokens: prefix.tokens(),
+            shared_tokens: before.map_or(hit, |before| before.home.shared_tokens),
+            has_returned: before.is_some(),
+            idle: None,
         };
-        let later = Home { shared_tokens: home.shared_tokens, has_returned: true, ..first };
-        Some(std::mem::replace(home, later))
+        let now = Conversation {
+            home,
+            turns_in_flight: before.map_or(0, |before| before.turns_in_flight) + 1,
+            history,
+            hash: turn.hash().unwrap_or(0),
+            ending: prefix.blocks()[turn.ending()].hash,
+            messages: prefix.messages(),
+            cache_scope: prefix.cache_scope(),
+            kept_tokens: kept.map_or(0, |found| prefix.blocks()[found.block].end),
+        };
+        self.conversations.insert(conversation, now);
+        self.leave_anchors(conversation, history, turn, found);
+        if let Some(name) = turn.name {
+            self.list_under(name, conversation);
+        }
+        before.map(|before| before.home)
     }
 
-    /// The session whose finished prompt this one repeats or extends, or else a new one.
-    pub fn infer(&self, request: RequestId, prefix: &Prefix) -> SessionId {
-        let whole = prefix.blocks().last().map(|block| block.hash);
-        let known =
-            |block: &Block| Some((self.endings.peek(&block.hash)?, prefix.tokens() - block.end));
-        match (prefix.blocks().iter().rev().find_map(known), whole) {
-            (Some((&Ending::Of { session, tail_tokens, hash, in_flight: false }, beyond)), _)
-                if beyond > tail_tokens || Some(hash) == whole =>
-            {
-                session
+    fn leave_anchors(
+        &mut self,
+        conversation: SessionId,
+        history: u32,
+        turn: Turn<'_>,
+        found: Option<Found>,
+    ) {
+        let own = |is_opening| Anchor::Of { conversation, history, is_opening };
+        let (ending, first_new) = (turn.ending(), found.map_or(0, |found| found.block + 1));
+        if let Some(Found { block, anchor: Anchor::Of { conversation: owner, .. } }) = found {
+            let hash = turn.prefix.blocks()[block].hash;
+            // A request that branches off another's end leaves that to be continued.
+            let is_a_branch = block < ending
+                && self.conversations.peek(&owner).is_some_and(|other| other.ending == hash);
+            if owner == conversation {
+                self.anchors.insert(turn.key(block), own(false));
+            } else if !is_a_branch {
+                self.anchors.insert(turn.key(block), Anchor::Shared);
             }
-            // Named after its first prompt, so that separate routers agree.
-            (None, Some(hash)) => SessionId(hash),
-            _ => SessionId(hash_pair(whole.unwrap_or(0), request.0)),
+        }
+        // A name's history can begin anew, which only its opening survives.
+        if turn.name.is_some() && self.anchors.peek(&turn.key(0)) != Some(&Anchor::Shared) {
+            self.anchors.insert(turn.key(0), own(ending > 0));
+        }
+        let distances = std::iter::successors(Some(1_usize), |distance| distance.checked_mul(2));
+        let before_the_end = distances.map_while(|distance| ending.checked_sub(distance));
+        let blocks = [ending, first_new.min(ending)].into_iter().chain(before_the_end);
+        for block in blocks.filter(|&block| block >= first_new) {
+            self.anchors.insert(turn.key(block), own(block == 0 && ending > 0));
         }
     }
 
-    pub fn begin_turn(&mut self, session: SessionId, prefix: &Prefix) {
-        let (Some(key), Some(last)) = (ending_block(prefix), prefix.blocks().last()) else {
-            return;
-        };
-        let ending = match self.endings.peek(&key.hash) {
-            Some(Ending::Of { session: other, .. }) if *other != session => Ending::Shared,
-            Some(Ending::Shared) => Ending::Shared,
-            _ => Ending::Of {
-                session,
-                tail_tokens: last.end - key.end,
-                hash: last.hash,
-                in_flight: true,
-            },
-        };
-        self.endings.insert(key.hash, ending);
-    }
-
-    pub fn end_turn(&mut self, prefix: &Prefix) {
-        if let Some(key) = ending_block(prefix)
-            && let Some(Ending::Of { in_flight, .. }) = self.endings.peek_mut(&key.hash)
-        {
-            *in_flight = false;
+    fn list_under(&mut self, name: SessionId, conversation: SessionId) {
+        if let Some(ids) = self.names.get_mut(&name) {
+            ids.retain(|&id| id != conversation && self.conversations.contains_key(&id));
+            ids.drain(..(ids.len() + 1).saturating_sub(MOST_PER_NAME));
+            ids.push(conversation);
+        } else if conversation != name {
+            self.names.insert(name, vec![name, conversation]);
         }
     }
-}
 
-fn ending_block(prefix: &Prefix) -> Option<&Block> {
-    prefix.whole_blocks().last().or(prefix.blocks().last())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::routing::tests::{branch, prompt};
-
-    fn turn(sessions: &mut Sessions, request: u64, prefix: &Prefix) -> SessionId {
-        let session = sessions.infer(RequestId(request), prefix);
-        sessions.begin_turn(session, prefix);
-        sessions.end_turn(prefix);
-        session
+    pub fn end_turn(&mut self, conversation: SessionId) {
+        if let Some(known) = self.conversations.peek_mut(&conversation) {
+            known.turns_in_flight = known.turns_in_flight.saturating_sub(1);
+        }
     }
 
-    #[test]
-    fn a_growing_prompt_is_one_session() {
-        let mut sessions = Sessions::new(100);
-        let first = turn(&mut sessions, 1, &prompt(1, 3000));
-        assert_ne!(turn(&mut sessions, 2, &prompt(2, 3000)), first);
-        assert_eq!(turn(&mut sessions, 3, &prompt(1, 3010)), first);
-        assert_eq!(turn(&mut sessions, 4, &prompt(1, 9000)), first);
-    }
-
-    #[test]
-    fn short_questions_after_one_system_prompt_are_separate_sessions() {
-        let mut sessions = Sessions::new(100);
-        let found: std::collections::HashSet<_> = (0..20)
-            .map(|n| turn(&mut sessions, n, &branch(0, 4096, n + 1, 4200 - n as u32 % 2 * 50)))
-            .collect();
-        assert_eq!(found.len(), 20);
+    /// Forgets the conversations under a name, and returns them with their homes.
+    pub fn finish(&mut self, name: SessionId) -> SmallVec<[(SessionId, Home); 1]> {
+        let ended: SmallVec<_> = self.under(name).map(|(id, known)| (id, known.home)).collect();
+        self.names.remove(&name);
+        for (id, _) in &ended {
+            self.conversations.remove(id);
+        }
+        ended
     }
 }

@@ -24,10 +24,10 @@ impl<'a> View<'a> {
         self,
         now: Duration,
         waited: Waited,
-        session: SessionId,
+        conversation: SessionId,
         arrival: &Arrival,
     ) -> Option<Scene<'a>> {
-        let candidates = self.candidates(now, session, arrival);
+        let candidates = self.candidates(now, conversation, arrival);
         let pool = candidates.first()?.worker.pool();
         let seed = hash_pair(self.settings.seed, arrival.request.0);
         Some(Scene {
@@ -39,7 +39,10 @@ impl<'a> View<'a> {
             sequences: arrival.sequences,
             index: &self.fleet.index,
             pool,
-            session,
+            session: arrival.session.unwrap_or(conversation),
+            conversation,
+            class: arrival.class,
+            ledger: &self.fleet.ledger,
             candidates,
             held: self.held,
             held_elsewhere: self.replicas.map_or(0, Replicas::held_elsewhere),
@@ -54,11 +57,12 @@ impl<'a> View<'a> {
     fn candidates(
         self,
         now: Duration,
-        session: SessionId,
+        conversation: SessionId,
         arrival: &Arrival,
     ) -> Vec<Candidate<'a>> {
         let Arrival { prefix, allowed, .. } = arrival;
-        let home = self.fleet.sessions.home(session);
+        let own_home = self.fleet.sessions.home(conversation);
+        let home = own_home.or_else(|| self.fleet.sessions.latest_home(arrival.session?));
         let hits = self.fleet.index.hits(prefix);
         let mut candidates = Vec::with_capacity(self.fleet.workers.len());
         for standing in [Standing::Serving, Standing::Suspect] {
@@ -69,6 +73,7 @@ impl<'a> View<'a> {
                 hit: hits[worker.slot],
                 uncached: prefix.tokens() - hits[worker.slot],
                 is_home: home == Some(worker.id()),
+                is_new_conversation: own_home.is_none(),
             }));
             if !candidates.is_empty() {
                 break;

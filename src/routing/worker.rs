@@ -1,5 +1,6 @@
 //! One worker's load, as the router counts it from the requests that it has sent.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::booking::{Booking, DecodeStart};
@@ -8,7 +9,7 @@ use super::queueing::Queueing;
 use super::slow_start::SlowStart;
 use super::unseen::Unseen;
 use super::working_set::WorkingSet;
-use super::{PoolId, Standing, Usage, WorkerId};
+use super::{Class, PoolId, Standing, Usage, WorkerId};
 
 /// A prefill that has overrun its estimate is still taken to need this share of it.
 const LEAST_SHARE_LEFT: f64 = 0.05;
@@ -32,6 +33,8 @@ pub struct Worker {
     pub(super) working_set: WorkingSet,
     pub(super) last_dispatch: u64,
     requests: u32,
+    /// Those of them that have each priority but 0.
+    by_priority: BTreeMap<i32, u32>,
     queued: u32,
     /// Those beyond one for each request, in the requests that are decoding.
     extra_sequences: u64,
@@ -67,6 +70,7 @@ impl Worker {
             working_set: WorkingSet::default(),
             last_dispatch: 0,
             requests: 0,
+            by_priority: BTreeMap::new(),
             queued: 0,
             extra_sequences: 0,
             pending_prefill: 0,
@@ -125,6 +129,30 @@ impl Worker {
     /// Requests in flight that the router has sent or been told of.
     pub fn booked_requests(&self) -> u32 {
         self.requests
+    }
+
+    /// How many of those have each priority.
+    pub(super) fn priorities(&self) -> impl Iterator<Item = (i32, u32)> {
+        let usual = self.requests - self.by_priority.values().sum::<u32>();
+        self.by_priority
+            .iter()
+            .map(|(&priority, &requests)| (priority, requests))
+            .chain([(0, usual)])
+    }
+
+    fn count_priority(&mut self, priority: i32, change: i32) {
+        if priority != 0 {
+            let requests = self.by_priority.entry(priority).or_default();
+            *requests = requests.saturating_add_signed(change);
+            if *requests == 0 {
+                self.by_priority.remove(&priority);
+            }
+        }
+    }
+
+    pub(super) fn reclassify(&mut self, booking: &mut Booking, class: Class) {
+        self.count_priority(std::mem::replace(&mut booking.class, class).priority, -1);
+        self.count_priority(class.priority, 1);
     }
 
     /// Requests that its engine reports beyond those, which add to no count of tokens.
@@ -197,6 +225,7 @@ impl Worker {
         booking.cold_compute_seconds = self.costs.compute_seconds_of(&booking.prefix, 0);
         booking.step_seconds = self.costs.step_seconds(1, booking.tokens().into());
         self.requests += 1;
+        self.count_priority(booking.class.priority, 1);
         self.unseen.note_booked(self.requests);
         self.queued += 1;
         self.pending_prefill += u64::from(booking.uncached());
@@ -237,6 +266,7 @@ impl Worker {
             None => self.leave_queue(booking),
         }
         self.requests -= 1;
+        self.count_priority(booking.class.priority, -1);
         self.live_tokens -= u64::from(booking.tokens());
         self.working_set.in_flight -= u64::from(booking.own_tokens);
     }

@@ -1,6 +1,6 @@
 //! A run's description, which `run.json` holds.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroUsize;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -114,6 +114,9 @@ pub(crate) struct RunSettings {
     /// What the router isn't told.
     #[serde(default)]
     pub withheld: BTreeSet<Withheld>,
+    /// A tenant that isn't listed has a weight of 1.
+    #[serde(default)]
+    pub tenant_weights: BTreeMap<String, f64>,
     /// How long a simulated client waits for a token. `None` for ever, and for real clients.
     pub token_timeout_secs: Option<f64>,
     pub speed: f64,

@@ -1,11 +1,12 @@
 //! What is kept of each request, and of each reading of a GPU.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::Slo;
-use crate::trace::Label;
+use crate::trace::{Label, is_zero};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct RequestError {
@@ -34,6 +35,10 @@ pub(crate) struct Record {
     pub turn: u32,
     /// The index of the turn that it follows.
     pub parent: Option<usize>,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub priority: i32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tenant: Option<Arc<str>>,
     pub worker: Option<usize>,
     pub decision: Option<std::borrow::Cow<'static, str>>,
     /// When the dispatch mode said to send it. Latencies count from here.

@@ -48,6 +48,8 @@ impl Workload {
             session: request.session,
             turn: request.turn,
             parent: request.parent,
+            priority: request.tags().priority,
+            tenant: request.tags().tenant.clone(),
             worker: None,
             decision: None,
             due_s: 0.0,

@@ -6,7 +6,7 @@ mod routers;
 mod tests;
 mod timeouts;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -15,11 +15,11 @@ use tokio_util::sync::CancellationToken;
 use self::clients::Clients;
 pub(crate) use self::routers::Routers;
 use self::timeouts::TokenTimeouts;
-use crate::engine::{Engine, Event, Output, Profile};
+use crate::engine::{Engine, Event, Output, Profile, Sequence};
 use crate::prefix::hash_pair;
-use crate::routing::{Answer, Fact, Outcome, RequestId, Usage, WorkerId};
+use crate::routing::{Answer, Fact, Outcome, RequestId, TenantId, Usage, WorkerId};
 use crate::run::{Record, RequestError, Withheld, Workload, millis, seconds};
-use crate::trace::Schedule;
+use crate::trace::{Schedule, Tags};
 
 /// The stop signal is looked at once in this many events.
 const EVENTS_BETWEEN_CHECKS: u64 = 4096;
@@ -28,6 +28,7 @@ pub(crate) struct Simulation<'a> {
     workload: &'a Workload,
     schedule: Schedule<'a>,
     clients: Clients,
+    tenant_weights: BTreeMap<String, f64>,
     timeouts: TokenTimeouts,
     routers: Routers,
     profiles: &'a [Profile],
@@ -62,6 +63,7 @@ impl<'a> Simulation<'a> {
             workload,
             schedule,
             clients: Clients::new(&BTreeSet::new(), routers.seed),
+            tenant_weights: BTreeMap::new(),
             timeouts: TokenTimeouts::new(Duration::MAX),
             routers,
             profiles,
@@ -76,6 +78,10 @@ impl<'a> Simulation<'a> {
 
     pub fn withholding(self, withheld: &BTreeSet<Withheld>) -> Self {
         Self { clients: Clients::new(withheld, self.routers.seed), ..self }
+    }
+
+    pub fn with_tenant_weights(self, weights: &BTreeMap<String, f64>) -> Self {
+        Self { tenant_weights: weights.clone(), ..self }
     }
 
     /// Clients give up on a request that waits this long for a token, its first or a later one.
@@ -124,7 +130,13 @@ impl<'a> Simulation<'a> {
         let blank = self.workload.blank_record(index, self.profiles);
         self.in_flight.insert(index, Record { due_s: seconds(due), sent_s: seconds(now), ..blank });
         self.timeouts.start(index, now);
-        let arrival = self.clients.arrival(self.workload, index);
+        let mut arrival = self.clients.arrival(self.workload, index);
+        let Tags { tenant, priority, .. } = self.workload.trace.requests[index].tags();
+        arrival.class.priority = *priority;
+        if let Some(tenant) = tenant.as_deref() {
+            arrival.class.tenant = TenantId::named(tenant);
+            arrival.class.weight = self.tenant_weights.get(tenant).map_or(1.0, |&own| own as f32);
+        }
         let request = arrival.request;
         let answer = self.routers.of(request).arrive(now, arrival);
         self.dispatch(now, request, answer);
@@ -143,12 +155,9 @@ impl<'a> Simulation<'a> {
             .workload
             .tree
             .engine_prefix(index, self.profiles[worker % self.profiles.len()].page_tokens);
-        self.engines[worker].submit(
-            now,
-            request.0,
-            prefix,
-            self.workload.trace.requests[index].output_tokens,
-        );
+        let output_tokens = self.workload.trace.requests[index].output_tokens;
+        let sequence = Sequence::new(request.0, prefix, output_tokens);
+        self.engines[worker].submit(now, sequence.with_priority(record.priority));
         self.reschedule(worker);
     }
 

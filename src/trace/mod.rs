@@ -9,6 +9,7 @@ mod sessions;
 mod shape;
 mod stats;
 mod synth;
+mod tags;
 mod tree;
 mod write;
 
@@ -25,11 +26,12 @@ pub(crate) use stats::Stats;
 pub(crate) use synth::SynthKind;
 #[cfg(test)]
 pub(crate) use synth::synthesize;
+pub(crate) use tags::{TagFilter, Tags, is_zero};
 pub(crate) use tree::PromptTree;
 pub(crate) use write::{RECORDED, Row, write};
 
 use self::ids::BlockIds;
-use crate::prefix::hash_pair;
+use crate::prefix::{hash_bytes, hash_pair};
 
 /// Limits on what is read or made. Past them a trace is refused.
 pub(crate) const MAX_REQUESTS: usize = 20_000_000;
@@ -97,6 +99,8 @@ pub(crate) struct Request {
     pub input_tokens: u32,
     pub output_tokens: u32,
     kind: Option<Arc<str>>,
+    /// Shared among the requests that have the same.
+    pub tags: Option<Arc<Tags>>,
     /// One for every block of the prompt, the partial last one included.
     ids: BlockIds,
 }
@@ -153,6 +157,11 @@ impl Trace {
                 request.ids.digest(),
             ];
             hash = fields.into_iter().fold(hash, hash_pair);
+            let Tags { tenant, priority, .. } = request.tags();
+            if tenant.is_some() || *priority != 0 {
+                let tenant = tenant.as_deref().unwrap_or_default();
+                hash = hash_bytes(hash_pair(hash, *priority as u64), tenant.as_bytes());
+            }
         }
         format!("{hash:016x}")
     }

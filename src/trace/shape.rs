@@ -3,7 +3,7 @@
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
-use super::{MAX_SECONDS, Trace};
+use super::{MAX_SECONDS, TagFilter, Trace};
 
 /// What is assumed for sessions that share no clock.
 const DEFAULT_START_SPREAD: f64 = 600.0;
@@ -16,6 +16,7 @@ pub(crate) struct ShapeError(pub(super) String);
 /// Applied in the order of the fields. Times are in seconds.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) struct Shaping {
+    pub only: TagFilter,
     pub think_scale: Option<f64>,
     pub max_think: Option<f64>,
     pub start_spread: Option<f64>,
@@ -59,6 +60,7 @@ impl Shaping {
         let max_think = self.max_think.or(unless_clocked(DEFAULT_MAX_THINK));
         let start_spread = self.start_spread.or(unless_clocked(DEFAULT_START_SPREAD));
 
+        trace.filter(&self.only)?;
         if self.think_scale.is_some() || max_think.is_some() {
             trace.change_think_times(self.think_scale, max_think);
         }

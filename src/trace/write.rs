@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Serialize, Serializer};
 
-use super::{Label, Trace};
+use super::{Label, Tags, Trace};
 
 pub(super) const FORMAT_VERSION: u32 = 1;
 /// The `type` of rows that `serve --record` writes.
@@ -27,6 +27,8 @@ pub(crate) struct Row {
     pub session_id: Option<Label>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub time_to_parent_chat: Option<f64>,
+    #[serde(flatten)]
+    pub tags: Tags,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub concurrent_sessions: Option<usize>,
     /// Written only as false, so that a replay names no sessions where the source had none.
@@ -71,6 +73,7 @@ pub(crate) fn write(trace: &Trace, out: &mut impl Write) -> io::Result<()> {
             turn: request.turn,
             session_id: trace.has_sessions.then(|| trace.sessions[request.session].clone()),
             time_to_parent_chat: request.think,
+            tags: request.tags().clone(),
             concurrent_sessions: trace.concurrent_sessions,
             sessions_known: trace.has_sessions,
             block_size: trace.block_tokens,

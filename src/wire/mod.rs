@@ -26,7 +26,9 @@ pub(crate) use prometheus::{EngineMetrics, Sleep};
 pub(crate) use reply::ReplyWatcher;
 pub(crate) use scan::{MAX_VALUES, ScanError};
 pub(crate) use sse::{KEEP_ALIVE, MAX_EVENT_BYTES};
-pub(crate) use view::{Keying, RequestView, opening_hash, prompts_of_batch, spelling_of};
+pub(crate) use view::{
+    Keying, RequestView, opening_hash, parse_priority, prompts_of_batch, spelling_of,
+};
 
 /// The families of routes whose bodies differ in ways that matter here.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -58,6 +60,7 @@ pub(crate) mod header {
     pub const HELD_MS: HeaderName = HeaderName::from_static("x-warmlane-held-ms");
     /// On a request that is no part of the traffic, and that `--record` leaves out.
     pub const UNRECORDED: HeaderName = HeaderName::from_static("x-warmlane-unrecorded");
+    pub const PRIORITY: HeaderName = HeaderName::from_static("x-vllm-priority");
     pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
     pub const SESSION_ID: HeaderName = HeaderName::from_static("x-session-id");
 }

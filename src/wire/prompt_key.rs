@@ -30,13 +30,13 @@ impl PromptKey {
             self.builder.end_block();
         }
         if system.is_some() {
-            self.message(b"system", [system]);
+            self.message(b"system", system);
         }
         match messages {
             Some(list) if list.kind() == Kind::Array => {
                 list.children().for_each(|item| self.item(item))
             }
-            Some(_) => self.message(b"user", [messages]),
+            Some(_) => self.message(b"user", messages),
             None => {}
         }
     }
@@ -62,13 +62,43 @@ impl PromptKey {
             "arguments",
             "output",
         ]);
-        self.message(&role.or(kind).map(Json::spelling).unwrap_or_default(), parts);
+        self.builder
+            .mark(&role.or(kind).map(Json::spelling).unwrap_or_default(), TOKENS_PER_MESSAGE);
+        parts.into_iter().for_each(|part| self.content(part));
+        if role.is_none() {
+            self.rest_of_responses_item(item);
+        }
+        self.builder.end_message();
     }
 
-    fn message<const N: usize>(&mut self, role: &[u8], parts: [Option<Json<'_>>; N]) {
+    /// The texts that only the Responses API's calls, results and reasoning have.
+    fn rest_of_responses_item(&mut self, item: Json<'_>) {
+        let [content, summary, input, code, printed @ ..] = item.fields([
+            "content",
+            "summary",
+            "input",
+            "code",
+            "action",
+            "operation",
+            "results",
+            "outputs",
+            "tools",
+            "queries",
+        ]);
+        // A summary stands in for reasoning that was left out.
+        let has_content = content.is_some_and(|content| {
+            content.kind() == Kind::String || content.children().next().is_some()
+        });
+        [summary.filter(|_| !has_content), input, code]
+            .into_iter()
+            .for_each(|text| self.content(text));
+        printed.into_iter().flatten().for_each(|json| self.structure(json));
+    }
+
+    fn message(&mut self, role: &[u8], content: Option<Json<'_>>) {
         self.builder.mark(role, TOKENS_PER_MESSAGE);
-        parts.into_iter().for_each(|part| self.content(part));
-        self.builder.end_block();
+        self.content(content);
+        self.builder.end_message();
     }
 
     pub fn content(&mut self, content: Option<Json<'_>>) {
@@ -103,6 +133,10 @@ impl PromptKey {
         if readable.iter().any(Option::is_some) || tool_use.is_some() {
             readable.into_iter().for_each(|piece| self.content(piece));
             input.into_iter().for_each(|input| self.structure(input));
+        } else if let texts = part.fields(["refusal", "stdout", "stderr"])
+            && texts.iter().any(Option::is_some)
+        {
+            texts.into_iter().for_each(|text| self.content(text));
         } else {
             self.only_text = false;
             let tokens = if is_medium(part) { TOKENS_PER_MEDIUM } else { TOKENS_PER_MESSAGE };
@@ -116,6 +150,14 @@ impl PromptKey {
         write_sorted(value, &mut text);
         self.builder.text(&text);
     }
+}
+
+/// The conversations of `/v1/chat/completions/batch`, whose messages are a list of lists.
+pub(super) fn conversations_of_batch(
+    messages: Option<Json<'_>>,
+) -> Option<impl Iterator<Item = Json<'_>>> {
+    let list = messages.filter(|list| list.kind() == Kind::Array)?;
+    (list.children().next()?.kind() == Kind::Array).then(|| list.children())
 }
 
 /// A list of token ids is one prompt.

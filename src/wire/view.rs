@@ -4,7 +4,7 @@
 use std::borrow::Cow;
 
 use super::Api;
-use super::prompt_key::{PromptKey, each_of_batch};
+use super::prompt_key::{PromptKey, conversations_of_batch, each_of_batch};
 use super::scan::{Json, Kind, ScanError, Tape};
 use crate::prefix::{Prefix, PrefixBuilder, hash_bytes};
 
@@ -42,6 +42,7 @@ pub(crate) struct RequestView {
     pub stream: bool,
     pub session: Option<String>,
     pub previous_response: Option<String>,
+    pub priority: Option<i32>,
     pub prefix: Prefix,
     /// The prompt's bytes, if it is all text, so that the engine's count can teach bytes per token.
     pub text_bytes: Option<usize>,
@@ -71,7 +72,7 @@ macro_rules! members {
 members! {
     model, messages, stream, prompt, input, max_tokens, tools, system, instructions, n,
     max_completion_tokens, max_output_tokens, sampling_params, cache_salt, session_id,
-    prompt_cache_key, previous_response_id,
+    prompt_cache_key, previous_response_id, priority,
 }
 
 fn name(value: Option<Json<'_>>) -> Option<String> {
@@ -83,13 +84,39 @@ fn count(value: Option<Json<'_>>) -> Option<u32> {
     str::from_utf8(&number).ok()?.parse().ok()
 }
 
+/// vLLM takes any integer, and one beyond our range keeps its sense.
+pub(crate) fn parse_priority(text: &[u8]) -> Option<i32> {
+    let number: f64 = str::from_utf8(text).ok()?.trim().parse().ok()?;
+    (number.fract() == 0.0).then_some(number as i32)
+}
+
+impl Api {
+    /// For a route that may take any kind of body.
+    pub fn of_body(body: &[u8], max_depth: usize) -> Self {
+        let Ok(tape) = Tape::scan(body, max_depth) else { return Self::Other };
+        let (root, members) = (tape.root(), Members::of(tape.root()));
+        let has_prompts = |api: &Self| bare_prompts(*api, root, &members).is_some();
+        match members {
+            Members { messages: Some(_), system: Some(_), .. } => Self::Messages,
+            Members { messages: Some(_), .. } => Self::Chat,
+            Members { input: Some(_), .. } => Self::Pooling,
+            _ => [Self::Completions, Self::Generate]
+                .into_iter()
+                .find(has_prompts)
+                .unwrap_or(Self::Other),
+        }
+    }
+}
+
 /// The prompt, or the batch of them, on the routes that take one as it is.
 fn bare_prompts<'t>(api: Api, root: Json<'t>, members: &Members<'t>) -> Option<Json<'t>> {
     match api {
         Api::Completions => members.prompt,
-        Api::Generate => {
-            root.fields(["token_ids", "input_ids", "text"]).into_iter().flatten().next()
-        }
+        Api::Generate => root
+            .fields(["token_ids", "input_ids", "prompt_token_ids", "text"])
+            .into_iter()
+            .flatten()
+            .next(),
         _ => None,
     }
 }
@@ -121,6 +148,12 @@ impl RequestView {
         let Members { tools, messages, input, .. } = members;
         match api {
             Api::Completions | Api::Generate => key.batch(bare_prompts(api, root, &members)),
+            Api::Chat if let Some(conversations) = conversations_of_batch(messages) => {
+                for conversation in conversations {
+                    key.conversation(tools, None, Some(conversation));
+                    key.builder.end_prompt();
+                }
+            }
             Api::Chat => key.conversation(tools, None, messages),
             Api::Messages => key.conversation(tools, members.system, messages),
             Api::Responses => key.conversation(tools, members.instructions, input),
@@ -145,6 +178,7 @@ impl RequestView {
             stream: members.stream.is_some_and(|stream| stream.is(b"true")),
             session: name(members.session_id).or_else(|| name(members.prompt_cache_key)),
             previous_response: name(members.previous_response_id),
+            priority: members.priority.and_then(|priority| parse_priority(&priority.spelling())),
             text_bytes: is_whole_text.then(|| key.builder.text_bytes()),
             prefix: key.builder.finish(),
             choices: count(n).filter(|n| (1..=MAX_CHOICES).contains(n)),
@@ -170,9 +204,13 @@ pub(crate) fn prompts_of_batch(
     let (root, members) = (tape.root(), Members::of(tape.root()));
     let opened = opened_key(api, root, &members, builder.into());
     let prompts = bare_prompts(api, root, &members).into_iter().flat_map(each_of_batch);
+    let prompts = prompts.chain(conversations_of_batch(members.messages).into_iter().flatten());
     let prefix = |prompt| {
         let mut key = opened.clone();
-        key.content(Some(prompt));
+        match api {
+            Api::Chat => key.conversation(members.tools, None, Some(prompt)),
+            _ => key.content(Some(prompt)),
+        }
         key.builder.finish()
     };
     Ok(prompts.take(most).map(prefix).collect())
@@ -244,6 +282,41 @@ mod tests {
     }
 
     #[test]
+    fn every_responses_item_whose_text_reaches_the_prompt_is_counted_and_keyed() {
+        let items = |text: &str| {
+            let parts = |kind: &str, key: &str| json!([{"type": kind, key: text}]);
+            [
+                json!({"type": "function_call", "name": "f", "arguments": text}),
+                json!({"type": "custom_tool_call", "name": "apply_patch", "input": text}),
+                json!({"type": "custom_tool_call_output", "output": parts("input_text", "text")}),
+                json!({"type": "reasoning", "summary": parts("summary_text", "text"), "content": []}),
+                json!({"type": "reasoning", "summary": parts("summary_text", "text"), "content": parts("reasoning_text", "text")}),
+                json!({"type": "local_shell_call", "action": {"command": [text]}}),
+                json!({"type": "shell_call_output", "output": [{"stdout": text, "stderr": ""}]}),
+                json!({"type": "apply_patch_call", "operation": {"diff": text}}),
+                json!({"type": "code_interpreter_call", "code": text}),
+                json!({"role": "assistant", "content": parts("refusal", "refusal")}),
+            ]
+            .map(|item| json!({"input": [item]}))
+        };
+        for (one, other) in items(&"a".repeat(8000)).iter().zip(&items(&"b".repeat(8000))) {
+            let tokens = view(Api::Responses, one).prefix.tokens();
+            assert!((2000..2030).contains(&tokens), "{tokens} for {}", one["input"][0]["type"]);
+            assert!(shared(Api::Responses, one, other) < 0.01);
+        }
+    }
+
+    #[test]
+    fn a_priority_is_any_whole_number() {
+        let read = |priority: Value| view(Api::Chat, json!({"priority": priority})).priority;
+        assert_eq!(
+            [json!(-3), json!(2.0), json!("7"), json!(i64::MIN), json!(0.5), json!("high")]
+                .map(read),
+            [Some(-3), Some(2), Some(7), Some(i32::MIN), None, None]
+        );
+    }
+
+    #[test]
     fn another_model_salt_or_tool_list_shares_nothing() {
         let base = json!({"model": "m", "tools": [{"name": "ls"}], "messages": [{"role": "user", "content": "x".repeat(5000)}]});
         for (key, value) in [
@@ -298,6 +371,8 @@ mod tests {
             assert_eq!((prefix.prompts(), choices, prefix.attention_share()), (2, Some(3), 0.625));
         }
         assert_eq!(view(Api::Pooling, json!({"input": ["a", "b", "c"]})).prefix.prompts(), 3);
+        let chats = json!({"messages": [[{"content": "a"}, {"content": "b"}], [{"content": "c"}]]});
+        assert_eq!(view(Api::Chat, chats).prefix.prompts(), 2);
     }
 
     #[test]

@@ -8,7 +8,7 @@ use super::sweep::SweepFlag;
 use crate::cli::server_flags::{AccessFlags, GpuFlags, RestartFlags, SloFlags};
 use crate::cli::trace_flags::{ReadFlags, ShapeFlags};
 use crate::cli::values::{self, MAX_WORKERS, count, factor, within};
-use crate::engine::Profile;
+use crate::engine::{Profile, SchedulingPolicy};
 use crate::experiment::Arm;
 use crate::load::PromptFormat;
 use crate::report::metric_key;
@@ -31,6 +31,11 @@ fn outside_router(text: &str) -> Result<Arm, &'static str> {
     let (name, url) =
         text.split_once('=').ok_or("expected NAME=URL, such as smg=http://127.0.0.1:30000")?;
     Ok(Arm::Outside { name: name.to_owned(), address: url.parse()? })
+}
+
+fn tenant_weight(text: &str) -> Result<(String, f64), String> {
+    let (name, weight) = text.rsplit_once('=').ok_or("expected NAME=WEIGHT, such as chat=3")?;
+    Ok((name.to_owned(), within(0.001..=1000.0)(weight)?))
 }
 
 #[derive(Debug, Args)]
@@ -93,6 +98,12 @@ pub(in crate::cli) struct Flags {
     /// Keep from the router what real clients often don't give it
     #[arg(long, value_name = "A,B", value_delimiter = ',', help_heading = "Fleet")]
     pub(super) withhold: Vec<Withheld>,
+    /// The order in which modelled workers take requests, as in vLLM [default: the profile's, or fcfs]
+    #[arg(long, value_name = "POLICY", conflicts_with_all = ["worker_urls", "router"], help_heading = "Fleet")]
+    pub(super) scheduling_policy: Option<SchedulingPolicy>,
+    /// The shares of the trace's tenants while requests are held, in simulation [default: 1 each]
+    #[arg(long, value_name = "NAME=WEIGHT,..", value_delimiter = ',', value_parser = tenant_weight, help_heading = "Fleet")]
+    pub(super) tenant_weights: Vec<(String, f64)>,
 
     /// Go on with the experiment in --out, which must have the same settings
     #[arg(long, requires = "out", help_heading = "Experiment")]

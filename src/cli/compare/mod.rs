@@ -35,6 +35,7 @@ impl Flags {
         let arms = self.arms()?;
         let (trace, name) = self.read.read_or_bundled(self.trace.as_deref())?;
         self.refuse_what_is_only_simulated()?;
+        self.check_tenants(&trace)?;
         let fleet = self.fleet().await?;
         let settings = self.settings(&arms, &fleet, command)?;
         let model_limit = match &fleet {
@@ -79,10 +80,30 @@ impl Flags {
         !(self.worker_urls.is_empty() && self.router.is_empty())
     }
 
+    fn is_simulated(&self) -> bool {
+        !self.is_on_running_servers() && self.fleet != Some(FleetKind::Mock)
+    }
+
+    fn check_tenants(&self, trace: &Trace) -> Result<(), Failure> {
+        let tenants = trace.requests.iter().filter_map(|request| request.tags().tenant.as_deref());
+        let tenants: IndexSet<&str> = tenants.collect();
+        if let Some((name, _)) =
+            self.tenant_weights.iter().find(|(name, _)| !tenants.contains(&**name))
+        {
+            return Err(Failure::Input(format!(
+                "--tenant-weights: the trace has no tenant `{name}`"
+            )));
+        }
+        if !self.is_simulated() && (tenants.len() > 1 || !self.tenant_weights.is_empty()) {
+            tracing::warn!("a real replay has one key, so the router takes all tenants for one");
+        }
+        Ok(())
+    }
+
     fn refuse_what_is_only_simulated(&self) -> Result<(), Failure> {
         let is_swept =
             self.sweep.iter().flat_map(|sweep| &sweep.0).any(|p| p.axis == Axis::Replicas);
-        let is_real = self.is_on_running_servers() || self.fleet == Some(FleetKind::Mock);
+        let is_real = !self.is_simulated();
         if is_real && (is_swept || self.replicas.replication().replicas > 1) {
             return Err(Failure::input(
                 "replicas are only simulated: to measure real ones, give their load balancer as --router",
@@ -183,6 +204,9 @@ impl Flags {
         if profiles.is_empty() {
             profiles.push(values::profile(Profile::DEFAULT_NAME).map_err(Failure::Input)?);
         }
+        if let Some(policy) = self.scheduling_policy {
+            profiles.iter_mut().for_each(|profile| profile.scheduling_policy = policy);
+        }
         let Some(kv_tokens) = self.kv_tokens else { return Ok(profiles) };
         let resized = profiles.into_iter().map(|profile| profile.with_kv_tokens(kv_tokens));
         resized
@@ -225,6 +249,7 @@ impl Flags {
                 _ => Replication::default(),
             },
             withheld: self.withhold.iter().copied().collect(),
+            tenant_weights: self.tenant_weights.iter().cloned().collect(),
             token_timeout_secs: matches!(fleet, Fleet::Simulated)
                 .then(|| self.access.token_timeout_secs.as_secs_f64()),
             speed: self.speed,

@@ -11,7 +11,7 @@ use super::discovery::DiscoveryFlags;
 use super::kv_events::KvEventFlags;
 use crate::cli::server_flags::GpuFlags;
 use crate::cli::values::{self, count, in_seconds, seconds, within};
-use crate::proxy::{Failover, Limits, Probes, Settings, Timeouts};
+use crate::proxy::{ExtraRoute, Failover, Limits, Probes, Settings, Timeouts};
 use crate::routing::{PolicySpec, RouterSettings};
 use crate::transport::Address;
 
@@ -71,7 +71,7 @@ pub(in crate::cli) struct Flags {
     /// Share load, prefixes and sessions with other replicas through this Redis or Valkey
     #[arg(long, value_name = "URL", env = "WARMLANE_REDIS_URL", hide_env_values = true)]
     pub(super) redis_url: Option<String>,
-    /// Add the traffic to this trace, with no text and no names
+    /// Add the traffic to this trace, with no prompts and no sessions' names
     #[arg(long, value_name = "FILE")]
     pub(super) record: Option<PathBuf>,
     /// Tokens to a block id in the recording
@@ -124,6 +124,9 @@ pub(super) struct RoutingFlags {
     /// Pass on a request for a model that no worker lists, such as an adapter loaded on demand
     #[arg(long)]
     pub forward_unknown_models: bool,
+    /// Also pass on POSTs to this path, such as an RL framework's own route. It can be repeated
+    #[arg(long, value_name = "PATH", num_args = 1.., value_delimiter = ',')]
+    pub extra_route: Vec<ExtraRoute>,
     /// The longest that a policy may hold a request
     #[arg(long, value_name = "SECS", value_parser = within(0.0..=1e6), default_value_t = RouterSettings::default().max_hold.as_secs_f64())]
     pub max_hold_secs: f64,
@@ -150,7 +153,13 @@ pub(super) struct SecurityFlags {
     /// Keys, of which a client must give one
     #[arg(long, value_name = "KEY", num_args = 1.., value_delimiter = ',', env = "WARMLANE_CLIENT_API_KEYS", hide_env_values = true)]
     pub client_api_keys: Vec<String>,
-    /// The token for admin routes. Required unless --prometheus-host is loopback
+    /// A TOML file that gives clients' keys names, priorities and weights
+    #[arg(long, value_name = "FILE")]
+    pub tenants: Option<PathBuf>,
+    /// Let workers be listed, added and removed on the clients' port, as slime expects
+    #[arg(long)]
+    pub public_worker_routes: bool,
+    /// The token for admin routes. Without it they are open on loopback, and closed elsewhere
     #[arg(long, value_name = "KEY", env = "WARMLANE_ADMIN_TOKEN", hide_env_values = true)]
     pub admin_token: Option<String>,
     /// Serve clients over TLS with this certificate chain (PEM)

@@ -14,14 +14,15 @@ use tracing::Level;
 
 pub(super) use self::flags::Flags;
 use self::flags::{LogFormat, LogLevel};
-pub(super) use self::migration::{as_subcommand, explain_peer_flag};
+pub(super) use self::migration::{translate, with_a_tip};
+use self::settings::DEFAULT_POLICY;
 use super::console;
 use super::signals::{self, Stops};
 use crate::clock::Clock;
 use crate::failure::Failure;
 use crate::gpu::Gpus;
 use crate::line_queue::LineQueue;
-use crate::proxy::{AccessLogFile, Launch, Outputs, Running, TraceFile};
+use crate::proxy::{AccessLogFile, AdminPort, Launch, Outputs, Running, Settings, TraceFile};
 use crate::run::FileError;
 use crate::transport::{Identity, bind, resolve};
 
@@ -30,7 +31,11 @@ const MOST_DEFAULT_THREADS: usize = 16;
 
 impl Flags {
     /// `typed` is the command line, which a reload parses again with the files that it names.
-    pub(super) async fn run(self, typed: Vec<OsString>) -> Result<(), Failure> {
+    pub(super) async fn run(
+        self,
+        typed: Vec<OsString>,
+        warnings: &[String],
+    ) -> Result<(), Failure> {
         let level = match self.log_level {
             LogLevel::Debug => Level::DEBUG,
             LogLevel::Info => Level::INFO,
@@ -47,7 +52,9 @@ impl Flags {
             .ip()
             .to_canonical()
             .is_loopback();
-        let settings = self.settings(admin_is_local)?;
+        let settings = self.settings()?;
+        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        self.point_out_surprises(&settings, admin_is_local);
         let identity = self.certificate().map(|(chain, key)| Identity::load(chain, key));
         let identity = identity.transpose()?;
         let tls = identity.clone().map(Identity::server_tls).transpose()?;
@@ -63,11 +70,15 @@ impl Flags {
         let threads = self.threads.unwrap_or(cores.min(MOST_DEFAULT_THREADS));
         let policy = settings.policy.name().to_owned();
         let launch = Launch {
-            admin: Some(admin),
+            admin: Some(AdminPort {
+                listener: admin,
+                is_local: admin_is_local,
+                shares_worker_routes: self.security.public_worker_routes,
+            }),
             tls,
             gpus: Some(gpus),
             outputs: self.outputs(stderr)?,
-            reloader: Some(self.reloader(typed, admin_is_local, identity)),
+            reloader: Some(self.reloader(typed, identity)),
             ..Launch::bare(settings, Clock::start(1.0), public, threads)
         };
         let running = Running::start(launch).await.map_err(Failure::cannot_start)?;
@@ -87,6 +98,30 @@ impl Flags {
             }
         }
         shut_down(running, self.timeouts.shutdown_timeout_secs, stops).await
+    }
+
+    fn point_out_surprises(&self, settings: &Settings, admin_is_local: bool) {
+        let (keys, longest_hold) = (&settings.keys, self.routing.max_hold_secs);
+        if self.policy.is_none() && settings.policy.name() == DEFAULT_POLICY && longest_hold > 0.0 {
+            tracing::info!(
+                "the default policy may hold a request for up to {longest_hold} s when the fleet is overloaded (--max-hold-secs, --policy)"
+            );
+        }
+        if !admin_is_local && keys.admin.is_none() {
+            tracing::info!(
+                "--prometheus-host is not loopback, so only /metrics is open there until --admin-token is set"
+            );
+        }
+        if self.security.public_worker_routes && keys.admin.is_none() {
+            tracing::warn!(
+                "any client can add and remove workers (--public-worker-routes, --admin-token)"
+            );
+        }
+        if keys.clients.is_empty() && std::env::var_os("API_KEY_VALIDATION_URLS").is_some() {
+            tracing::warn!(
+                "vllm-router's API_KEY_VALIDATION_URLS is not read, so clients are unchecked: list their keys in --client-api-keys or --tenants"
+            );
+        }
     }
 
     fn outputs(&self, stderr: LineQueue) -> Result<Outputs, FileError> {

@@ -5,6 +5,7 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 use super::Flags;
+use super::settings::check_worker_routes;
 use crate::cli::{Command, Invocation};
 use crate::failure::Failure;
 use crate::proxy::{Reloaded, Reloader};
@@ -13,8 +14,8 @@ use crate::transport::Identity;
 /// What the router started with, as far as a reload needs to know.
 struct Start {
     typed: Vec<OsString>,
-    admin_is_local: bool,
     identity: Option<Arc<Identity>>,
+    shares_worker_routes: bool,
     fixed: Vec<(&'static str, String)>,
 }
 
@@ -23,10 +24,14 @@ impl Flags {
     pub(super) fn reloader(
         &self,
         typed: Vec<OsString>,
-        admin_is_local: bool,
         identity: Option<Arc<Identity>>,
     ) -> Reloader {
-        let start = Start { typed, admin_is_local, identity, fixed: self.fixed() };
+        let start = Start {
+            typed,
+            identity,
+            shares_worker_routes: self.security.public_worker_routes,
+            fixed: self.fixed(),
+        };
         Arc::new(move || match Invocation::parse(&start.typed).map(|parsed| parsed.command) {
             Ok(Command::Serve(flags)) => start.adopt(&flags).map_err(|failure| failure.to_string()),
             Ok(_) => Err("the command is not serve".to_owned()),
@@ -53,6 +58,7 @@ impl Flags {
             ("--max-hold-secs", &routing.max_hold_secs),
             ("--max-sessions", &routing.max_sessions),
             ("--tls-cert", &security.tls_cert.is_some()),
+            ("--public-worker-routes", &security.public_worker_routes),
             ("--ca-cert", &security.ca_cert),
             ("--connect-timeout-secs", &timeouts.connect_timeout_secs),
             ("--shutdown-timeout-secs", &timeouts.shutdown_timeout_secs),
@@ -72,7 +78,8 @@ impl Flags {
 
 impl Start {
     fn adopt(&self, flags: &Flags) -> Result<Reloaded, Failure> {
-        let settings = flags.settings(self.admin_is_local)?;
+        let settings = flags.settings()?;
+        check_worker_routes(self.shares_worker_routes, &settings.keys)?;
         let renewed = self.identity.clone().zip(flags.certificate());
         let certificate = renewed.map(|(identity, (chain, key))| identity.renewal(chain, key));
         let certificate = certificate.transpose()?;

@@ -6,16 +6,16 @@ use std::time::Duration;
 use super::flags::{Flags, RoutingFlags};
 use crate::cli::values::secret;
 use crate::failure::Failure;
-use crate::proxy::{Failover, Keys, Limits, Probes, Settings, Timeouts, WorkerSpec};
+use crate::proxy::{Failover, Keys, Limits, Probes, Settings, Tenant, Timeouts, WorkerSpec};
 use crate::routing::{PolicySpec, RouterSettings};
+use crate::run::{FileError, read_text};
 use crate::transport::{ClientSettings, client_tls};
 
-const DEFAULT_POLICY: &str = "leastdelay";
+pub(super) const DEFAULT_POLICY: &str = "leastdelay";
 const CACHE_AWARE: &str = "cache_aware";
 
 impl Flags {
-    /// `admin_is_local` is of the port as it was bound, which a reload doesn't change.
-    pub(super) fn settings(&self, admin_is_local: bool) -> Result<Settings, Failure> {
+    pub(super) fn settings(&self) -> Result<Settings, Failure> {
         let Self { routing, timeouts, failure, limits, security, .. } = self;
         let discovery = self.discovery.discovery();
         let settings = Settings {
@@ -32,6 +32,7 @@ impl Flags {
             kv_tokens: routing.kv_tokens,
             kv_events: self.kv_events.settings(routing.intra_node_data_parallel_size)?,
             forwards_unknown_models: routing.forward_unknown_models,
+            extra_routes: routing.extra_route.clone(),
             client: ClientSettings {
                 connect_timeout: timeouts.connect_timeout_secs,
                 tls: client_tls(security.ca_cert.as_deref())?,
@@ -66,7 +67,7 @@ impl Flags {
                 down_after: failure.health_failure_threshold,
                 up_after: failure.health_success_threshold,
             },
-            keys: self.keys(admin_is_local)?,
+            keys: self.keys()?,
             // Parsed here, since clap would repeat a wrong one, password and all.
             redis: (self.redis_url.as_deref().map(str::parse).transpose())
                 .map_err(|cause| Failure::Input(format!("--redis-url: {cause}")))?,
@@ -130,23 +131,33 @@ impl Flags {
         Ok(policy)
     }
 
-    fn keys(&self, admin_is_local: bool) -> Result<Keys, Failure> {
+    fn keys(&self) -> Result<Keys, Failure> {
         let security = &self.security;
-        if !admin_is_local && security.admin_token.is_none() {
-            return Err(Failure::input(
-                "--prometheus-host is not loopback, so anyone who reaches it could change the workers: set --admin-token (/metrics needs none)",
-            ));
-        }
         let optional =
             |flag, key: &Option<String>| key.as_deref().map(|key| secret(flag, key)).transpose();
-        Ok(Keys {
-            clients: security
-                .client_api_keys
-                .iter()
-                .map(|key| secret("--client-api-keys", key))
-                .collect::<Result<_, _>>()?,
+        let unnamed = security.client_api_keys.iter().map(|key| secret("--client-api-keys", key));
+        let mut keys = Keys {
+            clients: unnamed.collect::<Result<_, _>>()?,
+            tenants: Vec::new(),
             worker: optional("--api-key", &security.api_key)?,
             admin: optional("--admin-token", &security.admin_token)?,
-        })
+        };
+        if let Some(path) = &security.tenants {
+            let tenants = Tenant::list(&read_text(path)?, &keys.clients);
+            keys.tenants = tenants.map_err(|cause| FileError::new(path, cause))?;
+            keys.clients = keys.tenants.iter().flat_map(|tenant| tenant.keys.clone()).collect();
+        }
+        check_worker_routes(security.public_worker_routes, &keys)?;
+        Ok(keys)
     }
+}
+
+/// Whoever adds a worker is sent clients' prompts, so that must be no easier than being a client.
+pub(super) fn check_worker_routes(are_public: bool, keys: &Keys) -> Result<(), Failure> {
+    if are_public && keys.admin.is_none() && !keys.clients.is_empty() {
+        return Err(Failure::input(
+            "clients need a key, so --public-worker-routes needs one too: set --admin-token",
+        ));
+    }
+    Ok(())
 }

@@ -8,6 +8,7 @@ mod metrics;
 mod recent;
 mod recorder;
 mod summary;
+mod tenants;
 
 use std::io;
 use std::sync::Arc;
@@ -21,6 +22,7 @@ pub(crate) use self::recent::{Recent, SlowRequest, Waiter};
 use self::recorder::Recorder;
 pub(crate) use self::recorder::TraceFile;
 pub(crate) use self::summary::millis;
+use self::tenants::TenantMetrics;
 use crate::line_queue::LineQueue;
 use crate::proxy::fleet::Fleet;
 use crate::proxy::request::{Observer, Observers};
@@ -66,6 +68,7 @@ impl Accounting {
             Arc::new(Logs),
             Arc::new(HealthKeeper(fleet.clone())),
             Arc::new(RequestMetrics::new(series.clone())),
+            Arc::new(TenantMetrics::new(series.clone(), &fleet.settings.load().keys.tenants)),
             recent.clone(),
         ];
         all.extend(recorder.clone().map(|recorder| recorder as _));

@@ -9,11 +9,11 @@ use serde_json::json;
 
 use super::rejection::{Answer, Rejection, bad_request};
 use super::state::Shared;
-use crate::proxy::frontend::{INFERENCE_ROUTES, read_facts};
+use crate::proxy::frontend::{Route, read_facts};
 use crate::proxy::picker::arrival_of;
 use crate::proxy::request::Refusal;
+use crate::proxy::settings::Settings;
 use crate::routing::{Choice, Explanation, Score, Term, WorkerId};
-use crate::wire::Api;
 
 #[derive(Deserialize)]
 pub(super) struct ExplainQuery {
@@ -21,15 +21,18 @@ pub(super) struct ExplainQuery {
 }
 
 /// The route named or, given none, the one whose field the body has.
-fn route_of(route: Option<&str>, body: &[u8]) -> Result<(&'static str, Api), Rejection> {
+fn route_of(route: Option<&str>, body: &[u8], settings: &Settings) -> Result<Route, Rejection> {
     let fields: foldhash::HashMap<String, serde::de::IgnoredAny> = serde_json::from_slice(body)
         .map_err(|error| bad_request(format!("the body is not a JSON object: {error}")))?;
-    let by_field =
-        [("prompt", "/v1/completions"), ("system", "/v1/messages"), ("input", "/v1/responses")];
+    let by_field = [
+        ("prompt", "/v1/completions"),
+        ("token_ids", "/inference/v1/generate"),
+        ("system", "/v1/messages"),
+        ("input", "/v1/responses"),
+    ];
     let guess = by_field.iter().find(|(field, _)| fields.contains_key(*field));
     let route = route.or(guess.map(|&(_, route)| route)).unwrap_or("/v1/chat/completions");
-    let known = INFERENCE_ROUTES.into_iter().find(|(path, _)| *path == route);
-    known.ok_or_else(|| bad_request("`route` is not an inference route"))
+    Route::at(route, settings).ok_or_else(|| bad_request("`route` is not an inference route"))
 }
 
 /// One worker's part of the answer. It is copied out under the routing lock, and written after.
@@ -85,8 +88,9 @@ pub(super) async fn explain(
     headers: HeaderMap,
     body: Bytes,
 ) -> Answer {
-    let (route, fleet) = (route_of(query.route.as_deref(), &body)?, &admin.fleet);
-    let mut facts = read_facts(route, &headers, &body, fleet).map_err(bad_request)?;
+    let fleet = &admin.fleet;
+    let route = route_of(query.route.as_deref(), &body, &fleet.settings.load())?;
+    let mut facts = read_facts(&route, None, &headers, &body, fleet).map_err(bad_request)?;
     let arrival = arrival_of(&mut facts, fleet).map_err(bad_request)?;
     let explained = fleet.router.with(|router, now| {
         router.catch_up(now);

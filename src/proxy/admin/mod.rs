@@ -17,10 +17,10 @@ use axum::response::Response;
 use axum::routing::{delete, get, post};
 use http::StatusCode;
 use http::header::ORIGIN;
+use tokio::runtime::Handle;
 
 use self::rejection::Rejection;
 pub(crate) use self::state::Admin;
-use self::state::Shared;
 use self::status::LatestStatus;
 use self::workers::set_draining;
 use crate::proxy::frontend::{is_authorized, refusal_response};
@@ -29,8 +29,7 @@ use crate::proxy::supervisor::Supervisor;
 use crate::wire::Api;
 
 /// Also starts sampling for `/status`, on the current runtime.
-pub(crate) fn app(admin: Admin, supervisor: &Supervisor) -> Router {
-    let admin = Arc::new(admin);
+pub(crate) fn app(admin: Arc<Admin>, is_local: bool, supervisor: &Supervisor) -> Router {
     let status = LatestStatus::start(admin.clone(), supervisor);
     let body_limit = DefaultBodyLimit::max(admin.fleet.settings.load().limits.body_bytes);
     Router::new()
@@ -41,7 +40,7 @@ pub(crate) fn app(admin: Admin, supervisor: &Supervisor) -> Router {
         .route("/explain", post(explain::explain).layer(body_limit))
         .route("/reload", post(workers::reload))
         .route("/status", get(async move || status.response()))
-        .route_layer(middleware::from_fn_with_state(admin.clone(), guard))
+        .route_layer(middleware::from_fn_with_state((admin.clone(), is_local), guard))
         .route("/", get(status::page))
         .route("/metrics", get(metrics::scrape))
         .fallback(async || refusal_response(&Refusal::UnknownRoute, Api::Other))
@@ -49,8 +48,34 @@ pub(crate) fn app(admin: Admin, supervisor: &Supervisor) -> Router {
         .with_state(admin)
 }
 
-async fn guard(State(admin): Shared, request: Request, next: Next) -> Result<Response, Rejection> {
+/// The routes by which slime adds and removes workers, for the clients' port. They run on the current
+/// runtime, whichever thread has the connection.
+pub(crate) fn public_worker_routes(admin: Arc<Admin>) -> Router {
+    let control = Handle::current();
+    let on_control_thread = move |request: Request, next: Next| {
+        let answering = control.spawn(next.run(request));
+        async {
+            answering.await.unwrap_or_else(|_| refusal_response(&Refusal::ShuttingDown, Api::Other))
+        }
+    };
+    Router::new()
+        .route("/workers", get(workers::list).post(workers::add_leniently))
+        .route("/workers/{worker}", delete(workers::remove))
+        .route_layer(middleware::from_fn(on_control_thread))
+        .route_layer(middleware::from_fn_with_state((admin.clone(), true), guard))
+        .with_state(admin)
+}
+
+async fn guard(
+    State((admin, is_open_without_token)): State<(Arc<Admin>, bool)>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Rejection> {
     let token = admin.fleet.settings.load().keys.admin.clone();
+    if token.is_none() && !is_open_without_token {
+        let cause = "this port isn't on loopback, so only /metrics is open: set --admin-token";
+        return Err(Rejection(StatusCode::FORBIDDEN, cause.to_owned()));
+    }
     if !is_authorized(request.headers(), token.as_slice()) {
         let cause = "this route needs the --admin-token as a bearer token";
         return Err(Rejection(StatusCode::UNAUTHORIZED, cause.to_owned()));

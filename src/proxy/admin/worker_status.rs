@@ -8,9 +8,15 @@ use crate::gpu::Reading;
 use crate::proxy::fleet::{Fleet, HitCounts, Worker};
 use crate::routing::Standing;
 
+/// Unlike its index, it follows from the worker's URL and is never given to another.
+pub(super) fn id_of(worker: &Worker) -> String {
+    format!("w{:016x}", worker.id.0)
+}
+
 #[derive(Serialize)]
 pub(super) struct WorkerStatus {
     pub index: usize,
+    pub id: String,
     pub url: String,
     pub state: &'static str,
     pub trouble: Option<String>,
@@ -45,13 +51,14 @@ impl WorkerStatus {
     fn of(worker: &Arc<Worker>, fleet: &Fleet) -> Option<Self> {
         let state = worker.state.lock();
         let (standing, word) = state.health().standing(fleet.clock.now());
-        let (url, trouble) = (worker.url.clone(), state.explanation(word));
+        let (id, url, trouble) = (id_of(worker), worker.url.clone(), state.explanation(word));
         let models =
             state.models.as_ref().map(|all| all.iter().map(|one| one.id.clone()).collect());
         fleet.router.with(|router, now| {
             let load = router.worker(worker.id)?;
             Some(Self {
                 index: worker.index,
+                id,
                 url,
                 state: word,
                 trouble,

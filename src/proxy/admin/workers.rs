@@ -11,11 +11,11 @@ use serde_json::{Value, json};
 
 use super::rejection::{Answer, Rejection, bad_request};
 use super::state::Shared;
-use super::worker_status::WorkerStatus;
+use super::worker_status::{WorkerStatus, id_of};
 use crate::proxy::fleet::{Fleet, Worker};
 use crate::transport::Address;
 
-/// The worker with this index, or those at this URL.
+/// The worker with this index or id, or those at this URL.
 fn named(name: &str, fleet: &Fleet) -> Result<Vec<Arc<Worker>>, Rejection> {
     let address = name.parse::<Address>().ok().map(|address| address.to_string());
     let mut workers = fleet.registry.all();
@@ -23,6 +23,7 @@ fn named(name: &str, fleet: &Fleet) -> Result<Vec<Arc<Worker>>, Rejection> {
         name.parse() == Ok(worker.index)
             || address == Some(worker.spec.address.to_string())
             || name == worker.url
+            || name == id_of(worker)
     });
     if workers.is_empty() {
         let cause = "no worker has that index or URL: GET /workers lists them";
@@ -52,6 +53,15 @@ pub(super) async fn add(State(admin): Shared, body: Bytes) -> Answer {
     let added = fleet.roster.give(&fleet.registry, &fleet.settings.load(), &address)?;
     admin.control.prober.probe_new(added).await;
     Ok(listing(fleet))
+}
+
+/// SGLang's clients also send fields such as `worker_type`.
+pub(super) async fn add_leniently(admin: Shared, body: Bytes) -> Answer {
+    let fields: Value = serde_json::from_slice(&body).unwrap_or_default();
+    if matches!(fields["worker_type"].as_str(), Some("prefill" | "decode")) {
+        return Err(bad_request("prefill and decode can't be on separate workers"));
+    }
+    add(admin, json!({"url": fields["url"]}).to_string().into()).await
 }
 
 pub(super) async fn remove(State(admin): Shared, Path(name): Path<String>) -> Answer {

@@ -135,7 +135,9 @@ impl Configuration {
         settings.kv_tokens = old.kv_tokens;
         certificate.into_iter().for_each(Renewal::install);
         if settings.keys.clients.is_empty() && !old.keys.clients.is_empty() {
-            tracing::warn!("there are no --client-api-keys any more, so any client is served");
+            tracing::warn!(
+                "there are no --client-api-keys or --tenants any more, so any client is served"
+            );
         }
         if settings.policy.definition() != old.policy.definition() {
             let policy = settings.policy.build();

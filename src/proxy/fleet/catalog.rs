@@ -173,6 +173,10 @@ impl Catalog {
         )
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.by_name.keys().map(String::as_str)
+    }
+
     /// The name that stands for a model and its aliases.
     pub fn first_name<'a>(&'a self, name: &'a str) -> &'a str {
         self.by_name.get(name).and_then(|serving| serving.first_name.as_deref()).unwrap_or(name)

@@ -14,8 +14,9 @@ pub(super) fn of_refusal(refusal: &Refusal) -> ApiError {
         Unauthorized => (StatusCode::UNAUTHORIZED, "authentication_error"),
         UnknownRoute | UnknownModel(_) => (StatusCode::NOT_FOUND, "not_found_error"),
         WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, "invalid_request_error"),
+        WebSocket => (StatusCode::UPGRADE_REQUIRED, "invalid_request_error"),
         BodyTooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, "request_too_large"),
-        TooDeep(_) | TooManyValues | BrokenUpload => {
+        TooDeep(_) | TooManyValues | BrokenUpload | NoSessionId => {
             (StatusCode::BAD_REQUEST, "invalid_request_error")
         }
         SlowUpload(_) => (StatusCode::REQUEST_TIMEOUT, "timeout_error"),

@@ -1,22 +1,27 @@
 //! Reads what the picker needs from a request's headers and body.
 
+use std::sync::Arc;
+
 use http::HeaderMap;
 use http::header::CONTENT_TYPE;
 
 use super::headers;
+use super::route::{Route, SGLANG_GENERATE};
 use crate::proxy::fleet::Fleet;
 use crate::proxy::picker::RequestFacts;
 use crate::proxy::request::Refusal;
+use crate::proxy::settings::Tenant;
 use crate::wire::{Api, RequestView, ScanError, multipart_model};
 
-pub(super) const SGLANG_GENERATE: &str = "/generate";
-
 pub(crate) fn read_facts(
-    (path, api): (&str, Api),
+    route: &Route,
+    tenant: Option<Arc<Tenant>>,
     headers: &HeaderMap,
     body: &[u8],
     fleet: &Fleet,
 ) -> Result<RequestFacts, Refusal> {
+    let by_body = || Api::of_body(body, fleet.settings.load().limits.json_depth);
+    let api = route.api.unwrap_or_else(by_body);
     let content_type = headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok());
     let view = match content_type {
         Some(kind) if kind.starts_with("multipart/") => {
@@ -26,9 +31,11 @@ pub(crate) fn read_facts(
     };
     Ok(RequestFacts {
         api,
+        class: headers::class(headers, view.priority, tenant.as_deref()),
         view,
         session: headers::session(headers),
-        needs_sglang: path == SGLANG_GENERATE,
+        tenant,
+        needs_sglang: route.path == SGLANG_GENERATE,
     })
 }
 

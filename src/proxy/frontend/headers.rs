@@ -1,15 +1,21 @@
 //! What the proxy reads in headers, and which of them it passes on.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::header::{self, AUTHORIZATION, CONNECTION, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use crate::proxy::settings::Keys;
-use crate::routing::SessionId;
+use crate::prefix::hash_bytes;
+use crate::proxy::request::Refusal;
+use crate::proxy::settings::{Keys, Tenant};
+use crate::routing::{Class, SessionId};
 use crate::transport::Secret;
-use crate::wire::header::{REQUEST_ID, SESSION_ID};
+use crate::wire::header::{PRIORITY, REQUEST_ID, SESSION_ID};
+use crate::wire::parse_priority;
 
+/// Claude Code's sub-agents send it beside their parent's session.
+const AGENT_ID: HeaderName = HeaderName::from_static("x-claude-code-agent-id");
 const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 pub(super) const DATA_PARALLEL_RANK: HeaderName = HeaderName::from_static("x-data-parallel-rank");
 const MAX_REQUEST_ID_BYTES: usize = 256;
@@ -101,11 +107,35 @@ pub(crate) fn is_authorized(headers: &HeaderMap, keys: &[Secret]) -> bool {
     keys.is_empty() || matches.fold(subtle::Choice::from(0), |any, matched| any | matched).into()
 }
 
+/// Checks the client's key, and says whose it is if tenants are named.
+pub(super) fn tenant(headers: &HeaderMap, keys: &Keys) -> Result<Option<Arc<Tenant>>, Refusal> {
+    if !is_authorized(headers, &keys.clients) {
+        return Err(Refusal::Unauthorized);
+    }
+    Ok(keys.tenants.iter().find(|tenant| is_authorized(headers, &tenant.keys)).cloned())
+}
+
+/// As in vLLM, the header's priority comes before the body's.
+pub(super) fn class(headers: &HeaderMap, in_body: Option<i32>, tenant: Option<&Tenant>) -> Class {
+    let asked = headers.get(PRIORITY).and_then(|text| parse_priority(text.as_bytes())).or(in_body);
+    let unnamed = Class { priority: asked.unwrap_or(0), ..Class::default() };
+    tenant.map_or(unnamed, |tenant| tenant.class(asked))
+}
+
+pub(super) fn wants_a_websocket(headers: &HeaderMap) -> bool {
+    headers.get(header::UPGRADE).is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"))
+}
+
 pub(super) fn session(headers: &HeaderMap) -> Option<SessionId> {
     let name = SESSION_HEADERS
         .iter()
         .find_map(|name| headers.get(name).filter(|value| !value.is_empty()))?;
-    Some(SessionId::named(name.as_bytes()))
+    let session = SessionId::named(name.as_bytes());
+    Some(
+        headers
+            .get(AGENT_ID)
+            .map_or(session, |agent| SessionId(hash_bytes(session.0, agent.as_bytes()))),
+    )
 }
 
 /// The client's id for its request, or a new one.

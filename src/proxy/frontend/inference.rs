@@ -13,29 +13,25 @@ use super::attempt::Inbound;
 use super::facts::read_facts;
 use super::forward::forward;
 use super::limiter::Accepted;
+use super::route::Route;
 use super::state::Frontend;
 use super::{errors, headers, upload, waiting};
 use crate::proxy::picker::{PendingRequest, RequestFacts};
-use crate::proxy::request::Refusal;
+use crate::proxy::request::{OpenRecord, Refusal};
 use crate::proxy::settings::Settings;
 use crate::wire::Api;
-use crate::wire::header::{REQUEST_ID, UNRECORDED};
+use crate::wire::header::{PRIORITY, REQUEST_ID, UNRECORDED};
 
 /// A body up to this size usually comes in the same read as its head.
 const SHARES_ITS_HEADS_BUFFER: u64 = 4 << 10;
 
-pub(super) struct Route {
-    pub path: &'static str,
-    pub api: Api,
-    /// The id in the path, on the routes that have one.
-    pub stored_response: Option<String>,
-}
-
 pub(super) async fn inference(frontend: Arc<Frontend>, route: Route, request: Request) -> Response {
     let (head, mut body) = request.into_parts();
-    let (mut record, id) = frontend.open_record(route.path.into(), route.api, &head.headers);
+    let api = route.api.unwrap_or(Api::Other);
+    let (mut record, id) = frontend.open_record(route.path.clone(), api, &head.headers);
     let (fleet, settings) = (frontend.fleet.clone(), frontend.fleet.settings.load_full());
-    let received = match receive(&frontend, &settings, route, head, &mut body, &id).await {
+    let receiving = receive(&frontend, &settings, route, head, &mut body, (&mut record, &id));
+    let received = match receiving.await {
         Ok((inbound, accepted, facts)) => {
             if !inbound.head.headers.contains_key(UNRECORDED) {
                 record.offer_body(&inbound.body);
@@ -69,24 +65,29 @@ async fn receive(
     route: Route,
     mut head: Parts,
     body: &mut Body,
-    id: &HeaderValue,
+    (record, id): (&mut OpenRecord, &HeaderValue),
 ) -> Result<(Inbound, Accepted, RequestFacts), Refusal> {
-    if !headers::is_authorized(&head.headers, &settings.keys.clients) {
-        return Err(Refusal::Unauthorized);
-    }
-    let accepted = frontend.limiter.accept()?;
+    let tenant = headers::tenant(&head.headers, &settings.keys)?;
+    record.tenant = tenant.as_ref().map(|tenant| tenant.name.clone());
+    let accepted =
+        frontend.limiter.accept(headers::class(&head.headers, None, tenant.as_deref()))?;
     if body.size_hint().upper().is_none_or(|bytes| bytes > SHARES_ITS_HEADS_BUFFER) {
         headers::detach_head(&mut head);
     }
     let mut buffered = frontend.limiter.buffer();
     let body = upload::read(body, &settings.limits, &mut buffered).await?;
     let fleet = &frontend.fleet;
-    let mut facts = read_facts((route.path, route.api), &head.headers, &body, fleet)?;
+    let mut facts = read_facts(&route, tenant, &head.headers, &body, fleet)?;
+    record.api = facts.api;
     if fleet.registry.catalog.load().serving(facts.view.model.as_deref()).is_none() {
         Box::pin(fleet.relisting.ask()).await;
     }
     facts.view.previous_response = facts.view.previous_response.or(route.stored_response);
     headers::prepare_for_workers(&mut head.headers, &settings.keys, id.clone());
-    let is_kept_alive = facts.view.stream && route.api.generates();
+    if facts.tenant.is_some() {
+        // The engine would otherwise schedule by what the client asked for.
+        head.headers.insert(PRIORITY, facts.class.priority.into());
+    }
+    let is_kept_alive = facts.view.stream && facts.api.generates() && route.streams_events;
     Ok((Inbound { head, body, is_kept_alive, _buffered: buffered }, accepted, facts))
 }

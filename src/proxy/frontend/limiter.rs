@@ -3,18 +3,18 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+use super::slots::{Entry, Slot, Slots};
 use crate::proxy::picker::PendingRequest;
 use crate::proxy::request::Refusal;
 use crate::proxy::settings::Limits;
+use crate::routing::Class;
 
 pub(crate) struct Limiter {
     limits: Limits,
-    in_flight: Arc<Semaphore>,
-    queue: Semaphore,
+    slots: Arc<Slots>,
     buffered: AtomicUsize,
     /// Closed when the router begins to shut down.
     pub accepted: TaskTracker,
@@ -25,7 +25,7 @@ pub(super) type Accepted = TaskTrackerToken;
 
 /// Lets a request be in flight, until it is dropped.
 pub(super) struct Permit {
-    _in_flight: OwnedSemaphorePermit,
+    _slot: Slot,
     _accepted: Accepted,
 }
 
@@ -39,19 +39,18 @@ impl Limiter {
     pub fn new(limits: &Limits) -> Arc<Self> {
         Arc::new(Self {
             limits: limits.clone(),
-            in_flight: Arc::new(Semaphore::new(limits.requests)),
-            queue: Semaphore::new(limits.queue),
+            slots: Slots::new(limits.requests, limits.queue, limits.queue_wait / 2),
             buffered: AtomicUsize::new(0),
             accepted: TaskTracker::new(),
         })
     }
 
-    /// Takes a request on. It is refused now if it would be later.
-    pub(super) fn accept(&self) -> Result<Accepted, Refusal> {
+    /// Takes a request on. It is refused now, by what its headers say, if it would be later.
+    pub(super) fn accept(&self, class: Class) -> Result<Accepted, Refusal> {
         let token = self.accepted.token();
         if self.accepted.is_closed() {
             Err(Refusal::ShuttingDown)
-        } else if self.in_flight.available_permits() == 0 && self.queue.available_permits() == 0 {
+        } else if self.slots.is_full_for(class) {
             Err(self.queue_full())
         } else {
             Ok(token)
@@ -63,18 +62,17 @@ impl Limiter {
         accepted: Accepted,
         request: &mut PendingRequest,
     ) -> Result<Permit, Refusal> {
-        let in_flight = match self.in_flight.clone().try_acquire_owned() {
-            Ok(permit) => permit,
-            Err(_) => {
-                let _queued = self.queue.try_acquire().map_err(|_| self.queue_full())?;
+        let slot = match self.slots.enter(request.class()) {
+            Entry::Granted(slot) => Some(slot),
+            Entry::Queued(place) => {
                 let limit = self.limits.queue_wait;
-                let turn = tokio::time::timeout(limit, self.in_flight.clone().acquire_owned());
+                let turn = tokio::time::timeout(limit, place.slot());
                 // Boxed, or every request would carry room for the wait.
-                let permit = Box::pin(request.queue_for(turn)).await;
-                permit.ok().and_then(Result::ok).ok_or(Refusal::QueueTimeout(limit))?
+                Box::pin(request.queue_for(turn)).await.map_err(|_| Refusal::QueueTimeout(limit))?
             }
+            Entry::Full => None,
         };
-        Ok(Permit { _in_flight: in_flight, _accepted: accepted })
+        Ok(Permit { _slot: slot.ok_or_else(|| self.queue_full())?, _accepted: accepted })
     }
 
     fn queue_full(&self) -> Refusal {
@@ -86,11 +84,11 @@ impl Limiter {
     }
 
     pub fn in_flight(&self) -> usize {
-        self.limits.requests - self.in_flight.available_permits()
+        self.slots.in_flight()
     }
 
     pub fn queued(&self) -> usize {
-        self.limits.queue - self.queue.available_permits()
+        self.slots.queued()
     }
 
     pub fn buffered_bytes(&self) -> usize {

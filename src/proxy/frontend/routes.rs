@@ -7,13 +7,14 @@ use axum::extract::{Path, Request, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use http::StatusCode;
+use http::{Method, StatusCode};
 use serde_json::json;
 
 use super::errors::{self, refusal_response};
-use super::facts::SGLANG_GENERATE;
-use super::headers::is_authorized;
-use super::inference::{Route, inference};
+use super::headers::{is_authorized, wants_a_websocket};
+use super::inference::inference;
+use super::route::Route;
+use super::sessions::{self, FINISH_SESSION};
 use super::state::Frontend;
 use super::upload;
 use crate::proxy::fleet::Health;
@@ -21,29 +22,8 @@ use crate::proxy::request::{Refusal, RequestOutcome, shortened};
 use crate::wire::Api;
 use crate::wire::header::REQUEST_ID;
 
-pub(crate) const INFERENCE_ROUTES: [(&str, Api); 20] = [
-    ("/v1/completions", Api::Completions),
-    ("/v1/chat/completions", Api::Chat),
-    ("/v1/responses", Api::Responses),
-    ("/v1/messages", Api::Messages),
-    (SGLANG_GENERATE, Api::Generate),
-    ("/v1/messages/count_tokens", Api::Other),
-    ("/v1/embeddings", Api::Pooling),
-    ("/v2/embed", Api::Pooling),
-    ("/score", Api::Pooling),
-    ("/v1/score", Api::Pooling),
-    ("/rerank", Api::Pooling),
-    ("/v1/rerank", Api::Pooling),
-    ("/v2/rerank", Api::Pooling),
-    ("/pooling", Api::Pooling),
-    ("/classify", Api::Pooling),
-    ("/v1/classify", Api::Pooling),
-    ("/v1/audio/transcriptions", Api::Other),
-    ("/v1/audio/translations", Api::Other),
-    ("/tokenize", Api::Other),
-    ("/detokenize", Api::Other),
-];
 const MODELS: &str = "/v1/models";
+const VERSION: &str = "/version";
 const STORED_RESPONSE: &str = "/v1/responses/{id}";
 const CANCEL_RESPONSE: &str = "/v1/responses/{id}/cancel";
 
@@ -51,28 +31,42 @@ type Shared = State<Arc<Frontend>>;
 
 pub(crate) fn app(frontend: Frontend) -> Router {
     let mut app = Router::new();
-    for (path, api) in INFERENCE_ROUTES {
-        let route = move || Route { path, api, stored_response: None };
-        app =
-            app.route(path, post(move |State(front), request| inference(front, route(), request)));
+    let forwarding = |route: Route| move |State(front), request| inference(front, route, request);
+    for route in Route::built_in() {
+        app = app.route(&route.path.clone(), post(forwarding(route)));
     }
     let stored = |path| move |front, id, request| stored_response(front, path, id, request);
     app.route(STORED_RESPONSE, get(stored(STORED_RESPONSE)))
         .route(CANCEL_RESPONSE, post(stored(CANCEL_RESPONSE)))
         .route(MODELS, get(models))
+        .route(VERSION, get(forwarding(Route::new(VERSION, Api::Other))))
+        .route(FINISH_SESSION, post(sessions::finish))
         .route("/health", get(StatusCode::OK))
+        .route("/ping", get(StatusCode::OK).post(StatusCode::OK))
         .route("/liveness", get(StatusCode::OK))
         .route("/readiness", get(readiness))
-        .fallback(async |State(front): Shared, request| {
-            refuse(&front, Refusal::UnknownRoute, request)
-        })
+        .fallback(extra_route)
         .method_not_allowed_fallback(async |State(front): Shared, request| {
             refuse(&front, Refusal::WrongMethod, request)
         })
         .with_state(Arc::new(frontend))
 }
 
+/// These are looked up for each request, so that a reload can change them.
+async fn extra_route(State(frontend): Shared, request: Request) -> Response {
+    let route = Route::extra(request.uri().path(), &frontend.fleet.settings.load());
+    match route {
+        Some(route) if request.method() == Method::POST => {
+            inference(frontend, route, request).await
+        }
+        Some(_) => refuse(&frontend, Refusal::WrongMethod, request),
+        None => refuse(&frontend, Refusal::UnknownRoute, request),
+    }
+}
+
 fn refuse(frontend: &Frontend, refusal: Refusal, request: Request) -> Response {
+    // Codex falls back to HTTP at once only on this answer.
+    let refusal = if wants_a_websocket(request.headers()) { Refusal::WebSocket } else { refusal };
     let path = shortened(request.uri().path()).to_owned();
     let (record, id) = frontend.open_record(path.into(), Api::Other, request.headers());
     upload::discard(request.into_body());
@@ -96,8 +90,7 @@ async fn models(State(frontend): Shared, request: Request) -> Response {
     let page = frontend.fleet.registry.catalog.load().page();
     let Some(page) = page else {
         // Workers that keep their lists from us may give them to the client's own key.
-        let route = Route { path: MODELS, api: Api::Other, stored_response: None };
-        return inference(frontend, route, request).await;
+        return inference(frontend, Route::new(MODELS, Api::Other), request).await;
     };
     let (mut record, id) = frontend.open_record(MODELS.into(), Api::Other, request.headers());
     record.status = Some(StatusCode::OK.as_u16());
@@ -115,7 +108,7 @@ async fn stored_response(
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
     match id {
         Ok(Path(id)) if id.bytes().all(is_plain) => {
-            let route = Route { path, api: Api::Other, stored_response: Some(id) };
+            let route = Route { stored_response: Some(id), ..Route::new(path, Api::Other) };
             inference(frontend, route, request).await
         }
         _ => refuse(&frontend, Refusal::UnknownRoute, request),

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use crate::prefix::hash_bytes;
+use crate::prefix::{hash_bytes, hash_pair};
 use crate::proxy::fleet::Fleet;
 use crate::proxy::request::{Refusal, shortened};
-use crate::routing::{Allowed, Arrival, SessionId};
+use crate::proxy::settings::Tenant;
+use crate::routing::{Allowed, Arrival, Class, Fact, SessionId};
 use crate::wire::{Api, RequestView};
 
 /// A count from text may be out by this factor, either way.
@@ -20,6 +21,8 @@ pub(crate) struct RequestFacts {
     pub view: RequestView,
     /// A session that is named outside the body, which comes before one named in it.
     pub session: Option<SessionId>,
+    pub tenant: Option<Arc<Tenant>>,
+    pub class: Class,
     /// It came by a route that only SGLang has.
     pub needs_sglang: bool,
 }
@@ -32,6 +35,27 @@ fn context_needed(view: &RequestView) -> (u32, u32) {
     // With no limit on its output, a short prompt needn't keep off a short context.
     let output = if view.max_output_tokens.is_some() { output } else { output.min(prompt as u32) };
     ((prompt / error) as u32, ((prompt * error) as u32).saturating_add(output))
+}
+
+/// A name means another session for each tenant, who can't then end or crowd another's, and for each
+/// model, whose calls share no cache and may need other workers.
+fn scoped(named: SessionId, tenant: Option<&Tenant>, model: &str) -> SessionId {
+    let own = tenant.map_or(named.0, |tenant| hash_pair(named.0, tenant.class(None).tenant.0));
+    SessionId(hash_bytes(own, model.as_bytes()))
+}
+
+/// Frees the room of a named session, whichever models it has used.
+pub(crate) fn finish_session(named: SessionId, tenant: Option<&Tenant>, fleet: &Fleet) {
+    let catalog = fleet.registry.catalog.load();
+    let models = catalog.names().chain([""]);
+    let sessions = Vec::from_iter(models.map(|model| scoped(named, tenant, model)));
+    fleet.router.with(|router, now| {
+        for session in sessions {
+            if router.knows_session(session) {
+                router.apply(now, Fact::SessionEnded { session });
+            }
+        }
+    });
 }
 
 /// Takes the facts' prefix.
@@ -48,10 +72,10 @@ pub(crate) fn arrival_of(facts: &mut RequestFacts, fleet: &Fleet) -> Result<Arri
         only = catalog.sglang_among(only);
     }
     let in_body = || view.session.as_ref().map(|name| SessionId::named(name.as_bytes()));
-    // A client's calls to another model share no cache with these, and may need other workers.
-    let of_model =
-        |named: SessionId| SessionId(hash_bytes(named.0, catalog.first_name(model).as_bytes()));
-    let mut session = facts.session.or_else(in_body).map(of_model);
+    // With no lists, `finish_session` could not know the model's name.
+    let first_name = if catalog.names().next().is_some() { catalog.first_name(model) } else { "" };
+    let named = facts.session.or_else(in_body);
+    let mut session = named.map(|named| scoped(named, facts.tenant.as_deref(), first_name));
     if let Some(owner) = view.previous_response.as_ref().and_then(|id| fleet.responses.find(id))
         && fleet.registry.get(owner.worker).is_some()
     {
@@ -62,6 +86,7 @@ pub(crate) fn arrival_of(facts: &mut RequestFacts, fleet: &Fleet) -> Result<Arri
     let prefix = Arc::new(std::mem::take(&mut view.prefix));
     Ok(Arrival {
         session,
+        class: facts.class,
         // A batch's first token comes before most of its prefills.
         streamed: view.stream && prefix.prompts() == 1,
         // Pooling has no decodes to be spaced out for, and what no worker can take is refused soonest.

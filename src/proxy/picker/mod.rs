@@ -16,7 +16,7 @@ use std::time::Instant;
 
 use metrics::Histogram;
 
-pub(crate) use self::facts::{RequestFacts, arrival_of};
+pub(crate) use self::facts::{RequestFacts, arrival_of, finish_session};
 pub(crate) use self::lease::Lease;
 pub(crate) use self::pending::PendingRequest;
 use self::retries::Retries;

@@ -8,7 +8,7 @@ use super::facts::{RequestFacts, arrival_of};
 use crate::proxy::fleet::{BookingGuard, Fleet, Hold};
 use crate::proxy::request::{OpenRecord, Refusal, Stage};
 use crate::proxy::settings::Settings;
-use crate::routing::{Arrival, Dispatch, Waited, WorkerId};
+use crate::routing::{Arrival, Class, Dispatch, Waited, WorkerId};
 
 pub(crate) struct PendingRequest {
     pub record: OpenRecord,
@@ -28,6 +28,7 @@ impl PendingRequest {
         settings: Arc<Settings>,
     ) -> Result<Self, (Refusal, OpenRecord)> {
         record.estimated_tokens = Some(facts.view.prefix.tokens());
+        record.priority = Some(facts.class.priority);
         let arrival = arrival_of(&mut facts, &fleet);
         (record.model, record.streamed) = (facts.view.model, facts.view.stream);
         let arrival = match arrival {
@@ -38,9 +39,13 @@ impl PendingRequest {
         Ok(Self { record, settings, fleet, arrival, text_bytes: facts.view.text_bytes })
     }
 
+    pub fn class(&self) -> Class {
+        self.arrival.class
+    }
+
     /// Counts the time that `turn` takes as time in the queue.
     pub async fn queue_for<T>(&mut self, turn: impl Future<Output = T>) -> T {
-        let session = self.fleet.router.with(|router, _| router.session_of(&self.arrival));
+        let session = self.fleet.router.with(|router, _| router.conversation_of(&self.arrival));
         self.record.session = Some(session);
         self.record.begin_wait(Stage::Queue, self.arrival.request);
         let outcome = turn.await;
@@ -50,7 +55,7 @@ impl PendingRequest {
 
     pub(super) async fn wait_out(&mut self, hold: Hold) -> Option<BookingGuard> {
         if let Some(waiting) = hold.waiting() {
-            self.record.session = Some(waiting.session);
+            self.record.session = Some(waiting.conversation);
         }
         self.record.begin_wait(Stage::Hold, self.arrival.request);
         let mut held = RecordedHold { hold, record: &mut self.record };

@@ -112,7 +112,7 @@ impl OpenRecord {
 
     pub fn begin_attempt(&mut self, worker: Arc<Worker>, dispatch: Dispatch) {
         let dispatched = self.observers.clock.now();
-        (self.stage, self.session) = (Stage::Worker, Some(dispatch.session));
+        (self.stage, self.session) = (Stage::Worker, Some(dispatch.conversation));
         self.attempts.push(Attempt {
             worker,
             dispatch,

@@ -1,6 +1,7 @@
 //! What is known of a request. Times are on the proxy's clock.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -72,10 +73,13 @@ pub(crate) struct RequestRecord {
     pub route: Cow<'static, str>,
     pub api: Api,
     pub arrived: Duration,
+    pub tenant: Option<Arc<str>>,
 
     // Known once its body has been read.
     pub model: Option<String>,
+    /// Its conversation, as soon as the routing core has said which that is.
     pub session: Option<SessionId>,
+    pub priority: Option<i32>,
     pub streamed: bool,
     pub estimated_tokens: Option<u32>,
     /// Its prompts times its choices.
@@ -105,8 +109,10 @@ impl RequestRecord {
             route,
             api,
             arrived,
+            tenant: None,
             model: None,
             session: None,
+            priority: None,
             streamed: false,
             estimated_tokens: None,
             sequences: 1,

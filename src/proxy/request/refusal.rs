@@ -15,6 +15,11 @@ pub(crate) enum Refusal {
     UnknownRoute,
     #[error("this route doesn't take that method")]
     WrongMethod,
+    #[error("WebSockets are not served: send the request over HTTP")]
+    #[strum(serialize = "websocket")]
+    WebSocket,
+    #[error("name the session, as in /finish_session?session_id=NAME")]
+    NoSessionId,
     #[error("The model `{0}` does not exist: no worker serves it. /v1/models lists those that do.")]
     UnknownModel(String),
     #[error("the body is larger than the limit of {0} bytes (--max-payload-size)")]

@@ -1,18 +1,23 @@
 //! The proxy's validated settings.
 
 mod discovery;
+mod extra_route;
 mod kv_events;
 mod redis_url;
+mod tenants;
 mod worker_spec;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderName;
 use http::uri::PathAndQuery;
 
 pub(crate) use self::discovery::{Discovery, Source};
+pub(crate) use self::extra_route::ExtraRoute;
 pub(crate) use self::kv_events::{EventSource, KvEvents, Link};
 pub(crate) use self::redis_url::RedisUrl;
+pub(crate) use self::tenants::Tenant;
 pub(crate) use self::worker_spec::WorkerSpec;
 use crate::routing::{PolicySpec, RouterSettings};
 use crate::transport::{ClientSettings, Secret};
@@ -30,6 +35,7 @@ pub(crate) struct Settings {
     pub kv_events: KvEvents,
     /// A model that no worker lists goes to any of them.
     pub forwards_unknown_models: bool,
+    pub extra_routes: Vec<ExtraRoute>,
     /// Where replicas meet.
     pub redis: Option<RedisUrl>,
     pub client: ClientSettings,
@@ -61,6 +67,7 @@ impl Settings {
             kv_tokens: Self::KV_TOKENS,
             kv_events: KvEvents::default(),
             forwards_unknown_models: false,
+            extra_routes: Vec::new(),
             redis: None,
             client,
             limits: Limits {
@@ -213,7 +220,10 @@ impl Probes {
 
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Keys {
+    /// The tenants' keys are among them.
     pub clients: Vec<Secret>,
+    /// If there are any, every client's key is one of theirs.
+    pub tenants: Vec<Arc<Tenant>>,
     pub worker: Option<Secret>,
     pub admin: Option<Secret>,
 }

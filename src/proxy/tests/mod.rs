@@ -1,5 +1,6 @@
-//! The picker and the consumers of records, with no sockets and under paused time.
+//! The proxy from within. The picker and the consumers of records run under paused time.
 
+mod admin_port;
 mod blame;
 mod catalog;
 mod outliers;
@@ -94,8 +95,14 @@ impl Rig {
         let ids = vec![self.fleet.router.new_request().0 as u32; tokens];
         let view =
             RequestView { prefix: Prefix::from_token_ids(&ids), stream, ..Default::default() };
-        let facts =
-            RequestFacts { api: Api::Completions, view, session: None, needs_sglang: false };
+        let facts = RequestFacts {
+            api: Api::Completions,
+            view,
+            session: None,
+            tenant: None,
+            class: Default::default(),
+            needs_sglang: false,
+        };
         let record = self.observers.open("id".to_owned(), "/route".into(), facts.api);
         let request =
             PendingRequest::new(facts, record, self.fleet.clone(), self.fleet.settings.load_full());

@@ -174,6 +174,10 @@ impl Policy for LlmdGate {
         }
     }
 
+    fn forget_session(&mut self, session: SessionId) {
+        self.take(session);
+    }
+
     fn forget(&mut self, worker: WorkerId) {
         self.workers.remove(&worker);
         self.sessions.retain(|_, program| program.worker != worker);

@@ -79,6 +79,9 @@ pub trait Policy: Send {
         false
     }
 
+    /// Told that a session, or one of its conversations, has said that it has ended.
+    fn forget_session(&mut self, _session: SessionId) {}
+
     /// Told that a worker has left or has lost its cache.
     fn forget(&mut self, _worker: WorkerId) {}
 }

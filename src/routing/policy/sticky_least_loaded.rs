@@ -68,6 +68,10 @@ impl Policy for StickyLeastLoaded {
         }
     }
 
+    fn forget_session(&mut self, session: SessionId) {
+        self.end(session);
+    }
+
     fn advance(&mut self, now: Duration) {
         while let Some((&session, &(_, seen))) = self.sessions.front()
             && (self.sessions.len() > MAX_SESSIONS

@@ -60,11 +60,14 @@ impl Replicas {
         }
     }
 
-    /// Keeps a fact to be sent, if it is about one of this router's own requests.
+    /// Keeps a fact to be sent, if it is about one of this router's own requests or sessions.
     pub fn note(&mut self, now: Duration, fact: &Fact) {
         let is_news = match fact {
             Fact::Dispatched { request, .. } => self.in_flight.insert(*request),
-            Fact::FirstToken { request } => self.in_flight.contains(request),
+            Fact::Classified { request, .. } | Fact::FirstToken { request } => {
+                self.in_flight.contains(request)
+            }
+            Fact::SessionEnded { .. } => true,
             Fact::Ended { request, .. } => self.in_flight.remove(request),
             _ => false,
         };

@@ -113,6 +113,13 @@ impl Peer {
                 }
                 self.claims.insert(request, claim);
             }
+            Fact::Classified { request, class } => {
+                let request = self.our_name_for(request);
+                picture.apply(request, age, Fact::Classified { request, class });
+            }
+            Fact::SessionEnded { .. } => {
+                picture.fleet.apply(picture.now, fact.clone(), picture.policy)
+            }
             Fact::FirstToken { request } => {
                 let request = self.our_name_for(request);
                 picture.apply(request, age, Fact::FirstToken { request });

@@ -3,6 +3,7 @@
 mod admission;
 mod bookkeeping;
 mod changing_fleet;
+mod conversations;
 mod corrections;
 mod doubts;
 mod holding;

@@ -1,5 +1,6 @@
 //! Whole simulations whose outcome is known.
 
+mod classes;
 mod overload;
 
 use super::*;

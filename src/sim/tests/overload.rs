@@ -4,19 +4,19 @@ use super::*;
 use crate::summary::Samples;
 use crate::trace::{Shaping, SynthKind};
 
-const ONE_ROUTER: Replication = Replication { replicas: 1, delay_ms: None };
+pub(super) const ONE_ROUTER: Replication = Replication { replicas: 1, delay_ms: None };
 
-fn h100() -> Profile {
+pub(super) fn h100() -> Profile {
     Profile::preset("qwen3-32b-2xh100").unwrap()
 }
 
-fn agents(at_once: usize) -> Workload {
+pub(super) fn agents(at_once: usize) -> Workload {
     let shaping = Shaping { concurrent_sessions: Some(at_once), ..Shaping::default() };
     let trace = SynthKind::Agents.make(Some(4 * at_once as u32), 1).unwrap();
     Workload::new(String::new(), shaping.apply(trace, 0).unwrap())
 }
 
-fn mean_e2e(records: &[Record]) -> f64 {
+pub(super) fn mean_e2e(records: &[Record]) -> f64 {
     records.iter().map(Record::e2e_ms).collect::<Samples>().mean().unwrap()
 }
 

@@ -1,13 +1,14 @@
 //! Claude Code session files: a chain of requests, with sub-agents' chains branching off it.
 
 use serde::Deserialize;
+use serde_json::value::RawValue;
 
 use super::row::{Parent, RawRow, duration};
 use super::times::Time;
 use super::value::Value;
 use super::{ReadError, Reading};
 use crate::trace::ids::first_unused;
-use crate::trace::{Format, Label, MAX_TOKENS};
+use crate::trace::{Format, Label, MAX_TOKENS, Tags};
 
 /// Seconds that a sub-agent might take to send its first request.
 const LONGEST_START: f64 = 10.0;
@@ -36,6 +37,7 @@ struct Entry<'a> {
     output: Value<'a>,
     hash_ids: Value<'a>,
     api_time: Value<'a>,
+    model: Option<&'a RawValue>,
     requests: Option<Vec<Entry<'a>>>,
 }
 
@@ -135,7 +137,9 @@ impl Rows {
         }
         chain.now = at.ok_or("`t` is missing")?;
         let chat_id = Label::Number((self.first_id + self.rows.len()) as u64);
+        let model = entry.model.and_then(|model| Value::of_any(model).name());
         self.rows.push(RawRow {
+            tags: model.map(|model| Tags { model: Some(model), ..Tags::default() }.into()),
             chat_id: Some(chat_id.clone()),
             parent: chain.last.replace(chat_id).map_or(Parent::None, Parent::Request),
             time: Some(Time::Seconds(chain.now)),

@@ -8,6 +8,7 @@ use serde::de::{self, Deserializer, IgnoredAny, MapAccess, Visitor};
 
 use super::records::{Record, Records};
 use super::row::{Field, RowBuilder};
+use super::value::Value;
 use super::{ReadError, Reading, claude};
 use crate::trace::RECORDED;
 
@@ -110,6 +111,10 @@ impl<'de> Visitor<'de> for RowVisitor<'_> {
                         .0
                         .set(Field::Requests, &name, Default::default())
                         .map_err(de::Error::custom);
+                }
+                Some(field) if field.is_tag() => {
+                    let value = Value::of_any(entries.next_value()?);
+                    self.0.set(field, &name, value).map_err(de::Error::custom)?;
                 }
                 Some(field) => {
                     let value =

@@ -66,6 +66,7 @@ pub(super) fn into_trace(
                 input_tokens: row.input_tokens,
                 output_tokens: row.output_tokens,
                 kind: row.kind,
+                tags: row.tags,
                 ids: row.ids.unwrap_or_default(),
             })
             .collect(),

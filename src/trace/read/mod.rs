@@ -20,13 +20,14 @@ mod value;
 
 use std::io::{BufRead, Read};
 use std::path::Path;
+use std::sync::Arc;
 
 use row::RawRow;
 pub(crate) use source::decode;
 pub(crate) use times::TimeUnit;
 
 use super::ids::BlockIds;
-use super::{Format, MAX_ID_RUNS, MAX_REQUESTS, Trace, WARNING};
+use super::{Format, MAX_ID_RUNS, MAX_REQUESTS, Tags, Trace, WARNING};
 
 pub(crate) const BUNDLED_NAME: &str = "traces/study-synthetic.jsonl";
 const BUNDLED: &[u8] = include_bytes!("../../../traces/study-synthetic.jsonl");
@@ -107,6 +108,8 @@ struct Reading {
     /// Above every block id so far, for formats whose ids restart in each session.
     next_block_id: u64,
     session_names: foldhash::HashSet<String>,
+    tags: foldhash::HashSet<Arc<Tags>>,
+    odd_priorities: Tally,
     cut_rows: Tally,
     empty: Tally,
     session_clocks: Tally,
@@ -123,7 +126,7 @@ impl Reading {
         self.files.error(self.at(line), cause)
     }
 
-    fn push(&mut self, format: Format, row: RawRow) -> Result<(), ReadError> {
+    fn push(&mut self, format: Format, mut row: RawRow) -> Result<(), ReadError> {
         let first = *self.format.get_or_insert(format);
         if first != format {
             let cause = format!(
@@ -143,6 +146,15 @@ impl Reading {
                 "more than the limit of {MAX_ID_RUNS} block ids, those in sequence counting as one: read a part, as `head` cuts one"
             );
             return Err(self.files.error(row.place, cause));
+        }
+        if row.has_odd_priority {
+            self.odd_priorities.add(row.place);
+        }
+        if let Some(tags) = &mut row.tags {
+            match self.tags.get(tags) {
+                Some(known) => *tags = known.clone(),
+                None => drop(self.tags.insert(tags.clone())),
+            }
         }
         self.rows.push(row);
         Ok(())
@@ -166,13 +178,24 @@ impl Reading {
     }
 
     fn finish(self, options: &ReadOptions) -> Result<Trace, ReadError> {
-        let Self { files, mut rows, format, mut notes, cut_rows, empty, session_clocks, .. } = self;
+        let Self {
+            files,
+            mut rows,
+            format,
+            mut notes,
+            cut_rows,
+            empty,
+            session_clocks,
+            odd_priorities,
+            ..
+        } = self;
         let format = format.ok_or_else(|| match cut_rows.first {
             Some(place) => files.error(place, "the recording was cut off in its first row"),
             None => files.general_error("it holds no requests"),
         })?;
         let warnings = [
             files.warning(&cut_rows, "the recording was cut off in this row, which is left out"),
+            files.warning(&odd_priorities, "`priority` is not a whole number, and is taken as 0"),
             files.warning(&empty, "the file or session has no requests"),
             files.warning(
                 &session_clocks,

@@ -7,7 +7,7 @@ use super::times::Time;
 use super::value::Value;
 use crate::trace::ids::BlockIds;
 use crate::trace::write::FORMAT_VERSION;
-use crate::trace::{Format, Label, MAX_REQUESTS, MAX_SECONDS, MAX_TOKENS};
+use crate::trace::{Format, Label, MAX_REQUESTS, MAX_SECONDS, MAX_TOKENS, Tags};
 use crate::version;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -17,6 +17,9 @@ pub(super) enum Field {
     Session,
     Turn,
     Kind,
+    Model,
+    Tenant,
+    Priority,
     Timestamp,
     Think,
     DelayMillis,
@@ -47,6 +50,9 @@ impl Field {
             b"sessionid" => Self::Session,
             b"turn" => Self::Turn,
             b"type" => Self::Kind,
+            b"model" => Self::Model,
+            b"tenant" => Self::Tenant,
+            b"priority" => Self::Priority,
             b"timestamp" => Self::Timestamp,
             b"timetoparentchat" => Self::Think,
             b"delay" => Self::DelayMillis,
@@ -67,6 +73,11 @@ impl Field {
 
     pub fn is_length(self) -> bool {
         matches!(self, Self::Input | Self::AzureInput | Self::BurstInput | Self::Output)
+    }
+
+    /// Traces that use these names for something else have always opened, so no value is refused.
+    pub fn is_tag(self) -> bool {
+        matches!(self, Self::Model | Self::Tenant | Self::Priority)
     }
 
     pub fn is_time(self) -> bool {
@@ -91,6 +102,8 @@ pub(super) struct RawRow {
     pub session: Option<Label>,
     pub turn: Option<u32>,
     pub kind: Option<Arc<str>>,
+    pub tags: Option<Arc<Tags>>,
+    pub has_odd_priority: bool,
     pub time: Option<Time>,
     pub think: Option<f64>,
     /// Seconds that the request itself took, from which its child's think time follows.
@@ -108,6 +121,7 @@ pub(super) struct RawRow {
 #[derive(Debug, Default)]
 pub(super) struct RowBuilder {
     row: RawRow,
+    tags: Tags,
     input: Option<u32>,
     output: Option<u32>,
     format: Option<Format>,
@@ -116,7 +130,7 @@ pub(super) struct RowBuilder {
 
 impl RowBuilder {
     pub fn set(&mut self, field: Field, name: &str, value: Value<'_>) -> Result<(), String> {
-        if self.has(field) {
+        if self.has(field) && !field.is_tag() {
             return Err(format!("`{name}` is given twice"));
         }
         self.seen |= 1 << field as u32;
@@ -142,6 +156,14 @@ impl RowBuilder {
             Field::Session => row.session = value.label()?,
             Field::Turn => row.turn = value.count(u32::MAX)?,
             Field::Kind => row.kind = value.label()?.map(|label| label.to_string().into()),
+            Field::Model => self.tags.model = value.name(),
+            Field::Tenant => self.tags.tenant = value.name(),
+            Field::Priority => match value.as_integer() {
+                Some(priority) => {
+                    self.tags.priority = priority.clamp(i32::MIN.into(), i32::MAX.into()) as i32
+                }
+                None => row.has_odd_priority = value != Value::Missing,
+            },
             Field::Timestamp => row.time = Time::of(&value)?,
             // Some traces write -1 for a first turn, as they do for its parent.
             Field::Think if value.is_minus_one() => {}
@@ -196,7 +218,8 @@ impl RowBuilder {
         if ours && self.row.chat_id.is_none() {
             return Err(missing("chat_id"));
         }
-        Ok((format, RawRow { place, input_tokens, output_tokens, ..self.row }))
+        let tags = (self.tags != Tags::default()).then(|| self.tags.into());
+        Ok((format, RawRow { place, tags, input_tokens, output_tokens, ..self.row }))
     }
 }
 

@@ -2,8 +2,10 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::sync::Arc;
 
 use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
+use serde_json::value::RawValue;
 
 use crate::prefix::hash_bytes;
 use crate::trace::ids::BlockIds;
@@ -55,7 +57,7 @@ impl<'a> Value<'a> {
         }
     }
 
-    fn as_integer(&self) -> Option<i128> {
+    pub fn as_integer(&self) -> Option<i128> {
         match self.spelled()? {
             Value::Integer(number) => Some(number),
             Value::Float(number)
@@ -109,6 +111,19 @@ impl<'a> Value<'a> {
             (Self::Text(text), _) => Ok(Some(Label::Text(text.as_ref().into()))),
             _ => Err(format!("must be a whole number or text, not {self}")),
         }
+    }
+
+    /// A model's or a tenant's, if this can be one.
+    pub fn name(&self) -> Option<Arc<str>> {
+        match self {
+            Self::Text(text) if self.as_numeric_id().is_none() => Some(text.as_ref().into()),
+            _ => self.as_numeric_id().map(|number| number.to_string().into()),
+        }
+    }
+
+    /// Takes any JSON, and a list or an object as missing.
+    pub fn of_any(json: &RawValue) -> Value<'static> {
+        serde_json::from_str(json.get()).unwrap_or(Value::Missing).into_owned()
     }
 
     pub fn is_minus_one(&self) -> bool {

@@ -65,6 +65,7 @@ pub(super) fn assemble(sessions: &[Session], mut next_id: u64) -> Trace {
                 input_tokens: turn.input,
                 output_tokens: turn.output,
                 kind: Some(SYNTHETIC.into()),
+                tags: None,
                 ids,
             });
         }

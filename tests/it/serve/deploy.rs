@@ -16,10 +16,12 @@ pub fn exporting_everything() -> (Router, Fake) {
     let gauges = ["kv_cache_usage_perc", "prefix_cache_queries_total", "prefix_cache_hits_total"];
     worker.page("/metrics", 200, &gauges.map(|name| format!("vllm:{name} 0\n")).concat());
     let flags = "--gpus 0 --nvml-library ./nvml.so --record traffic.jsonl --kv-events";
-    let flags = format!("{flags} --redis-url redis+unix:///no/such/socket");
+    let flags = format!("{flags} --tenants tenants.toml --redis-url redis+unix:///no/such/socket");
     let flags = format!("serve --worker-urls {0} --worker-dns {0} {flags}", worker.url);
-    let router = Router::start(super::gpus::with_stand_in(), &flags);
-    router.served_by(&stream("hi"));
+    let here = super::gpus::with_stand_in();
+    here.write("tenants.toml", "[tenants.a]\nkeys = ['k']");
+    let router = Router::start(here, &flags);
+    router.served_by(&stream("hi").bearer("k"));
     until("a GPU reading", || !router.metrics().values("gpu_utilization_ratio").is_empty());
     until("a follower", || !router.metrics().values("kv_events_connected").is_empty());
     (router, worker)

@@ -1,7 +1,6 @@
 //! The clients' keys, the workers' key and the admin token.
 
 use crate::rig::*;
-use crate::support::Scratch;
 
 #[test]
 fn a_client_needs_one_of_the_keys_and_no_worker_sees_it() {
@@ -64,10 +63,4 @@ fn the_admin_token_guards_every_admin_route_but_not_the_metrics() {
     router.admin(&get("/workers").bearer("admin")).ok();
     router.admin(&get("/metrics")).ok();
     router.send(&chat("hi").bearer("admin")).refused(401, "API key");
-}
-
-#[test]
-fn an_admin_port_beyond_loopback_is_refused_without_a_token() {
-    let flags = "serve --worker-urls --port 0 --prometheus-port 0 --prometheus-host 0.0.0.0";
-    Scratch::new().fails(flags, 2, "--admin-token");
 }

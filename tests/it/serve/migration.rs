@@ -41,12 +41,42 @@ fn a_command_line_with_every_shared_flag_runs_with_only_the_programs_name_change
 }
 
 #[test]
-fn every_other_flag_is_refused_with_a_pointer_to_the_table() {
-    let here = Scratch::new();
-    let refused = flags_under("Flags that are refused");
-    assert_eq!(refused.len(), 41);
-    for flag in refused.into_iter().chain(["--log-dir=logs", "--policy kv_aware"]) {
-        here.fails(&format!("--port 0 {flag}"), 2, "docs/migration.md");
+fn a_flag_that_changes_nothing_here_is_accepted_with_one_warning() {
+    let (worker, ignored) = (Fake::new(), flags_under("Flags that are ignored"));
+    let switches = ["--enable-igw", "--enable-program-scheduling", "--profile"];
+    let with_value =
+        |flag: &&str| format!("{flag} {}", if switches.contains(flag) { "" } else { "1" });
+    let flags = Vec::from_iter(ignored.iter().map(with_value)).join(" ");
+    let line =
+        format!("{flags} --max-tree-size=2 --worker-urls {} --policy rendezvous_hash", worker.url);
+    let router = Router::start(Scratch::new(), &line);
+    assert_eq!(router.admin(&post("/reload", "")).json()["policy"], "consistent_hash");
+    assert_eq!(ignored.len(), 26);
+    for flag in ignored {
+        assert_eq!(router.log().matches(&format!("{flag} is ignored: ")).count(), 1, "{flag}");
     }
+}
+
+#[test]
+fn flags_that_we_lack_are_reported_together_each_with_its_remedy() {
+    let (here, lacking) = (Scratch::new(), flags_under("Flags that are refused"));
+    let line =
+        format!("{} --log-dir=logs --policy kv_aware --max-tree-size 1", lacking.join(" x "));
+    let message = here.fails(&line, 2, "--worker-dns http://").stderr;
+    assert_eq!(lacking.len(), 27);
+    for flag in lacking.into_iter().chain(["--policy kv_aware"]) {
+        assert!([",", ":"].iter().any(|end| message.contains(&format!("{flag}{end}"))), "{flag}");
+    }
+    let about_keys = message.lines().find(|line| line.contains("validation-urls")).unwrap();
+    assert!(about_keys.contains("--client-api-keys") && !message.contains("--max-tree-size"));
     assert!(!here.fails("--port 0 --polcy x", 2, "--policy").stderr.contains("migration"));
+}
+
+#[test]
+fn only_with_no_policy_does_the_log_say_that_requests_may_be_held() {
+    let says_so = |flags| Router::over(&[Fake::new()], flags).log().contains("for up to 300 s");
+    assert_eq!(
+        ["", "--policy leastdelay", "--cache-threshold 0.3"].map(says_so),
+        [true, false, false]
+    );
 }

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::rig::*;
 
-pub const ROUTES: [&str; 19] = [
+pub const ROUTES: [&str; 26] = [
     "/v1/completions",
     "/v1/chat/completions",
     "/v1/responses",
@@ -24,6 +24,13 @@ pub const ROUTES: [&str; 19] = [
     "/v1/audio/translations",
     "/tokenize",
     "/detokenize",
+    "/inference/v1/generate",
+    "/v1/chat/completions/batch",
+    "/v1/chat/completions/render",
+    "/v1/completions/render",
+    "/cohere/v2/chat",
+    "/generative_scoring",
+    "/invocations",
 ];
 
 #[test]

@@ -229,3 +229,46 @@ fn a_file_that_new_rows_would_spoil_is_left_alone() {
         assert!(here.text("refusal.log").contains(cause), "{record}");
     }
 }
+
+#[test]
+fn parallel_agents_under_one_name_are_recorded_as_separate_lines() {
+    let here = Scratch::new();
+    let workers = here.mocks(2, "--profile quick.toml");
+    for (file, has_agent_ids) in [("by-header.jsonl", true), ("by-prompt.jsonl", false)] {
+        let proxy = Recording::start(&here, &workers, file);
+        // With the header, even agents that are given the same task are told apart.
+        let task = |agent: usize| format!("Task {}. ", if has_agent_ids { 0 } else { agent });
+        let mut chats = [0, 1, 2].map(|agent| vec![message("user", task(agent).repeat(300))]);
+        for turn in 0..9 {
+            let (agent, chat) = (turn % 3, &mut chats[turn % 3]);
+            let request = chat_of(chat).header("x-claude-code-session-id", "s");
+            let named = request.clone().header("x-claude-code-agent-id", agent);
+            proxy.router.served_by(if has_agent_ids { &named } else { &request });
+            proxy.wait_for_rows("written", turn + 1);
+            chat.extend([message("assistant", "Done."), message("user", "Go on. ".repeat(40))]);
+        }
+        let recorded = rows(&here.text(file));
+        for (earlier, later) in recorded.iter().zip(&recorded[3..]) {
+            assert_eq!(later["parent_chat_id"], earlier["chat_id"], "{file}");
+        }
+        assert_eq!(proxy.router.metrics().sum("sessions"), 3.0);
+    }
+}
+
+#[test]
+fn a_conversation_whose_reasoning_is_dropped_each_turn_is_recorded_as_one() {
+    let here = Scratch::new();
+    let workers = here.mocks(2, "--profile quick.toml");
+    let proxy = Recording::start(&here, &workers, "recorded.jsonl");
+    let mut history = vec![message("system", "Be brief. ".repeat(300)), message("user", "Fix it.")];
+    for turn in 0..5 {
+        let step =
+            [message("assistant", "ls"), message("tool", format!("file{turn} ").repeat(200))];
+        let mut with_reasoning = step.clone();
+        with_reasoning[0]["reasoning_content"] = "Hm. ".repeat(100).into();
+        proxy.chat(&[&history[..], &with_reasoning].concat());
+        proxy.wait_for_rows("written", turn + 1);
+        history.extend(step);
+    }
+    assert_eq!(rows(&here.text("recorded.jsonl"))[4]["turn"], 5);
+}

@@ -1,4 +1,4 @@
-//! `--record`: live traffic as a trace, with no text and no names.
+//! `--record`: live traffic as a trace, with no prompts and no sessions' names.
 //!
 //! A request only hands its body to a bounded queue. A thread of its own does the hashing and the
 //! writing, so a slow or full disk costs rows and never delays a request.

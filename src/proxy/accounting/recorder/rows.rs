@@ -11,9 +11,9 @@ use hashlink::LruCache;
 use siphasher::sip::SipHasher24;
 
 use crate::prefix::{BytesPerToken, Prefix, PrefixBuilder, hash_pair};
-use crate::proxy::request::RequestRecord;
+use crate::proxy::request::{RequestRecord, shortened};
 use crate::routing::{SessionId, Usage};
-use crate::trace::{Label, RECORDED, Row};
+use crate::trace::{Label, RECORDED, Row, Tags};
 use crate::wire::{Api, RequestView, prompts_of_batch};
 
 const MAX_SESSIONS: usize = 100_000;
@@ -29,6 +29,7 @@ pub(super) struct PendingRow {
     api: Api,
     body: Bytes,
     session: SessionId,
+    tags: Tags,
     arrived: Duration,
     ended: Duration,
     estimated_tokens: u32,
@@ -42,6 +43,11 @@ impl PendingRow {
             api: record.api,
             body: record.body.clone()?,
             session: record.session?,
+            tags: Tags {
+                model: record.model.as_deref().map(|model| shortened(model).into()),
+                tenant: record.tenant.clone(),
+                priority: record.priority.unwrap_or(0),
+            },
             arrived: record.arrived,
             ended: record.ended?.0,
             estimated_tokens: record.estimated_tokens?,
@@ -152,6 +158,7 @@ impl RowMaker {
             turn: turn.number,
             session_id: Some(Label::Text(format!("s{:012x}", self.conceal(session)).into())),
             time_to_parent_chat: parent.map(|parent| seconds(pending.arrived - parent.ended)),
+            tags: pending.tags.clone(),
             concurrent_sessions: None,
             sessions_known: true,
             block_size: self.block_tokens,

@@ -1,6 +1,7 @@
 //! A delta as it lies in Redis: MessagePack, with hashes and counts and no text.
 //!
-//! Releases run side by side during an upgrade, so a change to these types is a new format.
+//! Releases run side by side during an upgrade, so a change to these types is a new format. What
+//! later releases have to add follows the entry as a second value, which earlier ones don't read.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +11,8 @@ use serde::{Deserialize, Serialize};
 use crate::prefix::{Block, Prefix};
 use crate::proxy::fleet::ResponseOwner;
 use crate::routing::{
-    Fact, Holding, InFlight, Outcome, ReplicaId, RequestId, SessionId, StateDelta, Usage, WorkerId,
+    Class, Fact, Holding, InFlight, Outcome, ReplicaId, RequestId, SessionId, StateDelta, TenantId,
+    Usage, WorkerId,
 };
 
 #[derive(Serialize, Deserialize)]
@@ -22,6 +24,37 @@ pub(super) struct Entry {
     snapshot: Option<Vec<(u64, bool)>>,
     holding: Option<(u32, f64)>,
     responses: Vec<[u64; 3]>,
+    #[serde(skip)]
+    addenda: Vec<(usize, Addendum)>,
+}
+
+/// A fact, which goes with its place among all of the delta's.
+#[derive(Serialize, Deserialize)]
+enum Addendum {
+    Classified { request: u64, priority: i32, tenant: u64, weight: f32 },
+    SessionEnded(u64),
+}
+
+impl Addendum {
+    fn of(fact: &Fact) -> Option<Self> {
+        match *fact {
+            Fact::Classified { request, class: Class { priority, tenant, weight } } => {
+                Some(Self::Classified { request: request.0, priority, tenant: tenant.0, weight })
+            }
+            Fact::SessionEnded { session } => Some(Self::SessionEnded(session.0)),
+            _ => None,
+        }
+    }
+
+    fn into_fact(self) -> Fact {
+        match self {
+            Self::Classified { request, priority, tenant, weight } => Fact::Classified {
+                request: RequestId(request),
+                class: Class { priority, tenant: TenantId(tenant), weight },
+            },
+            Self::SessionEnded(session) => Fact::SessionEnded { session: SessionId(session) },
+        }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -113,6 +146,9 @@ impl Entry {
                 .iter()
                 .map(|one| [one.response, one.worker.0, one.session.0])
                 .collect(),
+            addenda: (delta.facts.iter().enumerate())
+                .filter_map(|(place, fact)| Some((place, Addendum::of(fact)?)))
+                .collect(),
         }
     }
 
@@ -122,18 +158,27 @@ impl Entry {
     }
 
     pub fn encode(&self) -> Vec<u8> {
-        rmp_serde::to_vec(self).expect("plain data can be written to memory")
+        let mut bytes = rmp_serde::to_vec(self).expect("plain data can be written to memory");
+        if !self.addenda.is_empty() {
+            bytes.extend(rmp_serde::to_vec(&self.addenda).unwrap_or_default());
+        }
+        bytes
     }
 }
 
-pub(super) fn decode(bytes: &[u8]) -> Option<(StateDelta, Vec<ResponseOwner>)> {
-    let entry: Entry = rmp_serde::from_slice(bytes).ok()?;
+pub(super) fn decode(mut bytes: &[u8]) -> Option<(StateDelta, Vec<ResponseOwner>)> {
+    let entry: Entry = rmp_serde::from_read(&mut bytes).ok()?;
+    let addenda: Vec<(usize, Addendum)> = rmp_serde::from_slice(bytes).unwrap_or_default();
     let count = |(request, is_decoding)| InFlight { request: RequestId(request), is_decoding };
     let fact = |(request, event): (u64, Event)| event.into_fact(RequestId(request));
+    let mut facts = Vec::from_iter(entry.events.into_iter().map(fact));
+    for (place, addendum) in addenda {
+        facts.insert(place.min(facts.len()), addendum.into_fact());
+    }
     let delta = StateDelta {
         from: ReplicaId(entry.from),
         dated: entry.dated,
-        facts: entry.events.into_iter().map(fact).collect(),
+        facts,
         is_late: entry.is_late,
         snapshot: entry.snapshot.map(|snapshot| snapshot.into_iter().map(count).collect()),
         holding: entry.holding.map(|(requests, first_rank)| Holding { requests, first_rank }),
@@ -180,6 +225,18 @@ mod tests {
         assert_eq!(format!("{:?}", decode(&bytes).unwrap()), format!("{:?}", sample()));
         let digest = crate::prefix::hash_bytes(0, &bytes);
         assert_eq!(digest, 18_439_546_604_702_743_505, "a new format needs a new field name");
+    }
+
+    #[test]
+    fn classes_and_ended_sessions_keep_their_places_and_the_first_release_reads_past_them() {
+        let (mut delta, responses) = sample();
+        let plain = Entry::of(&delta, &responses).encode();
+        let class = Class { priority: -2, tenant: TenantId(7), weight: 0.5 };
+        delta.facts.insert(1, Fact::Classified { request: RequestId(3), class });
+        delta.facts.push(Fact::SessionEnded { session: SessionId(2) });
+        let bytes = Entry::of(&delta, &responses).encode();
+        assert_eq!(format!("{:?}", decode(&bytes).unwrap().0), format!("{delta:?}"));
+        assert_eq!(rmp_serde::from_slice::<Entry>(&bytes).unwrap().encode(), plain);
     }
 
     proptest! {

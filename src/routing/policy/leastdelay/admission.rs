@@ -7,6 +7,7 @@
 //! a new one, and waits for it.
 
 use super::outlook::Outlook;
+use super::precedence;
 use super::residents::State;
 use super::returns::{Kind, Returns};
 use crate::routing::{Candidate, HoldReason, Scene};
@@ -28,6 +29,9 @@ pub(super) fn has_room(scene: &Scene<'_>, candidate: &Candidate<'_>, outlook: Ou
     let Candidate { worker, hit, uncached, .. } = *candidate;
     if f64::from(uncached) < NEGLIGIBLE * scene.capacity(candidate) {
         return true;
+    }
+    if precedence::gives_way(scene, candidate) {
+        return false;
     }
     let replies = outlook.traffic.reply_tokens * f64::from(worker.requests() + 1);
     let needed = f64::from(uncached) + replies;
@@ -60,6 +64,7 @@ fn claimed_tokens_evicted(
     {
         let resident = prospect.resident;
         claimed += prospect.lost_tokens
+            * precedence::claim_weight(scene, resident.class)
             * match resident.state {
                 _ if prospect.is_own || prospect.lost_tokens == 0.0 => 0.0,
                 State::Resting => {
@@ -72,6 +77,7 @@ fn claimed_tokens_evicted(
     // It would wait in the engine, and then evict a running session as soon as its reply ends.
     if let Some(prompt_tokens) = worker.live_tokens().checked_div(worker.booked_requests().into())
         && evictions.has_more()
+        && !precedence::outranks_most(scene, candidate)
     {
         let keep = keep_seconds(prompt_tokens as u32);
         claimed +=

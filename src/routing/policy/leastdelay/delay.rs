@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::outlook::Outlook;
+use super::precedence;
 use super::residents::{Prospect, Resident, State};
 use super::returns::{Returns, SOON};
 use crate::routing::{Candidate, CostModel, HoldReason, Scene};
@@ -65,7 +66,7 @@ impl<'a> Delay<'a> {
             queue: outlook.queue_seconds(scene, candidate),
             prefill,
             decode,
-            stalled: prefill * f64::from(worker.requests()),
+            stalled: prefill * precedence::weighted_requests(scene, candidate),
             blocked: 0.0,
             evicted: 0.0,
         }
@@ -94,12 +95,13 @@ impl<'a> Delay<'a> {
             let worst = self.prefill.min(MIGRATION_PENALTY * recompute_tail(resident, each));
             let (alive, share_of_worst) =
                 self.prospects(resident, worst, scene.now(), &outlook.traffic.returns);
-            self.blocked += resident.sessions() * worst * share_of_worst;
+            let weight = precedence::weight(scene, resident.class.priority);
+            self.blocked += weight * resident.sessions() * worst * share_of_worst;
             working_set += alive * f64::from(resident.tokens);
             if lost_tokens >= 1.0 {
                 let lost_each = each.min(lost_tokens as u32);
                 let sessions = lost_tokens / f64::from(lost_each);
-                self.evicted += alive * sessions * recompute_tail(resident, lost_each);
+                self.evicted += weight * alive * sessions * recompute_tail(resident, lost_each);
             }
         }
         // Live sessions that don't fit together go on evicting one another.

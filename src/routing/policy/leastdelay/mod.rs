@@ -9,6 +9,7 @@ mod delay;
 mod outlook;
 mod pacing;
 mod placement;
+mod precedence;
 mod residents;
 mod returns;
 mod traffic;
@@ -21,7 +22,8 @@ use self::outlook::Knowledge;
 use self::placement::{Placement, Search};
 use super::duration;
 use crate::routing::{
-    Booking, Candidate, Choice, HoldReason, Milestone, Policy, Scene, Score, Term, WorkerId,
+    Booking, Candidate, Choice, HoldReason, Milestone, Policy, Scene, Score, SessionId, Term,
+    WorkerId,
 };
 
 /// Claims on room lapse with no event to say so. A request that waits for room is looked at again
@@ -100,6 +102,10 @@ impl Policy for LeastDelay {
 
     fn pins_prompts_in_flight(&self) -> bool {
         true
+    }
+
+    fn forget_session(&mut self, session: SessionId) {
+        self.knowledge.forget_session(session);
     }
 
     fn forget(&mut self, worker: WorkerId) {

@@ -35,7 +35,7 @@ impl Outlook<'_> {
     /// The prefill that a request would wait behind: that on the worker, and one reserved for it.
     pub fn queue_seconds(self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> f64 {
         let others =
-            |held: &Reservation| held.session != scene.session() && scene.now() <= held.until;
+            |held: &Reservation| held.session != scene.conversation() && scene.now() <= held.until;
         let reserved =
             self.worker.reservation.filter(others).map_or(0.0, |held| held.prefill_seconds);
         candidate.worker.backlog_seconds(scene.now()) + reserved
@@ -61,7 +61,7 @@ impl Knowledge {
 
     pub fn observe_held(&mut self, scene: &Scene<'_>, hold: Choice) {
         let Choice::Hold { reason, worker, until, .. } = hold else { return };
-        let (now, session) = (scene.now(), scene.session());
+        let (now, session) = (scene.now(), scene.conversation());
         let returns = &mut self.pools.entry(scene.pool).or_default().returns;
         returns.wake(now, session);
         if let Some(home) = returns.home(session).and_then(|home| self.workers.get_mut(&home)) {
@@ -75,7 +75,7 @@ impl Knowledge {
     }
 
     pub fn observe(&mut self, now: Duration, milestone: Milestone, booking: &Booking) {
-        let session = booking.session();
+        let session = booking.conversation();
         let traffic = self.pools.entry(booking.pool).or_default();
         let worker = self.workers.entry(booking.worker()).or_default();
         match milestone {
@@ -102,6 +102,16 @@ impl Knowledge {
                     traffic.note_reply(tokens);
                 }
                 worker.residents.add(now, booking, outcome, traffic.returns.rest(now, session));
+            }
+        }
+    }
+
+    pub fn forget_session(&mut self, session: SessionId) {
+        for traffic in self.pools.values_mut() {
+            if let Some(home) =
+                traffic.returns.forget(session).and_then(|home| self.workers.get_mut(&home))
+            {
+                home.residents.abandon(session);
             }
         }
     }

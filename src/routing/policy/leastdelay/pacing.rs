@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::placement::Placement;
+use super::precedence;
 use crate::routing::policy::duration;
 use crate::routing::{Choice, HoldReason, Scene};
 
@@ -46,7 +47,10 @@ pub(super) fn hold(scene: &Scene<'_>, placement: Placement<'_>, patience: f64) -
     let waited = scene.waited.for_prefill;
     let patience_left = patience - waited.as_secs_f64();
     let held_each = scene.held_for(HoldReason::Prefill) / scene.candidates().len() as f64;
-    if patience_left <= 0.0 || !is_known_to_queue(placement, held_each) {
+    if patience_left <= 0.0
+        || precedence::outranks_most(scene, placement.candidate)
+        || !is_known_to_queue(placement, held_each)
+    {
         return None;
     }
     let delay = placement.delay;

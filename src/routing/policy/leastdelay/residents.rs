@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::returns::Kind;
 use crate::routing::index::{IdleRun, LastUse};
-use crate::routing::{Booking, Candidate, HoldReason, Outcome, Scene, SessionId};
+use crate::routing::{Booking, Candidate, Class, HoldReason, Outcome, Scene, SessionId};
 
 /// Bounds a decision's cost. Past it, the two neighbours that are smallest together become one.
 const MAX_RESIDENTS: usize = 16;
@@ -35,6 +35,7 @@ pub(super) struct Resident {
     pub state: State,
     since: Duration,
     pub kind: Kind,
+    pub class: Class,
     /// Where its prompt ends.
     pub prompt_tokens: u32,
     /// What it has idle, which leaves out a prefix that a later request has used.
@@ -103,7 +104,7 @@ impl Residents {
         let (occupancy, listed) = (scene.occupancy(candidate), self.tokens() as f64);
         Evictions {
             residents: self.list.iter(),
-            session: scene.session(),
+            session: scene.conversation(),
             hit: candidate.hit,
             hit_last_used: scene.last_use_of_hit(candidate),
             gone: (listed - occupancy.idle as f64).max(0.0),
@@ -150,7 +151,8 @@ impl Residents {
         self.waste_after = self.waste_after.saturating_add(booking.left.reply_tokens);
         if tokens > 0 {
             self.list.push(Resident {
-                session: Some(booking.session()),
+                session: Some(booking.conversation()),
+                class: booking.class,
                 uses: (last_use, last_use),
                 state: State::Resting,
                 since: now,

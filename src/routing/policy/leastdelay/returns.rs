@@ -137,6 +137,11 @@ impl Returns {
         }
     }
 
+    /// Stops watching a session that has ended, and returns where its last request went.
+    pub fn forget(&mut self, session: SessionId) -> Option<WorkerId> {
+        self.sessions.remove(&session)?.home
+    }
+
     /// The kind that most recent rests have been of.
     pub fn commonest_kind(&self) -> Kind {
         Kind((0..KINDS).max_by(|&a, &b| self.kinds[a].total_cmp(&self.kinds[b])).unwrap_or(0))

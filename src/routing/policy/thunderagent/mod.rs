@@ -11,7 +11,8 @@ use serde::Deserialize;
 use self::scheduler::{Marks, Scheduler};
 use super::duration;
 use crate::routing::{
-    Booking, Candidate, Choice, HoldReason, Milestone, Policy, PoolId, Scene, Score, WorkerId,
+    Booking, Candidate, Choice, HoldReason, Milestone, Policy, PoolId, Scene, Score, SessionId,
+    WorkerId,
 };
 
 const LEAST_INTERVAL: Duration = Duration::from_millis(10);
@@ -133,6 +134,10 @@ impl Policy for ThunderAgent {
             Duration::from_nanos_u128((now - self.next_tick).as_nanos() % interval.as_nanos());
         self.pools.values_mut().for_each(|pool| pool.tick(now - late, marks));
         self.next_tick = now - late + interval;
+    }
+
+    fn forget_session(&mut self, session: SessionId) {
+        self.pools.values_mut().for_each(|pool| pool.remove(session));
     }
 
     fn forget(&mut self, worker: WorkerId) {

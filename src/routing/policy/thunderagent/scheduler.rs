@@ -217,7 +217,7 @@ impl Scheduler {
         self.count(id);
     }
 
-    fn remove(&mut self, id: SessionId) {
+    pub fn remove(&mut self, id: SessionId) {
         self.uncount(id);
         self.sessions.remove(&id);
     }

@@ -1,0 +1,97 @@
+//! A run's figures for each priority and for each tenant.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+use serde::Serialize;
+
+use crate::run::Record;
+use crate::summary::{Summary, ratio};
+
+/// Past this many, only the groups with the most requests are reported.
+const MOST_GROUPS: usize = 50;
+const NO_TENANT: &str = "(none)";
+
+#[derive(Debug, Clone, Serialize)]
+pub(crate) struct GroupReport {
+    pub n_total: usize,
+    pub n_ok: usize,
+    pub ttft_ms: Summary,
+    pub e2e_ms: Summary,
+    pub floor_e2e_ms: Summary,
+    pub held_ms: Summary,
+    /// Its share of the prompt tokens that were sent while several groups had requests held.
+    pub contended_share: Option<f64>,
+}
+
+pub(super) fn per_priority(records: &[Record]) -> BTreeMap<i32, GroupReport> {
+    split(records, |record| record.priority)
+}
+
+pub(crate) fn per_tenant(records: &[Record]) -> BTreeMap<String, GroupReport> {
+    let groups = split(records, |record| record.tenant.as_deref().unwrap_or(NO_TENANT));
+    groups.into_iter().map(|(name, report)| (name.to_owned(), report)).collect()
+}
+
+/// Empty if all the requests are of one group.
+fn split<'a, K: Copy + Ord + std::hash::Hash>(
+    records: &'a [Record],
+    key: impl Fn(&'a Record) -> K,
+) -> BTreeMap<K, GroupReport> {
+    if records.windows(2).all(|pair| key(&pair[0]) == key(&pair[1])) {
+        return BTreeMap::new();
+    }
+    let mut groups = BTreeMap::<K, Vec<&Record>>::new();
+    records.iter().for_each(|record| groups.entry(key(record)).or_default().push(record));
+    let mut groups = Vec::from_iter(groups);
+    groups.sort_by_key(|(_, members)| Reverse(members.len()));
+    let contended = contended_tokens(records, key);
+    let all_contended = contended.values().sum::<u64>() as f64;
+    let report = |(group, members): (K, Vec<&Record>)| {
+        let succeeded = || members.iter().filter(|record| record.is_ok());
+        let report = GroupReport {
+            n_total: members.len(),
+            n_ok: succeeded().count(),
+            ttft_ms: succeeded().filter_map(|record| record.ttft_ms()).collect(),
+            e2e_ms: succeeded().map(|record| record.e2e_ms()).collect(),
+            floor_e2e_ms: members.iter().filter_map(|record| record.floor_e2e_ms).collect(),
+            held_ms: members.iter().map(|record| record.held_ms).collect(),
+            contended_share: ratio(
+                contended.get(&group).map_or(0.0, |&own| own as f64),
+                all_contended,
+            ),
+        };
+        (group, report)
+    };
+    groups.into_iter().take(MOST_GROUPS).map(report).collect()
+}
+
+fn contended_tokens<'a, K: Copy + Eq + std::hash::Hash>(
+    records: &'a [Record],
+    key: impl Fn(&'a Record) -> K,
+) -> HashMap<K, u64> {
+    let release = |record: &'a Record| (record.sent_s + record.held_ms / 1000.0, false, record);
+    let held = records.iter().filter(|record| record.held_ms > 0.0);
+    let mut events = Vec::from_iter(held.map(|record| (record.sent_s, true, record)));
+    events.extend(records.iter().map(release));
+    events.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let (mut waiting, mut tokens) = (HashMap::<K, usize>::default(), HashMap::default());
+    for (_, is_arrival, record) in events {
+        let group = key(record);
+        if is_arrival {
+            *waiting.entry(group).or_default() += 1;
+            continue;
+        }
+        if waiting.len() > 1 && record.is_ok() {
+            *tokens.entry(group).or_default() += u64::from(record.input_length);
+        }
+        if let Some(count) = waiting.get_mut(&group).filter(|_| record.held_ms > 0.0) {
+            *count -= 1;
+            if *count == 0 {
+                waiting.remove(&group);
+            }
+        }
+    }
+    tokens
+}

@@ -14,6 +14,7 @@ mod gpu;
 mod line_queue;
 mod load;
 mod mock;
+mod plan;
 mod prefix;
 mod proxy;
 mod report;

@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 use serde_json::value::RawValue;
-use simd_json::prelude::*;
 use sonic_rs::LazyValue;
 
 const ROUNDS: usize = 9;

@@ -4,7 +4,9 @@ mod estimate;
 mod fit;
 mod probes;
 
-pub(crate) use estimate::{Gpu, estimate};
+pub(crate) use estimate::{
+    Config, Deployment, Estimate, EstimateError, Gpu, KvDtype, Quantization, estimate,
+};
 use http::uri::PathAndQuery;
 
 use self::fit::Observation;
@@ -32,6 +34,7 @@ pub(crate) struct Sizes {
     pub max_model_len: Option<u32>,
     pub step_tokens: Option<u32>,
     pub max_sequences: Option<u32>,
+    pub offload_tokens: Option<u32>,
 }
 
 /// Prompts grow until one takes `probe_seconds`.
@@ -42,7 +45,8 @@ pub(crate) async fn calibrate(
     given: Sizes,
     probe_seconds: f64,
 ) -> Result<(Profile, Findings), Failure> {
-    let mut profile = sized(target, served, given).await?;
+    let metrics = EngineMetrics::parse(&page(target, "/metrics").await, None);
+    let mut profile = sized(target, served, given, metrics).await?;
     let mut prober = Prober::new(target, tokens, profile.longest_request());
     let longest = prober.prefills(probe_seconds).await?;
     prober.batches(profile.max_sequences, profile.kv_tokens).await?;
@@ -51,7 +55,8 @@ pub(crate) async fn calibrate(
         None if profile.max_sequences < 2 => DEFAULT_STEP_TOKENS,
         None => prober.step_tokens(longest).await?.unwrap_or(DEFAULT_STEP_TOKENS.max(longest)),
     };
-    profile.page_tokens = prober.page_tokens().unwrap_or(profile.page_tokens);
+    profile.page_tokens =
+        metrics.page_tokens.or(prober.page_tokens()).unwrap_or(profile.page_tokens);
     let mut warnings = Vec::new();
     if prober.page_tokens().is_none() {
         warnings.push("no reply reported a cache hit: start vLLM with --enable-prefix-caching and --enable-prompt-tokens-details".to_owned());
@@ -60,6 +65,13 @@ pub(crate) async fn calibrate(
     let (fitted, checks): (Vec<Observation>, Vec<_>) =
         prober.observations.iter().partition(|seen| !seen.is_check);
     let mut profile = fit::fit(&profile, &fitted);
+    if profile.offload_tokens > 0 {
+        let measured = prober.load_per_token(&profile, longest).await?;
+        profile.offload_per_token = measured.unwrap_or(Profile::USUAL_OFFLOAD_PER_TOKEN);
+        warnings.extend(measured.is_none().then(|| {
+            "no load from the CPU tier could be timed, so `offload_per_token` is a guess".to_owned()
+        }));
+    }
     let error = |seen: &Observation| 100.0 * (seen.shape.seconds(&profile) / seen.seconds - 1.0);
     let mut table = Table::new(
         "Probes that were not fitted (times in ms)",
@@ -92,20 +104,26 @@ pub(crate) async fn calibrate(
     Ok((profile, findings))
 }
 
+/// Empty if it can't be had.
+async fn page(target: &Target, path: &'static str) -> bytes::Bytes {
+    let (path, access) = (PathAndQuery::from_static(path), &target.access);
+    target
+        .client
+        .fetch(&target.address, &path, access.key.as_ref(), access.patience)
+        .await
+        .unwrap_or_default()
+}
+
 /// A profile with the worker's sizes and no times yet.
-async fn sized(target: &Target, served: &Served, given: Sizes) -> Result<Profile, Failure> {
-    let page = async |path| {
-        let path = PathAndQuery::from_static(path);
-        target
-            .client
-            .fetch(&target.address, &path, target.access.key.as_ref(), target.access.patience)
-            .await
-            .unwrap_or_default()
-    };
-    let metrics = EngineMetrics::parse(&page("/metrics").await, None);
+async fn sized(
+    target: &Target,
+    served: &Served,
+    given: Sizes,
+    metrics: EngineMetrics,
+) -> Result<Profile, Failure> {
     // llama.cpp has slots, each as long as the model may be.
     let properties: serde_json::Value =
-        serde_json::from_slice(&page("/props").await).unwrap_or_default();
+        serde_json::from_slice(&page(target, "/props").await).unwrap_or_default();
     let slots = properties["total_slots"].as_u64().and_then(|slots| u32::try_from(slots).ok());
     let unknown = |what: &str, flag: &str| {
         Failure::Input(format!(
@@ -128,5 +146,8 @@ async fn sized(target: &Target, served: &Served, given: Sizes) -> Result<Profile
         )));
     }
     let max_sequences = given.max_sequences.or(slots).unwrap_or(DEFAULT_MAX_SEQUENCES);
-    Ok(Profile::untimed(kv_tokens, max_model_len, DEFAULT_STEP_TOKENS, max_sequences))
+    Ok(Profile {
+        offload_tokens: given.offload_tokens.or(metrics.offload_tokens).unwrap_or(0),
+        ..Profile::untimed(kv_tokens, max_model_len, DEFAULT_STEP_TOKENS, max_sequences)
+    })
 }

@@ -4,6 +4,7 @@ use futures_util::future::{join, try_join_all};
 
 use super::fit::{Observation, Shape};
 use crate::clock::Clock;
+use crate::engine::Profile;
 use crate::failure::Failure;
 use crate::load::{Forced, Measurement, Probe, Target, forced_completion};
 use crate::summary::Samples;
@@ -17,6 +18,8 @@ const REPEAT_SECONDS: f64 = 1.0;
 /// How long a decode is timed for, and bounds on its tokens.
 const DECODE_SECONDS: f64 = 0.8;
 const DECODE_TOKENS: (u32, u32) = (16, 256);
+/// The longest that is spent on pushing a prompt out of the GPU's pool.
+const MOST_FILLING_SECONDS: f64 = 300.0;
 /// Batch sizes, and whether each is kept out of the fit.
 const BATCHES: [(u32, bool); 7] =
     [(2, false), (3, true), (4, false), (8, false), (16, false), (24, true), (32, false)];
@@ -189,6 +192,36 @@ impl<'a> Prober<'a> {
         // The last step is partly full, and budgets are nearly always powers of two.
         let budget = f64::from(tokens) / (steps as f64 - 0.5);
         Ok((steps > 1).then(|| budget.log2().round().exp2() as u32))
+    }
+
+    /// Pushes a prompt out of the GPU's pool with others, and times its load from the CPU tier.
+    /// `None` if the tier doesn't hold it by then, or if filling the pool would take too long.
+    pub async fn load_per_token(
+        &self,
+        profile: &Profile,
+        longest: u32,
+    ) -> Result<Option<f64>, Failure> {
+        let filler = longest.min(profile.step_tokens).max(SHORTEST_PROMPT);
+        let fillers = profile.kv_tokens / filler + 2;
+        let tokens = longest.min(profile.offload_tokens.saturating_sub(fillers * filler));
+        if tokens < SHORTEST_PROMPT
+            || f64::from(fillers) * profile.alone(filler, 0, 1).ttft > MOST_FILLING_SECONDS
+        {
+            return Ok(None);
+        }
+        tracing::info!("filling the KV pool, to time a load from the CPU tier");
+        let seed = rand::random();
+        self.send(seed, tokens, 1).await?;
+        for _ in 0..fillers {
+            self.send(rand::random(), filler, 1).await?;
+        }
+        let (loaded, warm) = (self.send(seed, tokens, 1).await?, self.send(seed, tokens, 1).await?);
+        let seconds = (seconds_to_first_token(&loaded) - seconds_to_first_token(&warm)).max(0.0);
+        Ok(loaded
+            .usage
+            .cached_tokens
+            .filter(|&hit| hit > tokens / 2)
+            .map(|hit| seconds / f64::from(hit)))
     }
 
     /// Hits are whole pages.

@@ -3,29 +3,21 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgGroup, Args};
 
 use super::console;
+use super::estimate_flags::{ESTIMATING, EstimateFlags};
 use super::server_flags::AccessFlags;
 use super::values::{count, within};
-use crate::calibrate::{Gpu, Sizes, calibrate, estimate};
+use crate::calibrate::{Deployment, Estimate, KvDtype, Sizes, calibrate, estimate};
 use crate::engine::Profile;
 use crate::failure::Failure;
 use crate::report::Findings;
-use crate::run::{FileError, read_text, write_file};
+use crate::run::{FileError, write_file, write_json};
 use crate::transport::Address;
 
 const MOST: u64 = 1_000_000_000;
-const ESTIMATING: &str = "Estimating, with no server";
 const SIZES: &str = "Sizes, where the server doesn't tell";
-
-fn known_gpu() -> impl TypedValueParser<Value = Gpu> {
-    PossibleValuesParser::new(Gpu::KNOWN.map(|(name, _)| name)).try_map(|name| {
-        let known = Gpu::KNOWN.into_iter().find(|(known, _)| known.eq_ignore_ascii_case(&name));
-        known.map(|(_, gpu)| gpu).ok_or("unknown GPU")
-    })
-}
 
 #[derive(Debug, Args)]
 #[command(group = ArgGroup::new("subject").args(["url", "model_config"]).required(true), after_help = "\
@@ -43,24 +35,20 @@ pub(super) struct Flags {
     #[arg(long, value_name = "SECS", value_parser = within(0.01..=3600.0), default_value_t = 8.0)]
     probe_secs: f64,
 
-    /// The model's config.json
-    #[arg(long, value_name = "FILE", help_heading = ESTIMATING)]
-    model_config: Option<PathBuf>,
-    /// The GPU. For another, give its three figures
-    #[arg(long, value_name = "NAME", value_parser = known_gpu(), ignore_case = true, requires = "model_config", help_heading = ESTIMATING)]
-    gpu_model: Option<Gpu>,
-    /// Its memory
-    #[arg(long, value_name = "GIB", value_parser = within(0.1..=1e5), requires = "model_config", help_heading = ESTIMATING)]
-    gpu_memory_gib: Option<f64>,
-    /// Its memory's bandwidth
-    #[arg(long, value_name = "TB/S", value_parser = within(0.001..=1e3), requires = "model_config", help_heading = ESTIMATING)]
-    gpu_bandwidth_tb_per_s: Option<f64>,
-    /// Its dense arithmetic at 16 bits
-    #[arg(long, value_name = "TFLOPS", value_parser = within(0.01..=1e6), requires = "model_config", help_heading = ESTIMATING)]
-    gpu_tflops: Option<f64>,
-    /// GPUs to a worker
+    #[command(flatten)]
+    estimating: EstimateFlags,
+    /// GPUs per worker
     #[arg(long, value_name = "N", value_parser = count::<u32>(1..=1024), default_value_t = 1, help_heading = ESTIMATING)]
     tensor_parallel_size: u32,
+    /// The precision of the KV cache
+    #[arg(long, value_name = "TYPE", default_value_t, ignore_case = true, conflicts_with = "url", help_heading = ESTIMATING)]
+    kv_cache_dtype: KvDtype,
+    /// A CPU tier of this size, over all of a worker's GPUs
+    #[arg(long, value_name = "GIB", value_parser = within(0.001..=1e6), requires = "model_config", help_heading = ESTIMATING)]
+    kv_offloading_size: Option<f64>,
+    /// Also write the amounts of work that the times come from, as JSON
+    #[arg(long, value_name = "FILE", requires = "model_config", hide = true)]
+    amounts: Option<PathBuf>,
 
     /// The KV pool
     #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(1..=MOST), help_heading = SIZES)]
@@ -68,12 +56,15 @@ pub(super) struct Flags {
     /// The longest request
     #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(2..=MOST), help_heading = SIZES)]
     max_model_len: Option<u32>,
-    /// vLLM's --max-num-batched-tokens [default: measured, to a power of two]
+    /// vLLM's --max-num-batched-tokens [default: measured, or in an estimate vLLM's own]
     #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(1..=MOST), help_heading = SIZES)]
     step_tokens: Option<u32>,
-    /// vLLM's --max-num-seqs [default: 1024]
+    /// vLLM's --max-num-seqs [default: 1024, or in an estimate vLLM's own]
     #[arg(long, value_name = "N", value_parser = count::<u32>(1..=MOST), help_heading = SIZES)]
     max_sequences: Option<u32>,
+    /// The CPU tier
+    #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(0..=MOST), conflicts_with = "kv_offloading_size", help_heading = SIZES)]
+    offload_tokens: Option<u32>,
     #[command(flatten)]
     access: AccessFlags,
 }
@@ -81,8 +72,9 @@ pub(super) struct Flags {
 impl Flags {
     pub async fn run(self) -> Result<(), Failure> {
         self.check_out()?;
-        let Self { kv_tokens, max_model_len, step_tokens, max_sequences, .. } = self;
-        let given = Sizes { kv_tokens, max_model_len, step_tokens, max_sequences };
+        let Self { kv_tokens, max_model_len, step_tokens, max_sequences, offload_tokens, .. } =
+            self;
+        let given = Sizes { kv_tokens, max_model_len, step_tokens, max_sequences, offload_tokens };
         let (profile, findings) = match &self.url {
             Some(url) => {
                 let mut access = self.access.access()?;
@@ -91,9 +83,15 @@ impl Flags {
                 calibrate(&access.target(url.clone()), &served, tokens, given, self.probe_secs)
                     .await?
             }
-            None => self.estimate(self.model_config.as_deref().unwrap_or(Path::new("")), given)?,
+            None => self.estimate(
+                self.estimating.model_config.as_deref().unwrap_or(Path::new("")),
+                given,
+            )?,
         };
-        let text = profile.to_toml();
+        let is_counted = self.url.is_none() || self.tensor_parallel_size > 1;
+        let text =
+            Profile { gpus: if is_counted { self.tensor_parallel_size } else { 0 }, ..profile }
+                .to_toml();
         Profile::from_toml(&text).map_err(|error| {
             Failure::Input(format!("the result is not a usable profile: {error}"))
         })?;
@@ -122,30 +120,19 @@ impl Flags {
         }
     }
 
-    fn estimate(&self, config: &Path, given: Sizes) -> Result<(Profile, Findings), Failure> {
-        let figure = |given: Option<f64>, known: fn(Gpu) -> f64, flag: &str| {
-            given
-                .or(self.gpu_model.map(known))
-                .ok_or_else(|| Failure::Input(format!("an estimate needs --gpu-model or {flag}")))
+    fn estimate(&self, path: &Path, sizes: Sizes) -> Result<(Profile, Findings), Failure> {
+        let deployment = Deployment {
+            gpus: self.tensor_parallel_size,
+            kv_dtype: self.kv_cache_dtype,
+            offload_gib: self.kv_offloading_size,
+            sizes,
+            ..self.estimating.deployment()?
         };
-        let gpu = Gpu {
-            memory_gib: figure(self.gpu_memory_gib, |gpu| gpu.memory_gib, "--gpu-memory-gib")?,
-            terabytes_a_second: figure(
-                self.gpu_bandwidth_tb_per_s,
-                |gpu| gpu.terabytes_a_second,
-                "--gpu-bandwidth-tb-per-s",
-            )?,
-            teraflops: figure(self.gpu_tflops, |gpu| gpu.teraflops, "--gpu-tflops")?,
-        };
-        let text = read_text(config)?;
-        let profile = estimate(&text, gpu, self.tensor_parallel_size, given)
-            .map_err(|cause| FileError::new(config, cause))?;
-        Ok((
-            profile,
-            Findings::titled(
-                "estimate: nothing was measured, and times may be off by a factor of two"
-                    .to_owned(),
-            ),
-        ))
+        let estimated = estimate(&self.estimating.config(path)?, &deployment);
+        let Estimate { profile, warnings, amounts, .. } =
+            estimated.map_err(|cause| FileError::new(path, cause))?;
+        self.amounts.as_deref().map(|file| write_json(file, &amounts)).transpose()?;
+        let headline = format!("estimate: {}", profile.estimate_caveat().unwrap_or_default());
+        Ok((profile, Findings { warnings, ..Findings::titled(headline) }))
     }
 }

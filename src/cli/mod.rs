@@ -5,8 +5,10 @@ mod calibrate;
 mod compare;
 mod config;
 mod console;
+mod estimate_flags;
+mod lists;
 mod mock;
-mod policies;
+mod plan;
 mod replay;
 mod report;
 mod serve;
@@ -47,6 +49,8 @@ enum Command {
     Compare(Box<compare::Flags>),
     /// Route requests across workers
     Serve(Box<serve::Flags>),
+    /// Find the fewest GPUs that serve a trace within an SLO
+    Plan(Box<plan::Flags>),
     /// Replay a trace against any server or router
     Replay(Box<replay::Flags>),
     /// Rebuild a run's reports and figures from its records
@@ -62,6 +66,8 @@ enum Command {
     Calibrate(Box<calibrate::Flags>),
     /// List the built-in policies and their rules
     Policies,
+    /// List the built-in profiles of workers, with their sources and errors
+    Profiles,
     /// Print a shell's completion script
     #[command(after_help = "\
 Examples:
@@ -96,7 +102,8 @@ impl Invocation {
             console::log_for_people();
         }
         match self.command {
-            Command::Compare(flags) => flags.run(repeatable()).await,
+            Command::Compare(flags) => flags.run(&self.words[1..], repeatable()).await,
+            Command::Plan(flags) => flags.run(repeatable()).await,
             Command::Serve(flags) => flags.run(typed, &self.warnings).await,
             Command::Replay(flags) => flags.run(repeatable()).await,
             Command::Report(flags) => flags.run(),
@@ -104,7 +111,8 @@ impl Invocation {
             Command::Trace(command) => command.run(),
             Command::Bench(flags) => flags.run(repeatable()).await,
             Command::Calibrate(flags) => flags.run().await,
-            Command::Policies => policies::list(),
+            Command::Policies => lists::policies(),
+            Command::Profiles => lists::profiles(),
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "warmlane", &mut script);

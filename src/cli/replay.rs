@@ -14,6 +14,7 @@ use crate::engine::Profile;
 use crate::experiment::{Arm, Experiment, Fleet, Results, Watch, claim_folder};
 use crate::failure::Failure;
 use crate::load::PromptFormat;
+use crate::report::Figures;
 use crate::run::RunSettings;
 use crate::trace::{DispatchMode, Shaping};
 use crate::transport::Address;
@@ -81,25 +82,11 @@ impl Flags {
             arms: vec![Arm::Outside { name: ARM.to_owned(), address: self.url }],
             fleet: Fleet::Running(servers.clone()),
             settings: RunSettings {
-                policies: vec![ARM.to_owned()],
-                modes: recipe.modes,
-                repeats: 1,
-                workers: 0,
-                worker_urls: Vec::new(),
                 profiles: self.profile.into_iter().collect(),
-                kv_tokens: None,
-                max_hold_secs: None,
                 speed: self.speed,
-                replication: Default::default(),
-                withheld: Default::default(),
-                tenant_weights: Default::default(),
-                token_timeout_secs: None,
-                scaled_clock: false,
                 prompts: Some(servers.prompt_settings()),
                 slo: self.slo.slo(),
-                rank_by: None,
-                sweep: None,
-                command,
+                ..RunSettings::plain(vec![ARM.to_owned()], self.dispatch_mode, command)
             },
             seed: self.seed,
             folder: claim_folder(self.out.as_deref(), "replay")?,
@@ -114,6 +101,11 @@ impl Flags {
             .await;
         drop(bar);
         let run = run.inspect_err(|_| point_to_records(&experiment.folder))?;
-        conclude(Results::Single(run.ok_or(Failure::Interrupted)?), &experiment.folder, &stop)
+        conclude(
+            Results::Single(run.ok_or(Failure::Interrupted)?),
+            &experiment.folder,
+            Figures::Draw,
+            &stop,
+        )
     }
 }

@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use super::console;
 use crate::experiment::Results;
 use crate::failure::Failure;
-use crate::report::agreement;
+use crate::report::{Figures, agreement};
 
 #[derive(Debug, Args)]
 #[command(after_help = "\
@@ -25,7 +25,7 @@ impl Flags {
     pub fn run(self) -> Result<(), Failure> {
         let mut comparisons = Vec::new();
         for (place, folder) in self.folders.iter().enumerate() {
-            let (findings, comparison) = Results::load(folder)?.write(folder)?;
+            let (findings, comparison) = Results::load(folder)?.write(folder, Figures::Draw)?;
             console::print(if place > 0 { "\n" } else { "" })?;
             console::show(&findings, Some(&folder.join("index.html")))?;
             comparisons.extend(comparison.map(|comparison| (folder, comparison)));
@@ -55,11 +55,13 @@ impl Flags {
 pub(super) fn conclude(
     results: Results,
     folder: &Path,
+    figures: Figures,
     stop: &CancellationToken,
 ) -> Result<(), Failure> {
     let failed = results.failed_requests();
-    let (findings, _) = results.write(folder).inspect_err(|_| point_to_records(folder))?;
-    console::show(&findings, Some(&folder.join("index.html")))?;
+    let (findings, _) = results.write(folder, figures).inspect_err(|_| point_to_records(folder))?;
+    let main_file = if figures == Figures::Draw { "index.html" } else { "summary.md" };
+    console::show(&findings, Some(&folder.join(main_file)))?;
     Failure::unless_clean(failed, stop.is_cancelled())
 }
 

@@ -18,7 +18,7 @@ use crate::transport::{ClientSettings, client_tls};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// An overloaded fleet can keep a request waiting for many minutes.
-const PATIENCE: Duration = Duration::from_secs(1800);
+pub(super) const PATIENCE: Duration = Duration::from_secs(1800);
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Talking to servers")]

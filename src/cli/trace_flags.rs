@@ -20,7 +20,7 @@ fn span(text: &str) -> Result<f64, String> {
     within(0.0..=1e9)(text)
 }
 
-#[derive(Debug, Args)]
+#[derive(Debug, PartialEq, Args)]
 #[command(next_help_heading = "Reading the trace")]
 pub(super) struct ReadFlags {
     /// Tokens that a block id stands for, where the rows don't tell

@@ -14,6 +14,7 @@ use crate::run::read_text;
 use crate::transport::{Address, Secret};
 
 pub(super) const MAX_WORKERS: u64 = WorkerSpec::MOST as u64;
+pub(super) const MAX_REPLICAS: u64 = 64;
 
 pub(super) fn within(range: RangeInclusive<f64>) -> impl Fn(&str) -> Result<f64, String> + Clone {
     move |text| {
@@ -72,14 +73,18 @@ pub(super) fn profile(text: &str) -> Result<Profile, String> {
             Profile::from_toml(&read_text(Path::new(text)).map_err(|error| error.to_string())?)
                 .map_err(|error| error.to_string())
         }
-        None => {
-            let known: Vec<_> = Profile::preset_names().collect();
-            Err(format!(
-                "unknown profile: give a .toml file, such as `warmlane calibrate` writes, or one of {}",
-                known.join(", ")
-            ))
-        }
+        None => Err(
+            "unknown profile: give a .toml file, such as `warmlane calibrate` writes, or a name \
+            that `warmlane profiles` lists, such as h20"
+                .to_owned(),
+        ),
     }
+}
+
+/// With its name, or its file's.
+pub(super) fn named_profile(text: &str) -> Result<(String, Profile), String> {
+    let name = text.rsplit('/').next().unwrap_or(text).trim_end_matches(".toml");
+    Ok((name.to_owned(), profile(text)?))
 }
 
 pub(super) fn refuse_repeated_workers(urls: &[Address]) -> Result<(), Failure> {

@@ -4,6 +4,7 @@
 //! [`Engine::advance`] at [`Engine::next_wake`] or at any other time: the result is the same.
 
 mod journal;
+mod offload;
 mod pool;
 mod profile;
 mod scheduler;
@@ -19,7 +20,7 @@ pub(crate) use journal::CacheChange;
 pub(crate) use profile::{Profile, SchedulingPolicy};
 use scheduler::Scheduler;
 pub(crate) use sequence::Sequence;
-use timing::{Picos, StepTimes, duration_of, picos_of, picos_of_seconds};
+use timing::{Batch, Picos, StepTimes, duration_of, picos_of, picos_of_seconds};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Event {
@@ -49,6 +50,8 @@ pub(crate) struct Engine {
     times: StepTimes,
     /// Requests still in the front end, by when they leave it.
     arriving: BTreeMap<(Picos, u64), Sequence>,
+    /// Under async scheduling, those that came too late for the step that is running.
+    noticed: Vec<Sequence>,
     /// The start of the current step or, when idle, the end of the last.
     clock: Picos,
     step_end: Option<Picos>,
@@ -60,6 +63,7 @@ impl Engine {
             times: StepTimes::new(&profile),
             scheduler: Scheduler::new(profile),
             arriving: BTreeMap::new(),
+            noticed: Vec::new(),
             clock: 0,
             step_end: None,
         }
@@ -74,6 +78,7 @@ impl Engine {
 
     pub fn abort(&mut self, request: u64) {
         self.arriving.retain(|&(_, id), _| id != request);
+        self.noticed.retain(|sequence| sequence.id != request);
         self.scheduler.abort(request);
     }
 
@@ -88,25 +93,33 @@ impl Engine {
                 (self.clock, self.step_end) = (end, None);
                 self.scheduler.end_step(duration_of(end), events);
             }
-            if self.scheduler.is_empty() {
+            self.noticed.drain(..).for_each(|sequence| self.scheduler.enqueue(sequence));
+            let is_idle = self.scheduler.is_empty();
+            if is_idle {
                 let Some(ready) = self.next_ready().filter(|&ready| ready <= now) else { return };
                 self.clock = self.clock.max(ready);
             }
             while let Some(entry) =
                 self.arriving.first_entry().filter(|entry| entry.key().0 <= self.clock)
             {
-                self.scheduler.enqueue(entry.remove());
+                match self.scheduler.profile.async_scheduling && !is_idle {
+                    true => self.noticed.push(entry.remove()),
+                    false => self.scheduler.enqueue(entry.remove()),
+                }
             }
             self.skip_quiet_steps(self.next_ready().map_or(now, |ready| now.min(ready - 1)));
-            let (batch, prefill_seconds) = self.scheduler.begin_step();
-            self.step_end =
-                Some(self.clock + self.times.of(batch, 1) + picos_of_seconds(prefill_seconds));
+            let (batch, prefill) = self.scheduler.begin_step(self.clock);
+            self.step_end = Some(self.clock + self.times.of_step(batch, prefill));
         }
+    }
+
+    fn quiet_steps(&self) -> Option<(Batch, u32)> {
+        self.scheduler.quiet_steps().filter(|_| self.noticed.is_empty())
     }
 
     /// Takes at once the steps before `limit` in which nothing happens but decoding.
     fn skip_quiet_steps(&mut self, limit: Picos) {
-        if let Some((batch, quiet)) = self.scheduler.quiet_steps() {
+        if let Some((batch, quiet)) = self.quiet_steps() {
             let steps = self.times.steps_within(batch, quiet, limit.saturating_sub(self.clock));
             self.clock += self.times.of(batch, steps);
             self.scheduler.decode(steps, duration_of(self.clock));
@@ -117,7 +130,7 @@ impl Engine {
     pub fn next_wake(&self) -> Option<Duration> {
         let Some(step_end) = self.step_end else { return self.next_ready().map(duration_of) };
         let mut wake = step_end;
-        if let Some((mut batch, quiet)) = self.scheduler.quiet_steps() {
+        if let Some((mut batch, quiet)) = self.quiet_steps() {
             batch.context_tokens += u64::from(batch.requests);
             let quiet_until = step_end + self.times.of(batch, quiet);
             wake =

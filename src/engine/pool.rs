@@ -6,6 +6,7 @@ use foldhash::HashMap;
 use hashlink::LinkedHashMap;
 
 use super::journal::Journal;
+use super::offload::CpuTier;
 use crate::prefix::Block;
 
 #[derive(Debug)]
@@ -22,16 +23,18 @@ pub(super) struct KvPool {
     idle: LinkedHashMap<u64, u32>,
     idle_tokens: u32,
     pub journal: Option<Journal>,
+    pub cpu_tier: Option<CpuTier>,
 }
 
 impl KvPool {
-    pub fn new(tokens: u32) -> Self {
+    pub fn new(tokens: u32, cpu_tier: Option<CpuTier>) -> Self {
         Self {
             free: tokens,
             in_use: HashMap::default(),
             idle: LinkedHashMap::new(),
             idle_tokens: 0,
             journal: None,
+            cpu_tier,
         }
     }
 
@@ -108,6 +111,7 @@ impl KvPool {
         if let Some(journal) = &mut self.journal {
             journal.cleared();
         }
+        self.cpu_tier.iter_mut().for_each(CpuTier::clear);
         self.idle.clear();
         self.free += std::mem::take(&mut self.idle_tokens);
     }

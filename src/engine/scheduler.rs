@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use super::offload::CpuTier;
 use super::pool::KvPool;
 use super::sequence::Sequence;
-use super::timing::Batch;
+use super::timing::{Batch, Picos, Prefill};
 use super::{Event, Gauges, Profile, SchedulingPolicy};
 
 #[derive(Debug)]
@@ -24,12 +25,20 @@ pub(super) struct Scheduler {
 /// What a running request takes of a step.
 #[derive(Clone, Copy)]
 enum Share {
-    Decode { context_tokens: u32 },
-    Prefill { tokens: u32, seconds: f64 },
+    Decode {
+        context_tokens: u32,
+    },
+    Prefill {
+        tokens: u32,
+        seconds: f64,
+    },
+    /// It waits for blocks from the CPU tier, and the others go on.
+    Loading,
 }
 
 /// A step being put together.
 struct Step {
+    start: Picos,
     budget: u32,
     /// In the order of the running requests.
     shares: Vec<Share>,
@@ -40,14 +49,16 @@ impl Share {
         match self {
             Self::Decode { .. } => 1,
             Self::Prefill { tokens, .. } => tokens,
+            Self::Loading => 0,
         }
     }
 }
 
 impl Scheduler {
     pub fn new(profile: Profile) -> Self {
+        let tier = || CpuTier::new(profile.offload_tokens, profile.seconds_to_load_a_token());
         Self {
-            pool: KvPool::new(profile.usable_kv_tokens()),
+            pool: KvPool::new(profile.usable_kv_tokens(), (profile.offload_tokens > 0).then(tier)),
             profile,
             running: Vec::new(),
             waiting: VecDeque::new(),
@@ -90,10 +101,10 @@ impl Scheduler {
         self.steady = false;
     }
 
-    /// Schedules a step, and returns its decodes and the time that its prefills add.
-    pub fn begin_step(&mut self) -> (Batch, f64) {
+    /// Schedules a step, and returns its decodes and its prefills.
+    pub fn begin_step(&mut self, start: Picos) -> (Batch, Prefill) {
         let shares = Vec::with_capacity(self.running.len() + 1);
-        let mut step = Step { budget: self.profile.step_tokens, shares };
+        let mut step = Step { start, budget: self.profile.step_tokens, shares };
         let preemptions_before = self.preemptions;
         while step.shares.len() < self.running.len() && step.budget > 0 {
             if !self.schedule_next(&mut step) {
@@ -105,28 +116,36 @@ impl Scheduler {
             && step.budget > 0
             && self.running.len() < self.profile.max_sequences as usize
             && let Some(head) =
-                self.waiting.pop_front_if(|head| head.admit(&mut self.pool, &self.profile))
+                self.waiting.pop_front_if(|head| head.admit(start, &mut self.pool, &self.profile))
         {
             self.running.push(head);
             self.schedule_next(&mut step);
         }
-        let (mut batch, mut prefill_seconds) = (Batch::default(), 0.0);
+        let (mut batch, mut prefill) = (Batch::default(), Prefill::default());
         for share in step.shares {
             match share {
                 Share::Decode { context_tokens } => {
                     batch.requests += 1;
                     batch.context_tokens += u64::from(context_tokens);
                 }
-                Share::Prefill { seconds, .. } => prefill_seconds += seconds,
+                Share::Prefill { tokens, seconds } => {
+                    prefill.tokens += tokens;
+                    prefill.seconds += seconds;
+                }
+                Share::Loading => {}
             }
         }
         self.steady = !preempted && batch.requests as usize == self.running.len();
-        (batch, prefill_seconds)
+        (batch, prefill)
     }
 
     /// Gives the next running request its share of the step. False if the pool has no room for that.
     fn schedule_next(&mut self, step: &mut Step) -> bool {
         let sequence = &mut self.running[step.shares.len()];
+        if sequence.loaded_at > step.start {
+            step.shares.push(Share::Loading);
+            return true;
+        }
         let (start, decoding) = (sequence.computed, sequence.is_decoding());
         let tokens = (sequence.tokens() - start).min(step.budget);
         if !sequence.extend(tokens, &mut self.pool, self.profile.page_tokens) {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::pool::KvPool;
 use super::profile::Profile;
+use super::timing::Picos;
 use crate::prefix::{Block, Prefix, hash_pair};
 
 #[derive(Debug)]
@@ -23,6 +24,9 @@ pub(crate) struct Sequence {
     /// Leading blocks of the prompt that it is a user of, and its own pages beyond them.
     shared_blocks: usize,
     own_tokens: u32,
+    state_tokens: u32,
+    /// When what it found in the CPU tier will have reached the GPU.
+    pub(super) loaded_at: Picos,
 }
 
 impl Sequence {
@@ -38,6 +42,8 @@ impl Sequence {
             cached_tokens: None,
             shared_blocks: 0,
             own_tokens: 0,
+            state_tokens: 0,
+            loaded_at: 0,
         }
     }
 
@@ -63,20 +69,37 @@ impl Sequence {
     }
 
     /// Takes up its cached blocks, provided that all the rest of it would fit too.
-    pub(super) fn admit(&mut self, pool: &mut KvPool, profile: &Profile) -> bool {
+    pub(super) fn admit(&mut self, now: Picos, pool: &mut KvPool, profile: &Profile) -> bool {
         let (found, found_idle) = pool.look_up(self.cacheable(profile.page_tokens));
         let cached = self.end_of(found);
-        let needed = (self.tokens() - cached).next_multiple_of(profile.page_tokens);
+        let needed =
+            (self.tokens() - cached).next_multiple_of(profile.page_tokens) + profile.state_pages();
         if needed + found_idle > pool.available() {
             return false;
         }
         for block in &self.prefix.blocks()[..found] {
             pool.share(block.hash);
         }
+        self.state_tokens = profile.state_pages();
+        pool.allocate(self.state_tokens);
         self.shared_blocks = found;
         self.computed = profile.usable_hit(self.tokens(), cached);
+        self.load(now, pool, profile);
         self.cached_tokens.get_or_insert(self.computed);
         true
+    }
+
+    /// Takes room for the blocks that the CPU tier has beyond the GPU's hit, and begins their load.
+    fn load(&mut self, now: Picos, pool: &mut KvPool, profile: &Profile) {
+        let Some(tier) = &mut pool.cpu_tier else { return };
+        let blocks = self.cacheable(profile.page_tokens);
+        let found = self.shared_blocks + tier.look_up(&blocks[self.shared_blocks..]);
+        tier.touch(blocks);
+        let tokens = profile.usable_hit(self.tokens(), self.end_of(found)) - self.computed;
+        if tokens > 0 {
+            self.loaded_at = tier.load(now, tokens);
+            self.extend(tokens, pool, profile.page_tokens);
+        }
     }
 
     /// Schedules `tokens` more. The blocks that they complete can be found at once.
@@ -96,6 +119,7 @@ impl Sequence {
         {
             let length = self.prefix.block_len(self.shared_blocks);
             pool.publish(block.hash, length);
+            pool.cpu_tier.iter_mut().for_each(|tier| tier.store(block.hash, length));
             if let Some(journal) = &mut pool.journal {
                 journal.stored(block.hash, self.id, self.shared_blocks);
             }
@@ -109,11 +133,14 @@ impl Sequence {
     pub(super) fn release(&mut self, pool: &mut KvPool, page_tokens: u32) {
         let own = self.computed.saturating_sub(self.end_of(self.shared_blocks));
         let full_pages = own / page_tokens * page_tokens;
-        pool.deallocate(self.own_tokens - full_pages);
+        pool.deallocate(self.own_tokens - full_pages + std::mem::take(&mut self.state_tokens));
         if full_pages > 0 {
             let unmatchable = hash_pair(!self.id, self.computed.into());
             pool.publish(unmatchable, full_pages);
             pool.release(unmatchable);
+        }
+        if let Some(tier) = &mut pool.cpu_tier {
+            tier.touch(&self.prefix.blocks()[..self.shared_blocks]);
         }
         for block in self.prefix.blocks()[..self.shared_blocks].iter().rev() {
             pool.release(block.hash);

@@ -159,13 +159,16 @@ proptest! {
         pages in 76..300_u32,
         step_tokens in 3..600_u32,
         max_sequences in 1..12_u32,
+        offload_pages in proptest::option::of(1..900_u32),
+        async_scheduling: bool,
     ) {
         let mut at = 0.0;
         let jobs: Vec<Job> = gaps_and_shapes.into_iter().map(|(gap, family, tokens, output)| {
             at += gap;
             job(at, family, tokens, output)
         }).collect();
-        let profile = Profile { step_tokens, max_sequences, ..with_pages(pages) };
+        let offload_tokens = offload_pages.unwrap_or(0) * PAGE;
+        let profile = Profile { step_tokens, max_sequences, offload_tokens, async_scheduling, ..with_pages(pages) };
         let (events, gauges) = drive(profile.clone(), &jobs, Engine::next_wake);
         prop_assert_eq!(events.len(), 2 * jobs.len());
         prop_assert_eq!((gauges.running, gauges.waiting, gauges.kv_usage), (0, 0, 0.0));
@@ -200,4 +203,54 @@ fn only_under_priority_scheduling_do_urgent_requests_start_first_and_get_preempt
     let outgrowing = [(0, 900, 500, 0), (10, 900, 500, -1)];
     assert_eq!(finishing_order(worker(Fcfs, 2), &outgrowing), [0, 1]);
     assert_eq!(finishing_order(worker(Priority, 2), &outgrowing), [1, 0]);
+}
+
+#[test]
+fn an_evicted_prompt_is_loaded_from_the_cpu_tier_until_that_evicts_it_too() {
+    let tokens = 80 * PAGE;
+    let again = |others: u64, offload_tokens| {
+        let profile = Profile { offload_tokens, offload_per_token: 1e-5, ..with_pages(100) };
+        let families = (0..=others).chain([0]);
+        let jobs = Vec::from_iter(
+            (0..).zip(families).map(|(at, family)| job(f64::from(at), family, tokens, 1)),
+        );
+        let last = serve(profile, &jobs).0[jobs.len() - 1];
+        (last.cached, last.first_token - jobs[jobs.len() - 1].at)
+    };
+    let ((on_gpu, quickest), (loaded, slower)) = (again(0, 4 * tokens), again(2, 4 * tokens));
+    assert_eq!((on_gpu, loaded), (tokens - PAGE, tokens - PAGE));
+    let load = 1e-5 * f64::from(tokens);
+    assert!((load - 0.001..load + 0.003).contains(&(slower - quickest)), "{slower} {quickest}");
+    assert_eq!((again(2, 0).0, again(4, 4 * tokens).0), (0, 0));
+}
+
+fn with_steps_of_a_second() -> Profile {
+    Profile { step: 1.0, ..Profile::untimed(10_000, 10_000, 10_000, 8) }
+}
+
+#[test]
+fn under_async_scheduling_a_request_misses_the_step_that_is_already_planned() {
+    let first_tokens = |async_scheduling| {
+        let profile = Profile { async_scheduling, ..with_steps_of_a_second() };
+        let (served, _) = serve(profile, &[job(0.0, 1, 100, 10), job(2.5, 2, 100, 1)]);
+        [served[0].first_token, served[1].first_token]
+    };
+    assert_eq!((first_tokens(false), first_tokens(true)), ([1.0, 4.0], [1.0, 5.0]));
+}
+
+#[test]
+fn a_decodes_context_costs_more_only_in_a_step_with_a_prefill() {
+    let profile = Profile { mixed_per_context_token: 1e-3, ..with_steps_of_a_second() };
+    let (served, _) = serve(profile, &[job(0.0, 1, 498, 10), job(1.5, 2, 100, 1)]);
+    assert!((served[0].end - 10.5).abs() < 0.002, "{served:?}");
+}
+
+#[test]
+fn a_long_prefill_hides_the_reading_of_weights_and_a_short_one_does_not() {
+    let extra = |tokens: u32| {
+        let plain = Profile { prefill_per_token: 0.01, ..with_steps_of_a_second() };
+        let first_token = |profile| serve(profile, &[job(0.0, 1, tokens, 1)]).0[0].first_token;
+        first_token(Profile { weight_read: 1.0, ..plain.clone() }) - first_token(plain)
+    };
+    assert!(extra(1) > 0.98 && extra(5000) < 0.02);
 }

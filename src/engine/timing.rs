@@ -6,6 +6,9 @@ use super::profile::Profile;
 
 pub(super) type Picos = u128;
 
+/// An engine with nothing to compute looks this often whether a load from the CPU tier has ended.
+const LOOK_FOR_LOADS: Picos = 2_000_000_000;
+
 pub(super) fn picos_of_seconds(seconds: f64) -> Picos {
     (seconds * 1e12).round() as Picos
 }
@@ -26,8 +29,16 @@ pub(super) struct Batch {
     pub context_tokens: u64,
 }
 
+/// The prompts' part of a step.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Prefill {
+    pub tokens: u32,
+    pub seconds: f64,
+}
+
 #[derive(Debug)]
 pub(super) struct StepTimes {
+    profile: Profile,
     step: Picos,
     per_request: Picos,
     per_context_token: Picos,
@@ -36,14 +47,35 @@ pub(super) struct StepTimes {
 impl StepTimes {
     pub fn new(profile: &Profile) -> Self {
         Self {
+            profile: profile.clone(),
             step: picos_of_seconds(profile.step),
             per_request: picos_of_seconds(profile.decode_per_request),
             per_context_token: picos_of_seconds(profile.decode_per_context_token),
         }
     }
 
-    /// The time for `steps` steps of a batch, whose context grows by a token a request each step.
+    /// The time for `steps` steps of a batch, whose context grows by a token per request each step.
     pub fn of(&self, batch: Batch, steps: u32) -> Picos {
+        let reading = picos_of_seconds(self.profile.read_seconds(batch.requests, 0));
+        self.apart_from_reading(batch, steps) + Picos::from(steps) * reading
+    }
+
+    /// The time for one step, which may have prefills too.
+    pub fn of_step(&self, batch: Batch, prefill: Prefill) -> Picos {
+        match (batch.requests, prefill.tokens) {
+            (0, 0) => LOOK_FOR_LOADS,
+            (_, 0) => self.of(batch, 1),
+            (requests, tokens) => {
+                let reading = self.profile.read_seconds(requests + tokens, tokens);
+                let mixing = self.profile.mixed_per_context_token * batch.context_tokens as f64;
+                let on_gpu = self.apart_from_reading(batch, 1)
+                    + picos_of_seconds(prefill.seconds + reading + mixing);
+                on_gpu.max(picos_of_seconds(self.profile.prefill_step))
+            }
+        }
+    }
+
+    fn apart_from_reading(&self, batch: Batch, steps: u32) -> Picos {
         let (steps, requests) = (Picos::from(steps), Picos::from(batch.requests));
         let context = steps * Picos::from(batch.context_tokens)
             + requests * steps * steps.saturating_sub(1) / 2;

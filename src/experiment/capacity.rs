@@ -1,11 +1,16 @@
 //! Searches, in simulation, for the most load and the fewest workers that meet an SLO.
 
+use std::cell::RefCell;
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use foldhash::HashMap;
 use rayon::prelude::*;
 use tokio_util::sync::CancellationToken;
 
 use super::{Arm, Experiment, Job};
 use crate::report::{Bound, Capacity, CapacityRow, SloReport};
-use crate::run::{Slo, Window, Workload};
+use crate::run::{Record, Slo, Window, Workload};
 use crate::trace::DispatchMode;
 
 /// Loads are tried on a ladder with this many rungs to a doubling, from 1/16 to 32.
@@ -14,8 +19,103 @@ const LOWEST_RUNG: i64 = -32;
 const HIGHEST_RUNG: i64 = 40;
 /// The ladder ends sooner where the trace would grow past this.
 const MOST_REQUESTS: f64 = 1e6;
-const MOST_WORKERS: usize = 1024;
-const REPEATS: u32 = 3;
+pub(crate) const MOST_WORKERS: usize = 1024;
+pub(crate) const SEARCH_REPEATS: u32 = 3;
+
+/// One run's verdict on an SLO.
+#[derive(Debug, Clone, Copy, Default)]
+struct Tally {
+    passed: usize,
+    judged: usize,
+}
+
+impl Tally {
+    fn meets(self, slo: Slo) -> bool {
+        self.passed as f64 / self.judged as f64 >= slo.target
+    }
+}
+
+/// One arm's runs on fleets of any size.
+#[derive(Clone, Copy)]
+struct Trial<'a> {
+    experiment: &'a Experiment,
+    arm: &'a Arm,
+    mode: DispatchMode,
+    slo: Slo,
+    stop: &'a CancellationToken,
+}
+
+impl Trial<'_> {
+    /// Judges some repeats together. `None` as soon as they have too many misses to pass.
+    fn run(self, workload: &Workload, workers: usize, repeats: Range<u32>) -> Option<Tally> {
+        let Self { experiment, arm, mode, slo, stop } = self;
+        let is_closed = workload.info.concurrent_sessions.is_some();
+        let allowed = (1.0 - slo.target) * (workload.info.requests * repeats.end as usize) as f64;
+        let (mut tally, mut misses) = (Tally::default(), 0.0);
+        for repeat in repeats {
+            // A closed loop is judged only until its last session starts.
+            let (mut sessions_seen, mut judged_until) = (0, 0.0_f64);
+            let goes_on = |record: &Record| {
+                if record.session >= sessions_seen {
+                    (sessions_seen, judged_until) =
+                        (record.session + 1, judged_until.max(record.due_s));
+                }
+                misses +=
+                    f64::from(!record.meets(slo) && (!is_closed || record.due_s <= judged_until));
+                misses <= allowed + 1.0
+            };
+            let job = Job { mode, arm, repeat, seed: experiment.seed };
+            let records = experiment.simulation(&job, workload, workers)?.run_while(stop, goes_on);
+            if records.len() < workload.info.requests {
+                return None;
+            }
+            let window = Window::at_full_load(&records, workload.info.concurrent_sessions);
+            let SloReport { passed, judged, .. } = SloReport::of(slo, &records, window);
+            tally = Tally { passed: tally.passed + passed, judged: tally.judged + judged };
+        }
+        Some(tally)
+    }
+
+    fn meets(self, workload: &Workload, workers: usize, repeats: u32) -> bool {
+        self.run(workload, workers, 0..repeats).is_some_and(|tally| tally.meets(self.slo))
+    }
+}
+
+/// Fewer workers are harder, so the search is over their negative.
+fn fewest(start: usize, most: usize, passes: impl Fn(usize) -> bool) -> Option<usize> {
+    let (start, most) = (start.min(most) as i64, most as i64);
+    let found =
+        last_passing(-start, -most, -1, |negative| passes(negative.unsigned_abs() as usize));
+    found.map(|negative| negative.unsigned_abs() as usize)
+}
+
+/// The fewest workers, up to `most`, with which an arm meets the SLO in the experiment's first
+/// mode: on the trace as written, and over all repeats. It starts from the experiment's own number.
+pub(crate) fn fewest_workers(
+    experiment: &Experiment,
+    arm: &Arm,
+    slo: Slo,
+    most: usize,
+    stop: &CancellationToken,
+) -> Option<usize> {
+    let Experiment { workload, settings, .. } = experiment;
+    let trial = Trial { experiment, arm, mode: settings.modes[0], slo, stop };
+    let as_written = RefCell::new(HashMap::default());
+    let first_repeat = |workers: usize| {
+        let run = || trial.run(workload, workers, 0..1).filter(|tally| tally.meets(slo));
+        *as_written.borrow_mut().entry(workers).or_insert_with(run)
+    };
+    let all_repeats = |workers: usize| {
+        let first = first_repeat(workers)?;
+        let rest = trial.run(workload, workers, 1..settings.repeats)?;
+        Some(Tally { passed: first.passed + rest.passed, judged: first.judged + rest.judged })
+    };
+    // Only the last steps of the search pay for the other repeats.
+    let least = fewest(settings.workers, most, |workers| first_repeat(workers).is_some())?;
+    fewest(least, most, |workers| {
+        workers >= least && all_repeats(workers).is_some_and(|tally| tally.meets(slo))
+    })
+}
 
 /// `at_load` gives the trace at a multiple of its load. `None` if stopped.
 pub(crate) fn search_capacity(
@@ -24,23 +124,12 @@ pub(crate) fn search_capacity(
     at_load: &(dyn Fn(f64) -> Option<Workload> + Sync),
     stop: &CancellationToken,
 ) -> Option<Capacity> {
-    let Experiment { workload, settings, seed, .. } = experiment;
+    let Experiment { workload, settings, .. } = experiment;
+    let (searches, done) = (settings.modes.len() * experiment.arms.len(), AtomicUsize::new(0));
     let search = |(mode, arm): (DispatchMode, &Arm)| {
-        let meets = |workload: &Workload, workers: usize| {
-            let jobs = (0..settings.repeats.min(REPEATS)).map(|repeat| Job {
-                mode,
-                arm,
-                repeat,
-                seed: *seed,
-            });
-            let (mut passed, mut judged) = (0, 0);
-            for job in jobs {
-                let records = experiment.simulate(&job, workload, workers, stop);
-                let window = Window::at_full_load(&records, workload.info.concurrent_sessions);
-                let report = SloReport::of(slo, &records, window);
-                (passed, judged) = (passed + report.passed, judged + report.judged);
-            }
-            passed as f64 / judged as f64 >= slo.target
+        let trial = Trial { experiment, arm, mode, slo, stop };
+        let meets = |workload: &Workload, workers| {
+            trial.meets(workload, workers, settings.repeats.min(SEARCH_REPEATS))
         };
         let load = |rung: i64| ((rung as f64 / RUNGS).exp2() * 100.0).round() / 100.0;
         let room = (MOST_REQUESTS / workload.info.requests as f64).log2() * RUNGS;
@@ -48,17 +137,18 @@ pub(crate) fn search_capacity(
         let rung = last_passing(0, LOWEST_RUNG, top, |rung| {
             at_load(load(rung)).is_some_and(|scaled| meets(&scaled, settings.workers))
         });
-        // Fewer workers are harder, so the search is over their negative.
-        let most = settings.workers.max(MOST_WORKERS) as i64;
-        let fewest = last_passing(-(settings.workers as i64), -most, -1, |negative| {
-            meets(workload, negative.unsigned_abs() as usize)
-        });
+        let most = settings.workers.max(MOST_WORKERS);
+        let fewest = fewest(settings.workers, most, |workers| meets(workload, workers));
+        if !stop.is_cancelled() {
+            let done = done.fetch_add(1, Ordering::Relaxed) + 1;
+            tracing::info!("searched {} under {mode} ({done} of {searches})", arm.name());
+        }
         CapacityRow {
             mode,
             policy: arm.name().to_owned(),
             highest_load: rung.map(|rung| Bound { value: load(rung), end_of_range: rung == top }),
             fewest_workers: fewest
-                .map(|negative| Bound { value: -negative as f64, end_of_range: false }),
+                .map(|workers| Bound { value: workers as f64, end_of_range: false }),
         }
     };
     let pairs =

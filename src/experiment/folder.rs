@@ -15,7 +15,7 @@ const DEFAULT_PARENT: &str = "results";
 const MARKER: &str = "warmlane.json";
 
 /// What any command may write at the top of its folder.
-const OUTPUTS: &str = "agreement.md bench.json capacity.json figs gpu.jsonl index.html report.json \
+const OUTPUTS: &str = "agreement.md bench.json capacity.json figs fleet gpu.jsonl index.html plan.json report.json \
     requests.jsonl runs summary.csv summary.md sweep.json thinktime.json tracets.json verdict.json \
     vllm-bench.json workload.toml";
 

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use capacity::search_capacity;
+pub(crate) use capacity::{MOST_WORKERS, SEARCH_REPEATS, fewest_workers, search_capacity};
 pub(crate) use fleet::Servers;
 pub(crate) use folder::claim_folder;
 use rand::SeedableRng;
@@ -114,7 +114,7 @@ impl Job<'_> {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct Experiment {
     pub workload: Arc<Workload>,
     pub arms: Vec<Arm>,
@@ -145,6 +145,11 @@ impl Experiment {
     /// The number of requests in all runs.
     pub fn size(&self) -> usize {
         self.jobs().len() * self.workload.info.requests
+    }
+
+    /// That of its first run.
+    pub fn description(&self) -> RunInfo {
+        self.info(&self.jobs()[0])
     }
 
     fn info(&self, job: &Job<'_>) -> RunInfo {

@@ -3,32 +3,31 @@
 use std::time::Duration;
 
 use rayon::prelude::*;
-use tokio_util::sync::CancellationToken;
 
 use super::{Arm, Experiment, Job, Watch};
 use crate::report::Digest;
-use crate::run::{FileError, Record, RunWriter, Workload};
+use crate::run::{FileError, RunWriter, Workload};
 use crate::sim::{Routers, Simulation};
 
 impl Experiment {
-    pub(super) fn simulate(
-        &self,
+    /// `None` for an arm that can't be simulated.
+    pub(super) fn simulation<'a>(
+        &'a self,
         job: &Job<'_>,
-        workload: &Workload,
+        workload: &'a Workload,
         workers: usize,
-        stop: &CancellationToken,
-    ) -> Vec<Record> {
-        let Arm::Policy(policy) = job.arm else { return Vec::new() };
+    ) -> Option<Simulation<'a>> {
+        let Arm::Policy(policy) = job.arm else { return None };
         let schedule = job.schedule(workload, self.settings.speed);
         let (profiles, order) = (&self.settings.profiles, job.worker_order(workers));
         let routers =
             Routers::new(policy, job.router_settings(&self.settings), self.settings.replication);
         let timeout = self.settings.token_timeout_secs.map(Duration::from_secs_f64);
-        Simulation::new(workload, schedule, routers, profiles, &order)
+        let simulation = Simulation::new(workload, schedule, routers, profiles, &order)
             .withholding(&self.settings.withheld)
             .with_tenant_weights(&self.settings.tenant_weights)
-            .with_token_timeout(timeout.unwrap_or(Duration::MAX))
-            .run(stop)
+            .with_token_timeout(timeout.unwrap_or(Duration::MAX));
+        Some(simulation)
     }
 
     pub(super) fn simulate_all(
@@ -38,7 +37,10 @@ impl Experiment {
     ) -> Result<Vec<Digest>, FileError> {
         let run = |job: &Job<'_>| {
             let mut writer = RunWriter::create(&self.folder_of(job), self.info(job))?;
-            let records = self.simulate(job, &self.workload, self.settings.workers, watch.stop);
+            let records = self
+                .simulation(job, &self.workload, self.settings.workers)
+                .map(|simulation| simulation.run(watch.stop))
+                .unwrap_or_default();
             (watch.progress)(records.len());
             writer.add_records(records)?;
             Ok(Digest::of(&writer.finish(&self.workload)?))

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use rayon::prelude::*;
 
 use crate::report::{
-    Comparison, Digest, Findings, Sweep, write_comparison, write_single, write_sweep,
+    Comparison, Digest, Figures, Findings, Sweep, write_comparison, write_single, write_sweep,
 };
 use crate::run::{FileError, Run, RunInfo};
 
@@ -72,19 +72,24 @@ impl Results {
     }
 
     /// Writes every output again. Returns the comparison, unless it is a sweep.
-    pub fn write(self, folder: &Path) -> Result<(Findings, Option<Comparison>), FileError> {
+    pub fn write(
+        self,
+        folder: &Path,
+        figures: Figures,
+    ) -> Result<(Findings, Option<Comparison>), FileError> {
         match self {
-            Self::Single(run) => Ok((write_single(folder, &run)?, Some(run))),
-            Self::Comparison(runs) => Ok((write_comparison(folder, &runs)?, Some(runs))),
+            Self::Single(run) => Ok((write_single(folder, &run, figures)?, Some(run))),
+            Self::Comparison(runs) => Ok((write_comparison(folder, &runs, figures)?, Some(runs))),
             Self::Sweep(points) => {
-                points
-                    .iter()
-                    .try_for_each(|(point, runs)| write_comparison(point, runs).map(drop))?;
+                points.iter().try_for_each(|(point, runs)| {
+                    write_comparison(point, runs, figures).map(drop)
+                })?;
                 let sweep = Sweep::new(points.into_iter().map(|(_, runs)| runs).collect());
                 Ok((
                     write_sweep(
                         folder,
                         &sweep.ok_or_else(|| FileError::new(folder, "it holds no run"))?,
+                        figures,
                     )?,
                     None,
                 ))

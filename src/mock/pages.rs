@@ -59,7 +59,8 @@ fn of_vllm(worker: &Worker, model: &str) -> Vec<Series> {
             f64::from(level == own_level),
         )
     };
-    vec![
+    let tier = format!("cpu_kv_cache_size_tokens=\"{}\",engine=\"0\"", profile.offload_tokens);
+    let mut all = vec![
         ("process_start_time_seconds", String::new(), worker.started_at.as_secs_f64()),
         ("vllm:cache_config_info", cache, 1.0),
         sleep_state("awake", None),
@@ -79,7 +80,9 @@ fn of_vllm(worker: &Worker, model: &str) -> Vec<Series> {
             format!("{},finished_reason=\"length\"", model()),
             totals.requests as f64,
         ),
-    ]
+    ];
+    all.extend((profile.offload_tokens > 0).then_some(("vllm:kv_offload_config_info", tier, 1.0)));
+    all
 }
 
 fn of_sglang(worker: &Worker, model: &str) -> Vec<Series> {

@@ -1,8 +1,8 @@
 //! A measured comparison beside its simulation.
 
 use super::comparison::{Comparison, Mode};
+use super::findings::Findings;
 use super::metric::{APC, E2E_MEAN, TTFT_MEAN};
-use super::outputs::Findings;
 use super::table::{Cell, Table};
 use super::tables::cell;
 use crate::run::Source;

@@ -10,7 +10,7 @@ use super::schema::Report;
 use super::sentence::listed;
 use super::verdict::Ranking;
 use super::warnings::looks_saturated;
-use crate::run::{Run, RunInfo, Status};
+use crate::run::{Run, RunInfo, Source, Status};
 use crate::trace::DispatchMode;
 
 /// All that reports need of a run, in a size that doesn't grow with its trace.
@@ -178,10 +178,16 @@ impl Comparison {
         self.info.trace.concurrent_sessions.zip(reached.reduce(f64::min))
     }
 
+    /// The contents of `verdict.json`.
+    pub(super) fn verdict_json(&self) -> IndexMap<DispatchMode, &IndexMap<&'static str, Ranking>> {
+        self.modes.iter().map(|mode| (mode.name, &mode.rankings)).collect()
+    }
+
     /// What ran where, in a line.
     pub(super) fn headline(&self) -> String {
         let RunInfo { source, trace, settings, .. } = &self.info;
         let partial = if self.is_partial() { ", PARTIAL" } else { "" };
+        let estimated = self.estimated();
         let synthetic = if trace.synthetic { "synthetic, " } else { "" };
         let at_once =
             trace.concurrent_sessions.map(|count| format!(", {count} at once")).unwrap_or_default();
@@ -200,12 +206,23 @@ impl Comparison {
             speed => format!(", sent at {speed} times its pace"),
         };
         format!(
-            "{source}{partial}: {} ({synthetic}{} requests, {} sessions{at_once}){workers}{replicas}{pace}{}",
+            "{source}{estimated}{partial}: {} ({synthetic}{} requests, {} sessions{at_once}){workers}{replicas}{pace}{}",
             trace.name,
             trace.requests,
             trace.sessions,
             self.withholding()
         )
+    }
+
+    /// What follows the source in a headline, if the workers' timing wasn't measured.
+    pub(super) fn estimated(&self) -> String {
+        let RunInfo { source, settings, .. } = &self.info;
+        let estimate = settings.profiles.iter().find(|profile| profile.estimate_caveat().is_some());
+        match estimate.filter(|_| *source != Source::Live).map(|profile| profile.estimate_error) {
+            Some(Some(error)) => format!(" from an estimate (±{error:.0}%)"),
+            Some(None) => " from an estimate".to_owned(),
+            None => String::new(),
+        }
     }
 
     /// The end of a headline, if the router was kept from knowing anything.

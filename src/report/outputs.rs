@@ -1,89 +1,42 @@
 //! Writes every file of a comparison, a sweep or a single run, and says what they found.
 
-use std::fmt;
-use std::io::Write;
 use std::path::Path;
 
 use indexmap::{IndexMap, IndexSet};
 use rayon::prelude::*;
-use serde::Serialize;
 
 use super::capacity::Capacity;
 use super::comparison::Comparison;
 use super::figure::{Figure, Panel, Pen};
+use super::findings::Findings;
 use super::page::{self, Section};
-use super::table::{Table, markdown_text, printable};
-use super::verdict::Ranking;
-use super::{Sweep, sentence, tables, warnings};
-use crate::run::{FileError, write_file, write_json};
-use crate::trace::DispatchMode;
+use super::sweep::Sweep;
+use super::{sentence, tables, warnings};
+use crate::run::{FileError, RunInfo, write_json};
 
 const FIGURES: &str = "figs";
 
-/// What a user is told. Its `Display` is for a terminal, and leaves the warnings out.
-#[derive(Debug, Default, Serialize)]
-pub(crate) struct Findings {
-    pub headline: String,
-    pub verdict: Vec<String>,
-    pub coverage: Option<&'static str>,
-    pub tables: Vec<Table>,
-    pub warnings: Vec<String>,
+/// Whether figures and the page are made, which takes most of a small run's time.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Figures {
+    Draw,
+    Skip,
 }
 
-impl Findings {
-    pub fn titled(headline: String) -> Self {
-        Self { headline, ..Self::default() }
+fn findings_of(comparison: &Comparison) -> Findings {
+    let has_intervals = comparison.modes.iter().any(|mode| mode.paired.len() > 1);
+    Findings {
+        headline: comparison.headline(),
+        verdict: sentence::verdict(comparison),
+        coverage: has_intervals.then_some(sentence::COVERAGE),
+        tables: comparison
+            .modes
+            .iter()
+            .flat_map(|mode| tables::results(comparison, mode))
+            .collect(),
+        warnings: warnings::warnings(comparison),
+        commands: Vec::new(),
     }
-
-    fn of(comparison: &Comparison) -> Self {
-        let has_intervals = comparison.modes.iter().any(|mode| mode.paired.len() > 1);
-        Self {
-            headline: comparison.headline(),
-            verdict: sentence::verdict(comparison),
-            coverage: has_intervals.then_some(sentence::COVERAGE),
-            tables: comparison
-                .modes
-                .iter()
-                .flat_map(|mode| tables::results(comparison, mode))
-                .collect(),
-            warnings: warnings::warnings(comparison),
-        }
-    }
-
-    pub fn save_markdown(&self, path: &Path) -> Result<(), FileError> {
-        let warnings = self.warnings.iter().map(|warning| format!("Warning: {warning}"));
-        let text =
-            self.verdict.iter().cloned().chain(self.coverage.map(str::to_owned)).chain(warnings);
-        write_file(path, |out| {
-            writeln!(out, "# {}", markdown_text(&self.headline))?;
-            text.into_iter()
-                .try_for_each(|paragraph| writeln!(out, "\n{}", markdown_text(&paragraph)))?;
-            self.tables.iter().try_for_each(|table| write!(out, "\n{}", table.markdown()))
-        })
-    }
-
-    fn save_tables(&self, folder: &Path, estimates: &Table) -> Result<(), FileError> {
-        self.save_markdown(&folder.join("summary.md"))?;
-        write_file(&folder.join("summary.csv"), |out| estimates.write_csv(out))
-    }
-}
-
-impl fmt::Display for Findings {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(formatter, "{}", printable(&self.headline))?;
-        self.tables.iter().try_for_each(|table| writeln!(formatter, "\n{table}"))?;
-        let mut text = self.verdict.iter().map(String::as_str).chain(self.coverage).peekable();
-        if text.peek().is_some() {
-            writeln!(formatter)?;
-        }
-        text.try_for_each(|sentence| writeln!(formatter, "{}", printable(sentence)))
-    }
-}
-
-pub(super) fn verdict_json(
-    comparison: &Comparison,
-) -> IndexMap<DispatchMode, &IndexMap<&'static str, Ranking>> {
-    comparison.modes.iter().map(|mode| (mode.name, &mode.rankings)).collect()
 }
 
 /// A figure, with its file's name and its words on the page.
@@ -171,7 +124,7 @@ fn publish(
     exhibits
         .par_iter()
         .try_for_each(|exhibit| exhibit.figure.save(&folder.join(FIGURES), &exhibit.file))?;
-    page::write(folder, findings, &comparison.info, || {
+    page::write(folder, "Routing policies compared", findings, &comparison.info, || {
         let sections =
             exhibits.into_iter().map(|exhibit| exhibit.section.with_figure(&exhibit.figure));
         let mut sections = sections.collect::<Result<Vec<_>, _>>()?;
@@ -184,8 +137,12 @@ fn write_summaries(
     folder: &Path,
     comparison: &Comparison,
     findings: &Findings,
+    figures: Figures,
 ) -> Result<(), FileError> {
     findings.save_tables(folder, &tables::estimates(comparison))?;
+    if figures == Figures::Skip {
+        return Ok(());
+    }
     let results = Section::new("Results", "").with_tables(findings.tables.clone());
     publish(folder, comparison, findings, exhibits(comparison), results)
 }
@@ -193,6 +150,7 @@ fn write_summaries(
 pub(crate) fn write_comparison(
     folder: &Path,
     comparison: &Comparison,
+    figures: Figures,
 ) -> Result<Findings, FileError> {
     for mode in &comparison.modes {
         let as_written = mode.first_runs().filter(|(_, run)| run.info.repeat == 0);
@@ -200,36 +158,45 @@ pub(crate) fn write_comparison(
             as_written.map(|(policy, run)| (policy, &run.report)).collect();
         write_json(&folder.join(format!("{}.json", mode.name)), &reports)?;
     }
-    write_json(&folder.join("verdict.json"), &verdict_json(comparison))?;
-    let mut findings = Findings::of(comparison);
+    write_json(&folder.join("verdict.json"), &comparison.verdict_json())?;
+    let mut findings = findings_of(comparison);
     findings.tables.extend(Capacity::load(folder)?.map(|capacity| capacity.table()));
-    write_summaries(folder, comparison, &findings)?;
+    write_summaries(folder, comparison, &findings, figures)?;
     Ok(findings)
 }
 
 /// For a folder that holds one run itself.
-pub(crate) fn write_single(folder: &Path, comparison: &Comparison) -> Result<Findings, FileError> {
+pub(crate) fn write_single(
+    folder: &Path,
+    comparison: &Comparison,
+    figures: Figures,
+) -> Result<Findings, FileError> {
     comparison.runs().try_for_each(|run| write_json(&folder.join("report.json"), &run.report))?;
-    let findings = Findings::of(comparison);
-    write_summaries(folder, comparison, &findings)?;
+    let findings = findings_of(comparison);
+    write_summaries(folder, comparison, &findings, figures)?;
     Ok(findings)
 }
 
 /// Each point's own files are [`write_comparison`]'s to write.
-pub(crate) fn write_sweep(folder: &Path, sweep: &Sweep) -> Result<Findings, FileError> {
+pub(crate) fn write_sweep(
+    folder: &Path,
+    sweep: &Sweep,
+    figures: Figures,
+) -> Result<Findings, FileError> {
     let first = sweep.first();
     let warnings = sweep.points.iter().flat_map(|(value, comparison)| {
         warnings::warnings(comparison)
             .into_iter()
-            .map(move |text| format!("at {} {value}, {text}", sweep.axis))
+            .map(move |text| format!("at {} {}, {text}", sweep.axis, sweep.name(*value)))
     });
     let is_partial = sweep.points.iter().any(|(_, comparison)| comparison.is_partial());
     let partial = if is_partial { ", PARTIAL" } else { "" };
     let synthetic = if first.info.trace.synthetic { " (synthetic)" } else { "" };
     let findings = Findings {
         headline: format!(
-            "{}{partial}: {}{synthetic}, sweeping {}{}",
+            "{}{}{partial}: {}{synthetic}, sweeping {}{}",
             first.info.source,
+            first.estimated(),
             first.info.trace.name,
             sweep.axis,
             first.withholding()
@@ -237,10 +204,13 @@ pub(crate) fn write_sweep(folder: &Path, sweep: &Sweep) -> Result<Findings, File
         verdict: sweep.verdict(),
         tables: sweep.tables(),
         warnings: warnings.collect::<IndexSet<_>>().into_iter().collect(),
-        ..Findings::of(first)
+        ..findings_of(first)
     };
     write_json(&folder.join("sweep.json"), &sweep.json())?;
     findings.save_tables(folder, &sweep.estimates())?;
+    if figures == Figures::Skip {
+        return Ok(findings);
+    }
     let curves = sweep.modes().iter().map(|&mode| Exhibit {
         file: format!("sweep-{mode}"),
         section: Section::new(
@@ -261,4 +231,36 @@ pub(crate) fn write_sweep(folder: &Path, sweep: &Sweep) -> Result<Findings, File
     let results = results.with_tables(findings.tables.clone()).with_links(points.collect());
     publish(folder, first, &findings, curves.collect(), results)?;
     Ok(findings)
+}
+
+/// A page that leads with another command's findings, and then shows a comparison that bears them out.
+pub(crate) fn write_page(
+    folder: &Path,
+    title: &str,
+    findings: &Findings,
+    info: &RunInfo,
+    comparison: Option<&Comparison>,
+) -> Result<(), FileError> {
+    let mut verdict = findings.verdict.clone();
+    verdict.insert(0, format!("{}.", findings.headline));
+    let headline = comparison.map(Comparison::headline).unwrap_or_default();
+    let top = Findings {
+        headline,
+        verdict,
+        warnings: findings.warnings.clone(),
+        commands: findings.commands.clone(),
+        ..Findings::default()
+    };
+    page::write(folder, title, &top, info, || {
+        let Some(comparison) = comparison else { return Ok(Vec::new()) };
+        let mut sections = vec![
+            Section::new("The choices", "").with_tables(findings.tables.clone()),
+            Section::new("The recommended fleet", "All that follows is simulated on that fleet.")
+                .with_tables(findings_of(comparison).tables),
+        ];
+        for exhibit in exhibits(comparison) {
+            sections.push(exhibit.section.with_figure(&exhibit.figure)?);
+        }
+        Ok(sections)
+    })
 }

@@ -7,7 +7,7 @@ use minijinja::value::Serde;
 use serde::Serialize;
 
 use super::figure::{Figure, Panel, Pen};
-use super::outputs::Findings;
+use super::findings::Findings;
 use super::table::Table;
 use crate::run::{FileError, RunInfo, write_file};
 
@@ -70,6 +70,7 @@ impl Section {
 
 #[derive(Serialize)]
 struct Page<'a> {
+    title: &'a str,
     findings: &'a Findings,
     sections: &'a [Section],
     info: &'a RunInfo,
@@ -78,6 +79,7 @@ struct Page<'a> {
 
 pub(super) fn write(
     folder: &Path,
+    title: &str,
     findings: &Findings,
     info: &RunInfo,
     sections: impl FnOnce() -> io::Result<Vec<Section>>,
@@ -85,7 +87,7 @@ pub(super) fn write(
     write_file(&folder.join("index.html"), |out| {
         let words = info.settings.command.iter().map(String::as_str);
         let command = shlex::Quoter::new().allow_nul(true).join(words).map_err(io::Error::other)?;
-        let page = Page { findings, sections: &sections()?, info, command };
+        let page = Page { title, findings, sections: &sections()?, info, command };
         // The name's extension turns escaping on.
         let html = minijinja::Environment::new().render_named_str(
             "page.html",

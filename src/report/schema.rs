@@ -22,6 +22,8 @@ const COLD_HIT_TOKENS: u32 = 64;
 pub(crate) struct Report {
     pub source: Source,
     pub status: Status,
+    /// If the workers' profile is an estimate, the usual error of those in percent.
+    pub estimate_error: Option<f64>,
     pub n_total: usize,
     pub n_ok: usize,
     pub window_s: Option<f64>,
@@ -151,6 +153,11 @@ impl Report {
         Self {
             source: info.source,
             status: info.status,
+            estimate_error: info
+                .settings
+                .profiles
+                .iter()
+                .find_map(|profile| profile.estimate_error),
             n_total: records.len(),
             n_ok: succeeded.len(),
             window_s: window.map(Window::seconds),

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::capacity::Bound;
 use super::comparison::{Comparison, Mode};
-use super::figure::{Chart, Line, Panel, Pen, Scale};
+use super::figure::{Bar, BarGroup, Chart, Line, Panel, Pen, Scale};
 use super::metric::{self, Metric, Unit};
 use super::prices::prices;
 use super::sentence::{excess, listed};
@@ -45,6 +45,14 @@ impl Sweep {
         })
     }
 
+    /// What the point at a value is called.
+    pub(super) fn name(&self, value: f64) -> String {
+        let points = self.points.iter().filter(|(own, _)| *own == value);
+        let label =
+            points.filter_map(|(_, at)| at.info.settings.sweep.as_ref()?.label.clone()).next();
+        label.unwrap_or(value.to_string())
+    }
+
     fn is_closed_loop(&self) -> bool {
         self.first().info.trace.concurrent_sessions.is_some()
     }
@@ -74,7 +82,7 @@ impl Sweep {
             Axis::Load => Some(("Highest load", "more")),
             Axis::ConcurrentSessions => Some(("Most sessions", "more")),
             Axis::Workers => Some(("Fewest workers", "fewer")),
-            Axis::Replicas | Axis::Parameter(_) => None,
+            Axis::Replicas | Axis::Profile | Axis::Parameter(_) => None,
         }
     }
 
@@ -84,7 +92,7 @@ impl Sweep {
         let easiest_first: Vec<_> = match self.axis {
             Axis::Load | Axis::ConcurrentSessions => self.across(mode).collect(),
             Axis::Workers => self.across(mode).rev().collect(),
-            Axis::Replicas | Axis::Parameter(_) => return None,
+            Axis::Replicas | Axis::Profile | Axis::Parameter(_) => return None,
         };
         let met =
             |mode: &Mode| mode.mean(metric::PASS_RATE, policy).is_some_and(|rate| rate >= target);
@@ -112,7 +120,7 @@ impl Sweep {
                 ranking if ranking.winner().is_some() => format!("{} wins", ranking.leader),
                 ranking => format!("{} tie", listed(&ranking.best)),
             };
-            values_by_outcome.entry(outcome).or_default().push(value.to_string());
+            values_by_outcome.entry(outcome).or_default().push(self.name(value));
         }
         let parts = values_by_outcome
             .iter()
@@ -127,14 +135,17 @@ impl Sweep {
         self.across(name).filter_map(move |(value, mode)| {
             let leader = &mode.rankings.get(metric.key).filter(|r| r.policies.len() > 1)?.leader;
             let prices = prices(mode, leader, "its")?;
-            Some(format!("Under {name} at {axis} {value}, {leader} leads, but {prices}."))
+            Some(format!(
+                "Under {name} at {axis} {}, {leader} leads, but {prices}.",
+                self.name(value)
+            ))
         })
     }
 
     fn working_set(&self, name: DispatchMode) -> Option<String> {
         let points = self.across(name).filter_map(|(value, mode)| {
             let (peak, _) = excess(mode, self.first().ranked_by())?;
-            Some(format!("{value} ({peak:.2} times)"))
+            Some(format!("{} ({peak:.2} times)", self.name(value)))
         });
         let points = Vec::from_iter(points);
         (!points.is_empty()).then(|| {
@@ -168,7 +179,7 @@ impl Sweep {
         let Comparison { info, policies, .. } = self.first();
         let unit = if metric.unit == Unit::Milliseconds { "; ms" } else { "" };
         let title = format!("{name}: {} by {} ({}{unit})", metric.label, self.axis, info.source);
-        let values = self.across(name).map(|(value, _)| value.to_string());
+        let values = self.across(name).map(|(value, _)| self.name(value));
         let mut table = Table::new(title, ["Policy".to_owned()].into_iter().chain(values));
         for policy in policies {
             let means = self.across(name).map(|(_, mode)| cell(metric, mode.mean(metric, policy)));
@@ -215,6 +226,15 @@ impl Sweep {
                         .collect(),
                 }
             };
+            let policies = &self.first().policies;
+            let group = |(value, mode): (f64, &Mode)| {
+                let bar = |policy: &String| Some(Bar::new(mode.mean(metric, policy)? / divisor));
+                BarGroup {
+                    label: self.name(value),
+                    bars: policies.iter().map(bar).collect(),
+                    limit: None,
+                }
+            };
             Panel {
                 title: format!("{}, {name}", metric.label),
                 x_label: match &self.axis {
@@ -222,10 +242,12 @@ impl Sweep {
                     axis => axis.to_string(),
                 },
                 y_label: y_label.to_owned(),
-                chart: Chart::Lines(
-                    Scale::Linear,
-                    self.first().policies.iter().enumerate().map(line).collect(),
-                ),
+                chart: match self.axis {
+                    Axis::Profile => Chart::Bars(self.across(name).map(group).collect()),
+                    _ => {
+                        Chart::Lines(Scale::Linear, policies.iter().enumerate().map(line).collect())
+                    }
+                },
             }
         };
         self.metrics().into_iter().map(panel).collect()
@@ -234,7 +256,7 @@ impl Sweep {
     /// The contents of `sweep.json`.
     pub(super) fn json(&self) -> serde_json::Value {
         let points = self.points.iter().map(|(value, comparison)| {
-            json!({"value": value, "verdict": super::outputs::verdict_json(comparison)})
+            json!({"value": value, "name": self.name(*value), "verdict": comparison.verdict_json()})
         });
         let limits = self.modes().iter().map(|&mode| {
             let policies = self.first().policies.iter();

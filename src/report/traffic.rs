@@ -2,7 +2,7 @@
 
 use super::curves::cumulative;
 use super::figure::{Bar, BarGroup, Chart, Figure, Line, Pen, Scale};
-use super::outputs::Findings;
+use super::findings::Findings;
 use super::panels::panel;
 use super::table::{Cell, Table};
 use crate::trace::Stats;

@@ -55,6 +55,7 @@ pub(super) fn warnings(comparison: &Comparison) -> Vec<String> {
     });
     let others = [
         comparison.info.trace.cut.and_then(Cut::warning),
+        settings.profiles.iter().find_map(|profile| profile.estimate_caveat()),
         short_of_concurrency(comparison),
         unless(
             comparison.is_partial(),

@@ -59,6 +59,8 @@ pub struct Booking {
     pub(super) conversation: SessionId,
     pub(super) class: Class,
     pub(super) hit: u32,
+    /// The part of the hit that is thought to come from the CPU tier.
+    pub(super) loaded: u32,
     pub(super) hit_last_used: Option<LastUse>,
     pub(super) expectation: Expectation,
     /// The idle blocks that it took up.

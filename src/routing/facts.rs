@@ -96,6 +96,8 @@ pub enum Fact {
     SessionEnded { session: SessionId },
     /// A worker joined or, if it was known, reported the size of its KV pool.
     WorkerAdded { worker: WorkerId, kv_tokens: u32 },
+    /// A worker reported the size of its CPU tier, from which it loads what its pool has evicted.
+    WorkerOffload { worker: WorkerId, tokens: u32 },
     /// A worker was found to serve a model. Until then it is in the default pool.
     WorkerPool { worker: WorkerId, pool: PoolId },
     /// A worker was drained, taken out or let back in.

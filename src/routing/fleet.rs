@@ -111,6 +111,12 @@ impl Fleet {
                 self.workers[slot].kv_tokens = kv_tokens;
                 self.size_cache(slot);
             }
+            Fact::WorkerOffload { worker, tokens } => {
+                if let Some(&slot) = self.slots.get(&worker) {
+                    self.workers[slot].offload_tokens = tokens;
+                    self.size_cache(slot);
+                }
+            }
             Fact::WorkerPool { worker, pool } => {
                 if let Some(&slot) = self.slots.get(&worker)
                     && self.workers[slot].pool != pool
@@ -143,7 +149,10 @@ impl Fleet {
                 }
             }
             Fact::CacheReported { worker, report } => {
-                if let Some(&slot) = self.slots.get(&worker) {
+                // Reports are of the GPU's pool, and say nothing of what a larger tier still has.
+                if let Some(&slot) = self.slots.get(&worker)
+                    && !self.workers[slot].has_a_tier()
+                {
                     report.0.into_iter().for_each(|change| self.index.amend(slot, change));
                 }
             }
@@ -189,7 +198,8 @@ impl Fleet {
         let hit_last_used = self.index.last_use_of_hit(slot, &prefix, hit);
         let kept_by = hit_last_used.map_or(0.0, |used| self.index.tokens_since(slot, used));
         let mut expectation =
-            Expectation { hit, lost: 0, depth: kept_by / f64::from(worker.kv_tokens) };
+            Expectation { hit, lost: 0, depth: kept_by / f64::from(worker.cache_tokens()) };
+        let loaded = worker.tokens_to_load(hit, kept_by);
         let reused = self.index.acquire(slot, &prefix);
         let (id, mut shared_tokens) = (worker.id(), hit);
         // A request with no prompt, such as one to count tokens, is no turn of its session.
@@ -216,6 +226,7 @@ impl Fleet {
             conversation,
             class,
             hit,
+            loaded,
             hit_last_used,
             expectation,
             reused,
@@ -384,10 +395,10 @@ impl Fleet {
 
     /// Only a picture that evicts as the engine does can be held against the engine's hits.
     fn size_cache(&mut self, slot: usize) {
-        let Worker { pool, kv_tokens, .. } = self.workers[slot];
-        let tokens = match self.pools.get(&pool) {
-            Some(pool) if self.index.pins_blocks_in_use => pool.capacity.of(kv_tokens),
-            _ => kv_tokens,
+        let worker = &self.workers[slot];
+        let tokens = match self.pools.get(&worker.pool) {
+            Some(pool) if self.index.pins_blocks_in_use => pool.capacity.of(worker.cache_tokens()),
+            _ => worker.cache_tokens(),
         };
         self.index.set_capacity(slot, tokens);
     }

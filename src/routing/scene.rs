@@ -107,6 +107,21 @@ impl<'a> Scene<'a> {
         self.index.capacity(candidate.worker.slot).into()
     }
 
+    /// What its requests in flight have to fit in, which a CPU tier doesn't enlarge.
+    pub(super) fn running_capacity(&self, candidate: &Candidate<'_>) -> f64 {
+        let worker = candidate.worker;
+        if worker.has_a_tier() { worker.kv_tokens().into() } else { self.capacity(candidate) }
+    }
+
+    /// The part of a candidate's hit that it would have to load from its CPU tier.
+    pub(super) fn tokens_to_load(&self, candidate: &Candidate<'_>) -> u32 {
+        let Candidate { worker, hit, .. } = *candidate;
+        let last_use = worker.has_a_tier().then(|| self.last_use_of_hit(candidate)).flatten();
+        last_use.map_or(0, |used| {
+            worker.tokens_to_load(hit, self.index.tokens_since(worker.slot, used))
+        })
+    }
+
     pub(super) fn occupancy(&self, candidate: &Candidate<'_>) -> Occupancy {
         self.index.occupancy(candidate.worker.slot)
     }

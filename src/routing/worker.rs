@@ -27,6 +27,7 @@ pub struct Worker {
     pub(super) slot: usize,
     pub(super) pool: PoolId,
     pub(super) kv_tokens: u32,
+    pub(super) offload_tokens: u32,
     pub(super) standing: Standing,
     pub(super) slow_start: Option<SlowStart>,
     pub(super) unseen: Unseen,
@@ -64,6 +65,7 @@ impl Worker {
             slot,
             pool: PoolId::default(),
             kv_tokens,
+            offload_tokens: 0,
             standing: Standing::Serving,
             slow_start: None,
             unseen: Unseen::default(),
@@ -106,6 +108,22 @@ impl Worker {
     /// The size of its KV pool.
     pub fn kv_tokens(&self) -> u32 {
         self.kv_tokens
+    }
+
+    /// How much it can keep cached: its pool or, if that is larger, its CPU tier, which has the
+    /// pool's blocks too.
+    pub fn cache_tokens(&self) -> u32 {
+        self.kv_tokens.max(self.offload_tokens)
+    }
+
+    pub(super) fn has_a_tier(&self) -> bool {
+        self.offload_tokens > self.kv_tokens
+    }
+
+    /// How much of a hit has left the GPU, if `tokens_since` others have been used after it.
+    pub(super) fn tokens_to_load(&self, hit: u32, tokens_since: f64) -> u32 {
+        let beyond_pool = tokens_since + f64::from(hit) - f64::from(self.kv_tokens);
+        if self.has_a_tier() { (beyond_pool as u32).min(hit) } else { 0 }
     }
 
     /// Requests in flight, unseen ones included.
@@ -310,7 +328,8 @@ impl Worker {
         }
         let tokens = f64::from(booking.tokens());
         let cached = booking.found(usage).unwrap_or(booking.hit.into());
-        let prefill = Work::prefill_of(&booking.prefix, cached);
+        let prefill =
+            Work::prefill_of(&booking.prefix, cached).loading(cached.min(booking.loaded.into()));
         let mut batch = f64::from(self.decoding_sequences().max(1));
         let mut context = (self.decoding_tokens as f64).max(tokens);
         if let Some(start) = booking.decode {

@@ -132,6 +132,31 @@ pub(crate) struct RunSettings {
 }
 
 impl RunSettings {
+    /// One run of each arm, with nothing else set.
+    pub fn plain(policies: Vec<String>, mode: DispatchMode, command: Vec<String>) -> Self {
+        Self {
+            policies,
+            modes: vec![mode],
+            repeats: 1,
+            workers: 0,
+            worker_urls: Vec::new(),
+            profiles: Vec::new(),
+            kv_tokens: None,
+            max_hold_secs: None,
+            replication: Replication::default(),
+            withheld: BTreeSet::new(),
+            tenant_weights: BTreeMap::new(),
+            token_timeout_secs: None,
+            speed: 1.0,
+            scaled_clock: false,
+            prompts: None,
+            slo: None,
+            rank_by: None,
+            sweep: None,
+            command,
+        }
+    }
+
     pub fn planned_runs(&self) -> usize {
         self.modes.len() * self.policies.len() * self.repeats as usize
     }

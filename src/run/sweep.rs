@@ -12,7 +12,8 @@ pub(crate) enum Axis {
     ConcurrentSessions,
     Workers,
     Replicas,
-    /// A key of a policy file, alone or as `POLICY.KEY`.
+    Profile,
+    /// Another flag, a key of the profile, or a key of a policy file, alone or as `POLICY.KEY`.
     Parameter(String),
 }
 
@@ -23,6 +24,7 @@ impl From<String> for Axis {
             "concurrent_sessions" | "concurrent-sessions" => Self::ConcurrentSessions,
             "workers" => Self::Workers,
             "replicas" => Self::Replicas,
+            "profile" => Self::Profile,
             _ => Self::Parameter(name),
         }
     }
@@ -41,6 +43,7 @@ impl fmt::Display for Axis {
             Self::ConcurrentSessions => "concurrent_sessions",
             Self::Workers => "workers",
             Self::Replicas => "replicas",
+            Self::Profile => "profile",
             Self::Parameter(name) => name,
         })
     }
@@ -49,7 +52,10 @@ impl fmt::Display for Axis {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct SweepPoint {
     pub axis: Axis,
+    /// For a profile, its place in the list from 1, and then the label is its name.
     pub value: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
 }
 
 impl SweepPoint {

@@ -33,6 +33,15 @@ impl Workload {
         }
     }
 
+    /// A request's record as it would be at its floor.
+    pub fn record_alone(&self, index: usize, profiles: &[Profile]) -> Record {
+        let blank = self.blank_record(index, profiles);
+        let [first_token_s, last_token_s] =
+            [blank.floor_ttft_ms, blank.floor_e2e_ms].map(|ms| Some(ms? / 1000.0));
+        let output_tokens = Some(self.trace.requests[index].output_tokens);
+        Record { first_token_s, last_token_s, output_tokens, ..blank }
+    }
+
     /// A request's record, with only what is known before it is sent. Its floor is that of the
     /// profile on which it would end soonest.
     pub fn blank_record(&self, index: usize, profiles: &[Profile]) -> Record {

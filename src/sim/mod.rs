@@ -54,8 +54,10 @@ impl<'a> Simulation<'a> {
         let mut index_of = HashMap::default();
         for &index in order {
             let worker = WorkerId(hash_pair(routers.seed, index as u64));
-            let kv_tokens = profiles[index % profiles.len()].kv_tokens;
+            let Profile { kv_tokens, offload_tokens: tokens, .. } =
+                profiles[index % profiles.len()];
             routers.tell_all(Duration::ZERO, &Fact::WorkerAdded { worker, kv_tokens });
+            routers.tell_all(Duration::ZERO, &Fact::WorkerOffload { worker, tokens });
             index_of.insert(worker, index);
         }
         let engines = profiles.iter().cycle().take(order.len()).cloned().map(Engine::new).collect();
@@ -90,10 +92,25 @@ impl<'a> Simulation<'a> {
     }
 
     /// Runs to the end or until stopped, and returns the records in the order that they ended.
-    pub fn run(mut self, stop: &CancellationToken) -> Vec<Record> {
-        let mut now = Duration::ZERO;
+    pub fn run(self, stop: &CancellationToken) -> Vec<Record> {
+        self.run_while(stop, |_| true)
+    }
+
+    /// Also ends at the first record that `goes_on` is false for.
+    pub fn run_while(
+        mut self,
+        stop: &CancellationToken,
+        mut goes_on: impl FnMut(&Record) -> bool,
+    ) -> Vec<Record> {
+        let (mut now, mut seen) = (Duration::ZERO, 0);
         let mut events = Vec::new();
         for step in 0_u64.. {
+            if !self.finished[std::mem::replace(&mut seen, self.finished.len())..]
+                .iter()
+                .all(&mut goes_on)
+            {
+                break;
+            }
             let engine_wake = self.wakes.first().map(|&(wake, _)| wake);
             let router_wake = self.routers.next_wake();
             let timeout = self.timeouts.next();

@@ -39,7 +39,7 @@ impl Request {
 }
 
 impl Trace {
-    fn longest_request(&self) -> u32 {
+    pub fn longest_request(&self) -> u32 {
         self.requests.iter().map(Request::total_tokens).max().unwrap_or(0)
     }
 

@@ -20,6 +20,9 @@ pub(crate) enum Sleep {
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub(crate) struct EngineMetrics {
     pub kv_tokens: Option<u32>,
+    pub page_tokens: Option<u32>,
+    /// The size of its CPU tier.
+    pub offload_tokens: Option<u32>,
     pub kv_usage: Option<f64>,
     pub running: Option<f64>,
     pub waiting: Option<f64>,
@@ -77,6 +80,12 @@ impl Page<'_> {
         self.named(&["vllm:cache_config_info"]).filter_map(tokens).reduce(u32::saturating_add)
     }
 
+    /// A setting that is published as a label, for each rank.
+    fn settings(&self, name: &'static str, label: &'static str) -> impl Iterator<Item = u32> {
+        let samples = self.0.iter().filter(move |sample| sample.name == name);
+        samples.filter_map(move |info| info.number(label)).filter(|&number| number > 0)
+    }
+
     fn sleep(&self) -> Option<Sleep> {
         let states = |is_awake: bool| {
             let all = self.named(&["vllm:engine_sleep_state"]);
@@ -120,6 +129,10 @@ impl EngineMetrics {
     fn of_vllm(page: &Page<'_>) -> Self {
         Self {
             kv_tokens: page.vllm_pool(),
+            page_tokens: page.settings("vllm:cache_config_info", "block_size").next(),
+            offload_tokens: page
+                .settings("vllm:kv_offload_config_info", "cpu_kv_cache_size_tokens")
+                .reduce(u32::saturating_add),
             kv_usage: page.highest(&["vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"]),
             running: page.sum(&["vllm:num_requests_running", "llamacpp:requests_processing"]),
             waiting: page.sum(&["vllm:num_requests_waiting", "llamacpp:requests_deferred"]),
@@ -142,6 +155,7 @@ impl EngineMetrics {
         let generated = page.sum_over_ranks("sglang:realtime_tokens_total", is_decode);
         Self {
             kv_tokens: gauge("sglang:max_total_num_tokens").map(|tokens| tokens as u32),
+            page_tokens: page.highest(&["sglang:page_size"]).map(|tokens| (tokens as u32).max(1)),
             kv_usage: page.highest(&["sglang:token_usage"]),
             running: gauge("sglang:num_running_reqs"),
             waiting: gauge("sglang:num_queue_reqs"),

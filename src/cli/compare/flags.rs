@@ -7,7 +7,7 @@ use clap::{Args, ValueEnum, ValueHint};
 use super::sweep::SweepFlag;
 use crate::cli::server_flags::{AccessFlags, GpuFlags, RestartFlags, SloFlags};
 use crate::cli::trace_flags::{ReadFlags, ShapeFlags};
-use crate::cli::values::{self, MAX_WORKERS, count, factor, within};
+use crate::cli::values::{self, MAX_REPLICAS, MAX_WORKERS, count, factor, within};
 use crate::engine::{Profile, SchedulingPolicy};
 use crate::experiment::Arm;
 use crate::load::PromptFormat;
@@ -16,8 +16,6 @@ use crate::routing::PolicySpec;
 use crate::run::{Replication, Withheld};
 use crate::trace::DispatchMode;
 use crate::transport::Address;
-
-pub(super) const MAX_REPLICAS: u64 = 64;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub(super) enum FleetKind {
@@ -92,6 +90,9 @@ pub(in crate::cli) struct Flags {
     /// The KV pool of a modelled worker, or of a real one that doesn't publish its own [default: the profile's, or 262144]
     #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(1..=1_000_000_000), help_heading = "Fleet")]
     pub(super) kv_tokens: Option<u32>,
+    /// A CPU tier of this size behind each modelled worker's pool [default: the profile's, or none]
+    #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(0..=1_000_000_000), conflicts_with_all = ["worker_urls", "router"], help_heading = "Fleet")]
+    pub(super) offload_tokens: Option<u32>,
     /// The longest that a policy may hold a request, as in serve [default: 300]
     #[arg(long, value_name = "SECS", value_parser = within(0.0..=1e6), help_heading = "Fleet")]
     pub(super) max_hold_secs: Option<f64>,
@@ -111,9 +112,12 @@ pub(in crate::cli) struct Flags {
     /// A TOML file whose keys are these flags. Flags given here win
     #[arg(long, value_name = "FILE", help_heading = "Experiment")]
     config: Option<PathBuf>,
-    /// Compare at several values of load, concurrent_sessions, workers, replicas or a policy's parameter
+    /// Compare at several values of a flag that takes a number, of a profile's or a policy's number, or of profile
     #[arg(long, value_name = "NAME=A,B", help_heading = "Experiment")]
     pub(super) sweep: Option<SweepFlag>,
+    /// Write no figures and no page. `warmlane report` can add them later
+    #[arg(long, help_heading = "Experiment")]
+    pub(super) skip_figures: bool,
 
     #[command(flatten)]
     pub(super) replicas: ReplicaFlags,

@@ -2,8 +2,8 @@
 
 use std::str::FromStr;
 
-use super::flags::MAX_REPLICAS;
-use crate::cli::values::{MAX_WORKERS, factor, within};
+use crate::cli::values::{self, MAX_REPLICAS, MAX_WORKERS, factor, within};
+use crate::engine::Profile;
 use crate::experiment::{Arm, Experiment, Fleet};
 use crate::failure::Failure;
 use crate::run::{Axis, SweepPoint};
@@ -11,16 +11,33 @@ use crate::trace::MAX_REQUESTS;
 
 const MAX_POINTS: usize = 100;
 
-/// Its points, in ascending order.
+/// Its points, in ascending order or, for profiles, as they were given.
 #[derive(Debug, Clone)]
-pub(super) struct SweepFlag(pub Vec<SweepPoint>);
+pub(super) struct SweepFlag {
+    pub points: Vec<SweepPoint>,
+    /// One for each point, if those are what is swept.
+    pub profiles: Vec<Profile>,
+}
 
 impl FromStr for SweepFlag {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (name, values) = text.split_once('=').ok_or("expected load=1,2 or workers=4,8 or a policy's parameter, as in unified_ab.overload_factor=1,2")?;
+        let (name, values) = text
+            .split_once('=')
+            .ok_or("expected NAME=A,B, such as load=1,2 or kv_tokens=200000,400000")?;
         let axis = Axis::from(name.trim().to_owned());
+        if values.split(',').count() > MAX_POINTS {
+            return Err(format!("a sweep has at most {MAX_POINTS} values"));
+        }
+        let point = |value, label| SweepPoint { axis: axis.clone(), value, label };
+        if axis == Axis::Profile {
+            let named = values.split(',').map(values::named_profile);
+            let (names, profiles): (Vec<_>, _) = named.collect::<Result<_, _>>()?;
+            let points =
+                (1..).zip(names).map(|(number, name)| point(f64::from(number), Some(name)));
+            return Ok(Self { points: points.collect(), profiles });
+        }
         let whole = |text: &str, most: u64| match within(1.0..=most as f64)(text)? {
             value if value.fract() == 0.0 => Ok(value),
             _ => Err(format!("expected whole numbers of {axis}")),
@@ -30,33 +47,19 @@ impl FromStr for SweepFlag {
             Axis::Workers => whole(text, MAX_WORKERS),
             Axis::Replicas => whole(text, MAX_REPLICAS),
             Axis::ConcurrentSessions => whole(text, MAX_REQUESTS as u64),
-            Axis::Parameter(_) => within(0.0..=1e15)(text),
+            Axis::Profile | Axis::Parameter(_) => within(0.0..=1e15)(text),
         };
         let mut values = values.split(',').map(value).collect::<Result<Vec<_>, _>>()?;
         values.sort_by(f64::total_cmp);
         values.dedup();
-        if values.len() > MAX_POINTS {
-            return Err(format!("a sweep has at most {MAX_POINTS} values"));
-        }
-        Ok(Self(values.into_iter().map(|value| SweepPoint { axis: axis.clone(), value }).collect()))
+        Ok(Self {
+            points: values.into_iter().map(|value| point(value, None)).collect(),
+            profiles: Vec::new(),
+        })
     }
 }
 
-/// Moves an experiment to a point. A load or a concurrency is in its workload already.
-pub(super) fn move_to(experiment: &mut Experiment, point: &SweepPoint) -> Result<(), Failure> {
-    experiment.settings.sweep = Some(point.clone());
-    match &point.axis {
-        Axis::Load | Axis::ConcurrentSessions => Ok(()),
-        Axis::Workers => set_workers(experiment, point.value as usize),
-        Axis::Replicas => {
-            experiment.settings.replication.replicas = point.value as u32;
-            Ok(())
-        }
-        Axis::Parameter(name) => set_parameter(&mut experiment.arms, name, point.value),
-    }
-}
-
-fn set_workers(experiment: &mut Experiment, workers: usize) -> Result<(), Failure> {
+pub(super) fn set_workers(experiment: &mut Experiment, workers: usize) -> Result<(), Failure> {
     if experiment.arms.iter().any(|arm| matches!(arm, Arm::Outside { .. })) {
         return Err(Failure::input("--sweep can't change the workers of an outside --router"));
     }
@@ -75,21 +78,32 @@ fn set_workers(experiment: &mut Experiment, workers: usize) -> Result<(), Failur
     Ok(())
 }
 
-/// A bare key is set in every policy that has it.
-fn set_parameter(arms: &mut [Arm], name: &str, value: f64) -> Result<(), Failure> {
+/// A bare key is set in every policy that has it. Says whether any had.
+pub(super) fn set_parameter(arms: &mut [Arm], name: &str, value: f64) -> Result<bool, String> {
     let (only, key) =
         name.rsplit_once('.').map_or((None, name), |(policy, key)| (Some(policy), key));
-    let (mut taken, mut refusal) = (false, "no such policy is compared".to_owned());
+    let mut taken = false;
     for arm in arms.iter_mut().filter(|arm| only.is_none_or(|only| arm.name() == only)) {
         let Arm::Policy(policy) = arm else { continue };
         match policy.with_parameter(key, value) {
             Ok(changed) => (*policy, taken) = (changed, true),
-            Err(error) if only.is_some() => refusal = error.to_string(),
-            Err(_) => {
-                refusal = "it is not load, concurrent_sessions, workers, replicas or a parameter of any policy compared"
-                    .to_owned()
-            }
+            Err(error) if only.is_some() => return Err(error.to_string()),
+            Err(_) => {}
         }
     }
-    if taken { Ok(()) } else { Err(Failure::Input(format!("cannot --sweep `{name}`: {refusal}"))) }
+    Ok(taken)
+}
+
+/// Sets a number in every profile, and says whether profiles have one of that name.
+pub(super) fn set_in_profiles(
+    profiles: &mut [Profile],
+    name: &str,
+    value: f64,
+) -> Result<bool, String> {
+    let key = name.strip_prefix("profile.").unwrap_or(name);
+    for profile in profiles.iter_mut() {
+        let Some(changed) = profile.with_number(key, value) else { return Ok(false) };
+        *profile = changed.map_err(|error| error.to_string())?;
+    }
+    Ok(!profiles.is_empty())
 }

@@ -86,6 +86,10 @@ impl Pages<'_> {
         {
             tell_router(Fact::WorkerAdded { worker: worker.id, kv_tokens });
         }
+        if page.is_ok() && metrics.offload_tokens != before.offload_tokens {
+            let tokens = metrics.offload_tokens.unwrap_or(0);
+            tell_router(Fact::WorkerOffload { worker: worker.id, tokens });
+        }
         if let Some(requests) =
             metrics.requests().filter(|_| self.settings.probes.interval.is_some())
         {
@@ -102,12 +106,13 @@ impl Pages<'_> {
         let mut state = self.worker.state.lock();
         let before = state.engine;
         // What an engine is doesn't change because one reading failed.
-        let EngineMetrics { started_at, first_rank, is_sglang, .. } =
+        let EngineMetrics { started_at, first_rank, is_sglang, offload_tokens, .. } =
             if was_read { metrics } else { before };
         state.engine = EngineMetrics {
             started_at: started_at.or(before.started_at),
             first_rank,
             is_sglang,
+            offload_tokens,
             ..metrics
         };
         if before.output_tokens.is_some() && metrics.output_tokens > before.output_tokens {

@@ -1,6 +1,6 @@
 //! What prefill and decode cost, learned from the replies that pass.
 //!
-//! Every timing seen is a sum of six non-negative rates, each times a known amount of work. The
+//! Every timing seen is a sum of seven non-negative rates, each times a known amount of work. The
 //! workers of a pool share those rates, so twins are never told apart by noise. Each worker then has
 //! a slowdown for prefill and one for decode, which count only as far as its replies bear them out.
 
@@ -11,17 +11,18 @@ pub(super) use self::filter::CostFilter;
 pub(super) use self::slowdown::Slowdown;
 use crate::prefix::Prefix;
 
-const RATES: usize = 6;
+const RATES: usize = 7;
 type Vector = [f64; RATES];
 
-/// The positions in a [`Vector`]. The first three are prefill's, and the rest decode's.
+/// The positions in a [`Vector`]. The first four are prefill's, and the rest decode's.
 const PER_REQUEST: usize = 0;
 const PER_NEW_TOKEN: usize = 1;
 const PER_ATTENTION_PAIR: usize = 2;
-const PER_STEP: usize = 3;
+const PER_LOADED_TOKEN: usize = 3;
+const PER_STEP: usize = 4;
 
 /// Round figures for a mid-sized model on one GPU, in the order of [`Work`]'s amounts.
-const FIRST_GUESS: Vector = [0.05, 5e-5, 1e-9, 0.01, 2e-4, 2e-8];
+const FIRST_GUESS: Vector = [0.05, 5e-5, 1e-9, 3e-6, 0.01, 2e-4, 2e-8];
 
 /// One value for prefill and one for decode.
 pub(super) type ByPhase<T> = [T; 2];
@@ -30,14 +31,19 @@ fn phase_of(rate: usize) -> usize {
     usize::from(rate >= PER_STEP)
 }
 
-/// Amounts of engine work: requests, new tokens, attention pairs, then decode steps with the
-/// requests and the context tokens that those steps carried.
+/// Amounts of engine work: requests, new tokens, attention pairs, tokens loaded from the CPU tier, then
+/// decode steps with the requests and the context tokens that those steps carried.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Work(Vector);
 
 impl Work {
     pub fn prefill(tokens: f64, cached: f64) -> Self {
-        Self([1.0, tokens - cached, tokens * tokens - cached * cached, 0.0, 0.0, 0.0])
+        Self([1.0, tokens - cached, tokens * tokens - cached * cached, 0.0, 0.0, 0.0, 0.0])
+    }
+
+    pub fn loading(mut self, tokens: f64) -> Self {
+        self.0[PER_LOADED_TOKEN] = tokens;
+        self
     }
 
     /// Of a request, which may be a batch.
@@ -48,7 +54,7 @@ impl Work {
     }
 
     pub fn decode(steps: f64, batch: f64, context_tokens: f64) -> Self {
-        Self([0.0, 0.0, 0.0, steps, steps * batch, steps * context_tokens])
+        Self([0.0, 0.0, 0.0, 0.0, steps, steps * batch, steps * context_tokens])
     }
 
     pub fn plus(self, other: Self) -> Self {
@@ -95,6 +101,11 @@ impl CostModel {
 
     pub(super) fn compute_seconds_of(&self, prefix: &Prefix, cached: u32) -> f64 {
         self.compute(Work::prefill_of(prefix, cached.min(prefix.tokens()).into()))
+    }
+
+    /// Seconds to load tokens from a CPU tier, during which other requests go on.
+    pub fn load_seconds(&self, tokens: u32) -> f64 {
+        self.rates[PER_LOADED_TOKEN] * f64::from(tokens)
     }
 
     /// Seconds for one decode step of `batch` requests holding `context_tokens` in all.

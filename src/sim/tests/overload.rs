@@ -53,6 +53,17 @@ fn agents_that_outgrow_the_pools_keep_their_hits_behind_one_router_or_several() 
 }
 
 #[test]
+fn agents_that_a_cpu_tier_can_hold_never_wait_for_room_and_lose_nothing_to_a_rival() {
+    let (workload, profile) = (agents(16), Profile { offload_tokens: 3_000_000, ..h100() });
+    let records = simulate_on(&profile, "leastdelay", &workload, 2, ONE_ROUTER);
+    assert!(hit_rate(&records) > 0.9 && !records.iter().any(waited_for_room));
+    for rival in ["llmd", "llmd_gate", "cache_aware"] {
+        let theirs = mean_e2e(&simulate_on(&profile, rival, &workload, 2, ONE_ROUTER));
+        assert!(mean_e2e(&records) < 1.02 * theirs, "{rival}");
+    }
+}
+
+#[test]
 fn agents_that_fit_never_wait_for_room() {
     let records = simulate_on(&h100(), "leastdelay", &agents(4), 2, ONE_ROUTER);
     assert!(!records.iter().any(waited_for_room));

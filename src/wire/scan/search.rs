@@ -1,9 +1,10 @@
 //! Finds where a long string or list of numbers ends, and in the same pass how it is spelled.
 
 use memchr::{memchr, memchr2, memchr3};
-use wide::u8x32;
+use wide::u8x16;
 
-const LANES: usize = 32;
+/// What every 64-bit target has registers for.
+const LANES: usize = 16;
 /// A byte's meaning depends on this many before it, unless those are all backslashes.
 const BEHIND: usize = 2;
 
@@ -13,34 +14,40 @@ pub(super) struct Extent {
     pub has_other_spellings: bool,
 }
 
+type Window = [u8; BEHIND + LANES];
+
 /// The bytes from just before `at`, with zeros where the body has none.
-fn window(body: &[u8], at: usize) -> [u8; BEHIND + LANES] {
-    let whole = at.checked_sub(BEHIND).and_then(|from| body[from..].first_chunk());
-    whole.copied().unwrap_or_else(|| {
-        let (mut padded, from) = ([0; BEHIND + LANES], at.saturating_sub(BEHIND));
-        let present = &body[from..body.len().min(at + LANES)];
-        padded[BEHIND - (at - from)..][..present.len()].copy_from_slice(present);
-        padded
-    })
+#[cold]
+fn padded_window(body: &[u8], at: usize) -> Window {
+    let (mut padded, from) = ([0; BEHIND + LANES], at.saturating_sub(BEHIND));
+    let present = &body[from..body.len().min(at + LANES)];
+    padded[BEHIND - (at - from)..][..present.len()].copy_from_slice(present);
+    padded
 }
 
-/// A bit for each quote from `at` on that may not be escaped, and one for each `\u` and `\/`.
-fn notable_bytes(body: &[u8], at: usize) -> (u32, u32) {
-    let window = window(body, at);
-    let is = |behind: usize, byte: u8| {
-        let lanes: [u8; LANES] = std::array::from_fn(|lane| window[BEHIND - behind + lane]);
-        u8x32::from_array(lanes).simd_eq(u8x32::splat(byte))
-    };
-    let after_backslash = is(1, b'\\');
-    let quotes = is(0, b'"') & (!after_backslash | is(2, b'\\'));
-    (quotes.to_bitmask(), (after_backslash & (is(0, b'u') | is(0, b'/'))).to_bitmask())
+/// A bit for each quote that may not be escaped, and one for each `\u` and `\/`.
+#[inline(always)]
+fn notable_bytes(window: &Window) -> (u32, u32) {
+    let [twice_before, before, here] = [&window[..], &window[1..], &window[2..]];
+    let after_backslash = is(before, b'\\');
+    let quotes = is(here, b'"') & (!after_backslash | is(twice_before, b'\\'));
+    (quotes.to_bitmask(), (after_backslash & (is(here, b'u') | is(here, b'/'))).to_bitmask())
+}
+
+#[inline(always)]
+fn is(bytes: &[u8], wanted: u8) -> u8x16 {
+    u8x16::from_array(*bytes.first_chunk().unwrap_or(&[0; LANES])).simd_eq(u8x16::splat(wanted))
 }
 
 /// `start` is just after the opening quote.
 pub(super) fn string(body: &[u8], start: usize) -> Option<Extent> {
     let mut has_other_spellings = false;
     for at in (start..body.len()).step_by(LANES) {
-        let (mut quotes, escapes) = notable_bytes(body, at);
+        let (mut quotes, escapes) =
+            match body.get(at.wrapping_sub(BEHIND)..).and_then(<[u8]>::first_chunk) {
+                Some(window) => notable_bytes(window),
+                None => notable_bytes(&padded_window(body, at)),
+            };
         while quotes != 0 {
             let lane = quotes.trailing_zeros();
             let end = at + lane as usize;

@@ -1,4 +1,5 @@
 use super::with_trace;
+use crate::support::QUICK_PROFILE;
 
 const SMALL: &str = "compare --trace trace.jsonl --dispatch-mode thinktime --repeats 2";
 
@@ -44,4 +45,30 @@ fn a_sweep_of_a_parameter_changes_only_the_policies_that_have_it() {
     assert_eq!(reports["sticky"]["decisions"]["affinity"], 20);
     here.fails(&format!("{SMALL} --sweep unified_ab.overload=1"), 2, "overload_factor");
     here.fails(&format!("{SMALL} --sweep wrokers=1"), 2, "cannot --sweep `wrokers`");
+}
+
+#[test]
+fn a_point_of_a_sweep_is_the_comparison_with_that_setting() {
+    let here = with_trace(10);
+    let command = format!("{SMALL} --policy sticky --workers 1 --skip-figures");
+    here.write("slow.toml", QUICK_PROFILE.replace("step = 0.001", "step = 0.5"));
+    here.write("quick.toml", QUICK_PROFILE);
+    let cases = [
+        ("--sweep kv_tokens=2000,9000", "kv_tokens-2000", "--kv-tokens 2000"),
+        ("--sweep think-scale=1,50", "think_scale-50", "--think-scale 50"),
+        ("--profile quick.toml --sweep step=0.1,0.5", "step-0.5", "--profile slow.toml"),
+        ("--sweep profile=h20,slow.toml", "profile-2", "--profile slow.toml"),
+    ];
+    let session_ms = |folder: &str| {
+        here.json(&format!("{folder}/thinktime.json"))["sticky"]["session_ms"].clone()
+    };
+    here.succeeds(&format!("{command} --out plain"));
+    for (case, (sweep, point, flag)) in cases.into_iter().enumerate() {
+        let swept = here.succeeds(&format!("{command} {sweep} --out swept{case}"));
+        here.succeeds(&format!("{command} {flag} --out one{case}"));
+        let figures = session_ms(&format!("swept{case}/{point}"));
+        assert!(figures == session_ms(&format!("one{case}")) && figures != session_ms("plain"));
+        assert_eq!(here.succeeds(&format!("report swept{case}")).stdout, swept.stdout);
+    }
+    here.fails(&format!("{command} --sweep step=1,1000"), 2, "`step` must be from 0 to 100");
 }

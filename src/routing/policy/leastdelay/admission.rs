@@ -27,7 +27,7 @@ const WAITS: [f64; 5] = [0.1, 0.25, 0.5, 1.0, 1.5];
 
 pub(super) fn has_room(scene: &Scene<'_>, candidate: &Candidate<'_>, outlook: Outlook<'_>) -> bool {
     let Candidate { worker, hit, uncached, .. } = *candidate;
-    if f64::from(uncached) < NEGLIGIBLE * scene.capacity(candidate) {
+    if f64::from(uncached) < NEGLIGIBLE * scene.running_capacity(candidate) {
         return true;
     }
     if precedence::gives_way(scene, candidate) {

@@ -15,10 +15,11 @@ const MIGRATION_PENALTY: f64 = 2.0;
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Delay<'a> {
     pub costs: &'a CostModel,
-    /// The request's own: waiting for earlier prefills and for KV space, its prefill, and a
-    /// typical reply.
+    /// The request's own: waiting for earlier prefills and for KV space, a load from the CPU tier,
+    /// its prefill, and a typical reply.
     pub queue: f64,
     pub kv_wait: f64,
+    pub load: f64,
     pub prefill: f64,
     pub decode: f64,
     /// Of the requests in flight, which its prefill stalls.
@@ -34,6 +35,7 @@ impl<'a> Delay<'a> {
     pub fn total(self) -> f64 {
         self.queue
             + self.kv_wait
+            + self.load
             + self.prefill
             + self.decode
             + self.stalled
@@ -59,11 +61,14 @@ impl<'a> Delay<'a> {
         // The replies in flight are half written, and free their space over the time of one.
         let replies = outlook.traffic.reply_tokens * f64::from(worker.sequences()) / 2.0;
         let running = scene.occupancy(candidate).in_use as f64 + replies;
-        let missing = running + f64::from(candidate.uncached) - scene.capacity(candidate);
+        let loaded = scene.tokens_to_load(candidate);
+        let missing =
+            running + f64::from(candidate.uncached + loaded) - scene.running_capacity(candidate);
         Self {
             costs,
             kv_wait: decode * (missing / running.max(1.0)).clamp(0.0, 1.0),
             queue: outlook.queue_seconds(scene, candidate),
+            load: costs.load_seconds(loaded),
             prefill,
             decode,
             stalled: prefill * precedence::weighted_requests(scene, candidate),

@@ -38,10 +38,12 @@ impl Placement<'_> {
     }
 
     pub fn terms(&self) -> Vec<Term> {
-        let Delay { queue, kv_wait, prefill, decode, stalled, blocked, evicted, .. } = self.delay;
+        let Delay { queue, kv_wait, load, prefill, decode, stalled, blocked, evicted, .. } =
+            self.delay;
         vec![
             ("queue", queue),
             ("kv_wait", kv_wait),
+            ("load", load),
             ("prefill", prefill),
             ("decode", decode),
             ("stalled", stalled),

@@ -1,0 +1,224 @@
+//! A profile from a model's `config.json` and a GPU's published figures, with nothing measured.
+//!
+//! The config gives the [`model`]'s size and its amounts of work. Each of a profile's times is a sum of
+//! such amounts, by weights that were fitted to published measurements of other models.
+
+mod attention;
+mod config;
+mod feed_forward;
+mod gpu;
+mod model;
+mod precision;
+mod settings;
+#[cfg(test)]
+mod tests;
+
+use std::sync::LazyLock;
+
+use indexmap::IndexMap;
+use serde::Deserialize;
+
+use self::attention::Kind;
+pub(crate) use self::config::Config;
+pub(crate) use self::gpu::Gpu;
+pub(crate) use self::model::Amounts;
+use self::model::Model;
+pub(crate) use self::precision::{KvDtype, Quantization};
+pub(crate) use self::settings::Deployment;
+use super::SHORTEST_MODEL;
+use crate::engine::Profile;
+
+const GIBIBYTE: f64 = (1 << 30) as f64;
+/// Before it sizes its pool, vLLM sets memory aside: for CUDA itself, for NCCL, and for the peak of
+/// sampling a full batch, as a multiple of that batch's logits.
+const CONTEXT_BYTES: f64 = 0.65e9;
+const NCCL_BYTES: f64 = 0.4e9;
+const COPIES_OF_LOGITS: f64 = 4.5;
+const MOST_TOKENS: f64 = 1e9;
+
+#[derive(Debug, Deserialize)]
+struct Efficiency {
+    /// The mean error of E2E latency on models that the fit had not seen, in percent.
+    error: f64,
+    /// For each time of a profile, the seconds per unit of each amount.
+    times: IndexMap<String, IndexMap<String, f64>>,
+}
+
+static EFFICIENCY: LazyLock<Efficiency> = LazyLock::new(|| {
+    toml::from_str(include_str!("efficiency.toml")).expect("a test reads the file")
+});
+
+#[derive(Debug, Clone)]
+pub(crate) struct Estimate {
+    pub profile: Profile,
+    /// What had to be assumed.
+    pub warnings: Vec<String>,
+    pub amounts: Amounts,
+    pub kv_bits: u32,
+    /// Whether vLLM can split the model over this many GPUs.
+    pub splits_evenly: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum EstimateError {
+    #[error("{0}")]
+    Config(String),
+    #[error(
+        "its weights take {0:.0} GiB and leave no room for KV on {1}: raise --tensor-parallel-size, or give --quantization"
+    )]
+    NoRoom(f64, String),
+}
+
+pub(crate) fn estimate(
+    config: &Config,
+    deployment: &Deployment,
+) -> Result<Estimate, EstimateError> {
+    let model = Model::of(config, deployment).map_err(EstimateError::Config)?;
+    let Deployment { gpu, gpus, .. } = *deployment;
+    let (amounts, kv_bits) = (model.amounts(gpu), 8 * model.kv_value_bytes as u32);
+    let time =
+        |key: &str| EFFICIENCY.times[key].iter().map(|(name, unit)| unit * amounts[&**name]).sum();
+    let profile = Profile {
+        description: format!(
+            "Estimate, not measured: from the model's config.json on {gpus} x {}, with {}-bit weights and {kv_bits}-bit KV",
+            gpu.name,
+            model.precision.experts.bits.floor(),
+        ),
+        estimate_error: Some(EFFICIENCY.error),
+        gpus,
+        async_scheduling: true,
+        front: time("front"),
+        front_per_token: time("front_per_token"),
+        step: time("step"),
+        prefill_step: time("prefill_step"),
+        weight_read: time("weight_read"),
+        expert_read: time("expert_read"),
+        expert_share: model.expert_share(),
+        decode_per_request: time("decode_per_request"),
+        decode_per_context_token: time("decode_per_context_token"),
+        mixed_per_context_token: time("mixed_per_context_token"),
+        prefill_per_token: time("prefill_per_token"),
+        prefill_per_token_squared: time("prefill_per_token_squared"),
+        ..sized(config, &model, deployment)?
+    };
+    let profile = profile
+        .checked()
+        .map_err(|error| EstimateError::Config(format!("it gives no usable profile: {error}")))?;
+    let splits_evenly = model.heads % f64::from(gpus) == 0.0;
+    let mut warnings = assumptions(config, &model, deployment);
+    warnings.extend(
+        (!splits_evenly)
+            .then(|| format!("vLLM can't split {} attention heads over {gpus} GPUs", model.heads)),
+    );
+    Ok(Estimate { profile, warnings, amounts, kv_bits, splits_evenly })
+}
+
+/// A profile with the worker's sizes, and of its times only that of a load from the CPU tier.
+fn sized(
+    config: &Config,
+    model: &Model,
+    deployment: &Deployment,
+) -> Result<Profile, EstimateError> {
+    let Deployment { gpu, gpus, sizes, .. } = *deployment;
+    let token_bytes = model.over_attention(|layer| layer.kv_bytes);
+    if token_bytes == 0.0 {
+        let cause = "no layer keeps KV for a whole context, so it has no pool to estimate: calibrate a worker with --url";
+        return Err(EstimateError::Config(cause.to_owned()));
+    }
+    let (step_tokens, max_sequences) = gpu.batch_limits();
+    let max_sequences = sizes.max_sequences.unwrap_or(max_sequences);
+    let logits = f64::from(max_sequences) * model.vocabulary * 4.0;
+    let set_aside = CONTEXT_BYTES + NCCL_BYTES * f64::from(gpus > 1) + COPIES_OF_LOGITS * logits;
+    let spare = gpu.memory_gib * GIBIBYTE * deployment.memory_utilization
+        - set_aside
+        - model.weight_bytes();
+    let in_tokens = |bytes: f64| (bytes / token_bytes).min(MOST_TOKENS) as u32;
+    let state_tokens = in_tokens(model.over_attention(|layer| layer.state_bytes));
+    let kv_tokens = sizes.kv_tokens.unwrap_or(in_tokens(spare));
+    if kv_tokens.saturating_sub(state_tokens) < SHORTEST_MODEL {
+        let weights = model.weight_bytes() * f64::from(gpus) / GIBIBYTE;
+        return Err(EstimateError::NoRoom(weights, format!("{gpus} x {}", gpu.name)));
+    }
+    let stated =
+        config.number(&["max_position_embeddings", "n_positions"]).map(|tokens| tokens as u32);
+    let max_model_len = sizes.max_model_len.or(stated).unwrap_or(u32::MAX).min(kv_tokens);
+    // A recurrent state is saved only at the end of a page, which vLLM makes as large as one state.
+    let recurrent =
+        model.attentions.iter().find(|layer| matches!(layer.kind, Kind::Linear | Kind::Mamba));
+    let layer_bytes = model.attentions.iter().map(|layer| layer.kv_bytes).fold(0.0, f64::max);
+    let page_tokens =
+        recurrent.map_or(0, |layer| (layer.state_bytes / layer_bytes).min(MOST_TOKENS) as u32);
+    let offload_tokens = sizes
+        .offload_tokens
+        .or(deployment.offload_gib.map(|gib| in_tokens(gib * GIBIBYTE / f64::from(gpus))));
+    Ok(Profile {
+        state_tokens,
+        page_tokens: (page_tokens.min(kv_tokens / 8) + 1).next_multiple_of(16),
+        offload_tokens: offload_tokens.unwrap_or(0),
+        offload_per_token: token_bytes / (gpu.host_link * 1e9),
+        ..Profile::untimed(
+            kv_tokens,
+            max_model_len,
+            sizes.step_tokens.unwrap_or(step_tokens),
+            max_sequences,
+        )
+    })
+}
+
+fn assumptions(config: &Config, model: &Model, deployment: &Deployment) -> Vec<String> {
+    let layers = |kinds: &[Kind], what: &str| {
+        let (some, all) = (model.layers_of(kinds), model.attentions.len());
+        (some > 0).then(|| format!("{some} of {all} attention layers {what}"))
+    };
+    let when = |holds: bool, text: &str| holds.then(|| text.to_owned());
+    let is_set = |key| !config.get(key).is_null();
+    let warnings = [
+        layers(
+            &[Kind::Linear, Kind::Mamba],
+            "are linear or Mamba layers. Their state is assumed to be cached with every page, though vLLM keeps only some, so real hit rates may be lower",
+        ),
+        layers(
+            &[Kind::Window],
+            "have a sliding window. They are assumed to take no room in the cache, so real hit rates may be lower",
+        ),
+        layers(
+            &[Kind::Sparse],
+            "are sparse, and no measurement of such a model had prompts beyond 8,192 tokens",
+        ),
+        when(
+            is_set("compress_ratios"),
+            "its KV is compressed across tokens, which no measured model's was",
+        ),
+        when(
+            is_set("sparse_attention_config")
+                || is_set("attention_chunk_size") && config.is_family(&["llama4"]),
+            "its sparse or chunked attention is taken as full attention, so long prompts will be faster than estimated",
+        ),
+        when(
+            config.number(&["sliding_window"]).is_some()
+                && *config.get("use_sliding_window") != false
+                && !is_set("compress_ratios")
+                && model.layers_of(&[Kind::Window]) == 0,
+            "its sliding window is taken as full attention",
+        ),
+        when(
+            is_set("vision_config"),
+            "its vision encoder is counted only by its weights, and requests are taken to be text",
+        ),
+        when(
+            deployment.kv_dtype == KvDtype::Auto && model.kv_value_bytes == 1.0,
+            "KV is taken to be FP8, as the checkpoint asks (--kv-cache-dtype)",
+        ),
+        when(
+            deployment.quantization.is_some()
+                && model.precision.experts != model.precision.attention,
+            "only the experts are taken to have 4 bits, and the other weights 16",
+        ),
+        when(deployment.gpus > 8, "its GPUs are assumed to be linked as well as those of one node"),
+        when(
+            deployment.gpu.name == Gpu::OTHER.name,
+            "the GPU is assumed to have an H100's links and FP8 support",
+        ),
+    ];
+    warnings.into_iter().flatten().collect()
+}

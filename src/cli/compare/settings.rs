@@ -1,0 +1,220 @@
+//! The flags of `compare`, checked against one another and turned into arms, a fleet and settings.
+
+use indexmap::IndexSet;
+
+use super::flags::{Flags, FleetKind};
+use crate::cli::values;
+use crate::engine::Profile;
+use crate::experiment::{Arm, Fleet, Servers};
+use crate::failure::Failure;
+use crate::load::Served;
+use crate::run::{Axis, Replication, RunSettings, Withheld};
+use crate::trace::Trace;
+
+const DEFAULT_POLICIES: [&str; 6] =
+    ["leastdelay", "leastwork", "unified_ab", "unified_def", "sticky", "lmetric"];
+const DEFAULT_WORKERS: usize = 8;
+const SIMULATED_REPEATS: u32 = 10;
+const MAX_NAME_BYTES: usize = 200;
+
+impl Flags {
+    fn is_on_running_servers(&self) -> bool {
+        !(self.worker_urls.is_empty() && self.router.is_empty())
+    }
+
+    fn is_simulated(&self) -> bool {
+        !self.is_on_running_servers() && self.fleet != Some(FleetKind::Mock)
+    }
+
+    pub(super) fn check_tenants(&self, trace: &Trace) -> Result<(), Failure> {
+        let tenants = trace.requests.iter().filter_map(|request| request.tags().tenant.as_deref());
+        let tenants: IndexSet<&str> = tenants.collect();
+        if let Some((name, _)) =
+            self.tenant_weights.iter().find(|(name, _)| !tenants.contains(&**name))
+        {
+            return Err(Failure::Input(format!(
+                "--tenant-weights: the trace has no tenant `{name}`"
+            )));
+        }
+        if !self.is_simulated() && (tenants.len() > 1 || !self.tenant_weights.is_empty()) {
+            tracing::warn!("a real replay has one key, so the router takes all tenants for one");
+        }
+        Ok(())
+    }
+
+    fn refuse_what_is_only_simulated(&self) -> Result<(), Failure> {
+        let is_swept =
+            self.sweep.iter().flat_map(|sweep| &sweep.points).any(|p| p.axis == Axis::Replicas);
+        let is_real = !self.is_simulated();
+        if is_real && (is_swept || self.replicas.replication().replicas > 1) {
+            return Err(Failure::input(
+                "replicas are only simulated: to measure real ones, give their load balancer as --router",
+            ));
+        }
+        if is_real
+            && self
+                .withhold
+                .iter()
+                .any(|what| matches!(what, Withheld::Streaming | Withheld::Tokens))
+        {
+            return Err(Failure::input(
+                "--withhold streaming and tokens work only in simulation: a real replay always streams, and sends text with --prompt-format text",
+            ));
+        }
+        Ok(())
+    }
+
+    pub(super) fn arms(&self) -> Result<Vec<Arm>, Failure> {
+        let only_routers = self.worker_urls.is_empty() && !self.router.is_empty();
+        let policies = match (self.policy.is_empty(), only_routers) {
+            (true, false) => DEFAULT_POLICIES
+                .map(values::policy)
+                .into_iter()
+                .collect::<Result<_, _>>()
+                .map_err(Failure::Input)?,
+            (false, true) => {
+                return Err(Failure::input(
+                    "--policy beside --router needs the workers too: give --worker-urls",
+                ));
+            }
+            _ => self.policy.clone(),
+        };
+        let arms: Vec<Arm> =
+            policies.into_iter().map(Arm::Policy).chain(self.router.clone()).collect();
+        let mut seen = IndexSet::new();
+        for name in arms.iter().map(Arm::name) {
+            let is_a_path = matches!(name, "" | "." | "..")
+                || name.contains(|c: char| c == '/' || c.is_control());
+            if is_a_path || name.len() > MAX_NAME_BYTES {
+                return Err(Failure::Input(format!(
+                    "`{name}` can't name an arm, since it can't name a folder"
+                )));
+            }
+            // Some file systems ignore case.
+            if !seen.insert(name.to_lowercase()) {
+                return Err(Failure::Input(format!(
+                    "two arms are named `{name}`: rename a file or a --router, or list it once"
+                )));
+            }
+        }
+        Ok(arms)
+    }
+
+    pub(super) async fn fleet_and_settings(
+        &self,
+        command: &[String],
+    ) -> Result<(Fleet, RunSettings), Failure> {
+        self.refuse_what_is_only_simulated()?;
+        let fleet = self.fleet().await?;
+        let settings = self.settings(&self.arms()?, &fleet, command.to_vec())?;
+        Ok((fleet, settings))
+    }
+
+    async fn fleet(&self) -> Result<Fleet, Failure> {
+        self.gpus.groups(self.worker_urls.len())?;
+        if !self.is_on_running_servers() {
+            if self.restart.restart().is_some() {
+                return Err(Failure::input(
+                    "--restart-command needs --worker-urls or --router: modelled workers always start afresh",
+                ));
+            }
+            return Ok(match self.fleet {
+                Some(FleetKind::Mock) => Fleet::Mock(self.access.servers(
+                    self.access.access()?,
+                    Served::default(),
+                    self.prompt_format,
+                )?),
+                _ => Fleet::Simulated,
+            });
+        }
+        values::refuse_repeated_workers(&self.worker_urls)?;
+        let routers = Vec::from_iter(self.router.iter().filter_map(Arm::address).cloned());
+        let mut access = self.access.access()?;
+        let mut served = access.settle_model(&self.worker_urls).await?;
+        let behind_routers = access.settle_model(&routers).await?;
+        if self.worker_urls.is_empty() {
+            served = behind_routers;
+        }
+        let servers =
+            self.gpus.attach(self.access.servers(access, served, self.prompt_format)?)?;
+        Ok(Fleet::Running(Servers {
+            workers: self.worker_urls.clone(),
+            restart: self.restart.restart(),
+            kv_tokens: self
+                .kv_tokens
+                .or(self.profile.first().map(|p| p.kv_tokens))
+                .unwrap_or(servers.kv_tokens),
+            ..servers
+        }))
+    }
+
+    fn profiles(&self) -> Result<Vec<Profile>, Failure> {
+        match &self.profile[..] {
+            given if self.is_on_running_servers() => Ok(given.to_vec()),
+            [] => self.adjusted(&[values::profile(Profile::DEFAULT_NAME).map_err(Failure::Input)?]),
+            given => self.adjusted(given),
+        }
+    }
+
+    /// The profiles with what flags say of modelled workers.
+    pub(super) fn adjusted(&self, profiles: &[Profile]) -> Result<Vec<Profile>, Failure> {
+        let adjust = |profile: &Profile| {
+            let changed = Profile {
+                kv_tokens: self.kv_tokens.unwrap_or(profile.kv_tokens),
+                offload_tokens: self.offload_tokens.unwrap_or(profile.offload_tokens),
+                scheduling_policy: self.scheduling_policy.unwrap_or(profile.scheduling_policy),
+                ..profile.clone()
+            };
+            changed.checked().map_err(|error| Failure::Input(format!("--kv-tokens: {error}")))
+        };
+        profiles.iter().map(adjust).collect()
+    }
+
+    fn settings(
+        &self,
+        arms: &[Arm],
+        fleet: &Fleet,
+        command: Vec<String>,
+    ) -> Result<RunSettings, Failure> {
+        let (workers, repeats, prompts) = match fleet {
+            Fleet::Simulated => (DEFAULT_WORKERS, SIMULATED_REPEATS, None),
+            Fleet::Mock(servers) => (DEFAULT_WORKERS, 1, Some(servers.prompt_settings())),
+            Fleet::Running(servers) => (servers.workers.len(), 1, Some(servers.prompt_settings())),
+        };
+        Ok(RunSettings {
+            policies: arms.iter().map(|arm| arm.name().to_owned()).collect(),
+            modes: self
+                .dispatch_mode
+                .iter()
+                .copied()
+                .collect::<IndexSet<_>>()
+                .into_iter()
+                .collect(),
+            repeats: self.repeats.unwrap_or(repeats),
+            workers: self.workers.unwrap_or(workers),
+            worker_urls: self.worker_urls.iter().map(ToString::to_string).collect(),
+            profiles: self.profiles()?,
+            kv_tokens: if let Fleet::Running(servers) = fleet {
+                Some(servers.kv_tokens)
+            } else {
+                None
+            },
+            max_hold_secs: self.max_hold_secs,
+            replication: match fleet {
+                Fleet::Simulated => self.replicas.replication(),
+                _ => Replication::default(),
+            },
+            withheld: self.withhold.iter().copied().collect(),
+            tenant_weights: self.tenant_weights.iter().cloned().collect(),
+            token_timeout_secs: matches!(fleet, Fleet::Simulated)
+                .then(|| self.access.token_timeout_secs.as_secs_f64()),
+            speed: self.speed,
+            scaled_clock: matches!(fleet, Fleet::Mock(_)),
+            prompts,
+            slo: self.slo.slo(),
+            rank_by: self.rank_by.clone(),
+            sweep: None,
+            command,
+        })
+    }
+}

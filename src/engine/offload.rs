@@ -1,0 +1,64 @@
+//! The CPU tier: a second cache, from which blocks that the GPU has evicted can be loaded.
+//!
+//! Blocks are copied to it as they are computed, so it holds what the GPU does too.
+
+use hashlink::LinkedHashMap;
+
+use super::timing::{Picos, picos_of_seconds};
+use crate::prefix::Block;
+
+#[derive(Debug)]
+pub(super) struct CpuTier {
+    capacity: u64,
+    /// The next to be evicted is first.
+    blocks: LinkedHashMap<u64, u32>,
+    tokens: u64,
+    seconds_per_token: f64,
+    /// Loads share one link, and go one after another.
+    link_free_at: Picos,
+}
+
+impl CpuTier {
+    pub fn new(capacity: u32, seconds_per_token: f64) -> Self {
+        Self {
+            capacity: capacity.into(),
+            blocks: LinkedHashMap::new(),
+            tokens: 0,
+            seconds_per_token,
+            link_free_at: 0,
+        }
+    }
+
+    /// How many of these it has, from the first on.
+    pub fn look_up(&self, blocks: &[Block]) -> usize {
+        blocks.iter().take_while(|block| self.blocks.contains_key(&block.hash)).count()
+    }
+
+    pub fn store(&mut self, hash: u64, tokens: u32) {
+        if self.blocks.insert(hash, tokens).is_none() {
+            self.tokens += u64::from(tokens);
+        }
+        while self.tokens > self.capacity
+            && let Some((_, evicted)) = self.blocks.pop_front()
+        {
+            self.tokens -= u64::from(evicted);
+        }
+    }
+
+    /// Makes a prompt the most recently used, so that its tail is evicted before its head.
+    pub fn touch(&mut self, blocks: &[Block]) {
+        blocks.iter().rev().for_each(|block| _ = self.blocks.to_back(&block.hash));
+    }
+
+    /// Begins a load, and returns when it ends.
+    pub fn load(&mut self, now: Picos, tokens: u32) -> Picos {
+        self.link_free_at = self.link_free_at.max(now)
+            + picos_of_seconds(self.seconds_per_token * f64::from(tokens));
+        self.link_free_at
+    }
+
+    pub fn clear(&mut self) {
+        self.blocks.clear();
+        self.tokens = 0;
+    }
+}

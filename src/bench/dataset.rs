@@ -4,14 +4,20 @@ use std::io::Read;
 use std::path::Path;
 
 use serde_json::value::RawValue;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::grade::final_number;
 use crate::run::FileError;
-use crate::trace::decode;
+use crate::trace::{decode, is_comment};
 
 const MAX_BYTES: u64 = 1 << 30;
 const ASK_FOR_A_NUMBER: &str = "\nWork it out, and end with \"#### \" and the number alone.";
+/// A row's fields that go into its request. Others, such as `id` or `model`, describe the row.
+const REQUEST_FIELDS: &str = "tools tool_choice parallel_tool_calls functions function_call \
+    response_format structured_outputs max_tokens max_completion_tokens min_tokens ignore_eos n \
+    temperature top_p top_k min_p seed stop presence_penalty frequency_penalty repetition_penalty \
+    logit_bias logprobs top_logprobs reasoning_effort chat_template_kwargs documents priority \
+    add_generation_prompt continue_final_message";
 
 #[derive(Debug, Clone)]
 pub(super) enum Question {
@@ -23,6 +29,7 @@ pub(super) enum Question {
 pub(super) struct Item {
     pub question: Question,
     pub answer: Option<f64>,
+    pub request_fields: Map<String, Value>,
 }
 
 /// At least one item, in the file's order.
@@ -40,6 +47,9 @@ impl Dataset {
         if read.map_err(|error| FileError::new(path, error))? as u64 > MAX_BYTES {
             return Err(FileError::new(path, "it is over the limit of 1 GiB"));
         }
+        // The lines stay, empty, so that errors give the file's own line numbers.
+        let lines = text.lines().flat_map(|line| [if is_comment(line) { "" } else { line }, "\n"]);
+        let text = String::from_iter(lines);
         let rows = rows(&text).map_err(|error| {
             FileError::new(path, format!("it is not JSON or JSON Lines: {error}"))
         })?;
@@ -79,7 +89,10 @@ impl Dataset {
     }
 
     pub fn needs_chat(&self) -> bool {
-        self.items.iter().any(|item| matches!(item.question, Question::Messages(_)))
+        self.items.iter().any(|item| {
+            matches!(item.question, Question::Messages(_))
+                || item.request_fields.contains_key("tools")
+        })
     }
 }
 
@@ -92,40 +105,77 @@ fn rows(text: &str) -> serde_json::Result<Vec<&RawValue>> {
     }
 }
 
+fn field<'a>(row: &'a Value, name: &str) -> Option<&'a Value> {
+    let found = row.as_object()?.iter().find(|(key, _)| key.trim().eq_ignore_ascii_case(name));
+    found.map(|(_, value)| value).filter(|value| !value.is_null())
+}
+
+fn text(value: &Value) -> Option<String> {
+    value.as_str().filter(|text| !text.trim().is_empty()).map(str::to_owned)
+}
+
 fn item(row: &Value) -> Option<Item> {
-    let field = |name: &str| {
-        let found = row.as_object()?.iter().find(|(key, _)| key.trim().eq_ignore_ascii_case(name));
-        found.map(|(_, value)| value)
-    };
-    let text =
-        |value: &Value| value.as_str().filter(|text| !text.trim().is_empty()).map(str::to_owned);
-    if let Some(question) = field("question").and_then(text) {
-        let answer = field("answer").and_then(|answer| match answer.as_str() {
+    // A line of OpenAI's batch files has the request in `body`.
+    let row = field(row, "body").filter(|body| body.is_object()).unwrap_or(row);
+    let request_fields = request_fields(row);
+    if let Some(question) = field(row, "question").and_then(text) {
+        let answer = field(row, "answer").and_then(|answer| match answer.as_str() {
             Some(worked) if worked.contains("####") => final_number(worked),
             Some(plain) => plain.trim().parse().ok(),
             None => answer.as_f64(),
         });
         let ask = if answer.is_some() { ASK_FOR_A_NUMBER } else { "" };
-        return Some(Item { question: Question::Text(question + ask), answer });
+        return Some(Item { question: Question::Text(question + ask), answer, request_fields });
     }
-    let messages = field("messages")
-        .and_then(Value::as_array)
-        .filter(|all| !all.is_empty() && all.iter().all(|m| m["role"].is_string()));
-    let opening = || {
-        let turns = field("conversations")?.as_array()?;
-        text(&turns.iter().find(|turn| turn["from"] == "human" || turn["from"] == "user")?["value"])
+    let prompt = || field(row, "prompt").or(field(row, "text")).and_then(text);
+    let question = match messages(row) {
+        Some(messages) => Question::Messages(messages),
+        None => Question::Text(prompt().or_else(|| first_question(row)).or_else(|| text(row))?),
     };
-    let question = match messages {
-        Some(messages) => Question::Messages(messages.clone()),
-        None => Question::Text(
-            field("prompt")
-                .or(field("text"))
-                .and_then(text)
-                .or_else(opening)
-                .or_else(|| text(row))?,
-        ),
+    Some(Item { question, answer: None, request_fields })
+}
+
+/// Without the reference answer that closes a training example, unless the row asks to continue it.
+fn messages(row: &Value) -> Option<Vec<Value>> {
+    let mut messages = field(row, "messages")?.as_array()?.clone();
+    if field(row, "continue_final_message") != Some(&Value::Bool(true)) {
+        while messages.pop_if(|last| last["role"] == "assistant").is_some() {}
+    }
+    let have_roles = messages.iter().all(|message| message["role"].is_string());
+    (have_roles && !messages.is_empty()).then_some(messages)
+}
+
+/// ShareGPT's turns have `from` and `value`, or `role` and `content`.
+fn first_question(row: &Value) -> Option<String> {
+    let turns = field(row, "conversations").or(field(row, "conversation"))?.as_array()?;
+    let is_users = |turn: &&Value| {
+        let speaker = field(turn, "from").or(field(turn, "role"));
+        speaker.is_some_and(|speaker| speaker == "human" || speaker == "user")
     };
-    Some(Item { question, answer: None })
+    let turn = turns.iter().find(is_users)?;
+    text(field(turn, "value").or(field(turn, "content"))?)
+}
+
+fn request_fields(row: &Value) -> Map<String, Value> {
+    let mut fields = Map::new();
+    for name in REQUEST_FIELDS.split_whitespace() {
+        match (name, field(row, name)) {
+            ("tools", Some(listed)) => fields.extend(tools(listed).map(|all| (name.into(), all))),
+            (_, value) => fields.extend(value.map(|value| (name.into(), value.clone()))),
+        }
+    }
+    fields
+}
+
+/// Data sets often keep the list as text, and give each function without the API's wrapper.
+fn tools(listed: &Value) -> Option<Value> {
+    let parsed = listed.as_str().and_then(|text| serde_json::from_str::<Value>(text).ok());
+    let wrapped = |tool: &Value| match tool.get("function") {
+        None if tool.get("name").is_some() => json!({"type": "function", "function": tool}),
+        _ => tool.clone(),
+    };
+    let all = parsed.as_ref().unwrap_or(listed).as_array()?;
+    (!all.is_empty()).then(|| all.iter().map(wrapped).collect())
 }
 
 impl Question {

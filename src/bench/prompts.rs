@@ -122,6 +122,10 @@ impl Prompts {
         ];
         let mut body: Map<_, _> =
             fields.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
+        if let Some(item) = self.item(turn.index) {
+            body.extend(item.request_fields.clone());
+            body.extend(format.map(|format| ("response_format".to_owned(), format)));
+        }
         body.extend(self.extra.clone());
         body.retain(|_, value| !value.is_null());
         let body = Value::Object(body).to_string().into();

@@ -68,7 +68,7 @@ impl Schemas {
         Ok(Self { all, share })
     }
 
-    /// A request's schema, and whether it carries it. Those that do are distribution evenly, and take
+    /// A request's schema, and whether it carries it. Those that do are spread evenly, and take
     /// the schemas in turn.
     pub(super) fn of_request(&self, index: usize) -> (&Schema, bool) {
         let carried_before = |index: usize| (index as f64 * self.share - 1e-9).ceil() as usize;

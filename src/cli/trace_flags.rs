@@ -9,8 +9,8 @@ use super::values::{count, factor, within};
 use crate::failure::Failure;
 use crate::run::Workload;
 use crate::trace::{
-    self, DispatchMode, MAX_REQUESTS, MAX_TOKENS, ReadOptions, Shaping, TagFilter, TimeUnit, Trace,
-    WARNING,
+    self, BlockSize, DispatchMode, MAX_REQUESTS, MAX_TOKENS, ReadOptions, Shaping, TagFilter,
+    TimeUnit, Trace, TurnRows, WARNING,
 };
 
 const TOKENS: u64 = MAX_TOKENS as u64;
@@ -26,6 +26,12 @@ pub(super) struct ReadFlags {
     /// Tokens that a block id stands for, where the rows don't tell
     #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(1..=TOKENS))]
     block_size: Option<u32>,
+    /// Take each id as an equal part of its own row's prompt, even where a block size is known
+    #[arg(long)]
+    uneven_ids: bool,
+    /// What the rows of later turns hold [default: told from what they share]
+    #[arg(long, value_name = "KIND")]
+    turn_rows: Option<TurnRows>,
     /// The unit of the timestamps, where the format doesn't tell
     #[arg(long, value_name = "UNIT")]
     time_unit: Option<TimeUnit>,
@@ -33,10 +39,11 @@ pub(super) struct ReadFlags {
 
 impl ReadFlags {
     pub fn read(&self, path: &Path) -> Result<Trace, Failure> {
-        Ok(trace::read(
-            path,
-            &ReadOptions { block_tokens: self.block_size, time_unit: self.time_unit },
-        )?)
+        let uneven = self.uneven_ids.then_some(BlockSize::Uneven);
+        let block_size = uneven.or(self.block_size.map(BlockSize::Tokens));
+        let options =
+            ReadOptions { block_size, time_unit: self.time_unit, turn_rows: self.turn_rows };
+        Ok(trace::read(path, &options)?)
     }
 
     /// The trace at `path` or, given none, the bundled one, with its name for reports.

@@ -22,7 +22,7 @@ pub(super) struct Plan<'a> {
     pub range: Option<Range>,
 }
 
-fn counted(count: usize, thing: &str) -> String {
+pub(super) fn counted(count: usize, thing: &str) -> String {
     format!("{count} {thing}{}", if count == 1 { "" } else { "s" })
 }
 

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use self::answer::{Fleet, Range};
 use self::candidates::{Candidate, Rejected};
 pub(crate) use self::candidates::{Choices, Space};
-use self::findings::Plan;
+use self::findings::{Plan, counted};
 use crate::engine::Profile;
 use crate::experiment::{Arm, Experiment, MOST_WORKERS, Watch, fewest_workers};
 use crate::failure::Failure;
@@ -79,7 +79,7 @@ impl<'a> Planner<'a> {
         let found = self.search(&candidate.timing, arm, guess);
         match &found {
             _ if self.stop.is_cancelled() => {}
-            Ok(workers) => tracing::info!("{worker}, {policy}: {workers} workers"),
+            Ok(workers) => tracing::info!("{worker}, {policy}: {}", counted(*workers, "worker")),
             Err(reason) => tracing::info!("{worker}, {policy}: {reason}"),
         }
         let fleet = |workers| Fleet {

@@ -43,13 +43,13 @@ impl Trace {
         self.requests.iter().map(Request::total_tokens).max().unwrap_or(0)
     }
 
-    /// Checks that every request fits a model, or for Claude Code sessions sees to it.
+    /// Checks that every request fits a model, or for coding agents' own logs sees to it.
     pub(super) fn fit_model(&mut self, limit: u32) -> Result<(), ShapeError> {
         let too_long =
             self.requests.iter().filter(|request| request.total_tokens() > limit).count();
         match (too_long, self.format) {
             (0, _) => Ok(()),
-            (_, Format::ClaudeCode) => self.cut_sessions_at(limit),
+            (_, Format::ClaudeCode | Format::TraceLab) => self.cut_sessions_at(limit),
             _ => Err(ShapeError(format!(
                 "{too_long} of {} requests are longer than the {limit} tokens that the model allows (the longest has {}, \
                  prompt and output together): scale all lengths down with --fit-tokens {limit}, or end sessions there with \

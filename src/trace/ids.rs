@@ -46,6 +46,16 @@ impl BlockIds {
         self.0.iter().flat_map(|run| (0..run.len).map(|offset| run.first + u64::from(offset)))
     }
 
+    /// Its first `blocks` ids.
+    pub fn start(&self, mut blocks: u32) -> Self {
+        let mut start = Self::default();
+        for run in &self.0 {
+            start.push_run(run.first, run.len.min(blocks));
+            blocks = blocks.saturating_sub(run.len);
+        }
+        start
+    }
+
     pub fn shift(&mut self, offset: u64) {
         for run in &mut self.0 {
             run.first += offset;

@@ -2,6 +2,7 @@
 
 mod fit;
 mod ids;
+mod memory;
 mod prompt;
 mod read;
 mod schedule;
@@ -18,7 +19,10 @@ use std::sync::Arc;
 
 pub(crate) use fit::Cut;
 pub(crate) use prompt::{Prompts, TokenRange, word_of};
-pub(crate) use read::{BUNDLED_NAME, ReadError, ReadOptions, TimeUnit, decode, read, read_bundled};
+pub(crate) use read::{
+    BUNDLED_NAME, BlockSize, ReadError, ReadOptions, TimeUnit, TurnRows, decode, is_comment, read,
+    read_bundled,
+};
 pub(crate) use schedule::{DispatchMode, Schedule};
 use serde::{Deserialize, Serialize};
 pub(crate) use shape::{ShapeError, Shaping};
@@ -53,6 +57,9 @@ pub(crate) enum Format {
     Azure,
     #[serde(rename = "burstgpt")]
     BurstGpt,
+    Dynamo,
+    #[serde(rename = "tracelab")]
+    TraceLab,
 }
 
 impl fmt::Display for Format {
@@ -63,8 +70,19 @@ impl fmt::Display for Format {
             Self::ClaudeCode => "Claude Code",
             Self::Azure => "Azure",
             Self::BurstGpt => "BurstGPT",
+            Self::Dynamo => "Dynamo",
+            Self::TraceLab => "TraceLab",
         })
     }
+}
+
+/// What the timestamps count from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Clock {
+    Common,
+    PerSession,
+    /// The file has no times, only an order.
+    Absent,
 }
 
 /// What a file calls a request or a session.
@@ -98,6 +116,8 @@ pub(crate) struct Request {
     pub think: Option<f64>,
     pub input_tokens: u32,
     pub output_tokens: u32,
+    /// What the provider's cache held of the prompt, in a format that has no ids.
+    cached_tokens: u32,
     kind: Option<Arc<str>>,
     /// Shared among the requests that have the same.
     pub tags: Option<Arc<Tags>>,
@@ -116,8 +136,7 @@ pub(crate) struct Trace {
     pub block_tokens: u32,
     /// False if the source knew of no sessions, so that each request only stands in for one.
     pub has_sessions: bool,
-    /// False if each session's timestamps count from its own start.
-    has_common_clock: bool,
+    clock: Clock,
     /// Sessions start as others end, this many running at once, instead of at their timestamps.
     pub concurrent_sessions: Option<usize>,
     /// Blocks at the start of every prompt that were assumed to be the same.

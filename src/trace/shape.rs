@@ -3,7 +3,7 @@
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
-use super::{MAX_SECONDS, TagFilter, Trace};
+use super::{Clock, MAX_SECONDS, TagFilter, Trace};
 
 /// What is assumed for sessions that share no clock.
 const DEFAULT_START_SPREAD: f64 = 600.0;
@@ -55,8 +55,8 @@ impl Shaping {
     /// Shapes the trace, and gives it a common clock and, unless asked not to, no empty prompt or output.
     pub fn apply(&self, mut trace: Trace, seed: u64) -> Result<Trace, ShapeError> {
         let mut random = Pcg64Mcg::seed_from_u64(seed);
-        let unless_clocked = |default| (!trace.has_common_clock).then_some(default);
-        let keep_empty = self.keep_empty && trace.has_common_clock;
+        let unless_clocked = |default| (trace.clock == Clock::PerSession).then_some(default);
+        let keep_empty = self.keep_empty && trace.clock != Clock::PerSession;
         let max_think = self.max_think.or(unless_clocked(DEFAULT_MAX_THINK));
         let start_spread = self.start_spread.or(unless_clocked(DEFAULT_START_SPREAD));
 
@@ -101,6 +101,11 @@ impl Shaping {
             trace.run_concurrently(sessions);
             trace.notes.push(format!(
                 "{sessions} sessions run at once, each starting as another ends (--concurrent-sessions)"
+            ));
+        }
+        if trace.clock == Clock::Absent && trace.concurrent_sessions.is_none() {
+            return Err(ShapeError(
+                "no row of the trace has a `timestamp`: say how many run at once with --concurrent-sessions N".to_owned(),
             ));
         }
         if let Some(tokens) = self.model_limit {
@@ -163,7 +168,7 @@ impl Trace {
         for request in &mut self.requests {
             request.timestamp += shifts[request.session];
         }
-        self.has_common_clock = true;
+        self.clock = Clock::Common;
         self.put_in_order();
     }
 

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{Format, PromptTree, Shaping, Trace};
+use super::{Clock, Format, PromptTree, Shaping, Trace};
 use crate::summary::{Samples, Summary};
 
 const SMALLEST_CACHE: u64 = 1 << 12;
@@ -87,6 +87,12 @@ impl Stats {
             think_time_s: requests.iter().filter_map(|request| request.think).collect(),
         };
         let mut notes = trace.notes.clone();
+        if trace.clock == Clock::Absent {
+            notes.push(
+                "no row has a `timestamp`, so the trace runs only at --concurrent-sessions"
+                    .to_owned(),
+            );
+        }
         let hits_by_size = match Self::on_a_common_clock(trace) {
             Some(placed) => {
                 notes.push("sessions share no clock: the duration is the longest one's, and the hit rates by cache size assume the default starts and cap on gaps".to_owned());
@@ -122,7 +128,8 @@ impl Stats {
     }
 
     fn on_a_common_clock(trace: &Trace) -> Option<Trace> {
-        (!trace.has_common_clock).then(|| Shaping::default().apply(trace.clone(), 0).ok())?
+        (trace.clock == Clock::PerSession)
+            .then(|| Shaping::default().apply(trace.clone(), 0).ok())?
     }
 }
 

@@ -29,6 +29,12 @@ pub(crate) fn is_zero(priority: &i32) -> bool {
     *priority == 0
 }
 
+impl Tags {
+    pub(super) fn of_model(model: Arc<str>) -> Arc<Self> {
+        Arc::new(Self { model: Some(model), ..Self::default() })
+    }
+}
+
 impl Request {
     pub fn tags(&self) -> &Tags {
         self.tags.as_deref().unwrap_or(&UNTAGGED)

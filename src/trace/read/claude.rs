@@ -3,15 +3,14 @@
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::row::{Parent, RawRow, duration};
-use super::times::Time;
+use super::error::ReadError;
+use super::overlap::InFlight;
+use super::reading::Reading;
+use super::row::{Parent, RawRow, duration, named};
+use super::time::Time;
 use super::value::Value;
-use super::{ReadError, Reading};
 use crate::trace::ids::first_unused;
 use crate::trace::{Format, Label, MAX_TOKENS, Tags};
-
-/// Seconds that a sub-agent might take to send its first request.
-const LONGEST_START: f64 = 10.0;
 
 #[derive(Debug, Deserialize)]
 pub(super) struct Session<'a> {
@@ -45,12 +44,30 @@ impl Entry<'_> {
     fn seconds(&self) -> Option<f64> {
         self.t.number().ok().flatten()
     }
+
+    fn is_subagent(&self) -> bool {
+        self.kind.as_ref().is_some_and(|kind| kind.trim().eq_ignore_ascii_case("subagent"))
+    }
+}
+
+/// Older files count a sub-agent's times from its marker, so they start near 0. Newer ones count
+/// them from the session's start, so none is before its marker's.
+fn is_on_session_clock(entries: &[Entry<'_>]) -> bool {
+    let starts_after_marker = |marker: &Entry<'_>| {
+        let first = marker.requests.iter().flatten().filter_map(Entry::seconds).reduce(f64::min)?;
+        marker.seconds().filter(|&marked| marked > 0.0).map(|marked| first >= marked)
+    };
+    let markers = entries.iter().filter(|entry| entry.is_subagent());
+    markers.filter_map(starts_after_marker).reduce(|all, one| all && one).unwrap_or(false)
 }
 
 /// Where a chain of requests has got to.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Default)]
 struct Chain {
-    last: Option<Label>,
+    /// An index into the session's rows.
+    last: Option<usize>,
+    /// Only a sub-agent's requests may overlap. One that follows none of them follows the second.
+    subagent: Option<(InFlight, Option<usize>)>,
     /// Seconds from the session's start: to the chain's own zero, and to its last request.
     origin: f64,
     now: f64,
@@ -58,7 +75,6 @@ struct Chain {
 
 struct Rows {
     first_id: usize,
-    /// Some sub-agent counted its times from the session's start.
     on_session_clock: bool,
     rows: Vec<RawRow>,
 }
@@ -68,19 +84,17 @@ pub(super) fn add(session: Session<'_>, line: u64, reading: &mut Reading) -> Res
         .block_size
         .count(MAX_TOKENS)
         .map_err(|cause| reading.error(line, format!("`block_size` {cause}")))?;
-    let mut collected =
-        Rows { first_id: reading.rows.len(), on_session_clock: false, rows: Vec::new() };
+    let on_session_clock = is_on_session_clock(&session.requests);
+    reading.has_session_clocks |= on_session_clock;
+    let mut collected = Rows { first_id: reading.rows.len(), on_session_clock, rows: Vec::new() };
     collected
         .add_chain(session.requests, Chain::default())
         .map_err(|cause| reading.error(line, cause))?;
     let mut rows = collected.rows;
-    let place = reading.at(line);
+    let location = reading.at(line);
     if rows.is_empty() {
-        reading.empty.add(place);
+        reading.empty.add(location);
         return Ok(());
-    }
-    if collected.on_session_clock {
-        reading.session_clocks.add(place);
     }
 
     if session.hash_id_scope.as_deref() != Some("global") {
@@ -101,7 +115,7 @@ pub(super) fn add(session: Session<'_>, line: u64, reading: &mut Reading) -> Res
         let block_size = block_size.filter(|&size| size > 0);
         reading.push(
             Format::ClaudeCode,
-            RawRow { place, session: Some(name.clone()), block_size, ..row },
+            RawRow { location, session: Some(name.clone()), block_size, ..row },
         )?;
     }
     Ok(())
@@ -126,22 +140,19 @@ impl Rows {
 
     fn add_entry(&mut self, entry: Entry<'_>, chain: &mut Chain) -> Result<(), String> {
         let at = named("t", duration(&entry.t, 1.0))?.map(|seconds| chain.origin + seconds);
-        if entry.kind.is_some_and(|kind| kind.trim().eq_ignore_ascii_case("subagent")) {
-            let (start, entries) = (at.unwrap_or(chain.now), entry.requests.unwrap_or_default());
-            // Counted from its marker, a sub-agent would hardly wait exactly as long as the session had run.
-            let first = entries.iter().filter_map(Entry::seconds).reduce(f64::min);
-            let on_session_clock = start > LONGEST_START && first == Some(start);
-            self.on_session_clock |= on_session_clock;
-            let origin = if on_session_clock { 0.0 } else { start };
-            return self.add_chain(entries, Chain { origin, now: start, ..chain.clone() });
+        if entry.is_subagent() {
+            let now = at.unwrap_or(chain.now);
+            let origin = if self.on_session_clock { 0.0 } else { now };
+            let subagent = Some((InFlight::default(), chain.last));
+            let inner = Chain { last: chain.last, subagent, origin, now };
+            return self.add_chain(entry.requests.unwrap_or_default(), inner);
         }
         chain.now = at.ok_or("`t` is missing")?;
-        let chat_id = Label::Number((self.first_id + self.rows.len()) as u64);
-        let model = entry.model.and_then(|model| Value::of_any(model).name());
+        let (index, first_id) = (self.rows.len(), self.first_id);
+        let chat_id = |index: usize| Label::Number((first_id + index) as u64);
         self.rows.push(RawRow {
-            tags: model.map(|model| Tags { model: Some(model), ..Tags::default() }.into()),
-            chat_id: Some(chat_id.clone()),
-            parent: chain.last.replace(chat_id).map_or(Parent::None, Parent::Request),
+            tags: entry.model.and_then(|model| Value::of_any(model).name()).map(Tags::of_model),
+            chat_id: Some(chat_id(index)),
             time: Some(Time::Seconds(chain.now)),
             // The files' own `think_time` is too large after a request with no `api_time`.
             elapsed: Some(named("api_time", duration(&entry.api_time, 1.0))?.unwrap_or(0.0)),
@@ -151,10 +162,12 @@ impl Rows {
             ids: named("hash_ids", entry.hash_ids.into_ids())?,
             ..RawRow::default()
         });
+        let last = chain.last.replace(index);
+        let parent = match &mut chain.subagent {
+            Some((in_flight, caller)) => in_flight.send(&self.rows, index).or(*caller),
+            None => last,
+        };
+        self.rows[index].parent = parent.map(chat_id).map_or(Parent::None, Parent::Request);
         Ok(())
     }
-}
-
-fn named<T>(name: &str, result: Result<T, String>) -> Result<T, String> {
-    result.map_err(|cause| format!("`{name}` {cause}"))
 }

@@ -1,4 +1,4 @@
-//! Traces in JSON: a record is a row of ours, Bailian's or Mooncake's, or a Claude Code session.
+//! Traces in JSON. A record is a flat row (ours, Bailian's or Mooncake's), or goes to its format's reader.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -6,14 +6,16 @@ use std::io::BufRead;
 
 use serde::de::{self, Deserializer, IgnoredAny, MapAccess, Visitor};
 
+use super::error::ReadError;
+use super::reading::Reading;
 use super::records::{Record, Records};
 use super::row::{Field, RowBuilder};
 use super::value::Value;
-use super::{ReadError, Reading, claude};
-use crate::trace::RECORDED;
+use super::{claude, dynamo, tracelab};
+use crate::trace::{Format, RECORDED};
 
 const UNKNOWN_FORMAT: &str = "not a trace in a known format: expected objects with `input_length` \
-    and `output_length`, one a line or in one array, or a Claude Code session with `requests`";
+    and `output_length`, one per line or in one array; Claude Code sessions; Dynamo's events; or TraceLab's rounds";
 
 pub(super) fn read(text: impl BufRead, reading: &mut Reading) -> Result<(), ReadError> {
     let mut records = Records::new(text);
@@ -40,20 +42,37 @@ pub(super) fn read(text: impl BufRead, reading: &mut Reading) -> Result<(), Read
     Ok(())
 }
 
+/// The line of the first request at which `is_wanted` holds. Nothing is parsed, so a record that
+/// holds several counts as one, and an event counts only if it names the end of a request.
+pub(super) fn find_request(text: impl BufRead, mut is_wanted: impl FnMut() -> bool) -> Option<u64> {
+    let [event, request] = ["\"event_type\"", dynamo::REQUEST_END].map(memchr::memmem::Finder::new);
+    let mut records = Records::new(text);
+    while let Some(Record { line, text, .. }) = records.next().ok()? {
+        if (event.find(text).is_none() || request.find(text).is_some()) && is_wanted() {
+            return Some(line);
+        }
+    }
+    None
+}
+
 fn is_marked_recorded(text: &[u8]) -> bool {
     memchr::memmem::find(text, format!(r#""type":"{RECORDED}""#).as_bytes()).is_some()
 }
 
 fn add(record: &Record<'_>, reading: &mut Reading) -> Result<(), ReadError> {
     let text = nan_as_null(record.text);
-    let mut row = RowBuilder::default();
-    let parsed = serde_json::Deserializer::from_slice(&text).deserialize_map(RowVisitor(&mut row));
+    let (mut row, mut nested_format) = (RowBuilder::default(), None);
+    let visitor = RowVisitor { row: &mut row, nested_format: &mut nested_format };
+    let parsed = serde_json::Deserializer::from_slice(&text).deserialize_map(visitor);
     if row.has(Field::Requests) {
-        let session =
-            serde_json::from_slice(&text).map_err(|error| fault(record, &error, reading))?;
-        return claude::add(session, record.line, reading);
+        return claude::add(parse(&text, record, reading)?, record.line, reading);
     }
     parsed.map_err(|error| fault(record, &error, reading))?;
+    if let Some(format) = nested_format
+        && !row.has_a_length()
+    {
+        return add_nested(format, &text, record, reading);
+    }
     if reading.rows.is_empty() && !row.has_a_length() {
         return Err(reading.error(record.line, UNKNOWN_FORMAT));
     }
@@ -64,6 +83,37 @@ fn add(record: &Record<'_>, reading: &mut Reading) -> Result<(), ReadError> {
         row.kind.clone_from(&last.kind);
     }
     reading.push(format, row)
+}
+
+fn add_nested(
+    format: Format,
+    text: &[u8],
+    record: &Record<'_>,
+    reading: &mut Reading,
+) -> Result<(), ReadError> {
+    let location = reading.at(record.line);
+    let row = if format == Format::Dynamo {
+        let event = parse::<dynamo::Event<'_>>(text, record, reading)?.unwrapped();
+        if !event.is_request() {
+            return Ok(());
+        }
+        event.into_row(location)
+    } else {
+        parse::<tracelab::Round<'_>>(text, record, reading)?.into_row(location)
+    };
+    match row.map_err(|cause| reading.error(record.line, cause))? {
+        Some(row) => reading.push(format, row)?,
+        None => reading.without_lengths.add(location),
+    }
+    Ok(())
+}
+
+fn parse<'a, T: serde::Deserialize<'a>>(
+    text: &'a [u8],
+    record: &Record<'_>,
+    reading: &Reading,
+) -> Result<T, ReadError> {
+    serde_json::from_slice(text).map_err(|error| fault(record, &error, reading))
 }
 
 /// Python writes a missing value as `NaN`, which JSON doesn't have.
@@ -90,7 +140,11 @@ fn fault(record: &Record<'_>, error: &serde_json::Error, reading: &Reading) -> R
     }
 }
 
-struct RowVisitor<'a>(&'a mut RowBuilder);
+struct RowVisitor<'a> {
+    row: &'a mut RowBuilder,
+    /// Set by a key that only such a format has.
+    nested_format: &'a mut Option<Format>,
+}
 
 #[derive(serde::Deserialize)]
 struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
@@ -108,20 +162,27 @@ impl<'de> Visitor<'de> for RowVisitor<'_> {
                 // The session's own reader starts again, so there is no point in reading on.
                 Some(Field::Requests) => {
                     return self
-                        .0
+                        .row
                         .set(Field::Requests, &name, Default::default())
                         .map_err(de::Error::custom);
                 }
                 Some(field) if field.is_tag() => {
                     let value = Value::of_any(entries.next_value()?);
-                    self.0.set(field, &name, value).map_err(de::Error::custom)?;
+                    self.row.set(field, &name, value).map_err(de::Error::custom)?;
                 }
                 Some(field) => {
                     let value =
                         entries.next_value().map_err(|error: A::Error| named(&name, error))?;
-                    self.0.set(field, &name, value).map_err(de::Error::custom)?;
+                    self.row.set(field, &name, value).map_err(de::Error::custom)?;
                 }
-                None => drop(entries.next_value::<IgnoredAny>()?),
+                None => {
+                    match &*name {
+                        "event" | "event_type" => *self.nested_format = Some(Format::Dynamo),
+                        "input_tokens_total" => *self.nested_format = Some(Format::TraceLab),
+                        _ => {}
+                    }
+                    entries.next_value::<IgnoredAny>()?;
+                }
             }
         }
         Ok(())

@@ -2,14 +2,10 @@
 
 use foldhash::HashMap;
 
+use super::error::{Files, ReadError, Tally};
+use super::overlap::InFlight;
 use super::row::{Parent, RawRow};
-use super::times::Time;
-use super::{Files, ReadError, Tally};
-use crate::trace::{Format, Label, Request, Trace};
-
-fn seconds(row: &RawRow) -> Option<f64> {
-    if let Some(Time::Seconds(seconds)) = row.time { Some(seconds) } else { None }
-}
+use crate::trace::{Clock, Format, Label, Request, Trace};
 
 pub(super) fn into_trace(
     rows: Vec<RawRow>,
@@ -18,18 +14,15 @@ pub(super) fn into_trace(
     files: &Files,
     mut notes: Vec<String>,
 ) -> Result<Trace, ReadError> {
-    let parents = find_parents(&rows, files, &mut notes)?;
+    let parents = find_parents(&rows, format, files, &mut notes)?;
     let order = parents_first(&parents).map_err(|index| {
         files.error(
-            rows[index].place,
+            rows[index].location,
             "`parent_chat_id` leads back to this row, which makes a cycle",
         )
     })?;
-    // Mooncake's sessions may be paced by their delays alone.
-    let only_delays = format == Format::Mooncake
-        && rows.iter().all(|row| row.time.is_none() && row.session.is_some())
-        && rows.iter().any(|row| row.think.is_some());
-    let timestamps = settle_times(&rows, &parents, &order, only_delays, files, &mut notes)?;
+    let clock = clock_of(&rows, format);
+    let timestamps = settle_times(&rows, &parents, &order, clock, files, &mut notes)?;
     let concurrent_sessions = rows.iter().find_map(|row| row.concurrent_sessions);
     notes.extend(concurrent_sessions.map(|count| {
         format!("{count} sessions run at once, as the trace's `concurrent_sessions` says")
@@ -51,7 +44,7 @@ pub(super) fn into_trace(
         has_sessions: rows.iter().any(|row| {
             row.session.is_some() || (row.parent != Parent::Unstated && !row.sessions_unknown)
         }),
-        has_common_clock: format != Format::ClaudeCode && !only_delays,
+        clock,
         concurrent_sessions: concurrent_sessions.map(|count| count as usize),
         assumed_prefix_blocks: 0,
         cut: None,
@@ -65,6 +58,7 @@ pub(super) fn into_trace(
                 think: thinks[index],
                 input_tokens: row.input_tokens,
                 output_tokens: row.output_tokens,
+                cached_tokens: row.cached_tokens,
                 kind: row.kind,
                 tags: row.tags,
                 ids: row.ids.unwrap_or_default(),
@@ -77,14 +71,33 @@ pub(super) fn into_trace(
     };
     trace.reorder(&order);
     trace.put_in_order();
+    // Its dates span months, and the sessions of many users.
+    if format == Format::TraceLab {
+        trace.move_sessions(|_| 0.0);
+        trace.clock = clock;
+    }
     if trace.concurrent_sessions.is_some() {
         trace.cut_links_between_sessions();
     }
     Ok(trace)
 }
 
+fn clock_of(rows: &[RawRow], format: Format) -> Clock {
+    // Mooncake's sessions may be paced by their delays alone.
+    let has_delays = || {
+        rows.iter().all(|row| row.session.is_some()) && rows.iter().any(|row| row.think.is_some())
+    };
+    match format {
+        Format::ClaudeCode | Format::TraceLab => Clock::PerSession,
+        _ if rows.iter().any(|row| row.time.is_some()) => Clock::Common,
+        Format::Mooncake if has_delays() => Clock::PerSession,
+        _ => Clock::Absent,
+    }
+}
+
 fn find_parents(
     rows: &[RawRow],
+    format: Format,
     files: &Files,
     notes: &mut Vec<String>,
 ) -> Result<Vec<Option<usize>>, ReadError> {
@@ -93,12 +106,15 @@ fn find_parents(
         if let Some(id) = &row.chat_id
             && let Some(first) = by_id.insert(id, index)
         {
-            let first = rows[first].place;
-            let hint =
-                if first.file == row.place.file { "" } else { " (a folder is read as one trace)" };
+            let first = rows[first].location;
+            let hint = if first.file == row.location.file {
+                ""
+            } else {
+                " (a folder is read as one trace)"
+            };
             let cause =
                 format!("duplicate `chat_id` {id}, first seen at {}{hint}", files.describe(first));
-            return Err(files.error(row.place, cause));
+            return Err(files.error(row.location, cause));
         }
     }
     let mut parents = vec![None; rows.len()];
@@ -109,7 +125,7 @@ fn find_parents(
             (Parent::Request(id), _) => {
                 parents[index] = by_id.get(id).copied();
                 if parents[index].is_none() {
-                    orphans.add(row.place);
+                    orphans.add(row.location);
                     first_missing.get_or_insert(id);
                 }
             }
@@ -123,15 +139,18 @@ fn find_parents(
         notes.extend(files.warning(&orphans, what));
     }
     for mut turns in unlinked.into_values() {
-        if turns.iter().all(|&index| rows[index].time.is_some()) {
-            turns.sort_by(|&a, &b| {
-                seconds(&rows[a])
-                    .partial_cmp(&seconds(&rows[b]))
-                    .unwrap_or(std::cmp::Ordering::Equal)
-            });
+        if format == Format::TraceLab && turns.iter().all(|&index| rows[index].turn.is_some()) {
+            turns.sort_by_key(|&index| rows[index].turn);
+        } else if turns.iter().all(|&index| rows[index].time.is_some()) {
+            let time = |index: usize| rows[index].seconds().unwrap_or_default();
+            turns.sort_by(|&a, &b| time(a).total_cmp(&time(b)));
         }
-        for pair in turns.windows(2) {
-            parents[pair[1]] = Some(pair[0]);
+        let (mut in_flight, mut last) = (InFlight::default(), None);
+        for index in turns {
+            parents[index] = match format {
+                Format::Dynamo => in_flight.send(rows, index),
+                _ => last.replace(index),
+            };
         }
     }
     Ok(parents)
@@ -160,7 +179,7 @@ fn settle_times(
     rows: &[RawRow],
     parents: &[Option<usize>],
     order: &[usize],
-    starts_at_zero: bool,
+    clock: Clock,
     files: &Files,
     notes: &mut Vec<String>,
 ) -> Result<Vec<f64>, ReadError> {
@@ -171,13 +190,14 @@ fn settle_times(
         let parent_time = parents[index].map(|parent| timestamps[parent]);
         // Mooncake's sessions give a later turn only its delay.
         let after_delay = || Some(parent_time? + row.think.filter(|_| row.chat_id.is_none())?);
-        let time = seconds(row)
+        let time = row
+            .seconds()
             .or_else(after_delay)
-            .or(starts_at_zero.then(|| parent_time.unwrap_or(0.0)))
-            .ok_or_else(|| files.error(row.place, "`timestamp` is missing"))?;
+            .or((clock != Clock::Common).then(|| parent_time.unwrap_or(0.0)))
+            .ok_or_else(|| files.error(row.location, "`timestamp` is missing"))?;
         timestamps[index] = time.max(parent_time.unwrap_or(time));
         if time < timestamps[index] {
-            early.add(row.place);
+            early.add(row.location);
         }
     }
     notes.extend(

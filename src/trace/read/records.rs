@@ -10,12 +10,16 @@ const MAX_DEPTH: u32 = 32;
 /// An object of two bytes takes a hundred times that once parsed.
 const MAX_OBJECTS: u32 = 250_000;
 /// What starts a line that people put above or between records: comments, and Markdown's fences.
-const REMARK_STARTS: &[u8] = b"#/`";
+const COMMENT_STARTS: &[u8] = b"#/`";
 
-/// Whether the first thing in a text, remarks aside, is an object or an array of them.
+pub(crate) fn is_comment(line: &str) -> bool {
+    line.trim_start().bytes().next().is_some_and(|byte| COMMENT_STARTS.contains(&byte))
+}
+
+/// Whether the first thing in a text, comments aside, is an object or an array of them.
 pub(super) fn looks_like_json(start: &[u8]) -> bool {
     let mut rest = start.trim_ascii_start();
-    while rest.first().is_some_and(|byte| REMARK_STARTS.contains(byte)) {
+    while rest.first().is_some_and(|byte| COMMENT_STARTS.contains(byte)) {
         let Some(end) = memchr::memchr2(b'\n', b'\r', rest) else { return false };
         rest = rest[end..].trim_ascii_start();
         if rest.is_empty() {
@@ -163,7 +167,7 @@ impl<R: BufRead> Records<R> {
 
     /// Passes over what may stand between records. False at the end of the input.
     fn skip_to_record(&mut self) -> Result<bool, Fault> {
-        let (mut skipped, mut in_remark) = (0, false);
+        let (mut skipped, mut in_comment) = (0, false);
         while skipped <= MAX_RECORD_BYTES {
             let bytes = self.text.fill_buf().map_err(|error| (self.line, error.to_string()))?;
             if bytes.is_empty() {
@@ -175,9 +179,9 @@ impl<R: BufRead> Records<R> {
             let mut length = 0;
             for &byte in bytes {
                 match byte {
-                    b'\n' => (self.line, in_remark) = (self.line + 1, false),
-                    b'\r' => in_remark = false,
-                    _ if in_remark || REMARK_STARTS.contains(&byte) => in_remark = true,
+                    b'\n' => (self.line, in_comment) = (self.line + 1, false),
+                    b'\r' => in_comment = false,
+                    _ if in_comment || COMMENT_STARTS.contains(&byte) => in_comment = true,
                     b'{' => break,
                     // Zeros are what a crash leaves, and joined files keep their byte-order marks.
                     b' ' | b'\t' | b',' | 0 | 0x1a | 0xef | 0xbb | 0xbf => {}

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::Place;
-use super::times::Time;
+use super::error::Location;
+use super::time::Time;
 use super::value::Value;
 use crate::trace::ids::BlockIds;
 use crate::trace::write::FORMAT_VERSION;
@@ -96,7 +96,7 @@ pub(super) enum Parent {
 
 #[derive(Debug, Default)]
 pub(super) struct RawRow {
-    pub place: Place,
+    pub location: Location,
     pub chat_id: Option<Label>,
     pub parent: Parent,
     pub session: Option<Label>,
@@ -110,11 +110,20 @@ pub(super) struct RawRow {
     pub elapsed: Option<f64>,
     pub input_tokens: u32,
     pub output_tokens: u32,
+    /// What the provider's cache held of the prompt, in a format that has no ids.
+    pub cached_tokens: u32,
     pub ids: Option<BlockIds>,
     pub block_size: Option<u32>,
     pub concurrent_sessions: Option<u32>,
     /// It was converted from a format without sessions, so its lack of a parent says nothing.
     pub sessions_unknown: bool,
+}
+
+impl RawRow {
+    /// Known once the trace's times are settled.
+    pub fn seconds(&self) -> Option<f64> {
+        if let Some(Time::Seconds(seconds)) = self.time { Some(seconds) } else { None }
+    }
 }
 
 /// A row whose fields are still coming in.
@@ -134,7 +143,7 @@ impl RowBuilder {
             return Err(format!("`{name}` is given twice"));
         }
         self.seen |= 1 << field as u32;
-        self.store(field, value).map_err(|cause| format!("`{name}` {cause}"))
+        named(name, self.store(field, value))
     }
 
     pub fn has(&self, field: Field) -> bool {
@@ -162,7 +171,7 @@ impl RowBuilder {
                 Some(priority) => {
                     self.tags.priority = priority.clamp(i32::MIN.into(), i32::MAX.into()) as i32
                 }
-                None => row.has_odd_priority = value != Value::Missing,
+                None => row.has_odd_priority = !value.spells_null(),
             },
             Field::Timestamp => row.time = Time::of(&value)?,
             // Some traces write -1 for a first turn, as they do for its parent.
@@ -200,7 +209,7 @@ impl RowBuilder {
         Ok(())
     }
 
-    pub fn finish(self, place: Place) -> Result<(Format, RawRow), String> {
+    pub fn finish(self, location: Location) -> Result<(Format, RawRow), String> {
         let ours = self.has(Field::ChatId) || self.has(Field::Parent);
         let format = self.format.unwrap_or(if ours { Format::Warmlane } else { Format::Mooncake });
         let (input_name, output_name) = match format {
@@ -219,7 +228,7 @@ impl RowBuilder {
             return Err(missing("chat_id"));
         }
         let tags = (self.tags != Tags::default()).then(|| self.tags.into());
-        Ok((format, RawRow { place, tags, input_tokens, output_tokens, ..self.row }))
+        Ok((format, RawRow { location, tags, input_tokens, output_tokens, ..self.row }))
     }
 }
 
@@ -234,4 +243,8 @@ pub(super) fn duration(value: &Value<'_>, units_a_second: f64) -> Result<Option<
         }
         seconds => Ok(seconds),
     }
+}
+
+pub(super) fn named<T>(field: &str, result: Result<T, String>) -> Result<T, String> {
+    result.map_err(|cause| format!("`{field}` {cause}"))
 }

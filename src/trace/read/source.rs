@@ -5,15 +5,11 @@ use std::path::{Path, PathBuf};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use super::ReadError;
+use super::error::ReadError;
 
 const TRACE_ENDINGS: [&str; 5] = [".json", ".jsonl", ".ndjson", ".csv", ".tsv"];
 const MAX_FOLDER_DEPTH: usize = 8;
 const BUFFER_BYTES: usize = 1 << 16;
-
-pub(super) fn unreadable(path: &Path, error: impl ToString) -> ReadError {
-    ReadError { place: path.display().to_string(), cause: error.to_string() }
-}
 
 /// The path itself or, if it is a folder, the traces in and below it in order of name.
 pub(super) fn trace_files(path: &Path, notes: &mut Vec<String>) -> Result<Vec<PathBuf>, ReadError> {
@@ -29,7 +25,7 @@ pub(super) fn trace_files(path: &Path, notes: &mut Vec<String>) -> Result<Vec<Pa
         .sort_by_file_name();
     let (mut traces, mut others) = (Vec::new(), Vec::new());
     for entry in walk.into_iter().filter_entry(visible) {
-        let entry = entry.map_err(|error| unreadable(path, error))?;
+        let entry = entry.map_err(|error| ReadError::new(path.display(), error))?;
         let name = entry.file_name().to_string_lossy().into_owned();
         if entry.file_type().is_file() && is_trace_name(&name) {
             traces.push(entry.into_path());
@@ -38,8 +34,8 @@ pub(super) fn trace_files(path: &Path, notes: &mut Vec<String>) -> Result<Vec<Pa
         }
     }
     if traces.is_empty() {
-        return Err(unreadable(
-            path,
+        return Err(ReadError::new(
+            path.display(),
             format!("the folder has no file ending in {}", TRACE_ENDINGS.join(", ")),
         ));
     }
@@ -82,7 +78,7 @@ impl<R: Read> Read for Unpacking<R> {
     }
 }
 
-/// Undoes compression and UTF-16, which are told from the bytes and not from the name.
+/// Undoes compression, and the encoding that a byte-order mark names.
 /// The result's first `fill_buf` gives a full buffer, so that the format can be told from it.
 pub(crate) fn decode<'a>(bytes: impl Read + 'a) -> io::Result<BufReader<impl Read + 'a>> {
     let (magic, bytes) = peek(bytes, 6)?;
@@ -113,18 +109,6 @@ pub(crate) fn decode<'a>(bytes: impl Read + 'a) -> io::Result<BufReader<impl Rea
             "this is a Git LFS pointer, not the trace: run `git lfs pull`",
         ));
     }
-    if start.starts_with(b"\xff\xfe\0\0") || start.starts_with(b"\0\0\xfe\xff") {
-        return Err(io::Error::other("UTF-32 text is not read: save it as UTF-8"));
-    }
-    let without_a_mark = match start[..] {
-        [1..=127, 0, _, 0, ..] => Some(encoding_rs::UTF_16LE),
-        [0, 1..=127, 0, ..] => Some(encoding_rs::UTF_16BE),
-        _ => None,
-    };
-    let text = DecodeReaderBytesBuilder::new()
-        .encoding(without_a_mark)
-        .utf8_passthru(true)
-        .strip_bom(true)
-        .build(unpacked);
+    let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(unpacked);
     Ok(BufReader::with_capacity(BUFFER_BYTES, peek(text, BUFFER_BYTES)?.1))
 }

@@ -3,10 +3,11 @@
 use std::borrow::Cow;
 use std::io::{self, BufRead, Read};
 
+use super::error::ReadError;
 use super::numbers::Notation;
+use super::reading::Reading;
 use super::row::{Field, RowBuilder};
 use super::value::Value;
-use super::{ReadError, Reading};
 
 /// The header may stand below this many lines of title.
 const MAX_TITLE_LINES: u64 = 50;
@@ -59,6 +60,22 @@ pub(super) fn read(mut text: impl BufRead, reading: &mut Reading) -> Result<(), 
         let (format, row) = row.map_err(|cause| reading.error(line, cause))?;
         reading.push(format, row)?;
     }
+}
+
+/// The line of the first row at which `is_wanted` holds. Only the cells' bounds are read.
+pub(super) fn find_row(mut text: impl BufRead, mut is_wanted: impl FnMut() -> bool) -> Option<u64> {
+    let header = find_header(&mut text).ok()??;
+    let mut rows = csv_reader(header.delimiter, Lines { text, since_row: 0, after_return: false });
+    let mut record = csv::ByteRecord::new();
+    while rows.read_byte_record(&mut record).ok()? {
+        if record.as_slice().iter().any(u8::is_ascii_digit) {
+            rows.get_mut().since_row = 0;
+            if is_wanted() {
+                return Some(header.line + rows.position().line() - 1);
+            }
+        }
+    }
+    None
 }
 
 fn cells(record: &csv::ByteRecord) -> impl Iterator<Item = Cow<'_, str>> {
@@ -147,7 +164,7 @@ impl Header {
             let Some(field) = *field else { continue };
             let plain =
                 self.notation.plain(field, &cell).map_err(|cause| format!("`{name}` {cause}"))?;
-            row.set(field, name, Value::of_text(plain.as_deref().unwrap_or(&cell)))?;
+            row.set(field, name, Value::of_cell(plain.as_deref().unwrap_or(&cell)))?;
         }
         Ok(row)
     }

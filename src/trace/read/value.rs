@@ -13,7 +13,8 @@ use crate::trace::{Label, MAX_TOKENS};
 
 /// Past this, a float no longer stands for one integer.
 const LARGEST_EXACT_FLOAT: f64 = (1_u64 << 53) as f64;
-const MISSING: [&str; 8] = ["", "null", "nan", "none", "na", "n/a", "<na>", "#n/a"];
+/// How tables spell a missing value.
+const NULL_WORDS: [&str; 7] = ["null", "nan", "none", "na", "n/a", "<na>", "#n/a"];
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(super) enum Value<'a> {
@@ -27,11 +28,23 @@ pub(super) enum Value<'a> {
 
 impl<'a> Value<'a> {
     /// Text stays text, since the session `007` is not the session `7`.
-    pub fn of_text(text: &'a str) -> Self {
-        let text = text.trim();
-        match MISSING.iter().any(|word| text.eq_ignore_ascii_case(word)) {
-            true => Self::Missing,
-            false => Self::Text(text.into()),
+    fn of_text(text: &'a str) -> Self {
+        match text.trim() {
+            "" => Self::Missing,
+            text => Self::Text(text.into()),
+        }
+    }
+
+    /// CSV has no null but words for it.
+    pub fn of_cell(cell: &'a str) -> Self {
+        Some(Self::of_text(cell)).filter(|value| !value.spells_null()).unwrap_or_default()
+    }
+
+    /// Where only a number or a list could stand, a null word can mean nothing else even in JSON.
+    pub fn spells_null(&self) -> bool {
+        match self {
+            Self::Text(text) => NULL_WORDS.iter().any(|word| text.eq_ignore_ascii_case(word)),
+            other => *other == Self::Missing,
         }
     }
 
@@ -82,14 +95,14 @@ impl<'a> Value<'a> {
         match self.spelled() {
             Some(Value::Integer(number)) => Ok(Some(number as f64)),
             Some(Value::Float(number)) => Ok(Some(number)),
-            _ if *self == Self::Missing => Ok(None),
+            _ if self.spells_null() => Ok(None),
             _ => Err(format!("must be a number, not {self}")),
         }
     }
 
     pub fn count(&self, limit: u32) -> Result<Option<u32>, String> {
         match self.as_integer() {
-            _ if *self == Self::Missing => Ok(None),
+            _ if self.spells_null() => Ok(None),
             Some(count) if count > limit.into() => {
                 Err(format!("is {count}, over the limit of {limit}"))
             }
@@ -132,7 +145,7 @@ impl<'a> Value<'a> {
 
     pub fn into_ids(self) -> Result<Option<BlockIds>, String> {
         match self {
-            Self::Missing => Ok(None),
+            _ if self.spells_null() => Ok(None),
             Self::Ids(ids) => Ok(Some(ids)),
             // A data frame saved as CSV has its lists as text.
             Self::Text(text) if text.starts_with('[') => match serde_json::from_str(&text) {

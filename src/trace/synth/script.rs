@@ -3,7 +3,7 @@
 use super::SYNTHETIC;
 use super::draw::milliseconds;
 use crate::trace::ids::BlockIds;
-use crate::trace::{Format, Label, Request, Trace};
+use crate::trace::{Clock, Format, Label, Request, Trace};
 
 pub(super) const BLOCK_TOKENS: u32 = 512;
 
@@ -64,6 +64,7 @@ pub(super) fn assemble(sessions: &[Session], mut next_id: u64) -> Trace {
                 think: turn.think,
                 input_tokens: turn.input,
                 output_tokens: turn.output,
+                cached_tokens: 0,
                 kind: Some(SYNTHETIC.into()),
                 tags: None,
                 ids,
@@ -78,7 +79,7 @@ pub(super) fn assemble(sessions: &[Session], mut next_id: u64) -> Trace {
         format: Format::Warmlane,
         block_tokens: BLOCK_TOKENS,
         has_sessions: true,
-        has_common_clock: true,
+        clock: Clock::Common,
         concurrent_sessions: None,
         assumed_prefix_blocks: 0,
         cut: None,

@@ -86,6 +86,23 @@ fn every_kind_of_row_is_read_and_unusable_ones_are_counted() {
 }
 
 #[test]
+fn a_rows_request_fields_are_sent_and_its_reference_answer_is_not() {
+    let server = Fake::replying(|_| Reply::saying("ok"));
+    let here = Scratch::new();
+    let turns = json!([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]);
+    let with_tools =
+        json!({"id": 1, "messages": turns, "tools": r#"[{"name": "f"}]"#, "temperature": 0.5});
+    let conversation = json!({"conversations": turns, "tools": []});
+    here.write("rows.jsonl", format!("# March\n{with_tools}\n// more\n{conversation}\n"));
+    here.succeeds(&against(&server, "--dataset rows.jsonl"));
+    let [first, second] = &server.bodies()[..] else { panic!() };
+    assert_eq!(first["tools"], json!([{"type": "function", "function": {"name": "f"}}]));
+    assert_eq!((&first["temperature"], first.get("id")), (&json!(0.5), None));
+    assert!(second.get("tools").is_none());
+    assert!([first, second].iter().all(|body| body["messages"] == json!([turns[0]])));
+}
+
+#[test]
 fn the_chosen_share_carries_schemas_and_replies_are_held_to_them() {
     let server = Fake::replying(|_| Reply::saying("{\"age\": 3}"));
     let here = Scratch::new();

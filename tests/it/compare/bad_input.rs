@@ -21,7 +21,7 @@ fn wrong_flags_and_files_are_named_before_anything_is_written() {
         ("--policy typo.toml", "pending_prefill"),
         ("--policy sticky,sticky", "two arms are named `sticky`"),
         ("--router ../x=http://127.0.0.1:1", "can't name a folder"),
-        ("--profile h21", "one of h20"),
+        ("--profile h21", "warmlane profiles"),
         ("--workers 0", "--workers"),
         ("--speed nan", "--speed"),
         ("--gpus 0", "needs --worker-urls"),

@@ -27,7 +27,7 @@ fn a_comparison_confirms_the_plan_and_refutes_a_worker_less() {
 
     let compared = here.succeeds(&format!(
         "compare --trace trace.jsonl --profile plan/{} --policy {policy} --slo-ttft-ms 1500 \
-         --dispatch-mode thinktime --repeats 3 --sweep workers={},{workers} --skip-figures --out check",
+         --dispatch-mode thinktime --repeats 3 --sweep workers={},{workers} --out check",
         best["profile"].as_str().unwrap(),
         workers - 1,
     ));

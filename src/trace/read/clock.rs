@@ -1,9 +1,9 @@
 //! Timestamps: dates, epoch times or offsets in some unit, to seconds from the trace's start.
 
-use super::dates::{self, Date};
+use super::dates;
+use super::error::{Files, ReadError};
 use super::row::RawRow;
-use super::value::Value;
-use super::{Files, ReadError};
+use super::time::Time;
 use crate::trace::{Format, MAX_SECONDS};
 
 /// Seconds since 1970 in the years 2001 to 2100. No offset from a trace's start begins this high.
@@ -30,27 +30,6 @@ impl TimeUnit {
     }
 }
 
-#[derive(Debug, Clone, Copy)]
-pub(super) enum Time {
-    /// In a unit that is yet to be told.
-    Number(f64),
-    Date(Date),
-    Seconds(f64),
-}
-
-impl Time {
-    pub fn of(value: &Value<'_>) -> Result<Option<Self>, String> {
-        match (value.number(), value) {
-            (Err(_), Value::Text(text)) => {
-                Date::parse(text).map(Self::Date).map(Some).ok_or_else(|| {
-                    format!("must be a number or a date such as 2024-01-31 18:17:03, not {value}")
-                })
-            }
-            (number, _) => Ok(number?.map(Self::Number)),
-        }
-    }
-}
-
 /// Leaves every time that is given as [`Time::Seconds`].
 pub(super) fn to_seconds(
     rows: &mut [RawRow],
@@ -59,7 +38,7 @@ pub(super) fn to_seconds(
     files: &Files,
     notes: &mut Vec<String>,
 ) -> Result<(), ReadError> {
-    let times = || rows.iter().filter_map(|row| Some((row.place, row.time?)));
+    let times = || rows.iter().filter_map(|row| Some((row.location, row.time?)));
     let numbers: Vec<f64> = times()
         .filter_map(|(_, time)| if let Time::Number(n) = time { Some(n) } else { None })
         .collect();
@@ -75,26 +54,27 @@ pub(super) fn to_seconds(
     let origin = numbers.iter().copied().fold(f64::INFINITY, f64::min);
 
     if let Some((_, first)) = times().next()
-        && let Some((place, _)) =
+        && let Some((location, _)) =
             times().find(|(_, time)| std::mem::discriminant(time) != std::mem::discriminant(&first))
     {
-        return Err(files.error(place, "some timestamps are dates and some are numbers"));
+        return Err(files.error(location, "some timestamps are dates and some are numbers"));
     }
     let unit = match stated {
         Some(unit) => unit,
+        None if format == Format::Dynamo => TimeUnit::Ms,
         None => infer_unit(&numbers, origin, format, notes)
             .map_err(|cause| files.general_error(cause))?,
     };
     for row in rows {
         let seconds = match (row.time, first_date) {
             (Some(Time::Number(number)), _) if number < 0.0 => {
-                return Err(files.error(row.place, format!("`timestamp` is negative: {number}")));
+                return Err(files.error(row.location, format!("`timestamp` is negative: {number}")));
             }
             (Some(Time::Number(number)), _) => (number - origin) / unit.in_a_second(),
             (Some(Time::Date(date)), Some(first)) => {
                 let mixed =
                     "some dates give the day first and some the month: write them as 2024-01-31";
-                let time = date.timestamp(order).ok_or_else(|| files.error(row.place, mixed))?;
+                let time = date.timestamp(order).ok_or_else(|| files.error(row.location, mixed))?;
                 time.duration_since(first).as_secs_f64()
             }
             _ => continue,
@@ -103,7 +83,7 @@ pub(super) fn to_seconds(
             let cause = format!(
                 "`timestamp` is over {MAX_SECONDS} s after the first; if the unit is wrong, give --time-unit"
             );
-            return Err(files.error(row.place, cause));
+            return Err(files.error(row.location, cause));
         }
         row.time = Some(Time::Seconds(seconds));
     }

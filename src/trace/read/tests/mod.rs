@@ -1,9 +1,11 @@
+mod other_tools;
+
 use std::io::Write;
 
 use proptest::prelude::*;
 
 use super::*;
-use crate::trace::{Shaping, Stats, parse, synthesize, write};
+use crate::trace::{Clock, Format, Shaping, Stats, parse, synthesize, write};
 
 const OURS: &str = r#"{"chat_id":1,"parent_chat_id":-1,"timestamp":0.5,"input_length":1200,"output_length":12,"hash_ids":[1,2,3]}
 {"chat_id":2,"parent_chat_id":-1,"timestamp":2,"input_length":600,"output_length":7,"hash_ids":[1,9]}
@@ -18,6 +20,10 @@ const CLAUDE: &str = r#"{"id":"a","block_size":64,"hash_id_scope":"local","reque
         {"t":4,"type":"n","in":140,"out":5,"hash_ids":[7,8],"think_time":99}]},
     {"t":null,"type":"subagent","requests":null},
     {"t":500,"type":"s","in":200,"out":5,"hash_ids":[1,2,3]}]}"#;
+const DYNAMO: &str = include_str!("../../../../tests/traces/dynamo.jsonl");
+const TRACELAB: &str = include_str!("../../../../tests/traces/tracelab.jsonl");
+const AIPERF: &str = include_str!("../../../../tests/traces/aiperf.jsonl");
+const UNEVEN: &str = include_str!("../../../../tests/traces/uneven.jsonl");
 
 fn try_read(bytes: impl AsRef<[u8]>) -> Result<Trace, ReadError> {
     read_bytes("t", bytes.as_ref(), &ReadOptions::default())
@@ -46,7 +52,7 @@ fn assert_same(clean: &str, variants: impl IntoIterator<Item = (&'static str, Ve
 
 #[test]
 fn encodings_line_ends_and_compression_change_nothing() {
-    for clean in [OURS, BURST, CLAUDE] {
+    for clean in [OURS, BURST, CLAUDE, DYNAMO, TRACELAB, AIPERF] {
         let utf16 = |mark: &str, order: fn(u16) -> [u8; 2]| {
             format!("{mark}{clean}").encode_utf16().flat_map(order).collect()
         };
@@ -56,7 +62,6 @@ fn encodings_line_ends_and_compression_change_nothing() {
                 ("byte-order mark", format!("\u{feff}{clean}").into()),
                 ("UTF-16 LE", utf16("\u{feff}", u16::to_le_bytes)),
                 ("UTF-16 BE", utf16("\u{feff}", u16::to_be_bytes)),
-                ("UTF-16 with no mark", utf16("", u16::to_le_bytes)),
                 ("CRLF", clean.replace('\n', "\r\n").into()),
                 ("CR", clean.replace('\n', "\r").into()),
                 ("blank lines", format!("\n{}", clean.replace('\n', "\n\n")).into()),
@@ -230,8 +235,7 @@ fn a_row_that_is_one_id_short_is_reported() {
 fn sessions_with_only_delays_share_no_clock() {
     let first = (r#""session_id":"a""#, 600, "[0,1]");
     let trace = parse(&mooncake(&[first, (r#""session_id":"a","delay":2500"#, 900, "[0,3]")]));
-    assert_eq!((timestamps(&trace), trace.has_common_clock), (vec![0.0, 2.5], false));
-    assert!(refusal(mooncake(&[first])).contains("line 1: `timestamp` is missing"));
+    assert_eq!((timestamps(&trace), trace.clock), (vec![0.0, 2.5], Clock::PerSession));
 }
 
 #[test]
@@ -359,7 +363,8 @@ fn what_cannot_be_told_is_refused_with_its_flag() {
     assert!(refusal(&fractional).contains("--time-unit"));
     let odd_blocks = mooncake(&[("\"timestamp\":0", 951, "[0,1,2,3,4,5,6,7,8,9]")]);
     assert!(refusal(&odd_blocks).contains("96 to 105 tokens: give --block-size"));
-    let options = ReadOptions { block_tokens: Some(100), time_unit: Some(TimeUnit::S) };
+    let options =
+        ReadOptions { block_size: Some(BlockSize::Tokens(100)), ..ReadOptions::default() };
     assert_eq!(read_bytes("t", odd_blocks.as_bytes(), &options).unwrap().block_tokens, 100);
 }
 
@@ -424,7 +429,7 @@ fn only_a_recording_may_end_in_half_a_row() {
 #[test]
 fn endless_or_deep_input_is_refused_at_its_limit() {
     let endless = |start: &'static str, filler| {
-        Reading::default().add("t".into(), start.as_bytes().chain(std::io::repeat(filler)))
+        add_file(&mut Reading::default(), "t", start.as_bytes().chain(std::io::repeat(filler)))
     };
     for (start, filler, limit) in [
         ("{\"a\":", b'[', "limit of 32"),
@@ -440,11 +445,11 @@ fn endless_or_deep_input_is_refused_at_its_limit() {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded_cases(1500))]
+    #![proptest_config(crate::seeded_cases(3000))]
 
     #[test]
     fn damaged_files_are_read_or_refused_without_a_panic(
-        clean in proptest::sample::select(&[OURS, BURST, CLAUDE][..]),
+        clean in proptest::sample::select(&[OURS, BURST, CLAUDE, DYNAMO, TRACELAB, AIPERF, UNEVEN][..]),
         edits in proptest::collection::vec((any::<prop::sample::Index>(), 0..6_usize, "[-0-9e.,;:\"\\[\\]{}\n\r é]{0,4}"), 1..4),
     ) {
         let mut bytes = clean.as_bytes().to_vec();
@@ -453,7 +458,8 @@ proptest! {
             bytes.splice(start..(start + removed).min(bytes.len()), inserted.bytes());
         }
         if let Ok(trace) = try_read(&bytes) {
-            let trace = Shaping::default().apply(trace, 0).unwrap();
+            let concurrent_sessions = (trace.clock == Clock::Absent).then_some(1);
+            let trace = Shaping { concurrent_sessions, ..Shaping::default() }.apply(trace, 0).unwrap();
             for (index, request) in trace.requests.iter().enumerate() {
                 prop_assert!(request.parent.is_none_or(|parent| parent < index));
                 prop_assert_eq!(request.ids.len(), request.input_tokens.div_ceil(trace.block_tokens));

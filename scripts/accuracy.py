@@ -170,7 +170,14 @@ def single_workers(runs: Path, scratch: Path) -> Outcome:
         assert found
         (scratch / f"{name}.toml").write_text(profile_text(found.profile))
         model = "llama-3.1-8b" if "Llama" in name else "qwen3-32b"
-        flags = ("--profile", scratch / f"{name}.toml", "--workers", ranks, "--policy", "least_requests")
+        flags = (
+            "--profile",
+            scratch / f"{name}.toml",
+            "--workers",
+            ranks,
+            "--policy",
+            "least_requests",
+        )
         trace = folder.parent / f"trace-{model}.jsonl"
         report = simulate(scratch / name, trace, "tracets", *flags)["least_requests"]
         published = (folder / "their-simulator-error.txt").read_text()

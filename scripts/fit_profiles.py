@@ -117,7 +117,9 @@ def catalogue_text(
     del profile["estimate_error"]
     sources = f"{SWEEPS}\n# and {IDLE}" if idles else SWEEPS
     pool = "" if "kv_tokens" in dict(entry.sizes) else " The KV pool is estimated."
-    heading = f"# Written by scripts/fit_profiles.py, from\n# {sources}.\n# Times are in seconds.{pool}\n"
+    heading = (
+        f"# Written by scripts/fit_profiles.py, from\n# {sources}.\n# Times are in seconds.{pool}\n"
+    )
     print(f"{entry.name}: {description}")
     return heading + profile_text(profile | {"description": description})
 

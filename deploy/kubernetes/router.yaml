@@ -28,7 +28,7 @@ spec:
             matchLabels: {app: warmlane}
       containers:
         - name: warmlane
-          image: warmlane:0.1.0
+          image: warmlane:0.2.0
           command: [/usr/local/bin/warmlane, serve]
           args:
             - --worker-dns=http://vllm-workers:8000

@@ -8,40 +8,21 @@ mod prompts;
 mod rates;
 mod row;
 mod schemas;
+mod settings;
 mod summary;
 mod trial;
-
-use std::path::PathBuf;
 
 pub(crate) use arrivals::{ArrivalKind, Arrivals};
 pub(crate) use dataset::Dataset;
 pub(crate) use prompts::{Content, Prompts};
 pub(crate) use rates::{Goal, OperatingPoint};
 pub(crate) use schemas::Schemas;
+pub(crate) use settings::Bench;
 
 use self::trial::Trial;
-use crate::experiment::{Restart, Watch};
+use crate::experiment::Watch;
 use crate::failure::Failure;
-use crate::load::Access;
 use crate::report::Findings;
-use crate::run::{Slo, Source};
-use crate::transport::Address;
-
-#[derive(Debug)]
-pub(crate) struct Bench {
-    pub access: Access,
-    pub address: Address,
-    pub source: Source,
-    pub prompts: Prompts,
-    pub arrivals: Arrivals,
-    pub requests: usize,
-    pub warm_ups: usize,
-    pub slo: Option<Slo>,
-    pub seed: u64,
-    pub restart: Option<Restart>,
-    pub folder: PathBuf,
-    pub command: Vec<String>,
-}
 
 #[derive(Debug)]
 pub(crate) struct Outcome {

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::Bench;
+use super::settings::Bench;
 use super::summary::Summary;
 use super::trial::Trial;
 use crate::experiment::Watch;
@@ -65,7 +65,7 @@ impl Bench {
         watch: Watch<'_>,
     ) -> Result<bool, Failure> {
         let number = done.iter().filter(|trial| trial.rate == Some(rate)).count();
-        tracing::info!("running {rate} requests a second, repeat {number}");
+        tracing::info!("running {rate} requests per second, repeat {number}");
         let folder = self.folder.join(format!("rate-{rate}/repeat-{number}"));
         let Some(trial) = self.trial(Some(rate), done.len(), &folder, watch).await? else {
             return Ok(false);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::Bench;
+use super::settings::Bench;
 use crate::load::Measurement;
 use crate::run::{self, Decoding, RequestError, seconds};
 

@@ -7,9 +7,9 @@ use std::time::Duration;
 use ring::digest;
 use tokio::task::JoinSet;
 
-use super::Bench;
 use super::prompts::Turn;
 use super::row::Row;
+use super::settings::Bench;
 use crate::clock::Clock;
 use crate::experiment::Watch;
 use crate::failure::Failure;

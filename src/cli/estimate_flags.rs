@@ -23,16 +23,16 @@ pub(super) struct EstimateFlags {
     /// The model's config.json
     #[arg(long, value_name = "FILE")]
     pub model_config: Option<PathBuf>,
-    /// The GPU. For another, give its three figures
+    /// The GPU. For one not listed, give its memory, bandwidth and TFLOPS
     #[arg(long, value_name = "NAME", value_parser = known_gpu(), ignore_case = true, requires = "model_config")]
     gpu_model: Option<Gpu>,
-    /// Its memory
+    /// The GPU's memory
     #[arg(long, value_name = "GIB", value_parser = within(0.1..=1e5), requires = "model_config")]
     gpu_memory_gib: Option<f64>,
-    /// Its memory's bandwidth
+    /// The GPU's memory bandwidth
     #[arg(long, value_name = "TB/S", value_parser = within(0.001..=1e3), requires = "model_config")]
     gpu_bandwidth_tb_per_s: Option<f64>,
-    /// Its dense arithmetic at 16 bits
+    /// The GPU's dense 16-bit TFLOPS
     #[arg(long, value_name = "TFLOPS", value_parser = within(0.01..=1e6), requires = "model_config")]
     gpu_tflops: Option<f64>,
     /// The weights' format [default: as the config says]

@@ -26,7 +26,7 @@ Prints each worker's URL once all are listening.
 Example:
   warmlane mock --workers 2 --port 8000")]
 pub(super) struct Flags {
-    /// How many, on consecutive ports
+    /// The number of workers, on consecutive ports
     #[arg(long, value_name = "N", value_parser = count::<usize>(1..=MAX_WORKERS), default_value_t = 8)]
     workers: usize,
     /// The first worker's port; 0 takes any that are free
@@ -38,7 +38,7 @@ pub(super) struct Flags {
     /// Run the workers' clock faster
     #[arg(long, value_name = "X", value_parser = factor, default_value_t = 1.0)]
     speed: f64,
-    /// The workers' timing; several are taken in turn
+    /// The workers' timing; workers take several in rotation
     #[arg(long, value_name = "NAME|FILE", value_delimiter = ',', value_parser = values::profile, value_hint = ValueHint::FilePath, default_value = Profile::DEFAULT_NAME)]
     profile: Vec<Profile>,
     /// The order in which they take requests, as in vLLM [default: the profile's, or fcfs]

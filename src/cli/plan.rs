@@ -33,13 +33,13 @@ pub(super) struct Flags {
     /// Measured workers to choose among, in place of a --model-config
     #[arg(long, value_name = "NAME|FILE", value_delimiter = ',', value_parser = values::named_profile, value_hint = ValueHint::FilePath)]
     profile: Vec<(String, Profile)>,
-    /// The first is tried with every kind of worker, and the others with the best kind
+    /// Policies. The first is tried with every kind of worker, and the others with the best kind
     #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = values::policy, value_hint = ValueHint::FilePath, default_value = "leastdelay,llmd,cache_aware")]
     policy: Vec<PolicySpec>,
-    /// When later turns are sent
+    /// When a session's later turns are sent
     #[arg(long, value_name = "MODE", default_value = "thinktime")]
     dispatch_mode: DispatchMode,
-    /// Seeds the shaping, and what repeats perturb
+    /// Seeds the shaping of the trace and the differences between repeats
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
     /// The folder to write [default: a new dated one under results/]

@@ -34,7 +34,7 @@ pub(super) struct Flags {
     /// A file, a folder or - for standard input [default: the bundled synthetic trace]
     #[arg(long, value_name = "PATH")]
     trace: Option<PathBuf>,
-    /// When later turns are sent
+    /// When a session's later turns are sent
     #[arg(long, value_name = "MODE", default_value = "thinktime")]
     dispatch_mode: DispatchMode,
     /// Compress the schedule. Latencies are not rescaled
@@ -46,7 +46,7 @@ pub(super) struct Flags {
     /// How prompts are sent
     #[arg(long, value_name = "FORMAT", value_enum, default_value_t)]
     prompt_format: PromptFormat,
-    /// The workers' timing, for the report's floor
+    /// The workers' timing, from which the report works out the best possible latency
     #[arg(long, value_name = "NAME|FILE", value_parser = values::profile, value_hint = ValueHint::FilePath)]
     profile: Option<Profile>,
     /// Seeds the shaping

@@ -35,7 +35,7 @@ pub(super) struct AccessFlags {
     /// Fail a request that waits this long for a token, its first or a later one
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(PATIENCE))]
     pub token_timeout_secs: Duration,
-    /// The ids that made-up prompts use
+    /// The token ids that generated prompts use
     #[arg(long, value_name = "FIRST-LAST", default_value_t)]
     token_range: TokenRange,
 }
@@ -144,10 +144,10 @@ impl GpuFlags {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Service-level objective")]
 pub(super) struct SloFlags {
-    /// The most TTFT that a request may have
+    /// The limit on time to first token (TTFT)
     #[arg(long, value_name = "MS", value_parser = within(0.0..=1e12))]
     slo_ttft_ms: Option<f64>,
-    /// The most TPOT that a request may have
+    /// The limit on time per output token (TPOT)
     #[arg(long, value_name = "MS", value_parser = within(0.0..=1e12))]
     slo_tpot_ms: Option<f64>,
     /// The share of requests that must meet both, failed ones included

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use http::uri::PathAndQuery;
 
-use super::Figure;
 use super::group::GpuId;
+use super::reading::Figure;
 use crate::exposition::{Sample, samples};
 use crate::transport::{Address, Client, FetchError};
 

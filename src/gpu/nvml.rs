@@ -6,8 +6,8 @@ use std::sync::OnceLock;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
-use super::Figure;
 use super::group::GpuId;
+use super::reading::Figure;
 
 #[derive(Debug, thiserror::Error)]
 #[error("--gpus names GPU {0}, but this host has no such GPU (it has {1})")]

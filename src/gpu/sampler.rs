@@ -8,7 +8,9 @@ use std::time::Duration;
 use tokio::time::MissedTickBehavior;
 use tokio_util::sync::CancellationToken;
 
-use super::{GpuGroup, Gpus, Reading};
+use super::group::GpuGroup;
+use super::reader::Gpus;
+use super::reading::Reading;
 use crate::transport::Client;
 
 /// NVML's own sample period is up to a second, so reading faster only repeats values.

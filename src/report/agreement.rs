@@ -47,10 +47,7 @@ fn errors(source: Source, real: &Mode, model: &Mode, policies: &[&String]) -> Ta
     let columns = COMPARED.iter().flat_map(|metric| {
         [format!("{} {source}", metric.label), "simulated".to_owned(), "error %".to_owned()]
     });
-    let mut table = Table::new(
-        format!("{} (times in ms)", real.name),
-        ["Policy".to_owned()].into_iter().chain(columns),
-    );
+    let mut table = Table::new(real.name, ["Policy".to_owned()].into_iter().chain(columns));
     for policy in policies {
         let cells = COMPARED.iter().flat_map(|&metric| {
             let (real, model) = (real.mean(metric, policy), model.mean(metric, policy));

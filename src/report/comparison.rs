@@ -6,10 +6,10 @@ use indexmap::IndexMap;
 
 use super::curves::Curves;
 use super::metric::{self, Metric};
+use super::saturation::looks_saturated;
 use super::schema::Report;
-use super::sentence::listed;
 use super::verdict::Ranking;
-use super::warnings::looks_saturated;
+use super::words::listed;
 use crate::run::{Run, RunInfo, Source, Status};
 use crate::trace::DispatchMode;
 

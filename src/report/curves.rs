@@ -8,7 +8,7 @@ const TIME_BINS: usize = 48;
 /// Larger fleets are drawn as this many groups of neighbours.
 const MAX_ROWS: usize = 32;
 
-/// A row a worker, a column a stretch of time.
+/// A row per worker, and a column per stretch of time.
 pub(super) type Grid = Vec<Vec<Option<f64>>>;
 
 #[derive(Debug, Clone, Default)]
@@ -49,7 +49,7 @@ impl Curves {
             requests_in_flight: grid(placed, &|share| coverage(share.stays(), window, 1.0)),
             utilization: match gpu_captured {
                 true => grid(true, &|share| gpu_row(share, window)),
-                false => grid(placed, &|s| coverage(s.busy_spells().into_iter(), window, 100.0)),
+                false => grid(placed, &|s| coverage(s.busy_periods().into_iter(), window, 100.0)),
             },
         }
     }

@@ -16,6 +16,8 @@ pub(crate) struct Findings {
     pub verdict: Vec<String>,
     pub coverage: Option<&'static str>,
     pub tables: Vec<Table>,
+    /// What the tables' words mean.
+    pub terms: Option<&'static str>,
     pub warnings: Vec<String>,
     /// Shell commands that act on the verdict.
     pub commands: Vec<String>,
@@ -35,6 +37,7 @@ impl Findings {
             text.into_iter()
                 .try_for_each(|paragraph| writeln!(out, "\n{}", markdown_text(&paragraph)))?;
             self.tables.iter().try_for_each(|table| write!(out, "\n{}", table.markdown()))?;
+            self.terms.iter().try_for_each(|terms| writeln!(out, "\n{terms}"))?;
             self.commands
                 .iter()
                 .try_for_each(|command| writeln!(out, "\n    {}", printable(command)))
@@ -51,6 +54,7 @@ impl fmt::Display for Findings {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(formatter, "{}", printable(&self.headline))?;
         self.tables.iter().try_for_each(|table| writeln!(formatter, "\n{table}"))?;
+        self.terms.iter().try_for_each(|terms| writeln!(formatter, "\n{terms}"))?;
         let mut text = self.verdict.iter().map(String::as_str).chain(self.coverage).peekable();
         if text.peek().is_some() {
             writeln!(formatter)?;

@@ -67,7 +67,8 @@ pub(super) const E2E_P90: Metric = time("e2e_p90", "E2E p90", |r| r.e2e_ms.p90);
 pub(super) const E2E_P99: Metric = time("e2e_p99", "E2E p99", |r| r.e2e_ms.p99);
 pub(super) const SESSION_MEAN: Metric =
     time("session_mean", "Session mean", |r| r.session_ms.mean).called("mean session time");
-pub(super) const APC: Metric = higher("apc", "APC", Unit::Share, |r| r.apc).called("hit rate");
+pub(super) const APC: Metric =
+    higher("apc", "APC hit rate", Unit::Share, |r| r.apc).called("hit rate");
 pub(super) const DECODE_TPS: Metric =
     higher("decode_tps", "Decode tok/s", Unit::PerSecond, |r| r.throughput.decode_tps)
         .called("decode throughput");
@@ -87,7 +88,7 @@ pub(super) const SESSIONS_MOVED: Metric =
     lower("sessions_moved", "Sessions moved", Unit::Share, |r| Some(r.moved?.session_share))
         .called("share of sessions moved");
 pub(super) const TIME_TO_FINISH: Metric =
-    lower("time_to_finish_s", "Time to finish (s)", Unit::Seconds, |r| r.window_s)
+    lower("time_to_finish_s", "Time to finish", Unit::Seconds, |r| r.window_s)
         .called("time to finish");
 pub(super) const CONCURRENCY: Metric =
     higher("concurrency_reached", "Sessions at once", Unit::Sessions, |r| r.concurrency?.reached)

@@ -12,6 +12,7 @@ mod outputs;
 mod page;
 mod panels;
 mod prices;
+mod saturation;
 mod schema;
 mod sentence;
 mod sessions;
@@ -20,9 +21,11 @@ pub(crate) mod table;
 mod tables;
 #[cfg(test)]
 mod tests;
+mod throughput;
 mod traffic;
 mod verdict;
 mod warnings;
+mod words;
 mod workers;
 
 pub(crate) use agreement::agreement;

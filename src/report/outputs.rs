@@ -35,6 +35,7 @@ fn findings_of(comparison: &Comparison) -> Findings {
             .flat_map(|mode| tables::results(comparison, mode))
             .collect(),
         warnings: warnings::warnings(comparison),
+        terms: Some(tables::TERMS),
         commands: Vec::new(),
     }
 }
@@ -48,7 +49,7 @@ struct Exhibit {
 
 fn exhibits(comparison: &Comparison) -> Vec<Exhibit> {
     let has_floor = comparison.runs().any(|run| run.report.floor.is_some());
-    let floor = has_floor.then_some("floor");
+    let floor = has_floor.then_some("floor (best possible)");
     let exhibit = |file: &str, section, limit: Option<&str>, mut panels: Vec<Panel>| {
         let mut legend = comparison.legend();
         legend.extend(limit.map(|name| (Pen::Limit, name.to_owned())));
@@ -65,7 +66,7 @@ fn exhibits(comparison: &Comparison) -> Vec<Exhibit> {
             "comparison",
             Section::new(
                 "Latency and throughput",
-                "Bars are means across repeats, with 95% intervals. The floor is each request alone on a worker that forgot nothing.",
+                "Bars are means across repeats, with 95% intervals. The floor is each request alone on a worker that never evicts.",
             ),
             floor,
             comparison.six_panels(),
@@ -90,7 +91,7 @@ fn exhibits(comparison: &Comparison) -> Vec<Exhibit> {
             "limits",
             Section::new(
                 "Distance from the best possible",
-                "The ceiling is the hit rate of one cache that forgot nothing. A session's time includes its think time.",
+                "The ceiling is the hit rate of one cache that never evicts. A session's time includes its think time.",
             ),
             Some("ceiling"),
             comparison.limit_panels(),
@@ -102,7 +103,7 @@ fn exhibits(comparison: &Comparison) -> Vec<Exhibit> {
             [("load", "Load", comparison.load_panels(mode)), ("utilisation", utilization, panels)]
         {
             let section = Section::new(
-                format!("{name} of each worker over time, {}", mode.name),
+                format!("{name} per worker over time, {}", mode.name),
                 "From repeat 0.",
             );
             let section = if place == 0 { section } else { section.folded() };
@@ -143,7 +144,7 @@ fn write_summaries(
     if figures == Figures::Skip {
         return Ok(());
     }
-    let results = Section::new("Results", "").with_tables(findings.tables.clone());
+    let results = Section::new("Results", tables::TERMS).with_tables(findings.tables.clone());
     publish(folder, comparison, findings, exhibits(comparison), results)
 }
 

@@ -89,12 +89,8 @@ impl Comparison {
             let dots: Vec<f64> = workers.filter_map(percent).collect();
             Some(Bar { value: Samples::from_iter(dots.clone()).mean()?, interval: None, dots })
         };
-        let title = if from_gpus {
-            "GPU utilisation, a dot a worker"
-        } else {
-            "Busy share, a dot a worker"
-        };
-        panel(title, "", "%", self.by_mode(bar, |_| None))
+        let unit = if from_gpus { "GPU utilisation, %" } else { "% of time with requests" };
+        panel("Utilisation per worker", "", unit, self.by_mode(bar, |_| None))
     }
 
     /// The study's figure.
@@ -147,7 +143,7 @@ impl Comparison {
         CLASSES.map(of_class).into()
     }
 
-    /// A panel a policy, on one scale of time and one of shade.
+    /// A panel per policy, on one scale of time and one of shade.
     fn timelines(&self, mode: &Mode, what: &str, grid: fn(&Digest) -> &Grid) -> Vec<Panel> {
         let cells = mode.first_runs().flat_map(|(_, run)| grid(run).iter().flatten().flatten());
         let darkest = cells.copied().fold(1.0, f64::max).round();
@@ -171,7 +167,7 @@ impl Comparison {
     }
 
     pub(super) fn utilization_panels(&self, mode: &Mode) -> (&'static str, Vec<Panel>) {
-        let name = if self.has_gpu_readings() { "GPU utilisation" } else { "Busy share" };
+        let name = if self.has_gpu_readings() { "GPU utilisation" } else { "Utilisation" };
         (name, self.timelines(mode, "%", |run| &run.curves.utilization))
     }
 }

@@ -2,7 +2,7 @@
 
 use super::comparison::Mode;
 use super::metric::{self, Metric, Unit};
-use super::sentence::listed;
+use super::words::listed;
 
 /// Each metric, and the multiple of the best policy's figure from which it is worth naming.
 /// Tails vary more by chance than means do.

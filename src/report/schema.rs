@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::groups::{GroupReport, per_priority, per_tenant};
 use super::sessions::{Concurrency, Moves, WorkingSetReport};
+use super::throughput::Throughput;
 use super::workers::{Spread, WorkerReport, per_worker};
 use crate::run::{Record, Run, SessionSpan, Slo, Source, Status, TraceInfo, Window};
 use crate::summary::{Summary, ratio};
@@ -59,15 +60,6 @@ pub(crate) struct Report {
     pub trace: TraceInfo,
 }
 
-#[derive(Debug, Clone, Copy, Serialize)]
-pub(crate) struct Throughput {
-    pub decode_tps: Option<f64>,
-    pub prefill_tps: Option<f64>,
-    pub total_tps: Option<f64>,
-    pub total_output_tokens: Option<u64>,
-    pub total_new_prefill_tokens: Option<u64>,
-}
-
 #[derive(Debug, Clone, Serialize)]
 pub(crate) struct ClassReport {
     pub n: usize,
@@ -114,25 +106,6 @@ impl SloReport {
             passed,
             pass_rate: ratio(passed as f64, judged as f64),
             goodput_rps: window.and_then(|window| window.rate(good.count() as f64)),
-        }
-    }
-}
-
-impl Throughput {
-    /// A total is unknown if any request's part of it is.
-    pub(super) fn of(succeeded: &[&Record], window: Option<Window>) -> Self {
-        let total = |tokens: fn(&Record) -> Option<u32>| -> Option<u64> {
-            succeeded.iter().map(|record| tokens(record).map(u64::from)).sum()
-        };
-        let output = total(|record| record.output_tokens);
-        let prefill = total(|r| Some(r.input_tokens().saturating_sub(r.cached_tokens?)));
-        let rate = |tokens: Option<u64>| window?.rate(tokens? as f64);
-        Self {
-            decode_tps: rate(output),
-            prefill_tps: rate(prefill),
-            total_tps: rate(output).zip(rate(prefill)).map(|(decode, prefill)| decode + prefill),
-            total_output_tokens: output,
-            total_new_prefill_tokens: prefill,
         }
     }
 }

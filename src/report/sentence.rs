@@ -4,6 +4,7 @@ use super::comparison::{Comparison, Mode};
 use super::metric::{Better, E2E_MEAN, Metric, WORKING_SET_MEAN, WORKING_SET_PEAK};
 use super::prices::prices;
 use super::verdict::Ranking;
+use super::words::listed;
 
 pub(super) const COVERAGE: &str = "Intervals are 95%, on paired differences, and allow for the \
     number of policies. They cover what is arbitrary in replaying this trace (start times, worker \
@@ -25,14 +26,6 @@ pub(super) fn verdict(comparison: &Comparison) -> Vec<String> {
     sentences.extend(concurrency(comparison));
     sentences.extend(modes.iter().filter_map(|mode| working_set(comparison, mode)));
     sentences
-}
-
-pub(super) fn listed(names: &[String]) -> String {
-    match names {
-        [] => String::new(),
-        [only] => only.clone(),
-        [rest @ .., last] => format!("{} and {last}", rest.join(", ")),
-    }
 }
 
 fn outcome(mode: &Mode, metric: Metric) -> String {

@@ -6,11 +6,12 @@ use serde_json::json;
 use super::capacity::Bound;
 use super::comparison::{Comparison, Mode};
 use super::figure::{Bar, BarGroup, Chart, Line, Panel, Pen, Scale};
-use super::metric::{self, Metric, Unit};
+use super::metric::{self, Metric};
 use super::prices::prices;
-use super::sentence::{excess, listed};
+use super::sentence::excess;
 use super::table::{Cell, Table};
 use super::tables::cell;
+use super::words::listed;
 use crate::run::Axis;
 use crate::trace::DispatchMode;
 
@@ -177,8 +178,7 @@ impl Sweep {
 
     fn table(&self, name: DispatchMode, metric: Metric) -> Table {
         let Comparison { info, policies, .. } = self.first();
-        let unit = if metric.unit == Unit::Milliseconds { "; ms" } else { "" };
-        let title = format!("{name}: {} by {} ({}{unit})", metric.label, self.axis, info.source);
+        let title = format!("{name}: {} by {} ({})", metric.label, self.axis, info.source);
         let values = self.across(name).map(|(value, _)| self.name(value));
         let mut table = Table::new(title, ["Policy".to_owned()].into_iter().chain(values));
         for policy in policies {

@@ -6,11 +6,15 @@ use std::io::{self, Write};
 use comfy_table::{CellAlignment, presets};
 use serde::Serialize;
 
+use super::words::{decimals_for_three_digits, time_span};
+
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Cell {
     Text(String),
     /// With the decimals to show. A spreadsheet gets them all.
     Number(f64, usize),
+    /// Shown in the unit that suits it, except to a spreadsheet.
+    Milliseconds(f64),
     Unknown,
 }
 
@@ -29,8 +33,11 @@ impl Cell {
 
     /// With decimals enough for three digits.
     pub fn number(value: Option<f64>) -> Self {
-        let size = value.unwrap_or_default().abs();
-        Self::fixed(value, usize::from(size < 100.0) + usize::from(size < 10.0))
+        Self::fixed(value, decimals_for_three_digits(value.unwrap_or_default()))
+    }
+
+    pub fn time(milliseconds: Option<f64>) -> Self {
+        milliseconds.map_or(Self::Unknown, Self::Milliseconds)
     }
 }
 
@@ -39,6 +46,7 @@ impl fmt::Display for Cell {
         match self {
             Self::Text(text) => formatter.write_str(&printable(text)),
             Self::Number(value, decimals) => write!(formatter, "{value:.decimals$}"),
+            Self::Milliseconds(value) => formatter.write_str(&time_span(*value)),
             Self::Unknown => formatter.write_str("-"),
         }
     }
@@ -95,7 +103,9 @@ impl Table {
     }
 
     fn is_numeric(&self, column: usize) -> bool {
-        self.rows.iter().any(|row| matches!(row.get(column), Some(Cell::Number(..))))
+        self.rows
+            .iter()
+            .any(|row| matches!(row.get(column), Some(Cell::Number(..) | Cell::Milliseconds(_))))
     }
 
     pub fn markdown(&self) -> String {
@@ -120,7 +130,7 @@ impl Table {
                     format!("'{cell}")
                 }
                 Cell::Text(_) => cell.to_string(),
-                Cell::Number(value, _) => value.to_string(),
+                Cell::Number(value, _) | Cell::Milliseconds(value) => value.to_string(),
                 Cell::Unknown => String::new(),
             }))?;
         }

@@ -37,10 +37,19 @@ const CLOSED_LOOP: [Metric; 4] = [
     metric::WORKING_SET_MEAN,
     metric::WORKING_SET_PEAK,
 ];
-const LIMITS_ROW: &str = "(floor, ceiling)";
+pub(super) const TERMS: &str = "APC is automatic prefix caching, and its figure is the share of \
+    prompt tokens found in the cache. The best possible, or floor, is each request alone on a worker \
+    that never evicts. Under thinktime, a turn is sent a pause after the previous one ends; under tracets, at \
+    its timestamp in the trace.";
+const LIMITS_ROW: &str = "(best possible)";
 
 pub(super) fn cell(metric: Metric, value: Option<f64>) -> Cell {
-    if metric.unit == Unit::Share { Cell::fixed(value, 3) } else { Cell::number(value) }
+    match metric.unit {
+        Unit::Share => Cell::fixed(value, 3),
+        Unit::Milliseconds => Cell::time(value),
+        Unit::Seconds => Cell::time(value.map(|seconds| 1000.0 * seconds)),
+        _ => Cell::number(value),
+    }
 }
 
 fn basis(mode: &Mode) -> String {
@@ -52,7 +61,7 @@ fn basis(mode: &Mode) -> String {
 }
 
 pub(super) fn results(comparison: &Comparison, mode: &Mode) -> Vec<Table> {
-    let title = format!("{}: tails, holds and moves (times in ms)", mode.name);
+    let title = format!("{}: tails, holds and moves", mode.name);
     let mut tables = vec![main(comparison, mode), means(title, mode, &TAILS)];
     if let Some(asked) = comparison.info.trace.concurrent_sessions {
         let title = format!("{}: the closed loop of {asked} sessions", mode.name);
@@ -69,23 +78,23 @@ fn groups<K: Ord + ToString>(
     name: &str,
     groups_of: fn(&Report) -> &BTreeMap<K, GroupReport>,
 ) -> Option<Table> {
-    type Column = (&'static str, fn(&GroupReport) -> Option<f64>);
+    type Column = (&'static str, fn(Option<f64>) -> Cell, fn(&GroupReport) -> Option<f64>);
     let columns: [Column; 6] = [
-        ("TTFT mean", |group| group.ttft_ms.mean),
-        ("TTFT p99", |group| group.ttft_ms.p99),
-        ("E2E mean", |group| group.e2e_ms.mean),
-        ("E2E floor", |group| group.floor_e2e_ms.mean),
-        ("Hold mean", |group| group.held_ms.mean),
-        ("Share while several wait", |group| group.contended_share),
+        ("TTFT mean", Cell::time, |group| group.ttft_ms.mean),
+        ("TTFT p99", Cell::time, |group| group.ttft_ms.p99),
+        ("E2E mean", Cell::time, |group| group.e2e_ms.mean),
+        ("E2E floor", Cell::time, |group| group.floor_e2e_ms.mean),
+        ("Hold mean", Cell::time, |group| group.held_ms.mean),
+        ("Share while several wait", Cell::number, |group| group.contended_share),
     ];
-    let title = format!("{}: by {} (times in ms)", mode.name, name.to_lowercase());
-    let labels = columns.map(|(label, _)| label);
+    let title = format!("{}: by {}", mode.name, name.to_lowercase());
+    let labels = columns.map(|(label, ..)| label);
     let mut table = Table::new(title, ["Policy", name, "Requests"].into_iter().chain(labels));
     for (policy, first) in mode.first_runs() {
         for (key, group) in groups_of(&first.report) {
-            let mean = |(_, read): Column| {
+            let mean = |(_, cell, read): Column| {
                 let runs = mode.counted(policy).filter_map(|run| groups_of(&run.report).get(key));
-                Cell::number(runs.filter_map(read).collect::<Samples>().mean())
+                cell(runs.filter_map(read).collect::<Samples>().mean())
             };
             let names = [Cell::text(key.to_string()), Cell::count(group.n_total)];
             table.push(policy, names.into_iter().chain(columns.map(mean)));
@@ -115,7 +124,7 @@ fn main(comparison: &Comparison, mode: &Mode) -> Table {
     if !shown.contains(&ranked_by) {
         shown.push(ranked_by);
     }
-    let title = format!("{} ({}, {}; times in ms)", mode.name, comparison.info.source, basis(mode));
+    let title = format!("{} ({}, {})", mode.name, comparison.info.source, basis(mode));
     let mut table = means(title, mode, &shown);
     table.add_column("Failed", mode.runs.keys().map(|policy| Cell::count(mode.failed(policy))));
     if let Some(ranking) = mode.rankings.get(ranked_by.key)
@@ -136,10 +145,7 @@ fn gap(ranking: &Ranking, metric: Metric, policy: &String) -> Cell {
     let Some((gap, (low, high))) = ranking.shortfall(policy, metric.better) else {
         return Cell::Unknown;
     };
-    let [gap, low, high] = [gap, low, high].map(|value| match metric.unit {
-        Unit::Milliseconds => Cell::fixed(Some(value), 0),
-        _ => cell(metric, Some(value)),
-    });
+    let [gap, low, high] = [gap, low, high].map(|value| cell(metric, Some(value)));
     let tie = if ranking.best.contains(policy) { ", a tie" } else { "" };
     Cell::text(format!("{gap} ({low} to {high}){tie}"))
 }
@@ -171,10 +177,10 @@ pub(super) fn class_ttft_ms(mode: &Mode, policy: &str, class: &str) -> Option<f6
 
 pub(super) fn classes(mode: &Mode) -> Table {
     let names = CLASSES.map(|(name, _)| name);
-    let title = format!("{}: TTFT mean by prompt length ({}; ms)", mode.name, basis(mode));
+    let title = format!("{}: TTFT mean by prompt length ({})", mode.name, basis(mode));
     let mut table = Table::new(title, ["Policy"].into_iter().chain(names));
     for policy in mode.runs.keys() {
-        table.push(policy, names.map(|class| Cell::number(class_ttft_ms(mode, policy, class))));
+        table.push(policy, names.map(|class| Cell::time(class_ttft_ms(mode, policy, class))));
     }
     table
 }

@@ -39,7 +39,7 @@ pub(crate) fn trace_findings(name: &str, stats: &Stats) -> Findings {
     }
     let synthetic = if stats.synthetic { "synthetic, " } else { "" };
     let headline = format!(
-        "{name} ({synthetic}{} format, {} tokens a block id)",
+        "{name} ({synthetic}{} format, {} tokens per block id)",
         stats.format, stats.block_size
     );
     Findings { tables: vec![totals, spreads, hits], ..Findings::titled(headline) }

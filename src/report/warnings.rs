@@ -3,13 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::comparison::{Comparison, Digest};
-use crate::run::{Record, Source, Status, Withheld};
-use crate::summary::ratio;
+use crate::run::{Source, Status, Withheld};
 use crate::trace::Cut;
 
-/// TTFT this many times what it would be without queues, for a quarter of a run, is saturation.
-const SATURATED_SLOWDOWN: f64 = 4.0;
-const SATURATED_TTFT_MS: f64 = 1000.0;
 /// Send lag matters once it is this share of mean TTFT, and more than a timer's tick.
 const NOTICEABLE_LAG_SHARE: f64 = 0.05;
 const TIMER_TICK_MS: f64 = 5.0;
@@ -17,22 +13,6 @@ const TIMER_TICK_MS: f64 = 5.0;
 const SAMPLES_FOR_P99: usize = 100;
 /// A closed loop fell short if it averaged under this share of its sessions, and lacked a whole one.
 const ENOUGH_CONCURRENCY: f64 = 0.9;
-
-/// With no floor, the run's opening quarter stands in for the time without queues.
-pub(super) fn looks_saturated(records: &[Record]) -> bool {
-    let mut by_due: Vec<&Record> = records.iter().filter(|record| record.is_ok()).collect();
-    by_due.sort_unstable_by(|a, b| a.due_s.total_cmp(&b.due_s));
-    let mean = |quarter: &[&Record], latency: fn(&Record) -> Option<f64>| {
-        ratio(quarter.iter().map(|r| latency(r)).sum::<Option<f64>>()?, quarter.len() as f64)
-    };
-    let quarters = || by_due.chunks_exact((by_due.len() / 4).max(1));
-    let opening = quarters().next().and_then(|quarter| mean(quarter, Record::ttft_ms));
-    quarters().any(|quarter| {
-        let unqueued = mean(quarter, |record| record.floor_ttft_ms).or(opening);
-        let threshold = unqueued.map(|ttft| (SATURATED_SLOWDOWN * ttft).max(SATURATED_TTFT_MS));
-        mean(quarter, Record::ttft_ms).zip(threshold).is_some_and(|(ttft, most)| ttft > most)
-    })
-}
 
 pub(super) fn warnings(comparison: &Comparison) -> Vec<String> {
     let any = |test: &dyn Fn(&Digest) -> bool| comparison.runs().any(test);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::schema::Throughput;
+use super::throughput::Throughput;
 use crate::run::{GpuSample, Record, Run, Source, Window, WorkerTotals};
 use crate::summary::{Samples, ratio};
 
@@ -78,24 +78,24 @@ impl Share<'_> {
     }
 
     /// The stays, with those that overlap joined.
-    pub fn busy_spells(&self) -> Vec<(f64, f64)> {
-        let mut spells: Vec<_> = self.stays().collect();
-        spells.sort_unstable_by(|a, b| a.0.total_cmp(&b.0));
-        spells.dedup_by(|next, spell| {
-            let overlaps = next.0 <= spell.1;
+    pub fn busy_periods(&self) -> Vec<(f64, f64)> {
+        let mut periods: Vec<_> = self.stays().collect();
+        periods.sort_unstable_by(|a, b| a.0.total_cmp(&b.0));
+        periods.dedup_by(|next, period| {
+            let overlaps = next.0 <= period.1;
             if overlaps {
-                spell.1 = spell.1.max(next.1);
+                period.1 = period.1.max(next.1);
             }
             overlaps
         });
-        spells
+        periods
     }
 
     fn traffic(&self, window: Option<Window>, source: Source) -> WorkerReport {
         let succeeded: Vec<_> = self.records.iter().copied().filter(|r| r.is_ok()).collect();
         let throughput = Throughput::of(&succeeded, window);
         let ttft: Samples = succeeded.iter().filter_map(|record| record.ttft_ms()).collect();
-        let busy = self.busy_spells().iter().fold(0.0, |sum, (from, to)| sum + to - from);
+        let busy = self.busy_periods().iter().fold(0.0, |sum, (from, to)| sum + to - from);
         WorkerReport {
             n: Some(succeeded.len()),
             decode_tps: throughput.decode_tps,

@@ -9,7 +9,7 @@ use std::ops::RangeInclusive;
 
 /// A miss well within the least of these has another cause, such as a template that rewrites turns.
 const SHARES: RangeInclusive<f64> = 0.7..=4.0;
-/// Each surprise changes the share by this part of itself.
+/// Each wrong prediction changes the share by this part of itself.
 const STEP: f64 = 0.02;
 /// An expected hit near the end undoes this part of a miss, so that rare misses shrink nothing.
 const RECOVERY: f64 = 0.05;

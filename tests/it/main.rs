@@ -5,6 +5,7 @@ mod bench;
 mod compare;
 mod layers;
 mod manual;
+mod released;
 mod rig;
 mod serve;
 mod support;

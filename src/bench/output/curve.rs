@@ -49,7 +49,7 @@ fn measured(points: &[Point]) -> impl Iterator<Item = Column> {
 fn table(points: &[Point]) -> Table {
     let header =
         ["Rate", "Repeats", "Failed"].into_iter().chain(measured(points).map(|(name, _)| name));
-    let mut table = Table::new("By requests a second", header);
+    let mut table = Table::new("By requests per second", header);
     for point in points {
         let figures = measured(points).map(|(_, read)| Cell::number(read(point)));
         table.push(
@@ -68,7 +68,7 @@ fn figure(title: String, points: &[Point]) -> Figure {
         );
         Panel {
             title: name.to_owned(),
-            x_label: "requests a second".to_owned(),
+            x_label: "requests per second".to_owned(),
             y_label: String::new(),
             chart: Chart::Lines(Scale::Linear, vec![line]),
         }
@@ -125,12 +125,12 @@ impl Bench {
         let feasibility = self.slo.map(|slo| match highest {
             None => format!("No rate that was tried is feasible, against {slo}."),
             Some(rate) if points.last().is_some_and(|last| last.rate == rate) => {
-                format!("The highest rate tried, {rate} a second, is feasible, against {slo}: try higher rates, or more --requests.")
+                format!("The highest rate tried, {rate} per second, is feasible, against {slo}: try higher rates, or more --requests.")
             }
-            Some(rate) => format!("The highest feasible rate is {rate} a second, against {slo}."),
+            Some(rate) => format!("The highest feasible rate is {rate} per second, against {slo}."),
         });
         let matching = target.filter(|_| !stopped).map(|OperatingPoint { ttft_ms, tpot_ms }| match matched {
-            Some(rate) => format!("{rate} a second is nearest to a mean TTFT of {ttft_ms} ms and TPOT of {tpot_ms} ms."),
+            Some(rate) => format!("{rate} per second is nearest to a mean TTFT of {ttft_ms} ms and TPOT of {tpot_ms} ms."),
             None => "No rate can be chosen, since none completed every request with a TTFT and a TPOT.".to_owned(),
         });
         let warnings = points.iter().flat_map(|point| {

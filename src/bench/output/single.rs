@@ -50,7 +50,7 @@ fn tables(summary: &Summary) -> Vec<Table> {
         ("Requests/s", Cell::number(summary.throughput_rps)),
         ("Output tokens/s", Cell::number(summary.decode_tps)),
         ("Total tokens/s", Cell::number(summary.input_and_output_tps)),
-        ("Output tokens/s a client", Cell::number(summary.decode_tps_per_client)),
+        ("Output tokens/s per client", Cell::number(summary.decode_tps_per_client)),
         ("Goodput, requests/s", Cell::number(summary.slo.and_then(|slo| slo.goodput_rps))),
     ];
     let mut all = Table::new("Totals", ["Figure", "Value"]);
@@ -117,7 +117,7 @@ impl Bench {
         write_json(&folder.join("vllm-bench.json"), &self.as_vllm_has_it(trial, &summary))?;
 
         let pace = [
-            trial.rate.map(|rate| format!(", {rate} a second")),
+            trial.rate.map(|rate| format!(", {rate} per second")),
             self.arrivals.concurrency.map(|most| format!(", {most} at once")),
         ];
         let headline = self.headline(complete) + &pace.into_iter().flatten().collect::<String>();

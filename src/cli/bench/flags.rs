@@ -35,7 +35,7 @@ pub(in crate::cli) struct Flags {
     /// The server or router
     #[arg(long, value_name = "URL")]
     pub(super) url: Address,
-    /// Requests a second, each sent on time whatever is in flight. Several give a curve
+    /// Requests per second, each sent on time whatever is in flight. Several give a curve
     #[arg(long, value_name = "R", value_delimiter = ',', value_parser = factor)]
     pub(super) rate: Vec<f64>,
     /// The most requests in flight [default: no limit with --rate, otherwise 1]
@@ -44,10 +44,10 @@ pub(in crate::cli) struct Flags {
     /// Requests in a trial [default: a data set's rows, otherwise 64]
     #[arg(long, value_name = "N", value_parser = count::<usize>(1..=MAX_REQUESTS))]
     pub(super) requests: Option<usize>,
-    /// The length of each made-up prompt [default: 2048]
+    /// The length of each generated prompt [default: 2048]
     #[arg(long, value_name = "N", value_parser = count::<u32>(1..=MAX_TOKENS.into()), conflicts_with_all = ["dataset", "schema"])]
     pub(super) input_tokens: Option<u32>,
-    /// Forced with made-up prompts, otherwise a cap [default: 128 and 512 respectively]
+    /// The exact output length for generated prompts, otherwise its limit [default: 128 and 512 respectively]
     #[arg(long, value_name = "N", value_parser = count::<u32>(1..=MAX_TOKENS.into()))]
     pub(super) output_tokens: Option<u32>,
     /// The folder to write [default: a new dated one under results/]
@@ -66,7 +66,7 @@ pub(in crate::cli) struct Flags {
     /// The share of requests that carry a schema
     #[arg(long, value_name = "SHARE", value_parser = within(0.0..=1.0), default_value_t = 1.0, requires = "schema", help_heading = WORKLOAD)]
     pub(super) schema_share: f64,
-    /// The route [default: completions for made-up prompts, otherwise chat]
+    /// The route [default: completions for generated prompts, otherwise chat]
     #[arg(long, value_name = "API", help_heading = WORKLOAD)]
     pub(super) api: Option<Route>,
     /// Fields to add to each body; a null takes one out
@@ -81,7 +81,7 @@ pub(in crate::cli) struct Flags {
     /// Requests sent one by one before each trial, and not counted
     #[arg(long, value_name = "N", value_parser = count::<usize>(0..=10_000), default_value_t = 1, help_heading = WORKLOAD)]
     pub(super) warmup: usize,
-    /// Seeds made-up prompts and random gaps [default: a new one, which is recorded]
+    /// Seeds generated prompts and random gaps [default: a new one, which is recorded]
     #[arg(long, value_name = "N", help_heading = WORKLOAD)]
     pub(super) seed: Option<u64>,
 
@@ -90,16 +90,16 @@ pub(in crate::cli) struct Flags {
     /// Search from --rate for the highest rate that meets the SLO
     #[arg(long, conflicts_with_all = ["match_ttft_ms", "repeats"], help_heading = RATES)]
     pub(super) find_rate: bool,
-    /// Choose among the rates the nearest to this mean TTFT, and freeze it in workload.toml
+    /// Choose the rate whose mean TTFT is nearest to this, and save it in workload.toml
     #[arg(long, value_name = "MS", value_parser = within(0.001..=1e9), requires_all = ["match_tpot_ms", "rate"], help_heading = RATES)]
     pub(super) match_ttft_ms: Option<f64>,
-    /// And to this mean TPOT
+    /// The mean TPOT to match as well
     #[arg(long, value_name = "MS", value_parser = within(0.001..=1e9), requires = "match_ttft_ms", help_heading = RATES)]
     pub(super) match_tpot_ms: Option<f64>,
     /// Trials of each rate, in rotated order [default: 3 when matching, otherwise 1]
     #[arg(long, value_name = "N", value_parser = count::<usize>(1..=100), requires = "rate", help_heading = RATES)]
     pub(super) repeats: Option<usize>,
-    /// Take --rate to be per GPU, and multiply it by this
+    /// Treat --rate as per GPU, for this many GPUs
     #[arg(long, value_name = "N", value_parser = count::<u32>(1..=100_000), default_value_t = 1, requires = "rate", help_heading = RATES)]
     pub(super) gpu_count: u32,
     #[command(flatten)]

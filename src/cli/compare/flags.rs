@@ -50,7 +50,7 @@ pub(in crate::cli) struct Flags {
     /// Policies, by name or file [default: leastdelay, leastwork, unified_ab, unified_def, sticky, lmetric]
     #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = values::policy, value_hint = ValueHint::FilePath)]
     pub(super) policy: Vec<PolicySpec>,
-    /// When later turns are sent
+    /// When a session's later turns are sent
     #[arg(long, value_name = "MODE", value_delimiter = ',', default_value = "thinktime,tracets")]
     pub(super) dispatch_mode: Vec<DispatchMode>,
     /// Runs of each policy in each mode [default: 10 in simulation, otherwise 1]
@@ -59,7 +59,7 @@ pub(in crate::cli) struct Flags {
     /// The metric that the verdict is about: any key of verdict.json, such as ttft_p99 [default: e2e_mean]
     #[arg(long, value_name = "METRIC", value_parser = metric_key)]
     pub(super) rank_by: Option<String>,
-    /// Seeds the shaping, and what repeats perturb
+    /// Seeds the shaping of the trace and the differences between repeats
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub(super) seed: u64,
     /// The folder to write [default: a new dated one under results/]
@@ -69,7 +69,7 @@ pub(in crate::cli) struct Flags {
     /// Modelled workers [default: 8]
     #[arg(long, value_name = "N", value_parser = count::<usize>(1..=MAX_WORKERS), conflicts_with_all = ["worker_urls", "router"], help_heading = "Fleet")]
     pub(super) workers: Option<usize>,
-    /// The workers' timing; several are taken in turn. For real workers it gives only the floor [default: h20, if they are modelled]
+    /// The workers' timing; workers take several in rotation. For real workers it only sets the best possible latency in the report [default: h20, if they are modelled]
     #[arg(long, value_name = "NAME|FILE", value_delimiter = ',', value_parser = values::profile, value_hint = ValueHint::FilePath, help_heading = "Fleet")]
     pub(super) profile: Vec<Profile>,
     /// How workers are modelled; real ones are given by --worker-urls [default: simulated]
@@ -81,7 +81,7 @@ pub(in crate::cli) struct Flags {
     /// Run on these workers, through the real proxy
     #[arg(long, value_name = "URL", num_args = 1.., value_delimiter = ',', help_heading = "Fleet")]
     pub(super) worker_urls: Vec<Address>,
-    /// Add a router that is running already as an arm
+    /// Also measure this running router, beside the policies
     #[arg(long, value_name = "NAME=URL", value_parser = outside_router, help_heading = "Fleet")]
     pub(super) router: Vec<Arm>,
     /// How prompts are sent
@@ -96,7 +96,7 @@ pub(in crate::cli) struct Flags {
     /// The longest that a policy may hold a request, as in serve [default: 300]
     #[arg(long, value_name = "SECS", value_parser = within(0.0..=1e6), help_heading = "Fleet")]
     pub(super) max_hold_secs: Option<f64>,
-    /// Keep from the router what real clients often don't give it
+    /// Hide from the router what real clients often don't give it
     #[arg(long, value_name = "A,B", value_delimiter = ',', help_heading = "Fleet")]
     pub(super) withhold: Vec<Withheld>,
     /// The order in which modelled workers take requests, as in vLLM [default: the profile's, or fcfs]
@@ -106,7 +106,7 @@ pub(in crate::cli) struct Flags {
     #[arg(long, value_name = "NAME=WEIGHT,..", value_delimiter = ',', value_parser = tenant_weight, help_heading = "Fleet")]
     pub(super) tenant_weights: Vec<(String, f64)>,
 
-    /// Go on with the experiment in --out, which must have the same settings
+    /// Continue the experiment in --out, which must have the same settings
     #[arg(long, requires = "out", help_heading = "Experiment")]
     pub(super) resume: bool,
     /// A TOML file whose keys are these flags. Flags given here win
@@ -144,10 +144,10 @@ pub(super) struct ReplicaFlags {
     /// Routers in front of the fleet. Each request comes through one at random
     #[arg(long, value_name = "N", value_parser = count::<u32>(1..=MAX_REPLICAS), default_value_t = 1)]
     replicas: u32,
-    /// How long one takes to hear what another did
+    /// The delay before a router learns of another's decisions
     #[arg(long, value_name = "MS", value_parser = within(0.0..=60_000.0), default_value_t = 5.0)]
     replica_delay_ms: f64,
-    /// They share nothing, as without --redis-url
+    /// The routers share no state, as without --redis-url
     #[arg(long, conflicts_with = "replica_delay_ms")]
     isolated_replicas: bool,
 }

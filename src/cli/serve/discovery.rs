@@ -19,10 +19,10 @@ pub(super) struct DiscoveryFlags {
     /// A TOML file to watch, which lists workers as `worker_urls = ["http://..."]`
     #[arg(long, value_name = "FILE")]
     worker_file: Option<PathBuf>,
-    /// Between look-ups of those names and that file
+    /// The time between look-ups of those names and that file
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Discovery::DEFAULT.interval))]
     discovery_interval_secs: Duration,
-    /// How long a worker that joins a running router takes to get its full share; 0 for at once
+    /// Slow start: how long a new worker takes to reach its full share; 0 for at once
     #[arg(long, value_name = "SECS", value_parser = within(0.0..=1e6), default_value = in_seconds(Discovery::DEFAULT.slow_start))]
     ease_in_secs: f64,
 }

@@ -40,7 +40,7 @@ fn route(text: &str) -> Result<PathAndQuery, &'static str> {
 
 #[derive(Debug, Args)]
 #[command(after_help = "\
-SIGHUP reloads the workers, the policy, keys, the certificate and how failures are met. SIGTERM drains.
+SIGHUP reloads the workers, the policy, keys, the certificate and the failure settings. SIGTERM drains.
 
 Examples:
   warmlane serve --worker-urls http://127.0.0.1:8000 http://127.0.0.1:8001
@@ -71,10 +71,10 @@ pub(in crate::cli) struct Flags {
     /// Share load, prefixes and sessions with other replicas through this Redis or Valkey
     #[arg(long, value_name = "URL", env = "WARMLANE_REDIS_URL", hide_env_values = true)]
     pub(super) redis_url: Option<String>,
-    /// Add the traffic to this trace, with no prompts and no sessions' names
+    /// Add the traffic to this trace, with no prompts or session names
     #[arg(long, value_name = "FILE")]
     pub(super) record: Option<PathBuf>,
-    /// Tokens to a block id in the recording
+    /// Tokens per block id in the recording
     #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(16..=4096), default_value_t = 32)]
     pub(super) record_block_size: u32,
 
@@ -95,7 +95,7 @@ pub(in crate::cli) struct Flags {
     #[command(flatten)]
     pub(super) gpus: GpuFlags,
 
-    /// The least grave level that is logged
+    /// The least severe level that is logged
     #[arg(long, value_name = "LEVEL", default_value = "info", help_heading = "Operation")]
     pub(super) log_level: LogLevel,
     /// How logs are written, to standard error
@@ -107,7 +107,7 @@ pub(in crate::cli) struct Flags {
     /// Where a request's id is looked for, besides x-request-id
     #[arg(long, value_name = "NAME", num_args = 0.., value_delimiter = ',', help_heading = "Operation")]
     pub(super) request_id_headers: Vec<HeaderName>,
-    /// Threads that serve requests [default: one a core, up to 16]
+    /// Threads that serve requests [default: one per core, up to 16]
     #[arg(long, value_name = "N", value_parser = count::<usize>(1..=1024), help_heading = "Operation")]
     pub(super) threads: Option<usize>,
 }
@@ -147,10 +147,10 @@ pub(super) struct RoutingFlags {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Security")]
 pub(super) struct SecurityFlags {
-    /// The key that workers want. It replaces the client's
+    /// The workers' API key. It replaces the client's
     #[arg(long, value_name = "KEY", env = "WARMLANE_API_KEY", hide_env_values = true)]
     pub api_key: Option<String>,
-    /// Keys, of which a client must give one
+    /// API keys; a client must send one of them
     #[arg(long, value_name = "KEY", num_args = 1.., value_delimiter = ',', env = "WARMLANE_CLIENT_API_KEYS", hide_env_values = true)]
     pub client_api_keys: Vec<String>,
     /// A TOML file that gives clients' keys names, priorities and weights
@@ -176,19 +176,19 @@ pub(super) struct SecurityFlags {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Timeouts")]
 pub(super) struct TimeoutFlags {
-    /// To connect to a worker
+    /// The time allowed to connect to a worker
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = "5")]
     pub connect_timeout_secs: Duration,
-    /// From dispatch to a stream's first token
+    /// The time allowed from dispatch to a stream's first token
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Timeouts::DEFAULT.first_token))]
     pub first_token_timeout_secs: Duration,
-    /// Between the bytes of a reply that has begun
+    /// The time allowed between the bytes of a reply that has begun
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Timeouts::DEFAULT.idle))]
     pub idle_timeout_secs: Duration,
-    /// For a reply that isn't streamed. It never cuts a steady stream
+    /// The time allowed for a reply that isn't streamed. It never cuts a steady stream
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Timeouts::DEFAULT.request))]
     pub request_timeout_secs: Duration,
-    /// From a stream's arrival, how long its headers wait for its first event. Keep-alives follow
+    /// How long a stream may wait for its first event before the client gets headers and keep-alives
     #[arg(long, value_name = "SECS", value_parser = within(0.0..=1e8), default_value = in_seconds(Timeouts::DEFAULT.retry_window))]
     pub retry_window_secs: f64,
     /// How long requests get to finish after SIGTERM
@@ -205,28 +205,28 @@ pub(super) struct FailureFlags {
     /// Never try another worker
     #[arg(long)]
     pub disable_retries: bool,
-    /// Failures in a row that take a worker out
+    /// Consecutive failed requests that eject a worker
     #[arg(long, value_name = "N", value_parser = count::<u32>(1..=MOST), default_value_t = Failover::EJECT_AFTER)]
     pub cb_failure_threshold: u32,
-    /// How long it first stays out
+    /// How long a worker's first ejection lasts
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Failover::DEFAULT.ejection))]
     pub cb_timeout_duration_secs: Duration,
-    /// Never take a worker out for failed requests
+    /// Never eject a worker for failed requests
     #[arg(long)]
     pub disable_circuit_breaker: bool,
-    /// The path that is probed
+    /// The path for health checks
     #[arg(long, value_name = "PATH", value_parser = route, default_value_t = Probes::DEFAULT.path)]
     pub health_check_endpoint: PathAndQuery,
-    /// Between probes
+    /// The time between health checks
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Probes::INTERVAL))]
     pub health_check_interval_secs: Duration,
-    /// For a probe's answer
+    /// The time allowed for a health check
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Probes::DEFAULT.timeout))]
     pub health_check_timeout_secs: Duration,
-    /// Missed probes in a row that make a worker down
+    /// Consecutive failed health checks that mark a worker down
     #[arg(long, value_name = "N", value_parser = count::<u32>(1..=MOST), default_value_t = Probes::DEFAULT.down_after)]
     pub health_failure_threshold: u32,
-    /// Passed probes in a row that bring it back
+    /// Consecutive passed health checks that mark it up again
     #[arg(long, value_name = "N", value_parser = count::<u32>(1..=MOST), default_value_t = Probes::DEFAULT.up_after)]
     pub health_success_threshold: u32,
 }
@@ -234,7 +234,7 @@ pub(super) struct FailureFlags {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Overload")]
 pub(super) struct LimitFlags {
-    /// Requests in flight, held ones included
+    /// The most requests in flight, held ones included
     #[arg(long, value_name = "N", value_parser = count::<usize>(1..=MOST), default_value_t = Limits::DEFAULT.requests)]
     pub max_concurrent_requests: usize,
     /// Requests that may wait beyond that
@@ -243,19 +243,19 @@ pub(super) struct LimitFlags {
     /// How long they may wait
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Limits::DEFAULT.queue_wait))]
     pub queue_timeout_secs: Duration,
-    /// One request's body
+    /// The largest request body
     #[arg(long, value_name = "BYTES", value_parser = count::<usize>(1..=MOST_BYTES), default_value_t = Limits::DEFAULT.body_bytes)]
     pub max_payload_size: usize,
-    /// All bodies together
+    /// The most memory for all request bodies together
     #[arg(long, value_name = "BYTES", value_parser = count::<usize>(1..=MOST_BYTES), default_value_t = Limits::DEFAULT.buffered_bytes)]
     pub max_buffered_bytes: usize,
-    /// Nesting in a body
+    /// The deepest nesting in a request body
     #[arg(long, value_name = "N", value_parser = count::<usize>(1..=512), default_value_t = Limits::DEFAULT.json_depth)]
     pub max_json_depth: usize,
-    /// For a client to send its headers, and again for its body
+    /// The time allowed for a client to send its headers, and again for its body
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Limits::DEFAULT.upload))]
     pub upload_timeout_secs: Duration,
-    /// For a client to take any more of a reply that is waiting for it
+    /// How long a client may leave a reply unread
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Limits::DEFAULT.send))]
     pub send_timeout_secs: Duration,
 }

@@ -16,7 +16,7 @@ pub(super) struct KvEventFlags {
     /// Follow every worker's KV events, asking each where it publishes them
     #[arg(long)]
     kv_events: bool,
-    /// Follow this worker's at these endpoints, one a rank; `listen:tcp://..` if vLLM connects
+    /// Follow this worker's at these endpoints, one per rank; `listen:tcp://..` if vLLM connects
     #[arg(long, value_name = "URL=ENDPOINT,..")]
     kv_event_source: Vec<ByRank<Link>>,
     /// Where such a worker replays the events that were missed

@@ -11,7 +11,7 @@ use crate::proxy::settings::Failover;
 /// Workers that couldn't be reached got no work, so this many of them don't count as retries.
 const FREE_CONNECT_FAILURES: usize = 8;
 
-/// Retries after an error reply share a budget: a fifth of the last 10 s of requests, and 10 a second.
+/// Retries after an error reply share a budget: a fifth of the last 10 s of requests, and 10 per second.
 pub(super) struct Retries(TpsBudget);
 
 impl Retries {

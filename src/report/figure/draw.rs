@@ -5,13 +5,15 @@ use plotters::element::DashedPathElement;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::axis::Axis;
-use super::{BarGroup, Chart, Line, Panel, Pen, Scale};
+use super::axis::{Axis, Scale};
+use super::canvas::{Canvas, FONT_CORRECTION};
+use super::chart::{BarGroup, Chart, Line, Panel};
+use super::pen::Pen;
 use crate::report::table::printable;
 
-pub(super) type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
+pub(super) type Area<'a> = DrawingArea<Canvas<'a>, Shift>;
 pub(super) type Drawn<T = ()> = Result<T, DrawingAreaErrorKind<std::io::Error>>;
-type Plot<'a, 'b> = ChartContext<'a, SVGBackend<'b>, Cartesian2d<Axis, Axis>>;
+type Plot<'a, 'b> = ChartContext<'a, Canvas<'b>, Cartesian2d<Axis, Axis>>;
 
 const INK: RGBColor = RGBColor(0x22, 0x22, 0x22);
 const GRID: RGBColor = RGBColor(0xe6, 0xe6, 0xe6);
@@ -23,9 +25,6 @@ const MARKED_POINTS: usize = 24;
 const WHISKER_ROOM: f64 = 1.25;
 const MAX_DOTS: usize = 64;
 const MAX_TITLE_CHARS: usize = 40;
-
-/// Plotters writes an SVG font size that is this much smaller than the one it is given.
-const FONT_CORRECTION: f64 = 1.24;
 
 pub(super) fn font(pixels: f64) -> TextStyle<'static> {
     ("sans-serif", pixels * FONT_CORRECTION).into_font().color(&INK)

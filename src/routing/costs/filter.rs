@@ -7,10 +7,11 @@
 
 use std::time::Duration;
 
-use super::{
-    ByPhase, CostModel, FIRST_GUESS, PER_ATTENTION_PAIR, PER_NEW_TOKEN, PER_REQUEST, RATES,
-    Slowdown, Timing, Vector, Work, dot, phase_of,
+use super::model::{
+    ByPhase, CostModel, FIRST_GUESS, PER_ATTENTION_PAIR, PER_NEW_TOKEN, PER_REQUEST, RATES, Timing,
+    Vector, Work, dot, phase_of,
 };
+use super::slowdown::Slowdown;
 
 /// No rate is more than this many times its first guess, or less by as much.
 const RANGE: f64 = 1e5;

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use super::ByPhase;
+use super::model::ByPhase;
 
 /// Variances of a slowdown's logarithm: at first, and added by each timing.
 const PRIOR_VARIANCE: f64 = 0.02;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use super::{Holding, InFlight, ReplicaId, StateDelta};
+use super::delta::{Holding, InFlight, ReplicaId, StateDelta};
 use crate::prefix::{Prefix, hash_pair};
 use crate::routing::fleet::Fleet;
 use crate::routing::{Fact, Outcome, Policy, RequestId, SessionId, Usage, WorkerId};

@@ -74,7 +74,7 @@ fn homes(sent: &[Sent]) -> usize {
     BTreeSet::from_iter(sent.iter().map(|&(_, session, worker)| (session, worker))).len()
 }
 
-/// Eight new chats a second.
+/// Eight new chats per second.
 fn chats(seconds: u32) -> Scripted {
     let mut fleet = Scripted::new();
     for chat in 0..8 * seconds {

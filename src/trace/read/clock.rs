@@ -25,7 +25,7 @@ impl TimeUnit {
         (Self::Ns, "nanoseconds"),
     ];
 
-    fn in_a_second(self) -> f64 {
+    fn per_second(self) -> f64 {
         1000_f64.powi(self as i32)
     }
 }
@@ -70,7 +70,7 @@ pub(super) fn to_seconds(
             (Some(Time::Number(number)), _) if number < 0.0 => {
                 return Err(files.error(row.location, format!("`timestamp` is negative: {number}")));
             }
-            (Some(Time::Number(number)), _) => (number - origin) / unit.in_a_second(),
+            (Some(Time::Number(number)), _) => (number - origin) / unit.per_second(),
             (Some(Time::Date(date)), Some(first)) => {
                 let mixed =
                     "some dates give the day first and some the month: write them as 2024-01-31";
@@ -97,7 +97,7 @@ fn infer_unit(
     notes: &mut Vec<String>,
 ) -> Result<TimeUnit, &'static str> {
     let is_epoch =
-        |(unit, _): &(TimeUnit, &str)| EPOCH_SECONDS.contains(&(origin / unit.in_a_second()));
+        |(unit, _): &(TimeUnit, &str)| EPOCH_SECONDS.contains(&(origin / unit.per_second()));
     if let Some((unit, name)) = TimeUnit::ALL.into_iter().find(is_epoch) {
         notes.push(format!("timestamps are read as {name} since 1970 (--time-unit)"));
         return Ok(unit);

@@ -236,8 +236,8 @@ fn at_least_one(count: Option<u32>) -> Result<Option<u32>, String> {
     if count == Some(0) { Err("must be at least 1".to_owned()) } else { Ok(count) }
 }
 
-pub(super) fn duration(value: &Value<'_>, units_a_second: f64) -> Result<Option<f64>, String> {
-    match value.number()?.map(|number| number / units_a_second) {
+pub(super) fn duration(value: &Value<'_>, units_per_second: f64) -> Result<Option<f64>, String> {
+    match value.number()?.map(|number| number / units_per_second) {
         Some(seconds) if !(0.0..=MAX_SECONDS).contains(&seconds) => {
             Err(format!("must be a time from 0 to {MAX_SECONDS} s, not {value}"))
         }

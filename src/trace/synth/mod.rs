@@ -24,7 +24,7 @@ pub(crate) enum SynthKind {
     Agents,
     /// Reinforcement learning, 8 samples to a task, which all start at once: 256 sessions
     Rollouts,
-    /// 32 short chats a second, and a long document every 5 s: 29,000 sessions of one turn
+    /// 32 short chats per second, and a long document every 5 s: 29,000 sessions of one turn
     Mixed,
 }
 

@@ -22,7 +22,7 @@ impl Turn {
         Self { timestamp, think, input: input as u32, output: output as u32, rewritten_from: None }
     }
 
-    /// The turn after this one. Timestamps stand for a fleet that served 50 tokens a second.
+    /// The turn after this one. Timestamps stand for a fleet that served 50 tokens per second.
     pub fn followed_by(self, think: f64, input: f64, output: f64) -> Self {
         let think = milliseconds(think);
         let timestamp = milliseconds(self.timestamp + 2.0 + f64::from(self.output) / 50.0 + think);

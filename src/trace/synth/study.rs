@@ -52,7 +52,7 @@ fn draw(start: f64, random: &mut Pcg64Mcg) -> Session {
             break;
         }
         let pause = milliseconds(THINK_SECONDS.draw(random));
-        // The timestamps stand for a production fleet that served 50 tokens a second.
+        // The timestamps stand for a production fleet that served 50 tokens per second.
         timestamp = milliseconds(timestamp + 2.0 + output / 50.0 + pause);
         think = Some(pause);
         input += output + log_normal(random, 600.0, 1.4);

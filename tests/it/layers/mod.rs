@@ -10,7 +10,8 @@ use self::imports::{ModulePath, named_in};
 const SHARED: [&str; 6] = ["prefix", "usage", "summary", "clock", "version", "line_queue"];
 const WITHOUT_IO: [&str; 3] = ["routing", "engine", "trace/schedule"];
 const WITHOUT_HTTP: [&str; 2] = ["proxy/picker", "proxy/request"];
-const WITHOUT_RINGS: [&str; 1] = ["proxy"];
+const WITHOUT_RINGS: [&str; 6] =
+    ["proxy", "report", "trace/read", "cli/compare", "gpu", "routing/costs"];
 
 /// Each file of a module, with its text up to its tests.
 fn sources(module: &str) -> Vec<(String, String)> {
@@ -82,7 +83,7 @@ fn no_files_or_folders_import_one_another_in_a_ring() {
                     .or_default()
                     .extend(used.iter().filter_map(owner));
             }
-            assert!(uses.values().any(|used| used.len() > 2));
+            assert!(uses.values().any(|used| used.len() > 1));
             assert_eq!(in_rings(uses), [""; 0]);
         }
     }

@@ -1,6 +1,7 @@
 """The public traces in $SHARED/data load with their published figures, and can be compared on."""
 
 import json
+import lzma
 import os
 import tarfile
 import tempfile
@@ -13,6 +14,8 @@ DATA = Path(os.environ["SHARED"]) / "data"
 MOONCAKE = DATA / "mooncake/conversation_trace.jsonl"
 AZURE = DATA / "azure/AzureLLMInferenceTrace_code.csv"
 BAILIAN = DATA / "bailian/traceA_24_rows.jsonl"
+DYNAMO = DATA / "dynamo/pi_request_trace.jsonl.gz"
+TRACELAB = DATA / "tracelab/round_trace.jsonl"
 
 
 def stats(path: Path) -> Any:
@@ -63,7 +66,14 @@ def main() -> None:
         loads(claude, 0.964, format="claude_code", sessions=360, requests=24_108)
         loads(AZURE, 0, format="azure", requests=8819)
         loads(BAILIAN, 0.646, requests=24, sessions=4, block_size=16)
-        for path in (MOONCAKE, AZURE, BAILIAN):
+        loads(DYNAMO, 0.717, format="dynamo", requests=17, sessions=5, block_size=16)
+        loads(TRACELAB, 0.880, format="tracelab", requests=19, sessions=2)
+        aiperf = scratch / "aiperf.jsonl"
+        aiperf.write_bytes(lzma.decompress((DATA / "aiperf/agentic-code.jsonl.xz").read_bytes()))
+        loads(aiperf, 0.957, sessions=40)
+        mean = stats(aiperf)["input_length"]["mean"]
+        expect(abs(mean - 107_400) < 100, f"AIPerf's prompts have {mean:.0f} tokens on average")
+        for path in (MOONCAKE, AZURE, BAILIAN, DYNAMO, aiperf):
             converts(path, scratch / "converted.jsonl.zst")
         compares(MOONCAKE, scratch / "mooncake", 12_031)
         compares(claude, scratch / "claude", 500, "--sessions", 36)

@@ -37,7 +37,7 @@ pub(crate) struct Outcome {
 impl Bench {
     pub async fn run(&self, goal: &Goal, watch: Watch<'_>) -> Result<Outcome, Failure> {
         let mut trials = Vec::new();
-        let ending = match goal {
+        let outcome = match goal {
             Goal::Measure(rate) => {
                 self.trial(*rate, 0, &self.folder, watch).await.map(|trial| trials.extend(trial))
             }
@@ -48,7 +48,7 @@ impl Bench {
         };
         let rows = || trials.iter().flat_map(|trial: &Trial| &trial.rows);
         if !rows().any(|row| row.error.is_none()) {
-            ending?;
+            outcome?;
             let first = rows().find_map(|row| row.error.as_ref()).ok_or(Failure::Interrupted)?;
             return Err(Failure::Server(format!(
                 "every request failed, the first with {}: {}",
@@ -58,8 +58,8 @@ impl Bench {
         let failed_requests = rows().filter(|row| row.error.is_some()).count();
         let (findings, matched_rate) = match goal {
             Goal::Measure(_) => (self.write_trial(&trials[0], &self.folder, true)?, None),
-            _ => self.write_rates(goal, &trials, watch.stop.is_cancelled() || ending.is_err())?,
+            _ => self.write_rates(goal, &trials, watch.stop.is_cancelled() || outcome.is_err())?,
         };
-        Ok(Outcome { findings, failed_requests, matched_rate, cut_short_by: ending.err() })
+        Ok(Outcome { findings, failed_requests, matched_rate, cut_short_by: outcome.err() })
     }
 }

@@ -51,7 +51,10 @@ impl EstimateFlags {
         let name = path.to_string_lossy().to_lowercase();
         let hint =
             ["fp8", "fp4", "int4", "awq", "gptq"].into_iter().find(|hint| name.contains(hint));
-        if let Some(hint) = hint.filter(|_| self.quantization.is_none() && !config.is_quantized()) {
+        if let Some(hint) = hint
+            && self.quantization.is_none()
+            && !config.is_quantized()
+        {
             tracing::warn!(
                 "the path says {hint}, but the config doesn't, so weights are taken to have 16 bits (--quantization)"
             );

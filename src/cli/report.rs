@@ -24,9 +24,9 @@ pub(super) struct Flags {
 impl Flags {
     pub fn run(self) -> Result<(), Failure> {
         let mut comparisons = Vec::new();
-        for (place, folder) in self.folders.iter().enumerate() {
+        for (position, folder) in self.folders.iter().enumerate() {
             let (findings, comparison) = Results::load(folder)?.write(folder, Figures::Draw)?;
-            console::print(if place > 0 { "\n" } else { "" })?;
+            console::print(if position > 0 { "\n" } else { "" })?;
             console::show(&findings, Some(&folder.join("index.html")))?;
             comparisons.extend(comparison.map(|comparison| (folder, comparison)));
         }

@@ -114,7 +114,7 @@ impl Engine {
     }
 
     fn quiet_steps(&self) -> Option<(Batch, u32)> {
-        self.scheduler.quiet_steps().filter(|_| self.noticed.is_empty())
+        if self.noticed.is_empty() { self.scheduler.quiet_steps() } else { None }
     }
 
     /// Takes at once the steps before `limit` in which nothing happens but decoding.

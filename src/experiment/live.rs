@@ -50,7 +50,9 @@ impl Experiment {
                 run.spoil(&folder)?;
             }
             digests.push(Digest::of(&run));
-            if let Some(outage) = lasting.filter(|_| servers.restart.is_none()) {
+            if let Some(outage) = lasting
+                && servers.restart.is_none()
+            {
                 tracing::warn!("no more runs are made, since {outage}");
                 break;
             }

@@ -154,7 +154,8 @@ impl<'a> Body<'a> {
     ) -> Result<Output, ApiError> {
         let (sampling, limit) = (self.sampling(), settings.profile.longest_request());
         let room = i64::from(limit) - prompt_tokens as i64;
-        let own_length = settings.output_tokens.filter(|_| sampling.ignore_eos != Some(true));
+        let own_length =
+            if sampling.ignore_eos == Some(true) { None } else { settings.output_tokens };
         let is_unlimited = own_length.is_some() && api != Api::Completions;
         let wanted = sampling.max_tokens.unwrap_or(if is_unlimited {
             room.max(1)
@@ -191,7 +192,7 @@ impl<'a> Body<'a> {
         if let Some(token) = prompts.iter().flatten().find(|&&token| token >= VOCABULARY) {
             return Err(bad_request(format!("Token id {token} is out of vocabulary")));
         }
-        let text = self.text.filter(|_| api == Api::Responses);
+        let text = if api == Api::Responses { self.text } else { None };
         let text: Value = text.and_then(|text| text.get().parse().ok()).unwrap_or_default();
         let schemas = [&self.response_format["json_schema"]["schema"], &text["format"]["schema"]];
         match schemas

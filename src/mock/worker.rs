@@ -237,7 +237,9 @@ impl State {
         let mut progress = Vec::new();
         self.engine.advance(self.engine_time(now), &mut progress);
         let changes = self.engine.cache_changes();
-        if let Some(log) = log.filter(|_| !changes.is_empty()) {
+        if let Some(log) = log
+            && !changes.is_empty()
+        {
             log.append(events(&changes, |request| self.listeners.get(&request)?.prompt.as_ref()));
         }
         let Self { listeners, totals, .. } = self;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use indexmap::IndexSet;
+use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
 
 use crate::calibrate::{Config, Deployment, EstimateError, KvDtype, estimate};
@@ -188,6 +188,26 @@ impl Choices {
 
     fn reject(&mut self, gpus: u32, reason: String) {
         self.rejected.push(Rejected { worker: format!("TP {gpus}"), reason });
+    }
+
+    /// The candidates among which only the cheapest need be found. The best equipped of each size
+    /// stands alone, to show what that size is worth. The others, which show what a lever is
+    /// worth, are grouped by their levers, the largest first since it has the fewest fleets to try.
+    pub(super) fn search_groups(&self) -> Vec<Vec<&Candidate>> {
+        let (mut alone, mut by_levers) = (Vec::new(), IndexMap::<_, Vec<_>>::new());
+        for same_size in self.candidates.chunk_by(|a, b| a.gpus_per_worker == b.gpus_per_worker) {
+            let most_levers = same_size.iter().map(|one| one.levers.count()).max();
+            for candidate in same_size {
+                let Levers { fp8_kv, kv_offloading_gib } = candidate.levers;
+                if Some(candidate.levers.count()) == most_levers {
+                    alone.push(vec![candidate]);
+                } else {
+                    let group = by_levers.entry((fp8_kv, kv_offloading_gib.is_some()));
+                    group.or_default().insert(0, candidate);
+                }
+            }
+        }
+        by_levers.into_values().chain(alone).collect()
     }
 
     /// The longest request that any of them takes.

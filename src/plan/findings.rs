@@ -181,7 +181,7 @@ impl Plan<'_> {
 fn certainty(Range { error_percent, gpus_if_faster, gpus_if_slower }: Range) -> String {
     let [faster, slower] = [gpus_if_faster, gpus_if_slower].map(|gpus| {
         gpus.map_or("no fleet of them would do".to_owned(), |gpus| {
-            format!("it would take {}", counted(gpus, "GPU"))
+            format!("it would need {}", counted(gpus, "GPU"))
         })
     });
     format!(

@@ -5,6 +5,7 @@ mod candidates;
 mod findings;
 
 use std::io::Write;
+use std::ops::RangeInclusive;
 
 use rayon::prelude::*;
 use tokio_util::sync::CancellationToken;
@@ -20,7 +21,7 @@ use crate::report::{Figures, Findings, write_comparison, write_page};
 use crate::run::{RunSettings, Slo, write_file, write_json};
 use crate::summary::Samples;
 
-const FIRST_GUESS_WORKERS: usize = 4;
+const FIRST_GUESS_GPUS: usize = 16;
 /// The error that is allowed for in a measured profile, in percent.
 const MEASURED_ERROR: f64 = 10.0;
 const FLEET_FOLDER: &str = "fleet";
@@ -36,9 +37,8 @@ pub(crate) struct Planner<'a> {
 impl<'a> Planner<'a> {
     pub async fn run(&self, choices: &'a Choices) -> Result<Findings, Failure> {
         let (mut fleets, mut rejected) = (Vec::new(), choices.rejected.clone());
-        let chains = choices.candidates.chunk_by(|a, b| a.gpus_per_worker == b.gpus_per_worker);
-        let chains = Vec::from_iter(chains).into_par_iter().with_max_len(1);
-        for outcome in chains.flat_map_iter(|chain| self.size_each(chain)).collect::<Vec<_>>() {
+        let groups = choices.search_groups().into_par_iter().with_max_len(1);
+        for outcome in groups.flat_map_iter(|group| self.size_each(&group)).collect::<Vec<_>>() {
             match outcome {
                 Ok(fleet) => fleets.push(fleet),
                 Err(reason) => rejected.push(reason),
@@ -47,7 +47,8 @@ impl<'a> Planner<'a> {
         let order = |fleet: &Fleet<'_>| (fleet.gpus, fleet.candidate.levers.count());
         fleets.sort_by_key(order);
         if let Some(best) = fleets.first().cloned() {
-            let with_policy = |arm| self.size(best.candidate, arm, best.workers).ok();
+            let with_policy =
+                |arm| self.size(best.candidate, arm, best.workers..=MOST_WORKERS).ok();
             fleets
                 .extend(self.base.arms[1..].par_iter().filter_map(with_policy).collect::<Vec<_>>());
             fleets.sort_by_key(order);
@@ -60,23 +61,38 @@ impl<'a> Planner<'a> {
             .await
     }
 
-    /// Each search starts from the last one's answer, which is near its own.
-    fn size_each(&self, chain: &'a [Candidate]) -> Vec<Result<Fleet<'a>, Rejected>> {
-        let mut guess = FIRST_GUESS_WORKERS;
-        let size = |candidate| {
-            self.size(candidate, &self.base.arms[0], guess).inspect(|fleet| guess = fleet.workers)
-        };
-        chain.iter().map(size).collect()
+    /// Only a group's cheapest fleet matters, so each search after the first tries only fewer GPUs.
+    /// That mostly takes one run, which ends as soon as it has missed the SLO.
+    fn size_each(&self, group: &[&'a Candidate]) -> Vec<Result<Fleet<'a>, Rejected>> {
+        let (mut outcomes, mut fewest_gpus) = (Vec::new(), None::<usize>);
+        for &candidate in group {
+            let each = candidate.gpus_per_worker as usize;
+            let cheaper = fewest_gpus.map(|gpus| (gpus - 1) / each);
+            let range = cheaper.unwrap_or(FIRST_GUESS_GPUS.div_ceil(each))
+                ..=cheaper.unwrap_or(MOST_WORKERS);
+            if cheaper == Some(0) {
+                continue;
+            }
+            let outcome = self.size(candidate, &self.base.arms[0], range);
+            if let Ok(fleet) = &outcome {
+                fewest_gpus = Some(fleet.gpus);
+            }
+            if outcome.is_ok() || cheaper.is_none() {
+                outcomes.push(outcome);
+            }
+        }
+        outcomes
     }
 
+    /// The search starts at the range's start, and may go below it.
     fn size(
         &self,
         candidate: &'a Candidate,
         arm: &'a Arm,
-        guess: usize,
+        workers: RangeInclusive<usize>,
     ) -> Result<Fleet<'a>, Rejected> {
         let (worker, policy) = (candidate.to_string(), arm.name());
-        let found = self.search(&candidate.timing, arm, guess);
+        let found = self.search(&candidate.timing, arm, workers);
         match &found {
             _ if self.stop.is_cancelled() => {}
             Ok(workers) => tracing::info!("{worker}, {policy}: {}", counted(*workers, "worker")),
@@ -91,11 +107,17 @@ impl<'a> Planner<'a> {
         found.map(fleet).map_err(|reason| Rejected { worker, reason })
     }
 
-    fn search(&self, profile: &Profile, arm: &Arm, guess: usize) -> Result<usize, String> {
+    fn search(
+        &self,
+        profile: &Profile,
+        arm: &Arm,
+        workers: RangeInclusive<usize>,
+    ) -> Result<usize, String> {
+        let (guess, most) = workers.into_inner();
         self.check_floor(profile)?;
         // With more workers than sessions, every request already runs alone.
         let trace = &self.base.workload.info;
-        let most = (2 * trace.concurrent_sessions.unwrap_or(trace.sessions)).min(MOST_WORKERS);
+        let most = (2 * trace.concurrent_sessions.unwrap_or(trace.sessions)).min(most);
         fewest_workers(&self.with(profile, guess), arm, self.slo, most, self.stop)
             .ok_or_else(|| format!("the SLO was missed with up to {most} workers"))
     }
@@ -106,7 +128,7 @@ impl<'a> Planner<'a> {
         let longest = workload.trace.longest_request();
         if longest > profile.longest_request() {
             return Err(format!(
-                "it takes {} tokens, and the longest request has {longest}",
+                "its longest possible request is {} tokens, and the trace has one of {longest}",
                 profile.longest_request()
             ));
         }
@@ -140,7 +162,7 @@ impl<'a> Planner<'a> {
             .unwrap_or(&self.base.arms[0]);
         let gpus = |factor: f64| {
             Some(
-                self.search(&timing.slowed(factor), arm, best.workers).ok()?
+                self.search(&timing.slowed(factor), arm, best.workers..=MOST_WORKERS).ok()?
                     * *gpus_per_worker as usize,
             )
         };

@@ -86,7 +86,9 @@ fn contended_tokens<'a, K: Copy + Eq + std::hash::Hash>(
         if waiting.len() > 1 && record.is_ok() {
             *tokens.entry(group).or_default() += u64::from(record.input_length);
         }
-        if let Some(count) = waiting.get_mut(&group).filter(|_| record.held_ms > 0.0) {
+        if let Some(count) = waiting.get_mut(&group)
+            && record.held_ms > 0.0
+        {
             *count -= 1;
             if *count == 0 {
                 waiting.remove(&group);

@@ -97,7 +97,7 @@ fn exhibits(comparison: &Comparison) -> Vec<Exhibit> {
             comparison.limit_panels(),
         ),
     ];
-    for (place, mode) in comparison.modes.iter().enumerate() {
+    for (position, mode) in comparison.modes.iter().enumerate() {
         let (utilization, panels) = comparison.utilization_panels(mode);
         for (file, name, panels) in
             [("load", "Load", comparison.load_panels(mode)), ("utilisation", utilization, panels)]
@@ -106,7 +106,7 @@ fn exhibits(comparison: &Comparison) -> Vec<Exhibit> {
                 format!("{name} per worker over time, {}", mode.name),
                 "From repeat 0.",
             );
-            let section = if place == 0 { section } else { section.folded() };
+            let section = if position == 0 { section } else { section.folded() };
             all.push(exhibit(&format!("{file}-{}", mode.name), section, None, panels));
         }
     }

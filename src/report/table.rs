@@ -66,10 +66,11 @@ pub(crate) fn printable(text: &str) -> String {
 pub(crate) fn markdown_text(text: &str) -> String {
     let mut escaped = String::new();
     let characters: Vec<char> = printable(text).chars().collect();
-    for (place, &character) in characters.iter().enumerate() {
-        let in_word = |place: usize| characters.get(place).is_some_and(|c| c.is_alphanumeric());
+    for (position, &character) in characters.iter().enumerate() {
+        let in_word =
+            |position: usize| characters.get(position).is_some_and(|c| c.is_alphanumeric());
         let plain_underscore =
-            character == '_' && in_word(place.wrapping_sub(1)) && in_word(place + 1);
+            character == '_' && in_word(position.wrapping_sub(1)) && in_word(position + 1);
         if "\\`*_[]<>|&~#$".contains(character) && !plain_underscore {
             escaped.push('\\');
         }

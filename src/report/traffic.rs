@@ -15,7 +15,7 @@ pub(crate) fn trace_findings(name: &str, stats: &Stats) -> Findings {
         ("Input tokens", stats.input_tokens as f64, 0),
         ("Output tokens", stats.output_tokens as f64, 0),
         ("Duration, s", stats.duration_s, 1),
-        ("Hit rate of a cache that forgets nothing", stats.apc_ceiling, 3),
+        ("Hit rate of a cache that never evicts", stats.apc_ceiling, 3),
         ("  from the same session", stats.reuse_within_sessions, 3),
         ("  from other sessions", stats.reuse_across_sessions, 3),
         ("Input share of the largest 1% of sessions", stats.top_1_percent_session_share, 3),

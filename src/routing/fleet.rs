@@ -169,7 +169,10 @@ impl Fleet {
         prefix: &Prefix,
         named: Option<SessionId>,
     ) {
-        let Some(&slot) = self.slots.get(&worker).filter(|_| prefix.tokens() > 0) else { return };
+        let Some(&slot) = self.slots.get(&worker) else { return };
+        if prefix.tokens() == 0 {
+            return;
+        }
         let turn = Turn { name: named, prefix };
         let conversation = self.sessions.identify(request, turn);
         self.index.store(slot, prefix);

@@ -50,7 +50,7 @@ struct Conversation {
     history: u32,
     /// Of its last prompt: the hash of all of it, its last whole block, and what the prefix told.
     hash: u64,
-    ending: u64,
+    last_hash: u64,
     messages: u32,
     cache_scope: u64,
     /// How much that prompt was found to share with the one before.
@@ -78,7 +78,7 @@ impl Turn<'_> {
     }
 
     /// The last block that a longer prompt would also have.
-    fn ending(self) -> usize {
+    fn last_block(self) -> usize {
         self.prefix.whole_blocks().len().saturating_sub(1)
     }
 
@@ -162,7 +162,7 @@ impl Sessions {
         // Some agents keep their whole history in one message.
         let may_grow_in_place =
             prefix.messages() == last.messages && (turn.name.is_some() || last.messages == 1);
-        let goes_on = if shared.hash == last.ending {
+        let goes_on = if shared.hash == last.last_hash {
             is_longer || turn.hash() == Some(last.hash)
         } else if prefix.messages() > 0 && last.messages > 0 && !may_grow_in_place {
             // Separate questions after one system prompt have equally many messages.
@@ -225,7 +225,7 @@ impl Sessions {
             turns_in_flight: before.map_or(0, |before| before.turns_in_flight) + 1,
             history,
             hash: turn.hash().unwrap_or(0),
-            ending: prefix.blocks()[turn.ending()].hash,
+            last_hash: prefix.blocks()[turn.last_block()].hash,
             messages: prefix.messages(),
             cache_scope: prefix.cache_scope(),
             kept_tokens: kept.map_or(0, |found| prefix.blocks()[found.block].end),
@@ -246,12 +246,12 @@ impl Sessions {
         found: Option<Found>,
     ) {
         let own = |is_opening| Anchor::Of { conversation, history, is_opening };
-        let (ending, first_new) = (turn.ending(), found.map_or(0, |found| found.block + 1));
+        let (last_block, first_new) = (turn.last_block(), found.map_or(0, |found| found.block + 1));
         if let Some(Found { block, anchor: Anchor::Of { conversation: owner, .. } }) = found {
             let hash = turn.prefix.blocks()[block].hash;
             // A request that branches off another's end leaves that to be continued.
-            let is_a_branch = block < ending
-                && self.conversations.peek(&owner).is_some_and(|other| other.ending == hash);
+            let is_a_branch = block < last_block
+                && self.conversations.peek(&owner).is_some_and(|other| other.last_hash == hash);
             if owner == conversation {
                 self.anchors.insert(turn.key(block), own(false));
             } else if !is_a_branch {
@@ -260,13 +260,13 @@ impl Sessions {
         }
         // A name's history can begin anew, which only its opening survives.
         if turn.name.is_some() && self.anchors.peek(&turn.key(0)) != Some(&Anchor::Shared) {
-            self.anchors.insert(turn.key(0), own(ending > 0));
+            self.anchors.insert(turn.key(0), own(last_block > 0));
         }
         let distances = std::iter::successors(Some(1_usize), |distance| distance.checked_mul(2));
-        let before_the_end = distances.map_while(|distance| ending.checked_sub(distance));
-        let blocks = [ending, first_new.min(ending)].into_iter().chain(before_the_end);
+        let before_the_end = distances.map_while(|distance| last_block.checked_sub(distance));
+        let blocks = [last_block, first_new.min(last_block)].into_iter().chain(before_the_end);
         for block in blocks.filter(|&block| block >= first_new) {
-            self.anchors.insert(turn.key(block), own(block == 0 && ending > 0));
+            self.anchors.insert(turn.key(block), own(block == 0 && last_block > 0));
         }
     }
 

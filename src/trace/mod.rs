@@ -245,18 +245,18 @@ impl Trace {
 
     /// Moves request `order[n]` to place `n`, for every `n`.
     fn reorder(&mut self, order: &[usize]) {
-        let mut place = vec![0; order.len()];
+        let mut position = vec![0; order.len()];
         for (new, &old) in order.iter().enumerate() {
-            place[old] = new;
+            position[old] = new;
         }
         for request in &mut self.requests {
-            request.parent = request.parent.map(|parent| place[parent]);
+            request.parent = request.parent.map(|parent| position[parent]);
         }
-        for index in 0..place.len() {
-            while place[index] != index {
-                let target = place[index];
+        for index in 0..position.len() {
+            while position[index] != index {
+                let target = position[index];
                 self.requests.swap(index, target);
-                place.swap(index, target);
+                position.swap(index, target);
             }
         }
     }

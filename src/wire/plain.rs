@@ -95,7 +95,8 @@ impl PlainReply {
                 counts.each_ref().map(LastValue::value);
         }
         self.usage.value::<WireUsage>().inspect(|given| given.update(usage));
-        let id = memmem::find(&self.start, b"\"id\"").filter(|_| self.api == Api::Responses);
+        let id =
+            if self.api == Api::Responses { memmem::find(&self.start, b"\"id\"") } else { None };
         progress.response_id = id.and_then(|at| value_after_key(&self.start[at + 4..]));
         if self.api == Api::Other {
             progress.phase = Phase::Begun;

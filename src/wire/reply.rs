@@ -22,14 +22,14 @@ enum Reading {
 }
 
 #[derive(Debug)]
-enum Framing {
+enum ReplyFormat {
     Events(EventSplitter, Reading),
     Plain(PlainReply),
 }
 
 #[derive(Debug)]
 pub(crate) struct ReplyWatcher {
-    framing: Framing,
+    format: ReplyFormat,
     progress: Progress,
 }
 
@@ -51,12 +51,12 @@ impl ReplyWatcher {
 
     fn of_events(reading: Reading, text: Option<String>) -> Self {
         let progress = Progress { text, ..Progress::default() };
-        Self { framing: Framing::Events(EventSplitter::default(), reading), progress }
+        Self { format: ReplyFormat::Events(EventSplitter::default(), reading), progress }
     }
 
     /// For a reply that isn't streamed.
     pub fn plain(api: Api) -> Self {
-        Self { framing: Framing::Plain(PlainReply::of(api)), progress: Progress::default() }
+        Self { format: ReplyFormat::Plain(PlainReply::of(api)), progress: Progress::default() }
     }
 
     pub fn progress(&self) -> &Progress {
@@ -64,40 +64,40 @@ impl ReplyWatcher {
     }
 
     pub fn is_stream(&self) -> bool {
-        matches!(self.framing, Framing::Events(..))
+        matches!(self.format, ReplyFormat::Events(..))
     }
 
     /// How many of the last bytes belong to an event that hasn't ended.
     pub fn unfinished_bytes(&self) -> usize {
-        match &self.framing {
-            Framing::Events(splitter, _) => splitter.unfinished_bytes(),
-            Framing::Plain(_) => 0,
+        match &self.format {
+            ReplyFormat::Events(splitter, _) => splitter.unfinished_bytes(),
+            ReplyFormat::Plain(_) => 0,
         }
     }
 
     /// Whether the open event, if the stream ended here, would be a broken one.
     pub fn is_cut_in_data(&self) -> bool {
-        let Framing::Events(splitter, _) = &self.framing else { return false };
+        let ReplyFormat::Events(splitter, _) = &self.format else { return false };
         let data = splitter.open_data();
         let is_whole = || serde_json::from_slice::<IgnoredAny>(&data).is_ok();
         splitter.unfinished_bytes() > 0 && data.trim_ascii() != b"[DONE]" && !is_whole()
     }
 
     pub fn feed(&mut self, bytes: &[u8]) {
-        match &mut self.framing {
-            Framing::Events(splitter, reading) => splitter.feed(bytes, |item| match item {
+        match &mut self.format {
+            ReplyFormat::Events(splitter, reading) => splitter.feed(bytes, |item| match item {
                 Item::Event(data) => take_event(&mut self.progress, data, *reading),
                 Item::Comment(comment) => self.progress.placement.read_comment(comment),
             }),
-            Framing::Plain(reply) => reply.feed(bytes),
+            ReplyFormat::Plain(reply) => reply.feed(bytes),
         }
     }
 
     /// Notes that the body has ended.
     pub fn finish(&mut self) {
-        match &self.framing {
-            Framing::Events(..) => self.feed(b"\n\n"),
-            Framing::Plain(reply) => reply.finish(&mut self.progress),
+        match &self.format {
+            ReplyFormat::Events(..) => self.feed(b"\n\n"),
+            ReplyFormat::Plain(reply) => reply.finish(&mut self.progress),
         }
     }
 }

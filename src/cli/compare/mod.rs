@@ -33,15 +33,17 @@ impl Flags {
         let searches =
             matches!(fleet, Fleet::Simulated) && self.sweep.is_none() && !self.skip_capacity;
         let recipe = self.recipe(&common, fleet, settings);
-        let capacity = settings.slo.filter(|_| searches).zip(Some(trace));
+        let capacity = if searches { settings.slo.zip(Some(trace)) } else { None };
         experiments.iter().try_for_each(Experiment::check_rank_by)?;
-        let root = self.place(&mut experiments)?;
+        let root = self.assign_folders(&mut experiments)?;
         let notes = experiments.iter().flat_map(|experiment| &experiment.workload.trace.notes);
         notes.collect::<IndexSet<_>>().into_iter().for_each(|note| print_note(note));
 
         let stop = signals::stop_token()?;
         let results = self.run_all(&experiments, &root, &stop).await?;
-        if let Some((slo, trace)) = capacity.filter(|_| !stop.is_cancelled()) {
+        if let Some((slo, trace)) = capacity
+            && !stop.is_cancelled()
+        {
             tracing::info!("searching for each policy's capacity (--skip-capacity)");
             let at_load = |load| recipe.workload(trace.clone(), load).ok();
             search_capacity(&experiments[0], slo, &at_load, &stop)
@@ -60,9 +62,11 @@ impl Flags {
     }
 
     /// Gives each experiment its folder, and returns the one that holds them.
-    fn place(&self, experiments: &mut [Experiment]) -> Result<PathBuf, Failure> {
-        let resumed = self.out.clone().filter(|_| self.resume);
-        let root = resumed.map_or_else(|| claim_folder(self.out.as_deref(), "compare"), Ok)?;
+    fn assign_folders(&self, experiments: &mut [Experiment]) -> Result<PathBuf, Failure> {
+        let root = match &self.out {
+            Some(folder) if self.resume => folder.clone(),
+            out => claim_folder(out.as_deref(), "compare")?,
+        };
         for experiment in experiments.iter_mut() {
             let point = experiment.settings.sweep.as_ref();
             experiment.folder =

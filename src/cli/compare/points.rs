@@ -89,7 +89,7 @@ impl Flags {
         let (fleet, mut settings) = flags.fleet_and_settings(common.command).await?;
         settings.sweep = Some(point.clone());
         let is_modelled = !matches!(fleet, Fleet::Running(_));
-        match (axis, setting.filter(|_| changed.is_none())) {
+        match (axis, setting) {
             (Axis::Replicas, _) => settings.replication.replicas = *value as u32,
             (Axis::Profile, _) if is_modelled => {
                 settings.profiles = self.adjusted(&sweep.profiles[*value as usize - 1..][..1])?
@@ -98,9 +98,10 @@ impl Flags {
                 return Err(refusal("real workers have no profile to change".to_owned()));
             }
             (_, Some(name))
-                if !(is_modelled
-                    && set_in_profiles(&mut settings.profiles, name, *value)
-                        .map_err(refusal)?) =>
+                if changed.is_none()
+                    && !(is_modelled
+                        && set_in_profiles(&mut settings.profiles, name, *value)
+                            .map_err(refusal)?) =>
             {
                 return Err(refusal("it is not `profile`, a flag that takes a number, a number of a modelled worker's profile, or a parameter of a policy compared".to_owned()));
             }

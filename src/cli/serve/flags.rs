@@ -35,7 +35,10 @@ pub(super) enum LogFormat {
 }
 
 fn route(text: &str) -> Result<PathAndQuery, &'static str> {
-    text.parse().ok().filter(|_| text.starts_with('/')).ok_or("expected a path such as /health")
+    match text.parse() {
+        Ok(path) if text.starts_with('/') => Ok(path),
+        _ => Err("expected a path such as /health"),
+    }
 }
 
 #[derive(Debug, Args)]

@@ -82,7 +82,8 @@ impl Pages<'_> {
         }
         let before = self.keep(metrics, page.is_ok());
         let tell_router = |fact| self.fleet.registry.tell_router(worker, fact);
-        if let Some(kv_tokens) = metrics.kv_tokens.filter(|_| metrics.kv_tokens != before.kv_tokens)
+        if let Some(kv_tokens) = metrics.kv_tokens
+            && metrics.kv_tokens != before.kv_tokens
         {
             tell_router(Fact::WorkerAdded { worker: worker.id, kv_tokens });
         }
@@ -90,8 +91,8 @@ impl Pages<'_> {
             let tokens = metrics.offload_tokens.unwrap_or(0);
             tell_router(Fact::WorkerOffload { worker: worker.id, tokens });
         }
-        if let Some(requests) =
-            metrics.requests().filter(|_| self.settings.probes.interval.is_some())
+        if let Some(requests) = metrics.requests()
+            && self.settings.probes.interval.is_some()
         {
             tell_router(Fact::LoadReported { worker: worker.id, requests: requests as u32 });
         }

@@ -64,9 +64,9 @@ impl Limiter {
     ) -> Result<Permit, Refusal> {
         let slot = match self.slots.enter(request.class()) {
             Entry::Granted(slot) => Some(slot),
-            Entry::Queued(place) => {
+            Entry::Queued(position) => {
                 let limit = self.limits.queue_wait;
-                let turn = tokio::time::timeout(limit, place.slot());
+                let turn = tokio::time::timeout(limit, position.slot());
                 // Boxed, or every request would carry room for the wait.
                 Box::pin(request.queue_for(turn)).await.map_err(|_| Refusal::QueueTimeout(limit))?
             }

@@ -58,7 +58,7 @@ pub(super) struct Slots {
 pub(super) struct Slot(Arc<Slots>);
 
 /// A place in the queue. Dropping it leaves the queue.
-pub(super) struct Place {
+pub(super) struct QueuePosition {
     slots: Arc<Slots>,
     ticket: Ticket,
     grant: oneshot::Receiver<Slot>,
@@ -66,7 +66,7 @@ pub(super) struct Place {
 
 pub(super) enum Entry {
     Granted(Slot),
-    Queued(Place),
+    Queued(QueuePosition),
     Full,
 }
 
@@ -94,7 +94,7 @@ impl Slots {
             state.remove(displaced);
         }
         let (ticket, grant) = state.push(class);
-        Entry::Queued(Place { slots: self.clone(), ticket, grant })
+        Entry::Queued(QueuePosition { slots: self.clone(), ticket, grant })
     }
 
     pub fn in_flight(&self) -> usize {
@@ -144,11 +144,11 @@ impl State {
     /// the tenant with the most places for its weight.
     fn displaced_by(&self, newcomer: Class) -> Option<Ticket> {
         let &(priority, ..) = self.waiters.last_key_value()?.0;
-        let places = |tenant| self.backlogs.get(&tenant).map_or(0.0, |own| own.requests as f64);
-        let share = |tenant| places(tenant) / self.backlogs[&tenant].weight;
+        let positions = |tenant| self.backlogs.get(&tenant).map_or(0.0, |own| own.requests as f64);
+        let share = |tenant| positions(tenant) / self.backlogs[&tenant].weight;
         let tenants = self.heads(priority).map(|(_, tenant, _)| tenant);
         let tenant = tenants.max_by(|&a, &b| share(a).total_cmp(&share(b)))?;
-        let newcomers_share = (places(newcomer.tenant) + 1.0) / f64::from(newcomer.weight);
+        let newcomers_share = (positions(newcomer.tenant) + 1.0) / f64::from(newcomer.weight);
         let gives_way = (newcomer.priority, newcomers_share) < (priority, share(tenant));
         let newest = self.waiters.range(..=(priority, tenant, u64::MAX)).next_back();
         newest.map(|(&ticket, _)| ticket).filter(|_| gives_way)
@@ -174,14 +174,14 @@ impl State {
     }
 }
 
-impl Place {
+impl QueuePosition {
     /// `None` if another request has taken the place.
     pub async fn slot(mut self) -> Option<Slot> {
         (&mut self.grant).await.ok()
     }
 }
 
-impl Drop for Place {
+impl Drop for QueuePosition {
     fn drop(&mut self) {
         self.slots.state.lock().remove(self.ticket);
     }
@@ -210,22 +210,22 @@ mod tests {
     struct Rig {
         slots: Arc<Slots>,
         running: Option<Slot>,
-        places: Vec<(char, Place)>,
+        positions: Vec<(char, QueuePosition)>,
     }
 
     impl Rig {
         fn new(queue_limit: usize) -> Self {
             let slots = Slots::new(1, queue_limit, AGED_AFTER);
             let Entry::Granted(slot) = slots.enter(Class::default()) else { panic!() };
-            Self { slots, running: Some(slot), places: Vec::new() }
+            Self { slots, running: Some(slot), positions: Vec::new() }
         }
 
         /// Returns the names that were turned away.
         fn queue(&mut self, names: &str, priority: i32, tenant: u64, weight: f32) -> String {
             let class = Class { priority, tenant: TenantId(tenant), weight };
             let is_refused = |&name: &char| match self.slots.enter(class) {
-                Entry::Queued(place) => {
-                    self.places.push((name, place));
+                Entry::Queued(position) => {
+                    self.positions.push((name, position));
                     false
                 }
                 _ => self.slots.is_full_for(class),
@@ -236,9 +236,9 @@ mod tests {
         fn serve(&mut self, requests: usize) -> String {
             let next = |_| {
                 self.running = None;
-                let mut places = self.places.iter_mut();
-                let (name, slot) =
-                    places.find_map(|(name, place)| Some((*name, place.grant.try_recv().ok()?)))?;
+                let mut positions = self.positions.iter_mut();
+                let (name, slot) = positions
+                    .find_map(|(name, position)| Some((*name, position.grant.try_recv().ok()?)))?;
                 self.running = Some(slot);
                 Some(name)
             };
@@ -250,7 +250,7 @@ mod tests {
     async fn one_class_is_a_plain_queue_that_a_request_can_leave() {
         let mut rig = Rig::new(4);
         assert_eq!(rig.queue("abcde", 0, 0, 1.0), "e");
-        rig.places.remove(1);
+        rig.positions.remove(1);
         assert_eq!(rig.serve(9), "acd");
         assert_eq!((rig.slots.in_flight(), rig.slots.queued()), (0, 0));
     }

@@ -65,7 +65,7 @@ impl Axis {
     /// The nth name stands at the middle of n to n + 1.
     pub fn named(names: impl Iterator<Item = String>) -> Self {
         let ticks: Vec<_> =
-            names.enumerate().map(|(place, name)| (place as f64 + 0.5, name)).collect();
+            names.enumerate().map(|(position, name)| (position as f64 + 0.5, name)).collect();
         Self { scale: Scale::Linear, range: 0.0..ticks.len().max(1) as f64, ticks }
     }
 }

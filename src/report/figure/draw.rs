@@ -74,7 +74,7 @@ pub(super) fn panel(area: &Area<'_>, panel: &Panel) -> Drawn {
             groups
                 .iter()
                 .enumerate()
-                .try_for_each(|(place, group)| bars(&mut plot, place as f64, group))
+                .try_for_each(|(position, group)| bars(&mut plot, position as f64, group))
         }
         Chart::Lines(scale, lines) => {
             let points = || lines.iter().flat_map(|line| &line.points);

@@ -71,7 +71,7 @@ impl Raster {
         width: Option<u32>,
         at: Transform,
     ) {
-        let Some(path) = path.filter(|_| color.alpha > 0.0) else { return };
+        let Some(path) = path else { return };
         let (mut paint, (red, green, blue)) = (Paint::default(), color.rgb);
         paint.set_color_rgba8(red, green, blue, (color.alpha * 255.0).round() as u8);
         let at = at.post_scale(SCALE as f32, SCALE as f32);

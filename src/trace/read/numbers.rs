@@ -21,7 +21,10 @@ impl<'a> Marked<'a> {
     fn of(field: Field, cell: &'a str) -> Option<Self> {
         let numeric = (field.is_length() || field.is_time())
             && cell.chars().all(|c| c.is_ascii_digit() || is_mark(c));
-        let (before, after) = cell.rsplit_once(is_mark).filter(|_| numeric)?;
+        if !numeric {
+            return None;
+        }
+        let (before, after) = cell.rsplit_once(is_mark)?;
         let mark = cell[before.len()..].chars().next()?;
         let mut groups = before.split(is_mark);
         let leading = groups.next().unwrap_or_default();

@@ -7,7 +7,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::error::ReadError;
 
-const TRACE_ENDINGS: [&str; 5] = [".json", ".jsonl", ".ndjson", ".csv", ".tsv"];
+const TRACE_EXTENSIONS: [&str; 5] = [".json", ".jsonl", ".ndjson", ".csv", ".tsv"];
 const MAX_FOLDER_DEPTH: usize = 8;
 const BUFFER_BYTES: usize = 1 << 16;
 
@@ -36,7 +36,7 @@ pub(super) fn trace_files(path: &Path, notes: &mut Vec<String>) -> Result<Vec<Pa
     if traces.is_empty() {
         return Err(ReadError::new(
             path.display(),
-            format!("the folder has no file ending in {}", TRACE_ENDINGS.join(", ")),
+            format!("the folder has no file ending in {}", TRACE_EXTENSIONS.join(", ")),
         ));
     }
     if let Some(first) = others.first() {
@@ -52,9 +52,9 @@ fn is_trace_name(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
     let name = [".gz", ".zst", ".zstd"]
         .iter()
-        .find_map(|ending| name.strip_suffix(ending))
+        .find_map(|extension| name.strip_suffix(extension))
         .unwrap_or(&name);
-    TRACE_ENDINGS.iter().any(|ending| name.ends_with(ending))
+    TRACE_EXTENSIONS.iter().any(|extension| name.ends_with(extension))
 }
 
 /// Up to `length` first bytes, and a reader that still starts with them.

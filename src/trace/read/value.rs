@@ -88,7 +88,7 @@ impl<'a> Value<'a> {
         let digits = text.strip_prefix('-').unwrap_or(text);
         let padded = digits.starts_with('0') && digits != "0" && !digits.starts_with("0.");
         let hexadecimal = digits.contains(['e', 'E']) && !digits.contains(['.', '+']);
-        self.as_integer().filter(|_| !padded && !hexadecimal && !is_rounded(text))
+        if padded || hexadecimal || is_rounded(text) { None } else { self.as_integer() }
     }
 
     pub fn number(&self) -> Result<Option<f64>, String> {

@@ -98,7 +98,9 @@ impl Follower {
                 }
                 self.take(&message, false)?;
                 self.complaint = None;
-            } else if let Some(endpoint) = replay.as_ref().filter(|_| replays) {
+            } else if let Some(endpoint) = replay.as_ref()
+                && replays
+            {
                 let last = self.stream.last();
                 self.catch_up(endpoint).await?;
                 if self.stream.last() != last {

@@ -44,7 +44,7 @@ impl Session {
     }
 
     fn idle_since(&self) -> Option<Duration> {
-        self.program.idle_since().filter(|_| self.waiting_tokens.is_none())
+        if self.waiting_tokens.is_some() { None } else { self.program.idle_since() }
     }
 
     /// Returning turns resume first, then new sessions, then idle ones.

@@ -1,14 +1,21 @@
 #!/usr/bin/env bash
-# Remakes results/bundled and figs/ from the default comparison. Its records are left out of git.
+# Remakes results/bundled and figs/ but for the live page's screenshot. Records are left out of git.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 [ -n "${WARMLANE:-}" ] || cargo build --release
-"${WARMLANE:-target/release/warmlane}" compare --out "$scratch"
+warmlane=${WARMLANE:-target/release/warmlane}
+"$warmlane" compare --out "$scratch"
 
 rm -rf results/bundled
 mkdir -p results/bundled figs
 cp "$scratch"/*.json "$scratch"/summary.* "$scratch"/index.html results/bundled/
 cp "$scratch"/figs/{comparison,distributions,classes,limits}.svg "$scratch"/figs/comparison.png figs/
+
+"$warmlane" trace synth --kind agents --out "$scratch/agents.jsonl"
+"$warmlane" compare --trace "$scratch/agents.jsonl" --profile qwen3-32b-2xh100 \
+    --sweep concurrent_sessions=20,30,40,60,80,120,160 --dispatch-mode thinktime --repeats 3 \
+    --policy leastdelay,llmd_gate,thunderagent,dynamo_queue,llmd,cache_aware --out "$scratch/agents"
+cp "$scratch/agents/figs/sweep-thinktime.svg" figs/agents.svg

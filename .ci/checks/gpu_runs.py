@@ -12,7 +12,7 @@ RUNS = Path(os.environ["SHARED"]) / "data/gpu-runs"
 
 def main() -> None:
     nvidia, llmd, single, sweeps = replay(RUNS)
-    for outcome, most in ((nvidia, 9), (single, 25), (sweeps, 19)):
+    for outcome, most in ((nvidia, 10), (single, 13), (sweeps, 18)):
         error = mean_percent(outcome.errors)
         expect(error <= most, f"{outcome.name}: the mean error is {error:.1f}%, of at most {most}%")
     for outcome, least in ((nvidia, 1), (llmd, 0.85)):

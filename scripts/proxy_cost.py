@@ -24,6 +24,7 @@ DRIVER = ROOT / "target/proxy_load"
 SCENARIOS = {"chat": 1, "long-chat": 1, "token-ids": 1, "stream": 16}
 FULL_LOAD_CONNECTIONS = 32
 ROUND_MS = 1500
+OURS = ("warmlane", "warmlane+log")
 NGINX = """
 daemon off; worker_processes 2; pid nginx.pid; error_log stderr warn; events {{}}
 http {{
@@ -71,8 +72,12 @@ def proxy(name: str, workers: list[int], peers: Path) -> Iterator[Server]:
             (folder / "nginx.conf").write_text(NGINX.format(servers=servers, port=port))
             words = ["nginx", "-e", "stderr", "-p", folder, "-c", "nginx.conf"]
             process = stack.enter_context(running(words))
-        elif name == "warmlane":
-            words = [WARMLANE, "serve", "--port", port, "--prometheus-port", 0, "--worker-urls"]
+        elif name in OURS:
+            words = [WARMLANE, "serve", "--port", port, "--prometheus-port", 0]
+            if name.endswith("log"):
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+                words += ["--access-log", folder / "access.jsonl"]
+            words.append("--worker-urls")
             process = stack.enter_context(running([*words, *urls], stderr=subprocess.DEVNULL))
         else:
             process = stack.enter_context(peer_router(name, peers, port, urls))
@@ -98,7 +103,7 @@ def medians(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--proxies", default=",".join(["warmlane", "nginx", *PEERS]))
+    parser.add_argument("--proxies", default=",".join([*OURS, "nginx", *PEERS]))
     parser.add_argument("--scenarios", default=",".join(SCENARIOS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peers", type=Path, default=ROOT / "target/peers")
@@ -122,12 +127,12 @@ def main() -> None:
         for scenario in given.scenarios.split(","):
             direct = {"direct": Server(workers[0], [])}
             found = medians(servers | direct, scenario, SCENARIOS[scenario], given.rounds)
-            add_row("CPU a request, µs", scenario, {n: f["cpu_us"] for n, f in found.items()})
+            add_row("CPU per request, µs", scenario, {n: f["cpu_us"] for n, f in found.items()})
             if scenario != "stream":
                 added = {n: f["p99_us"] - found["direct"]["p99_us"] for n, f in found.items()}
                 add_row("Added latency at p99, µs", scenario, added)
         found = medians(servers, "chat", FULL_LOAD_CONNECTIONS, given.rounds)
-        add_row("Highest rate, a second", "chat", {n: f["rate"] for n, f in found.items()})
+        add_row("Highest rate per second", "chat", {n: f["rate"] for n, f in found.items()})
     for title, rows in tables.items():
         print_table([title, *names], rows)
 

@@ -11,7 +11,7 @@ from trace_scaling import write_trace
 POLICIES = ["leastdelay", "leastwork"]
 ONE_RUN = ["--dispatch-mode", "tracets", "--repeats", "1"]
 # At this rate the growing sessions of `write_trace` keep a worker about half busy.
-REQUESTS_A_WORKER_SECOND = 0.4
+REQUESTS_PER_WORKER_SECOND = 0.4
 
 
 def row(name: str, tries: int, *flags: Word) -> list[str]:
@@ -37,7 +37,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "trace.jsonl"
         for requests in (given.requests // 10, given.requests):
-            rate = REQUESTS_A_WORKER_SECOND * given.workers
+            rate = REQUESTS_PER_WORKER_SECOND * given.workers
             write_trace(path, requests, rate, open_sessions=5 * given.workers)
             for policy in POLICIES:
                 flags = ["--trace", path, "--workers", given.workers, "--policy", policy, *ONE_RUN]

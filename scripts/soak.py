@@ -152,6 +152,9 @@ class Soak:
     # Requests ended, and the router's resident megabytes at that moment.
     memory: list[tuple[int, float]] = field(default_factory=list)
     most_in_flight: float = 0
+    # By the fault of the moment: the most requests held, and megabytes of bodies in memory.
+    most_held: Counter[str] = field(default_factory=Counter)
+    most_buffered: Counter[str] = field(default_factory=Counter)
 
     def metric(self, names: str) -> float:
         return metric(self.metrics_url, names)
@@ -210,6 +213,10 @@ class Soak:
             self.memory.append((self.outcomes.total(), megabytes(self.router_pid, "VmRSS")))
             in_flight = await asyncio.to_thread(self.metric, "in_flight_requests")
             self.most_in_flight = max(self.most_in_flight, in_flight)
+            held = await asyncio.to_thread(self.metric, "held_requests")
+            buffered = await asyncio.to_thread(self.metric, "buffered_bytes")
+            self.most_held |= Counter({self.fault: int(held)})
+            self.most_buffered |= Counter({self.fault: round(buffered / 1e6)})
 
     async def run(self, streams: int, seconds: float) -> None:
         beside = [asyncio.create_task(job) for job in (self.make_trouble(), self.watch())]
@@ -227,11 +234,11 @@ def judge(soak: Soak, streams: int, requests: int) -> None:
     def cost(fault: str) -> list[str]:
         lost = soak.outcomes[f"lost to {fault}"]
         shares = [f"{lost / max(1, among):.2%}" for among in (soak.sent[fault], requests)]
-        return [fault, str(soak.faults[fault]), str(lost), *shares]
+        peaks = [str(most[fault]) for most in (soak.most_held, soak.most_buffered)]
+        return [fault or "none", str(soak.faults[fault]), str(lost), *shares, *peaks]
 
-    print_table(
-        ["Fault", "Times", "Requests lost", "Of those meanwhile", "Of all"], map(cost, FAULTS)
-    )
+    names = ["Fault", "Times", "Requests lost", "Of those meanwhile", "Of all"]
+    print_table([*names, "Most held", "Most MB of bodies"], map(cost, [*FAULTS, ""]))
     for outcome, count in soak.outcomes.most_common():
         print(f"{count:9,} {outcome}")
     print(f"{soak.metric('retries_total'):9,.0f} retries")
@@ -254,7 +261,8 @@ def judge(soak: Soak, streams: int, requests: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--streams", type=int, default=2000, help="clients, each with one request")
-    parser.add_argument("--requests", type=int, default=200_000, help="each with its own prompt")
+    # Growth is judged against the first two thirds, which must hold every fault with the tables full.
+    parser.add_argument("--requests", type=int, default=400_000, help="each with its own prompt")
     parser.add_argument("--prompt-bytes", type=int, default=32_768)
     parser.add_argument("--seconds", type=float, default=1200, help="fail if it takes longer")
     parser.add_argument("--policy", default="leastdelay")

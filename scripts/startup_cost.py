@@ -20,7 +20,7 @@ def cost_of_starting(servers: int) -> float:
 def main() -> None:
     costs = {servers * RANKS: cost_of_starting(servers) for servers in (8, 32, 80)}
     rows = ([str(n), f"{cpu:.2f}", f"{cpu / n * 1e3:.2f}"] for n, cpu in costs.items())
-    print_table(["Workers", "CPU, s", "For each, ms"], rows)
+    print_table(["Workers", "CPU, s", "Per worker, ms"], rows)
 
 
 if __name__ == "__main__":

@@ -261,7 +261,7 @@ def judge(soak: Soak, streams: int, requests: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--streams", type=int, default=2000, help="clients, each with one request")
-    # Growth is judged against the first two thirds, which must hold every fault with the tables full.
+    # Growth is judged against the first two thirds, so they must see each fault with full tables.
     parser.add_argument("--requests", type=int, default=400_000, help="each with its own prompt")
     parser.add_argument("--prompt-bytes", type=int, default=32_768)
     parser.add_argument("--seconds", type=float, default=1200, help="fail if it takes longer")

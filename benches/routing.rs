@@ -105,8 +105,14 @@ fn while_holding(criterion: &mut Criterion, policy: &PolicySpec) {
             bencher.iter(|| {
                 let arrival = traffic.arrival();
                 let request = arrival.request;
-                assert_eq!(traffic.router.arrive(now, arrival), Answer::Held);
-                traffic.router.withdraw(request)
+                // One that isn't held is ended at once, to keep the load even.
+                if traffic.router.arrive(now, arrival) == Answer::Held {
+                    traffic.router.withdraw(request);
+                } else {
+                    let (outcome, usage) = (Outcome::Cancelled, Usage::default());
+                    traffic.router.apply(now, Fact::Ended { request, outcome, usage });
+                }
+                assert_eq!(traffic.router.held(), held);
             });
         });
         group.bench_function(BenchmarkId::new("change", held), |bencher| {

@@ -19,7 +19,8 @@ def main() -> None:
         share = sum(outcome.pairs_in_order) / len(outcome.pairs_in_order)
         expect(share >= least, f"{outcome.name}: {share:.0%} of the pairs of policies are in order")
     configs = [path.stem for path in (RUNS / "sweeps/configs").glob("*.json")]
-    refused = [name for name in configs if not estimate(RUNS, Worker(name, "b300", 8, "fp8"))]
+    # The largest model needs more than a node.
+    refused = [name for name in configs if not estimate(RUNS, Worker(name, "b300", 16, "fp8"))]
     expect(bool(configs) and not refused, f"{len(configs)} configs are estimated, but {refused}")
 
 

@@ -79,9 +79,14 @@ def replica(workers: list[str], redis_port: int) -> Iterator[Replica]:
     expect(PASSWORD not in process.stderr.read(), "the log doesn't have Redis's password")
 
 
-def redis(port: int) -> "contextlib.AbstractContextManager[subprocess.Popen[str]]":
+@contextlib.contextmanager
+def redis(port: int) -> Iterator["subprocess.Popen[str]"]:
+    """Once it listens, so that no later server is given its port."""
     words: list[Word] = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]
-    return running([*words, "--requirepass", PASSWORD], stdout=subprocess.DEVNULL)
+    ping = ["redis-cli", "-p", str(port), "--no-auth-warning", "-a", PASSWORD, "PING"]
+    with running([*words, "--requirepass", PASSWORD], stdout=subprocess.DEVNULL) as server:
+        soon(lambda: subprocess.run(ping, capture_output=True).returncode == 0, "Redis answers")
+        yield server
 
 
 def await_sharing(first: Replica, second: Replica) -> None:
@@ -137,8 +142,9 @@ def held_requests_take_turns() -> None:
     """One worker, busy with a prefill of some seconds, and another held at each replica."""
     port = free_port()
     with (
-        mocks(1) as workers,
         redis(port),
+        # It must come free before the longest wait for a prefill, at which both would rightly go.
+        mocks(1, "--speed", 2) as workers,
         replica(workers, port) as first,
         replica(workers, port) as second,
         ThreadPoolExecutor(3) as pool,
@@ -169,8 +175,8 @@ def sharing_recovers_from_a_flush() -> None:
     port = free_port()
     cli = ["redis-cli", "-p", str(port), "--no-auth-warning", "-a", PASSWORD]
     with (
-        mocks(1) as workers,
         redis(port),
+        mocks(1) as workers,
         replica(workers, port) as first,
         replica(workers, port) as second,
     ):
@@ -189,8 +195,8 @@ def main() -> None:
     sharing_recovers_from_a_flush()
     port = free_port()
     with contextlib.ExitStack() as stack:
-        workers = stack.enter_context(mocks(4))
         server = stack.enter_context(redis(port))
+        workers = stack.enter_context(mocks(4))
         first = stack.enter_context(replica(workers, port))
         with replica(workers[::-1], port) as second:
             await_sharing(first, second)

@@ -135,9 +135,9 @@ impl Sharing {
             }
             let entries = stream.read_after(*read).await?;
             // A Redis that has lost entries, as by a flush, may number new ones from an earlier point.
-            if entries.is_empty() {
-                *read = stream.end().await?.min(*read);
-                end_of_history = end_of_history.min(*read);
+            // All that it has was then added since.
+            if entries.is_empty() && stream.end().await? < *read {
+                (*read, end_of_history) = Default::default();
             }
             for (position, entry) in entries {
                 *read = position;

@@ -117,15 +117,14 @@ impl Prompts {
             ("stream", json!(true)),
             ("stream_options", json!({"include_usage": true})),
             ("cache_salt", json!(self.salts_cache.then(|| format!("{:016x}", turn.cache_salt)))),
-            ("response_format", json!(format)),
             (field, prompt),
         ];
         let mut body: Map<_, _> =
             fields.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
         if let Some(item) = self.item(turn.index) {
             body.extend(item.request_fields.clone());
-            body.extend(format.map(|format| ("response_format".to_owned(), format)));
         }
+        body.extend(format.map(|format| ("response_format".to_owned(), format)));
         body.extend(self.extra.clone());
         body.retain(|_, value| !value.is_null());
         let body = Value::Object(body).to_string().into();

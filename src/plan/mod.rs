@@ -5,7 +5,6 @@ mod candidates;
 mod findings;
 
 use std::io::Write;
-use std::ops::RangeInclusive;
 
 use rayon::prelude::*;
 use tokio_util::sync::CancellationToken;
@@ -47,8 +46,7 @@ impl<'a> Planner<'a> {
         let order = |fleet: &Fleet<'_>| (fleet.gpus, fleet.candidate.levers.count());
         fleets.sort_by_key(order);
         if let Some(best) = fleets.first().cloned() {
-            let with_policy =
-                |arm| self.size(best.candidate, arm, best.workers..=MOST_WORKERS).ok();
+            let with_policy = |arm| self.size(best.candidate, arm, best.workers, MOST_WORKERS).ok();
             fleets
                 .extend(self.base.arms[1..].par_iter().filter_map(with_policy).collect::<Vec<_>>());
             fleets.sort_by_key(order);
@@ -68,12 +66,12 @@ impl<'a> Planner<'a> {
         for &candidate in group {
             let each = candidate.gpus_per_worker as usize;
             let cheaper = fewest_gpus.map(|gpus| (gpus - 1) / each);
-            let range = cheaper.unwrap_or(FIRST_GUESS_GPUS.div_ceil(each))
-                ..=cheaper.unwrap_or(MOST_WORKERS);
-            if cheaper == Some(0) {
-                continue;
-            }
-            let outcome = self.size(candidate, &self.base.arms[0], range);
+            let (guess, most) = match cheaper {
+                Some(0) => continue,
+                Some(workers) => (workers, workers),
+                None => (FIRST_GUESS_GPUS.div_ceil(each), MOST_WORKERS),
+            };
+            let outcome = self.size(candidate, &self.base.arms[0], guess, most);
             if let Ok(fleet) = &outcome {
                 fewest_gpus = Some(fleet.gpus);
             }
@@ -84,15 +82,15 @@ impl<'a> Planner<'a> {
         outcomes
     }
 
-    /// The search starts at the range's start, and may go below it.
     fn size(
         &self,
         candidate: &'a Candidate,
         arm: &'a Arm,
-        workers: RangeInclusive<usize>,
+        guess: usize,
+        most: usize,
     ) -> Result<Fleet<'a>, Rejected> {
         let (worker, policy) = (candidate.to_string(), arm.name());
-        let found = self.search(&candidate.timing, arm, workers);
+        let found = self.search(&candidate.timing, arm, guess, most);
         match &found {
             _ if self.stop.is_cancelled() => {}
             Ok(workers) => tracing::info!("{worker}, {policy}: {}", counted(*workers, "worker")),
@@ -111,9 +109,9 @@ impl<'a> Planner<'a> {
         &self,
         profile: &Profile,
         arm: &Arm,
-        workers: RangeInclusive<usize>,
+        guess: usize,
+        most: usize,
     ) -> Result<usize, String> {
-        let (guess, most) = workers.into_inner();
         self.check_floor(profile)?;
         // With more workers than sessions, every request already runs alone.
         let trace = &self.base.workload.info;
@@ -162,7 +160,7 @@ impl<'a> Planner<'a> {
             .unwrap_or(&self.base.arms[0]);
         let gpus = |factor: f64| {
             Some(
-                self.search(&timing.slowed(factor), arm, best.workers..=MOST_WORKERS).ok()?
+                self.search(&timing.slowed(factor), arm, best.workers, MOST_WORKERS).ok()?
                     * *gpus_per_worker as usize,
             )
         };

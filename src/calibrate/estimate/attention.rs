@@ -81,8 +81,7 @@ impl Layout<'_> {
 
     fn kind(&self, layer: usize) -> Result<Option<Kind>, String> {
         let config = self.config;
-        let letter =
-            config.get("hybrid_override_pattern").as_str().and_then(|all| all.get(layer..=layer));
+        let letter = config.layer_letter(layer);
         let listed =
             ["layer_types", "layers_block_type"].map(|key| config.get(key)[layer].as_str());
         if let Some(name) = letter.or(listed[0]).or(listed[1]) {
@@ -103,8 +102,6 @@ impl Layout<'_> {
         let is_linear = lists(&config.get("linear_attn_config")["kda_layers"], layer + 1)
             || config.ends_a_period(&["full_attention_interval"], layer) == Some(false)
             || config.get("attn_type_list")[layer] == 0;
-        let has_window = config.number(&["sliding_window"]).is_some()
-            && *config.get("use_sliding_window") != false;
         let is_window = match config.get("hybrid_layer_pattern")[layer].as_u64() {
             Some(pattern) => pattern == 1,
             None if let Some(is_global) =
@@ -113,7 +110,11 @@ impl Layout<'_> {
                 !is_global
             }
             None if config.is_family(&["gemma2"]) => layer.is_multiple_of(2),
-            None => has_window && config.is_family(&["gemma3"]) && !(layer + 1).is_multiple_of(6),
+            None => {
+                config.has_sliding_window()
+                    && config.is_family(&["gemma3"])
+                    && !(layer + 1).is_multiple_of(6)
+            }
         };
         let is_mamba = config.ends_a_period(&["attn_layer_period"], layer) == Some(false);
         let special =

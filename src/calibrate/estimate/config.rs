@@ -48,6 +48,15 @@ impl Config {
         families.iter().any(|family| kind.starts_with(family))
     }
 
+    pub(super) fn has_sliding_window(&self) -> bool {
+        self.number(&["sliding_window"]).is_some() && *self.get("use_sliding_window") != false
+    }
+
+    /// Some hybrid models spell their layers' types as a word, with a letter for each.
+    pub(super) fn layer_letter(&self, layer: usize) -> Option<&str> {
+        self.get("hybrid_override_pattern").as_str()?.get(layer..=layer)
+    }
+
     /// Whether a layer is the last of each run of as many as the key says.
     pub(super) fn ends_a_period(&self, keys: &[&str], layer: usize) -> Option<bool> {
         Some((layer + 1).is_multiple_of(self.number(keys)?.ceil() as usize))

@@ -55,8 +55,7 @@ impl FeedForward {
                 "opt",
             ]);
         let matrices = if is_ungated { 2.0 } else { 3.0 };
-        let letter =
-            config.get("hybrid_override_pattern").as_str().and_then(|all| all.get(layer..=layer));
+        let letter = config.layer_letter(layer);
         let has_experts = match letter.or(config.get("layers_block_type")[layer].as_str()) {
             Some("E" | "moe") => true,
             Some("-" | "mlp") => false,

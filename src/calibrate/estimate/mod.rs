@@ -195,8 +195,7 @@ fn assumptions(config: &Config, model: &Model, deployment: &Deployment) -> Vec<S
             "its sparse or chunked attention is taken as full attention, so long prompts will be faster than estimated",
         ),
         when(
-            config.number(&["sliding_window"]).is_some()
-                && *config.get("use_sliding_window") != false
+            config.has_sliding_window()
                 && !is_set("compress_ratios")
                 && model.layers_of(&[Kind::Window]) == 0,
             "its sliding window is taken as full attention",

@@ -76,8 +76,8 @@ pub(super) fn settle(
         },
     };
     if has_ids {
-        notes.extend(check_rows(rows, block, format, files)?);
-        notes.extend(mixed_conventions(rows, block, files));
+        notes.extend(check_rows(rows, &shapes, block, format, files)?);
+        notes.extend(mixed_conventions(rows, &shapes, block, files));
     }
     if shapes.iter().any(|shape| !shape.fits_with_partial(block)) {
         let mut unused = first_unused(rows.iter_mut().filter_map(|row| row.ids.as_mut()));
@@ -106,13 +106,15 @@ fn in_proportion(shapes: &[Shape], notes: &mut Vec<String>) -> (u32, Ids) {
 /// those make a warning.
 fn check_rows(
     rows: &[RawRow],
+    shapes: &[Shape],
     block: u32,
     format: Format,
     files: &Files,
 ) -> Result<Option<String>, ReadError> {
     let mut without_ids = Tally::default();
-    for row in rows.iter().filter(|row| !Shape::of(row).fits(block)) {
-        let Shape { tokens, ids } = Shape::of(row);
+    for (row, &Shape { tokens, ids }) in
+        rows.iter().zip(shapes).filter(|(_, shape)| !shape.fits(block))
+    {
         let cause = match row.ids {
             None if format == Format::Dynamo => {
                 without_ids.add(row.location);
@@ -131,11 +133,16 @@ fn check_rows(
 }
 
 /// Where some partial last blocks have an id and some don't, the fewer may be an id off.
-fn mixed_conventions(rows: &[RawRow], block: u32, files: &Files) -> Option<String> {
+fn mixed_conventions(
+    rows: &[RawRow],
+    shapes: &[Shape],
+    block: u32,
+    files: &Files,
+) -> Option<String> {
     let (mut with, mut without) = (Tally::default(), Tally::default());
-    for row in rows.iter().filter(|row| row.ids.is_some() && row.input_tokens % block != 0) {
-        if Shape::of(row).fits_with_partial(block) { &mut with } else { &mut without }
-            .add(row.location);
+    let with_ids = rows.iter().zip(shapes).filter(|(row, _)| row.ids.is_some());
+    for (row, shape) in with_ids.filter(|(_, shape)| shape.tokens % block != 0) {
+        if shape.fits_with_partial(block) { &mut with } else { &mut without }.add(row.location);
     }
     match without.count <= with.count {
         true => files.warning(&without, "`hash_ids` has no id for the partial last block, unlike other rows, so that block is taken as new"),

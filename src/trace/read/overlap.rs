@@ -6,7 +6,7 @@ use std::collections::BinaryHeap;
 use super::row::RawRow;
 
 /// One agent's requests so far, as indices of rows.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Default)]
 pub(super) struct InFlight {
     /// With the microsecond at which each ends.
     running: BinaryHeap<Reverse<(u64, usize)>>,

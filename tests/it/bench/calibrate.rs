@@ -1,4 +1,4 @@
-use crate::support::Scratch;
+use crate::support::{QUICK_PROFILE, Scratch};
 
 #[test]
 fn a_measured_profile_has_the_workers_sizes_and_runs_in_the_simulator() {
@@ -17,6 +17,20 @@ fn a_measured_profile_has_the_workers_sizes_and_runs_in_the_simulator() {
     assert!(profile["description"].as_str().unwrap().starts_with("Measured (mock)"));
     here.succeeds("compare --profile worker.toml --sessions 3 --fit-tokens 600 --policy sticky --repeats 1 --dispatch-mode tracets");
     here.fails(&command, 2, "exists already");
+}
+
+#[test]
+fn a_workers_cpu_tier_and_block_size_are_read_and_a_load_is_timed() {
+    let here = Scratch::new();
+    let small = QUICK_PROFILE.replace("kv_tokens = 100000", "kv_tokens = 2048");
+    here.write("tier.toml", small + "offload_tokens = 20000\npage_tokens = 32\n");
+    let workers = here.mocks(1, "--profile tier.toml --speed 4");
+    let flags = "--max-model-len 600 --max-sequences 4 --out worker.toml";
+    let said = here.succeeds(&format!("calibrate --url {} {flags}", workers.urls[0])).stderr;
+    assert!(said.contains("to time a load") && !said.contains("is a guess"), "{said}");
+    let profile: toml::Table = here.text("worker.toml").parse().unwrap();
+    let sizes = ["offload_tokens", "page_tokens"].map(|key| profile[key].as_integer());
+    assert_eq!(sizes, [Some(20_000), Some(32)]);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::rig::*;
-use crate::support::Scratch;
+use crate::support::{QUICK_PROFILE, Scratch};
 
 #[test]
 fn tokens_and_latencies_follow_the_replies() {
@@ -32,6 +32,25 @@ fn tokens_and_latencies_follow_the_replies() {
         assert_eq!(metrics.sum(selector), value, "{selector}");
     }
     assert!((900.0..1024.0).contains(&metrics.sum("cached_tokens_total")));
+}
+
+#[test]
+fn a_prompt_that_only_the_workers_cpu_tier_still_has_is_expected_and_found() {
+    let hits_on_return = |offload_tokens: u32| {
+        let here = Scratch::new();
+        let small = QUICK_PROFILE.replace("kv_tokens = 100000", "kv_tokens = 2048");
+        here.write("tier.toml", format!("{small}offload_tokens = {offload_tokens}\n"));
+        let mocks = here.mocks(1, "--profile tier.toml");
+        let router = Router::start(here, &format!("serve --worker-urls {}", mocks.urls[0]));
+        router.await_metric("kv_tokens", 2048.0);
+        for token in [1, 2, 3, 4, 1] {
+            let body = json!({"prompt": vec![token; 1025], "max_tokens": 1});
+            router.served_by(&post(COMPLETIONS, body));
+        }
+        ["predicted_cached_tokens_total", "cached_tokens_total"].map(|n| router.metrics().sum(n))
+    };
+    assert_eq!(hits_on_return(0), [0.0, 0.0]);
+    assert!(hits_on_return(20_000).iter().all(|&tokens| tokens >= 1024.0));
 }
 
 #[test]

@@ -17,7 +17,7 @@ use crate::run::{FileError, write_file, write_json};
 use crate::transport::Address;
 
 const MOST: u64 = 1_000_000_000;
-const SIZES: &str = "Sizes, where the server doesn't tell";
+const SIZES: &str = "Sizes, which override the server's";
 
 #[derive(Debug, Args)]
 #[command(group = ArgGroup::new("subject").args(["url", "model_config"]).required(true), after_help = "\
@@ -53,7 +53,7 @@ pub(super) struct Flags {
     /// The KV pool
     #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(1..=MOST), help_heading = SIZES)]
     kv_tokens: Option<u32>,
-    /// The longest request
+    /// The context length, as vLLM's --max-model-len
     #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(2..=MOST), help_heading = SIZES)]
     max_model_len: Option<u32>,
     /// vLLM's --max-num-batched-tokens [default: measured, or in an estimate vLLM's own]

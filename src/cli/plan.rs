@@ -30,7 +30,7 @@ pub(super) struct Flags {
     /// A file, a folder or - for standard input [default: the bundled synthetic trace]
     #[arg(long, value_name = "PATH")]
     trace: Option<PathBuf>,
-    /// Measured workers to choose among, in place of a --model-config
+    /// Worker profiles to choose among, in place of --model-config
     #[arg(long, value_name = "NAME|FILE", value_delimiter = ',', value_parser = values::named_profile, value_hint = ValueHint::FilePath)]
     profile: Vec<(String, Profile)>,
     /// Policies. The first is tried with every kind of worker, and the others with the best kind

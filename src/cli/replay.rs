@@ -37,7 +37,7 @@ pub(super) struct Flags {
     /// When a session's later turns are sent
     #[arg(long, value_name = "MODE", default_value = "thinktime")]
     dispatch_mode: DispatchMode,
-    /// Compress the schedule. Latencies are not rescaled
+    /// Send the trace this many times faster. Latencies are not rescaled
     #[arg(long, value_name = "X", value_parser = factor, default_value_t = 1.0)]
     speed: f64,
     /// The folder to write [default: a new dated one under results/]

@@ -23,16 +23,16 @@ fn span(text: &str) -> Result<f64, String> {
 #[derive(Debug, PartialEq, Args)]
 #[command(next_help_heading = "Reading the trace")]
 pub(super) struct ReadFlags {
-    /// Tokens that a block id stands for, where the rows don't tell
+    /// Tokens per block id, if it can't be inferred from the rows
     #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(1..=TOKENS))]
     block_size: Option<u32>,
     /// Take each id as an equal part of its own row's prompt, even where a block size is known
     #[arg(long)]
     uneven_ids: bool,
-    /// What the rows of later turns hold [default: told from what they share]
+    /// What the rows of later turns hold [default: inferred from their shared prefixes]
     #[arg(long, value_name = "KIND")]
     turn_rows: Option<TurnRows>,
-    /// The unit of the timestamps, where the format doesn't tell
+    /// The unit of the timestamps, if the format doesn't fix it
     #[arg(long, value_name = "UNIT")]
     time_unit: Option<TimeUnit>,
 }

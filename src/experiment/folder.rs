@@ -24,7 +24,7 @@ const OUTPUTS: &str = "agreement.md bench.json capacity.json figs fleet gpu.json
 pub(crate) fn claim_folder(given: Option<&Path>, kind: &str) -> Result<PathBuf, FileError> {
     let folder = match given {
         Some(folder) if holds_a_run(folder) => {
-            let resume = if kind == "compare" { ", or go on with it by --resume" } else { "" };
+            let resume = if kind == "compare" { ", or add --resume to continue it" } else { "" };
             let cause = format!("it holds a run already: choose another --out{resume}");
             return Err(FileError::new(folder, cause));
         }

@@ -39,8 +39,8 @@ const CLOSED_LOOP: [Metric; 4] = [
 ];
 pub(super) const TERMS: &str = "APC is automatic prefix caching, and its figure is the share of \
     prompt tokens found in the cache. The best possible, or floor, is each request alone on a worker \
-    that never evicts. Under thinktime, a turn is sent a pause after the previous one ends; under tracets, at \
-    its timestamp in the trace.";
+    that never evicts. Under thinktime, a turn waits for the previous one to end and then for its \
+    think time. Under tracets, it is sent at its timestamp in the trace.";
 const LIMITS_ROW: &str = "(best possible)";
 
 pub(super) fn cell(metric: Metric, value: Option<f64>) -> Cell {

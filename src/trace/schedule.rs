@@ -28,7 +28,7 @@ use super::Trace;
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub(crate) enum DispatchMode {
-    /// A later turn is sent its think time after the turn before ends, as an agent does
+    /// A later turn waits for the previous one to end, then for its think time, as agents do
     Thinktime,
     /// A later turn is sent at its timestamp, or when the turn before ends if that is later
     Tracets,

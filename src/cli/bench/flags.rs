@@ -47,7 +47,7 @@ pub(in crate::cli) struct Flags {
     /// The length of each generated prompt [default: 2048]
     #[arg(long, value_name = "N", value_parser = count::<u32>(1..=MAX_TOKENS.into()), conflicts_with_all = ["dataset", "schema"])]
     pub(super) input_tokens: Option<u32>,
-    /// The exact output length for generated prompts, otherwise its limit [default: 128 and 512 respectively]
+    /// The output length: exact for generated prompts [default: 128], else a cap [default: 512]
     #[arg(long, value_name = "N", value_parser = count::<u32>(1..=MAX_TOKENS.into()))]
     pub(super) output_tokens: Option<u32>,
     /// The folder to write [default: a new dated one under results/]

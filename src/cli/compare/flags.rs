@@ -112,7 +112,7 @@ pub(in crate::cli) struct Flags {
     /// A TOML file whose keys are these flags. Flags given here win
     #[arg(long, value_name = "FILE", help_heading = "Experiment")]
     config: Option<PathBuf>,
-    /// Compare at several values of a flag that takes a number, of a profile's or a policy's number, or of profile
+    /// Compare at each value of a numeric flag, a profile key, a policy parameter or `profile`
     #[arg(long, value_name = "NAME=A,B", help_heading = "Experiment")]
     pub(super) sweep: Option<SweepFlag>,
     /// Write no figures and no page. `warmlane report` can add them later

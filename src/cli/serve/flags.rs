@@ -118,7 +118,7 @@ pub(in crate::cli) struct Flags {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Routing")]
 pub(super) struct RoutingFlags {
-    /// The KV pool of a worker that doesn't publish its own
+    /// The KV cache size of a worker whose metrics don't give one
     #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(1..=1_000_000_000), default_value_t = Settings::KV_TOKENS)]
     pub kv_tokens: u32,
     /// Data-parallel ranks behind each URL, routed as separate workers
@@ -130,7 +130,7 @@ pub(super) struct RoutingFlags {
     /// Also pass on POSTs to this path, such as an RL framework's own route. It can be repeated
     #[arg(long, value_name = "PATH", num_args = 1.., value_delimiter = ',')]
     pub extra_route: Vec<ExtraRoute>,
-    /// The longest that a policy may hold a request
+    /// The longest that a policy may keep a request waiting in the router; 0 turns that off
     #[arg(long, value_name = "SECS", value_parser = within(0.0..=1e6), default_value_t = RouterSettings::default().max_hold.as_secs_f64())]
     pub max_hold_secs: f64,
     /// Sessions remembered; the least recently used is forgotten first
@@ -185,10 +185,10 @@ pub(super) struct TimeoutFlags {
     /// The time allowed from dispatch to a stream's first token
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Timeouts::DEFAULT.first_token))]
     pub first_token_timeout_secs: Duration,
-    /// The time allowed between the bytes of a reply that has begun
+    /// The silence allowed in a reply that has begun. It restarts while the engine is generating
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Timeouts::DEFAULT.idle))]
     pub idle_timeout_secs: Duration,
-    /// The time allowed for a reply that isn't streamed. It never cuts a steady stream
+    /// The time allowed for a reply that isn't streamed, and for any one silence in a stream
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Timeouts::DEFAULT.request))]
     pub request_timeout_secs: Duration,
     /// How long a stream may wait for its first event before the client gets headers and keep-alives
@@ -202,7 +202,7 @@ pub(super) struct TimeoutFlags {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Failure")]
 pub(super) struct FailureFlags {
-    /// Other workers to try, before any of a reply reaches the client
+    /// The most retries on other workers. A reply that has begun is never retried
     #[arg(long, value_name = "N", value_parser = count::<u32>(0..=100), default_value_t = Failover::DEFAULT.retries)]
     pub retry_max_retries: u32,
     /// Never try another worker
@@ -240,10 +240,10 @@ pub(super) struct LimitFlags {
     /// The most requests in flight, held ones included
     #[arg(long, value_name = "N", value_parser = count::<usize>(1..=MOST), default_value_t = Limits::DEFAULT.requests)]
     pub max_concurrent_requests: usize,
-    /// Requests that may wait beyond that
+    /// The most requests that may queue once --max-concurrent-requests is reached
     #[arg(long, value_name = "N", value_parser = count::<usize>(0..=MOST), default_value_t = Limits::DEFAULT.queue)]
     pub queue_size: usize,
-    /// How long they may wait
+    /// How long a request may wait in that queue
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Limits::DEFAULT.queue_wait))]
     pub queue_timeout_secs: Duration,
     /// The largest request body

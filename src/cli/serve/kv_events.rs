@@ -16,10 +16,10 @@ pub(super) struct KvEventFlags {
     /// Follow every worker's KV events, asking each where it publishes them
     #[arg(long)]
     kv_events: bool,
-    /// Follow this worker's at these endpoints, one per rank; `listen:tcp://..` if vLLM connects
+    /// A worker's KV event endpoints, one per rank; use `listen:tcp://..` if vLLM connects out
     #[arg(long, value_name = "URL=ENDPOINT,..")]
     kv_event_source: Vec<ByRank<Link>>,
-    /// Where such a worker replays the events that were missed
+    /// A worker's replay endpoints, from which missed events are fetched
     #[arg(long, value_name = "URL=ENDPOINT,..")]
     kv_event_replay_source: Vec<ByRank<Endpoint>>,
 }

@@ -149,7 +149,11 @@ impl Worker {
         self.requests
     }
 
-    /// How many of those have each priority.
+    pub(super) fn has_priorities(&self) -> bool {
+        !self.by_priority.is_empty()
+    }
+
+    /// How many booked requests have each priority.
     pub(super) fn priorities(&self) -> impl Iterator<Item = (i32, u32)> {
         let usual = self.requests - self.by_priority.values().sum::<u32>();
         self.by_priority

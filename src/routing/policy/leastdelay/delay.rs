@@ -33,13 +33,11 @@ pub(super) struct Delay<'a> {
 
 impl<'a> Delay<'a> {
     pub fn total(self) -> f64 {
-        self.queue
-            + self.kv_wait
-            + self.load
-            + self.prefill
-            + self.decode
-            + self.stalled
-            + self.harm_to_sessions()
+        self.direct_total() + self.harm_to_sessions()
+    }
+
+    pub fn direct_total(self) -> f64 {
+        self.queue + self.kv_wait + self.load + self.prefill + self.decode + self.stalled
     }
 
     pub fn harm_to_sessions(self) -> f64 {

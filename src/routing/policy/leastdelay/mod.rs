@@ -70,8 +70,8 @@ impl Policy for LeastDelay {
     }
 
     fn choose(&self, scene: &Scene<'_>) -> Choice {
-        let search = Search::new(scene, &self.knowledge);
-        let Some(mut best) = search.best() else {
+        let mut search = Search::new(scene, &self.knowledge);
+        let Some(mut best) = search.best(None) else {
             return wait_for_room(scene);
         };
         let Placement { delay, outlook, .. } = best;
@@ -83,7 +83,7 @@ impl Policy for LeastDelay {
         }
         let patience = pacing::patience(best);
         if delay.queue > pacing::SLACK_SECONDS {
-            best = search.with_patience(patience).best().unwrap_or(best);
+            best = search.best(Some(patience)).unwrap_or(best);
         }
         pacing::hold(scene, best, patience)
             .unwrap_or_else(|| send(scene, best.candidate, "long_prefill"))

@@ -86,7 +86,7 @@ impl Knowledge {
                 if traffic.is_long(booking.cold_compute_seconds, booking.step_seconds) {
                     traffic.note_long_prompt(traffic.returns.came_back_soon(session));
                 }
-                let before = traffic.returns.settle(session, booking.worker());
+                let before = traffic.returns.set_home(session, booking.worker());
                 if let Some(home) = before.and_then(|home| self.workers.get_mut(&home)) {
                     home.residents.abandon(session);
                 }

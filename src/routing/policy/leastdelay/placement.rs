@@ -1,7 +1,5 @@
 //! Where a request goes: of the workers that have room for it, the one where it adds the least delay.
 
-use smallvec::SmallVec;
-
 use super::admission::has_room;
 use super::delay::Delay;
 use super::outlook::{Knowledge, Outlook};
@@ -54,101 +52,107 @@ impl Placement<'_> {
     }
 }
 
+/// Whose timings a worker is weighed by.
 #[derive(Clone, Copy)]
+enum Speeds {
+    Own,
+    Pools,
+}
+
+/// What has been worked out so far about one candidate.
+struct Appraisal<'a> {
+    candidate: &'a Candidate<'a>,
+    outlook: Outlook<'a>,
+    delay: Delay<'a>,
+    /// `None` until it is asked. The delay of one that has room includes the harm to sessions.
+    has_room: Option<bool>,
+}
+
+impl<'a> Appraisal<'a> {
+    /// `None` if it has no room.
+    fn in_full(&mut self, scene: &Scene<'_>, bias: f64) -> Option<Placement<'a>> {
+        let Self { candidate, outlook, .. } = *self;
+        if self.has_room.is_none() && *self.has_room.insert(has_room(scene, candidate, outlook)) {
+            self.delay = self.delay.with_harm_to_sessions(scene, candidate, outlook);
+        }
+        self.has_room?.then_some(Placement { candidate, outlook, delay: self.delay, bias })
+    }
+
+    fn bias(&self, scene: &Scene<'_>, patience: Option<f64>) -> f64 {
+        let Self { candidate, delay, .. } = self;
+        let mut bias = 0.0;
+        if candidate.is_warm_home() {
+            bias -= (LEAST_GAIN_TO_MOVE * delay.decode).max(LEAST_SECONDS_TO_MOVE);
+        }
+        if let Some(patience) = patience {
+            let extra = |wait: f64| IMPATIENCE * wait * (wait / patience).powi(2);
+            let waited = scene.waited.for_prefill.as_secs_f64();
+            bias += extra(waited + delay.queue) - extra(waited);
+        } else if delay.queue > SHORT_SECONDS
+            && candidate.worker.pool_costs().compute_seconds_of(&scene.prefix, 0) < SHORT_SECONDS
+        {
+            bias += SHORT_PROMPT_QUEUE_WEIGHT * (delay.queue - SHORT_SECONDS);
+        }
+        bias
+    }
+}
+
+/// One request's search, which keeps its work because a long prefill is placed twice.
 pub(super) struct Search<'a> {
     scene: &'a Scene<'a>,
     knowledge: &'a Knowledge,
-    /// Seconds of waiting for prefills beyond which the request's own wait outweighs others' delay.
-    patience: Option<f64>,
-    trusts_speeds: bool,
     has_warm_home: bool,
+    /// By [`Speeds`], each made when it is first needed.
+    appraisals: [Option<Vec<Appraisal<'a>>>; 2],
 }
 
 impl<'a> Search<'a> {
     pub fn new(scene: &'a Scene<'a>, knowledge: &'a Knowledge) -> Self {
         let has_warm_home = scene.home().is_some_and(Candidate::is_warm_home);
-        Self { scene, knowledge, patience: None, trusts_speeds: true, has_warm_home }
+        Self { scene, knowledge, has_warm_home, appraisals: [None, None] }
     }
 
-    pub fn with_patience(self, seconds: f64) -> Self {
-        Self { patience: Some(seconds), ..self }
-    }
-
-    /// `None` if no worker has room.
-    pub fn best(self) -> Option<Placement<'a>> {
-        let best = self.least_cost()?;
+    /// `None` if no worker has room. Beyond `patience` seconds of waiting for prefills, the
+    /// request's own wait outweighs others' delay.
+    pub fn best(&mut self, patience: Option<f64>) -> Option<Placement<'a>> {
+        let best = self.least_cost(Speeds::Own, patience)?;
         if self.is_over_its_share(best.candidate) {
-            return Self { trusts_speeds: false, ..self }.least_cost();
+            return self.least_cost(Speeds::Pools, patience);
         }
         Some(best)
     }
 
-    pub fn weigh(self, candidate: &'a Candidate<'a>) -> Placement<'a> {
-        self.in_full(self.direct(candidate))
+    /// One candidate in full, whether or not it has room.
+    pub fn weigh(&self, candidate: &'a Candidate<'a>) -> Placement<'a> {
+        let appraisal @ Appraisal { outlook, delay, .. } = self.appraise(candidate, Speeds::Own);
+        let delay = delay.with_harm_to_sessions(self.scene, candidate, outlook);
+        Placement { candidate, outlook, delay, bias: appraisal.bias(self.scene, None) }
     }
 
-    /// The harm to sessions is dear to work out and only adds, so workers are weighed in order of
-    /// their direct cost, until that alone rules the rest out.
-    fn least_cost(self) -> Option<Placement<'a>> {
-        let scene = self.scene;
-        // Drawing among equals keeps a large fleet's shortlist from always being the same.
-        let ranked =
-            |candidate| (self.direct(candidate).cost(), scene.random(candidate), candidate);
-        let mut all: SmallVec<[_; 8]> = scene.candidates().iter().map(ranked).collect();
-        let order =
-            |a: &(f64, f64, _), b: &(f64, f64, _)| a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1));
-        let (mut left, mut best) = (&mut all[..], None::<Placement<'a>>);
-        while best.is_none() && !left.is_empty() {
-            if left.len() > SHORTLIST {
-                left.select_nth_unstable_by(SHORTLIST, order);
-            }
-            let (shortlist, rest) = left.split_at_mut(left.len().min(SHORTLIST));
-            shortlist.sort_unstable_by(order);
-            for &(least, _, candidate) in &*shortlist {
-                if best.is_some_and(|best| least >= best.cost()) {
-                    break;
-                }
-                if has_room(scene, candidate, self.knowledge.outlook(candidate)) {
-                    let next = self.weigh(candidate);
-                    best = best.filter(|best| best.cost() <= next.cost()).or(Some(next));
-                }
-            }
-            left = rest;
-        }
+    fn least_cost(&mut self, speeds: Speeds, patience: Option<f64>) -> Option<Placement<'a>> {
+        let mut appraisals = self.appraisals[speeds as usize].take().unwrap_or_else(|| {
+            self.scene.candidates().iter().map(|each| self.appraise(each, speeds)).collect()
+        });
+        let best = cheapest(self.scene, &mut appraisals, patience);
+        self.appraisals[speeds as usize] = Some(appraisals);
         best
     }
 
-    fn direct(self, candidate: &'a Candidate<'a>) -> Placement<'a> {
-        let (scene, worker) = (self.scene, candidate.worker);
-        let costs = match self.trusts_speeds {
+    fn appraise(&self, candidate: &'a Candidate<'a>, speeds: Speeds) -> Appraisal<'a> {
+        let costs = match speeds {
             // A session gives up a hit to leave a slow worker, but never to try one out.
-            true if self.has_warm_home && !candidate.is_home => worker.cautious_costs(),
-            true => worker.costs(),
-            false => worker.pool_costs(),
+            Speeds::Own if self.has_warm_home && !candidate.is_home => {
+                candidate.worker.cautious_costs()
+            }
+            Speeds::Own => candidate.worker.costs(),
+            Speeds::Pools => candidate.worker.pool_costs(),
         };
         let outlook = self.knowledge.outlook(candidate);
-        let delay = Delay::direct(scene, candidate, outlook, costs);
-        let mut bias = 0.0;
-        if candidate.is_warm_home() {
-            bias -= (LEAST_GAIN_TO_MOVE * delay.decode).max(LEAST_SECONDS_TO_MOVE);
-        }
-        if let Some(patience) = self.patience {
-            let extra = |wait: f64| IMPATIENCE * wait * (wait / patience).powi(2);
-            let waited = scene.waited.for_prefill.as_secs_f64();
-            bias += extra(waited + delay.queue) - extra(waited);
-        } else if worker.pool_costs().compute_seconds_of(&scene.prefix, 0) < SHORT_SECONDS {
-            bias += SHORT_PROMPT_QUEUE_WEIGHT * (delay.queue - SHORT_SECONDS).max(0.0);
-        }
-        Placement { candidate, outlook, delay, bias }
+        let delay = Delay::direct(self.scene, candidate, outlook, costs);
+        Appraisal { candidate, outlook, delay, has_room: None }
     }
 
-    fn in_full(self, direct: Placement<'a>) -> Placement<'a> {
-        let delay =
-            direct.delay.with_harm_to_sessions(self.scene, direct.candidate, direct.outlook);
-        Placement { delay, ..direct }
-    }
-
-    fn is_over_its_share(self, candidate: &Candidate<'_>) -> bool {
+    fn is_over_its_share(&self, candidate: &Candidate<'_>) -> bool {
         let (own, workers) =
             (f64::from(candidate.worker.requests()), self.scene.candidates().len());
         if own <= SHARE_SLACK || workers == 1 || candidate.is_warm_home() {
@@ -157,4 +161,50 @@ impl<'a> Search<'a> {
         let others = (self.scene.mean_requests() * workers as f64 - own) / (workers - 1) as f64;
         own > MOST_SHARE * others + SHARE_SLACK
     }
+}
+
+/// The harm to sessions is dear to work out and only adds, so workers are weighed in order of their
+/// direct cost, until that alone rules the rest out.
+fn cheapest<'a>(
+    scene: &Scene<'_>,
+    appraisals: &mut [Appraisal<'a>],
+    patience: Option<f64>,
+) -> Option<Placement<'a>> {
+    struct Ranked {
+        direct_cost: f64,
+        /// Drawing among equals keeps a large fleet's shortlist from always being the same.
+        draw: f64,
+        index: usize,
+    }
+    let ranked = |(index, appraisal): (usize, &Appraisal<'_>)| Ranked {
+        direct_cost: appraisal.delay.direct_total() + appraisal.bias(scene, patience),
+        draw: scene.random(appraisal.candidate),
+        index,
+    };
+    let order = |a: &Ranked, b: &Ranked| {
+        a.direct_cost.total_cmp(&b.direct_cost).then_with(|| a.draw.total_cmp(&b.draw))
+    };
+    let mut all: Vec<_> = appraisals.iter().enumerate().map(ranked).collect();
+    let (mut left, mut best) = (&mut all[..], None::<Placement<'a>>);
+    while best.is_none() && !left.is_empty() {
+        if left.len() > SHORTLIST {
+            left.select_nth_unstable_by(SHORTLIST, order);
+        }
+        let (shortlist, rest) = left.split_at_mut(left.len().min(SHORTLIST));
+        shortlist.sort_unstable_by(order);
+        for &Ranked { direct_cost, index, .. } in &*shortlist {
+            let to_beat = best.as_ref().map(Placement::cost);
+            if to_beat.is_some_and(|cost| direct_cost >= cost) {
+                break;
+            }
+            let appraisal = &mut appraisals[index];
+            if let Some(next) = appraisal.in_full(scene, appraisal.bias(scene, patience))
+                && to_beat.is_none_or(|cost| next.cost() < cost)
+            {
+                best = Some(next);
+            }
+        }
+        left = rest;
+    }
+    best
 }

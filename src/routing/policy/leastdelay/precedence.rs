@@ -21,6 +21,9 @@ pub(super) fn weight(scene: &Scene<'_>, priority: i32) -> f64 {
 /// The requests in flight on a worker, each by its weight.
 pub(super) fn weighted_requests(scene: &Scene<'_>, candidate: &Candidate<'_>) -> f64 {
     let worker = candidate.worker;
+    if scene.class.priority == 0 && !worker.has_priorities() {
+        return worker.requests().into();
+    }
     let extra =
         |(priority, requests): (i32, u32)| (weight(scene, priority) - 1.0) * f64::from(requests);
     f64::from(worker.requests()) + worker.priorities().map(extra).sum::<f64>()

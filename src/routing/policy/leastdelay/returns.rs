@@ -61,13 +61,24 @@ pub(super) struct Returns {
     tallies: [[Tally; SPANS]; KINDS],
     /// The share of recent rests that were of each kind.
     kinds: [f64; KINDS],
+    /// Of the sessions that are away at the start of each span, the share that return in it.
+    hazards: [[f64; SPANS]; KINDS],
     /// The share of sessions still away at the start of each span, and after the last.
     away: [[f64; SPANS + 1]; KINDS],
 }
 
-fn end_of(span: usize) -> f64 {
-    FIRST_SPAN.as_secs_f64() * f64::from(1 << span)
-}
+/// Each span's start in seconds, and the reciprocal of its length. Decisions look these up so often
+/// that working them out would show.
+const SPAN_BOUNDS: [(f64, f64); SPANS] = {
+    let mut bounds = [(0.0, FIRST_SPAN.as_secs_f64().recip()); SPANS];
+    let mut span = 1;
+    while span < SPANS {
+        let start = FIRST_SPAN.as_secs_f64() * (1 << (span - 1)) as f64;
+        bounds[span] = (start, start.recip());
+        span += 1;
+    }
+    bounds
+};
 
 fn span_of(seconds: f64) -> usize {
     ((seconds / FIRST_SPAN.as_secs_f64()) as u32)
@@ -82,6 +93,7 @@ impl Default for Returns {
             watched: Default::default(),
             tallies: Default::default(),
             kinds: Default::default(),
+            hazards: [[PRIOR_HAZARD; SPANS]; KINDS],
             away: [std::array::from_fn(|span| (1.0 - PRIOR_HAZARD).powi(span as i32)); KINDS],
         }
     }
@@ -103,7 +115,7 @@ impl Returns {
     }
 
     /// Notes where its request went, and returns where the one before did.
-    pub fn settle(&mut self, session: SessionId, worker: WorkerId) -> Option<WorkerId> {
+    pub fn set_home(&mut self, session: SessionId, worker: WorkerId) -> Option<WorkerId> {
         let before = self.history(session);
         self.sessions.insert(session, History { home: Some(worker), ..before });
         before.home
@@ -150,11 +162,8 @@ impl Returns {
     /// The share of sessions of a kind that are still away this long after a reply.
     pub fn away(&self, kind: Kind, seconds: f64) -> f64 {
         let (table, span) = (&self.away[kind.0], span_of(seconds));
-        if span >= SPANS {
-            return table[SPANS];
-        }
-        let start = if span == 0 { 0.0 } else { end_of(span - 1) };
-        table[span] + (table[span + 1] - table[span]) * (seconds - start) / (end_of(span) - start)
+        let Some((start, per_second)) = SPAN_BOUNDS.get(span) else { return table[SPANS] };
+        table[span] + (table[span + 1] - table[span]) * (seconds - start) * per_second
     }
 
     /// A rest that there is no room to watch is dropped whole, or only its return would be counted.
@@ -194,11 +203,14 @@ impl Returns {
             rests: tally.rests * kept + 1.0,
             returns: tally.returns * kept + f64::from(returned),
         };
-        let mut hazards = [PRIOR_HAZARD; SPANS];
-        for (tallies, away) in self.tallies.iter().zip(&mut self.away) {
-            for (span, (tally, hazard)) in tallies.iter().zip(&mut hazards).enumerate() {
-                *hazard = (tally.returns + *hazard * PRIOR_RESTS) / (tally.rests + PRIOR_RESTS);
-                away[span + 1] = away[span] * (1.0 - *hazard);
+        let mut hazard = kind.0.checked_sub(1).map_or(PRIOR_HAZARD, |k| self.hazards[k][span]);
+        for kind in kind.0..KINDS {
+            let Tally { rests, returns } = self.tallies[kind][span];
+            hazard = (returns + hazard * PRIOR_RESTS) / (rests + PRIOR_RESTS);
+            let (hazards, away) = (&mut self.hazards[kind], &mut self.away[kind]);
+            hazards[span] = hazard;
+            for later in span..SPANS {
+                away[later + 1] = away[later] * (1.0 - hazards[later]);
             }
         }
     }

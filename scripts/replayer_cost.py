@@ -57,7 +57,7 @@ def main() -> None:
             figures = [1000 * cost.cpu_seconds / len(records), lags[len(lags) * 99 // 100]]
             shown = [f"{figure:.2f}" for figure in figures]
             rows.append([str(output_tokens), f"{streams:,}", *shown, f"{cost.megabytes:.0f}"])
-    names = ["Output tokens", "Streams open", "CPU a request, ms", "Send lag at p99, ms", "Peak MB"]
+    names = ["Output tokens", "Streams open", "CPU per request, ms", "Send lag p99, ms", "Peak MB"]
     print_table(names, rows)
 
 

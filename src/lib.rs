@@ -17,6 +17,7 @@ mod mock;
 mod plan;
 mod prefix;
 mod proxy;
+mod python_json;
 mod report;
 pub mod routing;
 mod run;

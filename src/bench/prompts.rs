@@ -40,7 +40,7 @@ pub(crate) struct Prompts {
 
 /// Which request to make.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Turn {
+pub(super) struct RequestSpec {
     /// Its place in its trial, which picks its row and its schema.
     pub index: usize,
     /// Its place among all requests made with this seed.
@@ -62,7 +62,7 @@ impl Prompts {
     }
 
     /// The body's field for the prompt, and its value.
-    fn prompt(&self, turn: Turn) -> (&'static str, Value) {
+    fn prompt(&self, turn: RequestSpec) -> (&'static str, Value) {
         let mut question = match &self.content {
             Content::Shape { input_tokens, tokens } => {
                 // Consecutive first tokens, so that no two prompts share even one.
@@ -101,7 +101,7 @@ impl Prompts {
     }
 
     /// The request, and its prompt as JSON.
-    pub(super) fn probe(&self, turn: Turn) -> (Probe, String) {
+    pub(super) fn probe(&self, turn: RequestSpec) -> (Probe, String) {
         let (field, prompt) = self.prompt(turn);
         let prompt_text = prompt.to_string();
         let forced = matches!(self.content, Content::Shape { .. }).then_some(self.output_tokens);

@@ -106,7 +106,11 @@ impl Bench {
             && self.add_trial(rate, done, watch).await?
         {
             let met = Summary::of(self, &Vec::from_iter(done.last())).is_feasible();
-            *if met { &mut feasible } else { &mut infeasible } = Some(rate);
+            if met {
+                feasible = Some(rate);
+            } else {
+                infeasible = Some(rate);
+            }
         }
         Ok(())
     }
@@ -123,7 +127,11 @@ mod tests {
         {
             let (mut feasible, mut infeasible) = (None, None);
             while let Some(rate) = next_rate(1.0, feasible, infeasible) {
-                *if rate <= limit { &mut feasible } else { &mut infeasible } = Some(rate);
+                if rate <= limit {
+                    feasible = Some(rate);
+                } else {
+                    infeasible = Some(rate);
+                }
             }
             let share = feasible.zip(expected).map(|(found, expected)| found / expected);
             assert_eq!(feasible.is_some(), expected.is_some());

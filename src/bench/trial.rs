@@ -7,7 +7,7 @@ use std::time::Duration;
 use ring::digest;
 use tokio::task::JoinSet;
 
-use super::prompts::Turn;
+use super::prompts::RequestSpec;
 use super::row::Row;
 use super::settings::Bench;
 use crate::clock::Clock;
@@ -46,7 +46,7 @@ impl Bench {
         let (first_serial, cache_salt) = (number * (self.warm_ups + self.requests), rand::random());
         let turn = |index: usize, is_warm_up: bool| {
             let serial = (first_serial + index + if is_warm_up { self.requests } else { 0 }) as u64;
-            Turn { index, serial, seed: self.seed, cache_salt, is_warm_up }
+            RequestSpec { index, serial, seed: self.seed, cache_salt, is_warm_up }
         };
         let preparing = self.prepare(&target, (0..self.warm_ups).map(|index| turn(index, true)));
         if watch.stop.run_until_cancelled(preparing).await.transpose()?.is_none() {
@@ -69,9 +69,12 @@ impl Bench {
         let clock = Clock::start(1.0);
         while next.is_some() || !in_flight.is_empty() {
             let has_room = self.arrivals.concurrency.is_none_or(|most| in_flight.len() < most);
-            let due = next.as_ref().filter(|_| has_room).map(|(index, _)| {
-                schedule.as_ref().map_or_else(|| clock.now(), |times| times[*index])
-            });
+            let due = match &next {
+                Some((index, _)) if has_room => {
+                    Some(schedule.as_ref().map_or_else(|| clock.now(), |times| times[*index]))
+                }
+                _ => None,
+            };
             tokio::select! {
                 biased;
                 () = watch.stop.cancelled() => break,
@@ -98,7 +101,7 @@ impl Bench {
     async fn prepare(
         &self,
         target: &Target,
-        warm_ups: impl Iterator<Item = Turn>,
+        warm_ups: impl Iterator<Item = RequestSpec>,
     ) -> Result<(), Failure> {
         if let Some(restart) = &self.restart {
             restart.run(&self.access, std::slice::from_ref(&self.address)).await?;

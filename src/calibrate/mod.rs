@@ -5,7 +5,7 @@ mod fit;
 mod probes;
 
 pub(crate) use estimate::{
-    Config, Deployment, Estimate, EstimateError, Gpu, KvDtype, Quantization, estimate,
+    Config, Deployment, Estimate, EstimateError, Gpu, KvDtype, Quantization, estimate, usual_error,
 };
 use http::uri::PathAndQuery;
 
@@ -93,6 +93,7 @@ pub(crate) async fn calibrate(
         "error of {mean:.1}% on average and {worst:.1}% at worst on {} probes that were not fitted",
         checks.len()
     );
+    profile.longest_measured_prompt = Some(longest);
     profile.description =
         format!("Measured ({source}) on {model} with prompts up to {longest} tokens; {verdict}");
     let findings = Findings {
@@ -109,7 +110,7 @@ async fn page(target: &Target, path: &'static str) -> bytes::Bytes {
     let (path, access) = (PathAndQuery::from_static(path), &target.access);
     target
         .client
-        .fetch(&target.address, &path, access.key.as_ref(), access.patience)
+        .fetch(&target.address, &path, access.key.as_ref(), access.token_timeout)
         .await
         .unwrap_or_default()
 }

@@ -8,7 +8,7 @@ use clap::{ArgGroup, Args};
 use super::console;
 use super::estimate_flags::{ESTIMATING, EstimateFlags};
 use super::server_flags::AccessFlags;
-use super::values::{count, within};
+use super::values::{context_length, count, within};
 use crate::calibrate::{Deployment, Estimate, KvDtype, Sizes, calibrate, estimate};
 use crate::engine::Profile;
 use crate::failure::Failure;
@@ -16,7 +16,6 @@ use crate::report::Findings;
 use crate::run::{FileError, write_file, write_json};
 use crate::transport::Address;
 
-const MOST: u64 = 1_000_000_000;
 const SIZES: &str = "Sizes, which override the server's";
 
 #[derive(Debug, Args)]
@@ -37,9 +36,9 @@ pub(super) struct Flags {
 
     #[command(flatten)]
     estimating: EstimateFlags,
-    /// GPUs per worker
-    #[arg(long, value_name = "N", value_parser = count::<u32>(1..=1024), default_value_t = 1, help_heading = ESTIMATING)]
-    tensor_parallel_size: u32,
+    /// GPUs per worker [default: 1 in an estimate]
+    #[arg(long, value_name = "N", value_parser = count::<u32>(1..=1024), help_heading = ESTIMATING)]
+    tensor_parallel_size: Option<u32>,
     /// The precision of the KV cache
     #[arg(long, value_name = "TYPE", default_value_t, ignore_case = true, conflicts_with = "url", help_heading = ESTIMATING)]
     kv_cache_dtype: KvDtype,
@@ -51,19 +50,19 @@ pub(super) struct Flags {
     amounts: Option<PathBuf>,
 
     /// The KV pool
-    #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(1..=MOST), help_heading = SIZES)]
+    #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(1..=Profile::MAX_COUNT), help_heading = SIZES)]
     kv_tokens: Option<u32>,
     /// The context length, as vLLM's --max-model-len
-    #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(2..=MOST), help_heading = SIZES)]
+    #[arg(long, value_name = "TOKENS", value_parser = context_length, help_heading = SIZES)]
     max_model_len: Option<u32>,
     /// vLLM's --max-num-batched-tokens [default: measured, or in an estimate vLLM's own]
-    #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(1..=MOST), help_heading = SIZES)]
+    #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(1..=Profile::MAX_COUNT), help_heading = SIZES)]
     step_tokens: Option<u32>,
     /// vLLM's --max-num-seqs [default: 1024, or in an estimate vLLM's own]
-    #[arg(long, value_name = "N", value_parser = count::<u32>(1..=MOST), help_heading = SIZES)]
+    #[arg(long, value_name = "N", value_parser = count::<u32>(1..=Profile::MAX_COUNT), help_heading = SIZES)]
     max_sequences: Option<u32>,
     /// The CPU tier
-    #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(0..=MOST), conflicts_with = "kv_offloading_size", help_heading = SIZES)]
+    #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(0..=Profile::MAX_COUNT), conflicts_with = "kv_offloading_size", help_heading = SIZES)]
     offload_tokens: Option<u32>,
     #[command(flatten)]
     access: AccessFlags,
@@ -77,6 +76,10 @@ impl Flags {
         let given = Sizes { kv_tokens, max_model_len, step_tokens, max_sequences, offload_tokens };
         let (profile, findings) = match &self.url {
             Some(url) => {
+                if self.estimating != EstimateFlags::default() || self.kv_offloading_size.is_some()
+                {
+                    tracing::warn!("the flags for estimating have no effect beside --url");
+                }
                 let mut access = self.access.access()?;
                 let served = access.settle_model(std::slice::from_ref(url)).await?;
                 let tokens = self.access.token_range(&served)?;
@@ -88,10 +91,8 @@ impl Flags {
                 given,
             )?,
         };
-        let is_counted = self.url.is_none() || self.tensor_parallel_size > 1;
-        let text =
-            Profile { gpus: if is_counted { self.tensor_parallel_size } else { 0 }, ..profile }
-                .to_toml();
+        let gpus = self.tensor_parallel_size.unwrap_or(profile.gpus);
+        let text = Profile { gpus, ..profile }.to_toml();
         Profile::from_toml(&text).map_err(|error| {
             Failure::Input(format!("the result is not a usable profile: {error}"))
         })?;
@@ -122,7 +123,7 @@ impl Flags {
 
     fn estimate(&self, path: &Path, sizes: Sizes) -> Result<(Profile, Findings), Failure> {
         let deployment = Deployment {
-            gpus: self.tensor_parallel_size,
+            gpus: self.tensor_parallel_size.unwrap_or(1),
             kv_dtype: self.kv_cache_dtype,
             offload_gib: self.kv_offloading_size,
             sizes,

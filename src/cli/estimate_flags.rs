@@ -17,7 +17,7 @@ fn known_gpu() -> impl TypedValueParser<Value = Gpu> {
         .try_map(|name| Gpu::named(&name).ok_or("unknown GPU"))
 }
 
-#[derive(Debug, Args)]
+#[derive(Debug, Default, PartialEq, Args)]
 #[command(next_help_heading = ESTIMATING)]
 pub(super) struct EstimateFlags {
     /// The model's config.json

@@ -8,7 +8,7 @@ use crate::routing::PolicySpec;
 
 pub(super) fn policies() -> Result<(), Failure> {
     let mut table = Table::new(
-        "Give one to --policy by name, or your own by its file's path.",
+        "--policy takes one of these names, or the path of a policy file.",
         ["Policy", "Rule"],
     );
     for name in PolicySpec::preset_names() {
@@ -24,11 +24,11 @@ pub(super) fn profiles() -> Result<(), Failure> {
     let entry = |name| {
         let Profile { kv_tokens, max_model_len, description, .. } = Profile::preset(name)?;
         Some(format!(
-            "\n{name}: a KV pool of {kv_tokens} tokens, and requests of up to {max_model_len}\n  {description}\n"
+            "\n{name}: a KV pool of {kv_tokens} tokens, and a context length of {max_model_len}\n  {description}\n"
         ))
     };
     let entries: String = Profile::preset_names().filter_map(entry).collect();
     console::print(format_args!(
-        "Give one to --profile by name, or your own by its file's path.\n{entries}"
+        "--profile takes one of these names, or the path of a profile.\n{entries}"
     ))
 }

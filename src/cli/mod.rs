@@ -116,7 +116,7 @@ impl Invocation {
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "warmlane", &mut script);
-                console::print(String::from_utf8_lossy(&script))
+                console::write_out(|out| std::io::Write::write_all(out, &script))
             }
         }
     }

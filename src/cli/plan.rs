@@ -4,21 +4,28 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use clap::{ArgGroup, Args, ValueHint};
-use indexmap::IndexMap;
 
 use super::estimate_flags::{ESTIMATING, EstimateFlags};
-use super::server_flags::{PATIENCE, SloFlags};
-use super::trace_flags::{ReadFlags, Recipe, ShapeFlags, print_notes};
+use super::server_flags::{SloFlags, TOKEN_TIMEOUT};
+use super::trace_flags::{ReadFlags, ShapeFlags, WorkloadSpec, print_notes};
 use super::values::{self, count, within};
 use super::{console, signals};
 use crate::calibrate::KvDtype;
 use crate::engine::Profile;
-use crate::experiment::{Arm, Experiment, Fleet, SEARCH_REPEATS, claim_folder};
+use crate::experiment::{Arm, Experiment, Fleet, SEARCH_REPEATS, claim_folder, refuse_to_replace};
 use crate::failure::Failure;
 use crate::plan::{Choices, Planner, Space};
 use crate::routing::PolicySpec;
-use crate::run::{FileError, RunSettings};
+use crate::run::{FileError, RunSettings, Workload};
 use crate::trace::{DispatchMode, Shaping};
+
+const ONLY_FOR_ESTIMATES: [&str; 5] = [
+    "EstimateFlags",
+    "max_model_len",
+    "tensor_parallel_size",
+    "kv_cache_dtype",
+    "offload_gib_per_gpu",
+];
 
 #[derive(Debug, Args)]
 #[command(group = ArgGroup::new("subject").args(["profile", "model_config"]).required(true), after_help = "\
@@ -31,11 +38,11 @@ pub(super) struct Flags {
     #[arg(long, value_name = "PATH")]
     trace: Option<PathBuf>,
     /// Worker profiles to choose among, in place of --model-config
-    #[arg(long, value_name = "NAME|FILE", value_delimiter = ',', value_parser = values::named_profile, value_hint = ValueHint::FilePath)]
+    #[arg(long, value_name = "NAME|FILE", value_delimiter = ',', value_parser = values::named_profile, value_hint = ValueHint::FilePath, conflicts_with_all = ONLY_FOR_ESTIMATES)]
     profile: Vec<(String, Profile)>,
     /// Policies. The first is tried with every kind of worker, and the others with the best kind
-    #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = values::policy, value_hint = ValueHint::FilePath, default_value = "leastdelay,llmd,cache_aware")]
-    policy: Vec<PolicySpec>,
+    #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = values::named_policy, value_hint = ValueHint::FilePath, default_value = "leastdelay,llmd,cache_aware")]
+    policy: Vec<(String, PolicySpec)>,
     /// When a session's later turns are sent
     #[arg(long, value_name = "MODE", default_value = "thinktime")]
     dispatch_mode: DispatchMode,
@@ -50,8 +57,8 @@ pub(super) struct Flags {
     slo: SloFlags,
     #[command(flatten)]
     estimating: EstimateFlags,
-    /// The longest request [default: as the config says]
-    #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(2..=1_000_000_000), requires = "model_config", help_heading = ESTIMATING)]
+    /// The context length [default: as the config says]
+    #[arg(long, value_name = "TOKENS", value_parser = values::context_length, requires = "model_config", help_heading = ESTIMATING)]
     max_model_len: Option<u32>,
     /// The GPUs per worker to try [default: 1,2,4,8]
     #[arg(long, value_name = "N,M", value_delimiter = ',', value_parser = count::<u32>(1..=1024), requires = "model_config", help_heading = ESTIMATING)]
@@ -74,53 +81,59 @@ impl Flags {
             .slo
             .slo()
             .ok_or_else(|| Failure::input("a plan needs --slo-ttft-ms, --slo-tpot-ms or both"))?;
-        let choices = self.choices()?;
-        let (trace, name) = self.read.read_or_bundled(self.trace.as_deref())?;
-        let shaping = Shaping { model_limit: choices.longest_request(), ..self.shape.shaping() };
-        let recipe = Recipe { name, shaping, seed: self.seed, modes: vec![self.dispatch_mode] };
-        let workload = recipe.workload(trace, 1.0).map_err(|failure| match failure.to_string() {
-            cause if self.profile.is_empty() && cause.contains("the model allows") => {
-                Failure::Input(format!("{cause}. If the model is served with a longer context, give --max-model-len"))
-            }
-            _ => failure,
-        })?;
-        let policies: IndexMap<&str, &PolicySpec> =
-            self.policy.iter().map(|policy| (policy.name(), policy)).collect();
+        let arms = Vec::from_iter(self.policy.iter().map(|(_, spec)| Arm::Policy(spec.clone())));
+        Arm::check_names(&arms).map_err(Failure::Input)?;
+        let (workload, choices) = self.workload_and_choices()?;
+        if let Some(folder) = &self.out {
+            refuse_to_replace(folder, choices.file_names())?;
+        }
+        let names = arms.iter().map(|arm| arm.name().to_owned()).collect();
         let base = Experiment {
             workload: Arc::new(workload),
-            arms: policies.values().map(|&policy| Arm::Policy(policy.clone())).collect(),
+            arms,
             fleet: Fleet::Simulated,
             settings: RunSettings {
                 repeats: SEARCH_REPEATS,
-                token_timeout_secs: Some(PATIENCE.as_secs_f64()),
+                token_timeout_secs: Some(TOKEN_TIMEOUT.as_secs_f64()),
                 slo: Some(slo),
-                ..RunSettings::plain(
-                    policies.keys().map(|&name| name.to_owned()).collect(),
-                    self.dispatch_mode,
-                    command,
-                )
+                ..RunSettings::plain(names, self.dispatch_mode, command)
             },
             seed: self.seed,
             folder: claim_folder(self.out.as_deref(), "plan")?,
         };
         print_notes(&base.workload.trace);
         let stop = signals::stop_token()?;
-        let findings = Planner { base: &base, slo, stop: &stop }.run(&choices).await?;
+        let policies = Vec::from_iter(self.policy.into_iter().map(|(typed, _)| typed));
+        let planner = Planner { base: &base, policies: &policies, slo, stop: &stop };
+        let findings = planner.run(&choices).await?;
         console::show(&findings, Some(&base.folder.join("index.html")))
     }
 
-    fn choices(&self) -> Result<Choices, Failure> {
+    fn workload_and_choices(&self) -> Result<(Workload, Choices), Failure> {
         let Some(path) = &self.estimating.model_config else {
-            return Choices::measured(&self.profile).map_err(Failure::Input);
+            let profiles = values::with_short_names(self.profile.clone());
+            let longest = profiles.iter().map(|(_, profile)| profile.longest_request()).max();
+            let choices = Choices::measured(&profiles).map_err(Failure::Input)?;
+            return Ok((self.workload(longest)?, choices));
         };
-        let mut deployment = self.estimating.deployment()?;
+        let (config, mut deployment) =
+            (self.estimating.config(path)?, self.estimating.deployment()?);
         deployment.sizes.max_model_len = self.max_model_len;
+        let workload = self.workload(self.max_model_len.or(config.context_length()))?;
         let space = Space {
             tensor_parallel_sizes: self.tensor_parallel_size.clone(),
             kv_dtypes: self.kv_cache_dtype.clone(),
             offload_gib_per_gpu: self.offload_gib_per_gpu,
+            longest_request: workload.trace.longest_request(),
         };
-        let choices = Choices::estimated(&self.estimating.config(path)?, deployment, &space);
-        Ok(choices.map_err(|cause| FileError::new(path, cause))?)
+        let choices = Choices::estimated(&config, deployment, &space);
+        Ok((workload, choices.map_err(|cause| FileError::new(path, cause))?))
+    }
+
+    fn workload(&self, model_limit: Option<u32>) -> Result<Workload, Failure> {
+        let (trace, name) = self.read.read_or_bundled(self.trace.as_deref())?;
+        let shaping = Shaping { model_limit, ..self.shape.shaping() };
+        WorkloadSpec { name, shaping, seed: self.seed, modes: vec![self.dispatch_mode] }
+            .workload(trace, 1.0)
     }
 }

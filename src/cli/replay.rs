@@ -7,7 +7,7 @@ use clap::{Args, ValueHint};
 
 use super::report::{conclude, point_to_records};
 use super::server_flags::{AccessFlags, GpuFlags, SloFlags};
-use super::trace_flags::{ReadFlags, Recipe, ShapeFlags, print_notes};
+use super::trace_flags::{ReadFlags, ShapeFlags, WorkloadSpec, print_notes};
 use super::values::{self, factor};
 use super::{console, signals};
 use crate::engine::Profile;
@@ -71,14 +71,14 @@ impl Flags {
         let served = access.settle_model(std::slice::from_ref(&self.url)).await?;
         let servers =
             self.gpus.attach(self.access.servers(access, served, self.prompt_format)?)?;
-        let recipe = Recipe {
+        let spec = WorkloadSpec {
             name,
             shaping: Shaping { model_limit: servers.served.max_tokens, ..self.shape.shaping() },
             seed: self.seed,
             modes: vec![self.dispatch_mode],
         };
         let experiment = Experiment {
-            workload: Arc::new(recipe.workload(trace, 1.0)?),
+            workload: Arc::new(spec.workload(trace, 1.0)?),
             arms: vec![Arm::Outside { name: ARM.to_owned(), address: self.url }],
             fleet: Fleet::Running(servers.clone()),
             settings: RunSettings {

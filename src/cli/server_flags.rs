@@ -18,7 +18,7 @@ use crate::transport::{ClientSettings, client_tls};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// An overloaded fleet can keep a request waiting for many minutes.
-pub(super) const PATIENCE: Duration = Duration::from_secs(1800);
+pub(super) const TOKEN_TIMEOUT: Duration = Duration::from_secs(1800);
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Talking to servers")]
@@ -33,7 +33,7 @@ pub(super) struct AccessFlags {
     #[arg(long, value_name = "FILE")]
     ca_cert: Option<PathBuf>,
     /// Fail a request that waits this long for a token, its first or a later one
-    #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(PATIENCE))]
+    #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(TOKEN_TIMEOUT))]
     pub token_timeout_secs: Duration,
     /// The token ids that generated prompts use
     #[arg(long, value_name = "FIRST-LAST", default_value_t)]
@@ -49,7 +49,7 @@ impl AccessFlags {
             },
             key: self.api_key.as_deref().map(|key| secret("--api-key", key)).transpose()?,
             model: self.model.clone(),
-            patience: self.token_timeout_secs,
+            token_timeout: self.token_timeout_secs,
             is_llama_cpp: false,
         })
     }
@@ -100,7 +100,7 @@ impl RestartFlags {
     pub fn restart(&self) -> Option<Restart> {
         self.restart_command
             .clone()
-            .map(|command| Restart { command, patience: self.restart_timeout_secs })
+            .map(|command| Restart { command, timeout: self.restart_timeout_secs })
     }
 }
 

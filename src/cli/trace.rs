@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use clap::Subcommand;
 
 use super::console;
-use super::trace_flags::{ReadFlags, Recipe, ShapeFlags, print_note, print_notes};
+use super::trace_flags::{ReadFlags, ShapeFlags, WorkloadSpec, print_note, print_notes};
 use super::values::count;
 use crate::failure::Failure;
 use crate::report::{trace_figure, trace_findings};
@@ -71,7 +71,7 @@ impl Command {
     pub fn run(self) -> Result<(), Failure> {
         match self {
             Self::Stats { path, json, figs, read } => {
-                let (name, stats) = (Recipe::name_of(&path), Stats::of(&read.read(&path)?));
+                let (name, stats) = (WorkloadSpec::name_of(&path), Stats::of(&read.read(&path)?));
                 stats.notes.iter().for_each(|note| print_note(note));
                 figs.map(|folder| trace_figure(&name, &stats).save(&folder, "trace"))
                     .transpose()?;

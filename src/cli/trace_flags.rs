@@ -49,7 +49,7 @@ impl ReadFlags {
     /// The trace at `path` or, given none, the bundled one, with its name for reports.
     pub fn read_or_bundled(&self, path: Option<&Path>) -> Result<(Trace, String), Failure> {
         let trace = path.map_or_else(|| Ok(trace::read_bundled()?), |path| self.read(path))?;
-        Ok((trace, Recipe::name_of(path.unwrap_or(Path::new(trace::BUNDLED_NAME)))))
+        Ok((trace, WorkloadSpec::name_of(path.unwrap_or(Path::new(trace::BUNDLED_NAME)))))
     }
 }
 
@@ -132,14 +132,14 @@ impl ShapeFlags {
 
 /// How a trace as read becomes what is replayed.
 #[derive(Debug, Clone)]
-pub(super) struct Recipe {
+pub(super) struct WorkloadSpec {
     pub name: String,
     pub shaping: Shaping,
     pub seed: u64,
     pub modes: Vec<DispatchMode>,
 }
 
-impl Recipe {
+impl WorkloadSpec {
     /// Only the last part of the path, which is enough for a title.
     pub fn name_of(path: &Path) -> String {
         match path.file_name() {

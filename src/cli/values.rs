@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use clap::builder::RangedU64ValueParser;
+use indexmap::IndexSet;
 
 use crate::engine::Profile;
 use crate::failure::Failure;
@@ -81,15 +82,67 @@ pub(super) fn profile(text: &str) -> Result<Profile, String> {
     }
 }
 
-/// With its name, or its file's.
+/// With what was typed for it.
+pub(super) fn named_policy(text: &str) -> Result<(String, PolicySpec), String> {
+    Ok((text.trim().to_owned(), policy(text)?))
+}
+
+/// With what was typed for it.
 pub(super) fn named_profile(text: &str) -> Result<(String, Profile), String> {
-    let name = text.rsplit('/').next().unwrap_or(text).trim_end_matches(".toml");
-    Ok((name.to_owned(), profile(text)?))
+    Ok((text.to_owned(), profile(text)?))
+}
+
+/// Names profiles by their files alone, unless the folders are what tells them apart.
+pub(super) fn with_short_names(mut profiles: Vec<(String, Profile)>) -> Vec<(String, Profile)> {
+    let short = |path: &str| {
+        let file = Path::new(path).file_name().unwrap_or_default().to_string_lossy();
+        file.trim_end_matches(".toml").to_owned()
+    };
+    let names = IndexSet::<String>::from_iter(profiles.iter().map(|(path, _)| short(path)));
+    if names.len() == profiles.len() {
+        profiles.iter_mut().zip(names).for_each(|((path, _), name)| *path = name);
+    }
+    profiles
+}
+
+/// As vLLM reads it: `128k` is 128,000 and `128K` is 131,072.
+pub(super) fn context_length(text: &str) -> Result<u32, String> {
+    let units = [('k', 1e3), ('K', 1024.0), ('m', 1e6), ('M', 1024.0 * 1024.0)];
+    let with_unit = units.iter().find_map(|&(end, unit)| Some((text.strip_suffix(end)?, unit)));
+    let (number, unit) = with_unit.unwrap_or((text, 1.0));
+    let (tokens, most) =
+        (number.trim().parse().map(|n: f64| (n * unit).round()), Profile::MAX_COUNT);
+    match tokens {
+        Ok(tokens) if (2.0..=most as f64).contains(&tokens) => Ok(tokens as u32),
+        _ => Err(format!("expected from 2 to {most} tokens, such as 131072 or 128K")),
+    }
 }
 
 pub(super) fn refuse_repeated_workers(urls: &[Address]) -> Result<(), Failure> {
     match WorkerSpec::first_repeated(urls) {
         Some(url) => Err(Failure::Input(format!("--worker-urls lists {url} twice"))),
         None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_context_length_is_read_as_vllm_reads_it() {
+        let read = ["4096", "128k", "128K", "25.6k", "1M", "1", "k", "nan"].map(context_length);
+        let expected = [4096, 128_000, 131_072, 25_600, 1 << 20, 0, 0, 0];
+        assert_eq!(read.map(Result::unwrap_or_default), expected);
+    }
+
+    #[test]
+    fn profiles_keep_their_folders_only_if_their_files_have_one_name() {
+        let names = |paths: [&str; 2]| {
+            let profiles = paths.map(|path| (path.to_owned(), profile("h20").unwrap()));
+            Vec::from_iter(with_short_names(profiles.into()).into_iter().map(|(name, _)| name))
+        };
+        assert_eq!(names(["x/a.toml", "glm-5.1"]), ["a", "glm-5.1"]);
+        assert_eq!(names(["x/a.toml", "y/a.toml"]), ["x/a.toml", "y/a.toml"]);
     }
 }

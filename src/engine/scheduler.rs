@@ -24,7 +24,7 @@ pub(super) struct Scheduler {
 
 /// What a running request takes of a step.
 #[derive(Clone, Copy)]
-enum Share {
+enum Scheduled {
     Decode {
         context_tokens: u32,
     },
@@ -41,10 +41,10 @@ struct Step {
     start: Picos,
     budget: u32,
     /// In the order of the running requests.
-    shares: Vec<Share>,
+    scheduled: Vec<Scheduled>,
 }
 
-impl Share {
+impl Scheduled {
     fn tokens(self) -> u32 {
         match self {
             Self::Decode { .. } => 1,
@@ -103,10 +103,10 @@ impl Scheduler {
 
     /// Schedules a step, and returns its decodes and its prefills.
     pub fn begin_step(&mut self, start: Picos) -> (Batch, Prefill) {
-        let shares = Vec::with_capacity(self.running.len() + 1);
-        let mut step = Step { start, budget: self.profile.step_tokens, shares };
+        let scheduled = Vec::with_capacity(self.running.len() + 1);
+        let mut step = Step { start, budget: self.profile.step_tokens, scheduled };
         let preemptions_before = self.preemptions;
-        while step.shares.len() < self.running.len() && step.budget > 0 {
+        while step.scheduled.len() < self.running.len() && step.budget > 0 {
             if !self.schedule_next(&mut step) {
                 self.preempt(&mut step);
             }
@@ -122,17 +122,17 @@ impl Scheduler {
             self.schedule_next(&mut step);
         }
         let (mut batch, mut prefill) = (Batch::default(), Prefill::default());
-        for share in step.shares {
-            match share {
-                Share::Decode { context_tokens } => {
+        for part in step.scheduled {
+            match part {
+                Scheduled::Decode { context_tokens } => {
                     batch.requests += 1;
                     batch.context_tokens += u64::from(context_tokens);
                 }
-                Share::Prefill { tokens, seconds } => {
+                Scheduled::Prefill { tokens, seconds } => {
                     prefill.tokens += tokens;
                     prefill.seconds += seconds;
                 }
-                Share::Loading => {}
+                Scheduled::Loading => {}
             }
         }
         self.steady = !preempted && batch.requests as usize == self.running.len();
@@ -141,9 +141,9 @@ impl Scheduler {
 
     /// Gives the next running request its share of the step. False if the pool has no room for that.
     fn schedule_next(&mut self, step: &mut Step) -> bool {
-        let sequence = &mut self.running[step.shares.len()];
+        let sequence = &mut self.running[step.scheduled.len()];
         if sequence.loaded_at > step.start {
-            step.shares.push(Share::Loading);
+            step.scheduled.push(Scheduled::Loading);
             return true;
         }
         let (start, decoding) = (sequence.computed, sequence.is_decoding());
@@ -152,9 +152,9 @@ impl Scheduler {
             return false;
         }
         step.budget -= tokens;
-        step.shares.push(match decoding {
-            true => Share::Decode { context_tokens: sequence.tokens() },
-            false => Share::Prefill {
+        step.scheduled.push(match decoding {
+            true => Scheduled::Decode { context_tokens: sequence.tokens() },
+            false => Scheduled::Prefill {
                 tokens,
                 seconds: self.profile.prefill_seconds(start, start + tokens),
             },
@@ -166,8 +166,8 @@ impl Scheduler {
     fn preempt(&mut self, step: &mut Step) {
         let last = (0..self.running.len()).max_by_key(|&index| self.running[index].rank);
         let Some(index) = last else { return };
-        if index < step.shares.len() {
-            step.budget += step.shares.remove(index).tokens();
+        if index < step.scheduled.len() {
+            step.budget += step.scheduled.remove(index).tokens();
         }
         let mut victim = self.running.remove(index);
         victim.release(&mut self.pool, self.profile.page_tokens);

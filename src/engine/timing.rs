@@ -90,7 +90,11 @@ impl StepTimes {
         let (mut fitting, mut too_many) = (0, limit);
         while too_many - fitting > 1 {
             let middle = fitting.midpoint(too_many);
-            *if self.of(batch, middle) <= time { &mut fitting } else { &mut too_many } = middle;
+            if self.of(batch, middle) <= time {
+                fitting = middle;
+            } else {
+                too_many = middle;
+            }
         }
         fitting
     }

@@ -1,6 +1,6 @@
 //! Searches, in simulation, for the most load and the fewest workers that meet an SLO.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -76,8 +76,12 @@ impl Trial<'_> {
         Some(tally)
     }
 
-    fn meets(self, workload: &Workload, workers: usize, repeats: u32) -> bool {
-        self.run(workload, workers, 0..repeats).is_some_and(|tally| tally.meets(self.slo))
+    fn repeats(self) -> u32 {
+        self.experiment.settings.repeats.min(SEARCH_REPEATS)
+    }
+
+    fn meets(self, workload: &Workload, workers: usize) -> bool {
+        self.run(workload, workers, 0..self.repeats()).is_some_and(|tally| tally.meets(self.slo))
     }
 }
 
@@ -89,8 +93,7 @@ fn fewest(start: usize, most: usize, passes: impl Fn(usize) -> bool) -> Option<u
     found.map(|negative| negative.unsigned_abs() as usize)
 }
 
-/// The fewest workers, up to `most`, with which an arm meets the SLO in the experiment's first
-/// mode: on the trace as written, and over all repeats. It starts from the experiment's own number.
+/// The fewest workers, up to `most`, with which an arm meets the SLO in the experiment's first mode.
 pub(crate) fn fewest_workers(
     experiment: &Experiment,
     arm: &Arm,
@@ -98,8 +101,13 @@ pub(crate) fn fewest_workers(
     most: usize,
     stop: &CancellationToken,
 ) -> Option<usize> {
-    let Experiment { workload, settings, .. } = experiment;
-    let trial = Trial { experiment, arm, mode: settings.modes[0], slo, stop };
+    fewest_for(Trial { experiment, arm, mode: experiment.settings.modes[0], slo, stop }, most)
+}
+
+/// The SLO must be met on the trace as written, and over the repeats together. The search starts
+/// from the experiment's own number of workers.
+fn fewest_for(trial: Trial<'_>, most: usize) -> Option<usize> {
+    let (Experiment { workload, settings, .. }, slo) = (trial.experiment, trial.slo);
     let as_written = RefCell::new(HashMap::default());
     let first_repeat = |workers: usize| {
         let run = || trial.run(workload, workers, 0..1).filter(|tally| tally.meets(slo));
@@ -107,7 +115,7 @@ pub(crate) fn fewest_workers(
     };
     let all_repeats = |workers: usize| {
         let first = first_repeat(workers)?;
-        let rest = trial.run(workload, workers, 1..settings.repeats)?;
+        let rest = trial.run(workload, workers, 1..trial.repeats())?;
         Some(Tally { passed: first.passed + rest.passed, judged: first.judged + rest.judged })
     };
     // Only the last steps of the search pay for the other repeats.
@@ -117,7 +125,8 @@ pub(crate) fn fewest_workers(
     })
 }
 
-/// `at_load` gives the trace at a multiple of its load. `None` if stopped.
+/// `at_load` gives the trace at a multiple of its load, and the search ends where it can't.
+/// `None` if stopped.
 pub(crate) fn search_capacity(
     experiment: &Experiment,
     slo: Slo,
@@ -128,17 +137,18 @@ pub(crate) fn search_capacity(
     let (searches, done) = (settings.modes.len() * experiment.arms.len(), AtomicUsize::new(0));
     let search = |(mode, arm): (DispatchMode, &Arm)| {
         let trial = Trial { experiment, arm, mode, slo, stop };
-        let meets = |workload: &Workload, workers| {
-            trial.meets(workload, workers, settings.repeats.min(SEARCH_REPEATS))
-        };
         let load = |rung: i64| ((rung as f64 / RUNGS).exp2() * 100.0).round() / 100.0;
         let room = (MOST_REQUESTS / workload.info.requests as f64).log2() * RUNGS;
-        let top = (room as i64).clamp(0, HIGHEST_RUNG);
-        let rung = last_passing(0, LOWEST_RUNG, top, |rung| {
-            at_load(load(rung)).is_some_and(|scaled| meets(&scaled, settings.workers))
+        let top = Cell::new((room as i64).clamp(0, HIGHEST_RUNG));
+        let rung = last_passing(0, LOWEST_RUNG, top.get(), |rung| {
+            let scaled = at_load(load(rung));
+            if scaled.is_none() && rung > 0 {
+                top.set(rung - 1);
+            }
+            scaled.is_some_and(|scaled| trial.meets(&scaled, settings.workers))
         });
-        let most = settings.workers.max(MOST_WORKERS);
-        let fewest = fewest(settings.workers, most, |workers| meets(workload, workers));
+        let top = top.get();
+        let fewest = fewest_for(trial, settings.workers.max(MOST_WORKERS));
         if !stop.is_cancelled() {
             let done = done.fetch_add(1, Ordering::Relaxed) + 1;
             tracing::info!("searched {} under {mode} ({done} of {searches})", arm.name());
@@ -163,7 +173,11 @@ fn last_passing(start: i64, least: i64, most: i64, passes: impl Fn(i64) -> bool)
     let (mut passing, mut failing) = (least - 1, most + 1);
     let (mut next, mut stride) = (start, 2);
     while failing - passing > 1 {
-        *if passes(next) { &mut passing } else { &mut failing } = next;
+        if passes(next) {
+            passing = next;
+        } else {
+            failing = next;
+        }
         next = match (passing >= least, failing <= most) {
             (true, true) => passing.midpoint(failing),
             (true, false) => (passing + stride).min(most),

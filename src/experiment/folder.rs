@@ -28,13 +28,8 @@ pub(crate) fn claim_folder(given: Option<&Path>, kind: &str) -> Result<PathBuf, 
             let cause = format!("it holds a run already: choose another --out{resume}");
             return Err(FileError::new(folder, cause));
         }
-        Some(folder)
-            if let Some(name) = OUTPUTS.split(' ').find(|name| folder.join(name).exists()) =>
-        {
-            let cause = format!("it holds `{name}`, which a run may replace: choose another --out");
-            return Err(FileError::new(folder, cause));
-        }
         Some(folder) => {
+            refuse_to_replace(folder, OUTPUTS.split(' '))?;
             fs::create_dir_all(folder).map_err(|error| cannot_make(folder, &error))?;
             folder.to_owned()
         }
@@ -42,6 +37,18 @@ pub(crate) fn claim_folder(given: Option<&Path>, kind: &str) -> Result<PathBuf, 
     };
     write_json(&folder.join(MARKER), &json!({"version": FORMAT_VERSION, "command": kind}))?;
     Ok(folder)
+}
+
+/// Fails if the folder has anything by one of these names.
+pub(crate) fn refuse_to_replace<'a>(
+    folder: &Path,
+    names: impl IntoIterator<Item = &'a str>,
+) -> Result<(), FileError> {
+    let Some(name) = names.into_iter().find(|name| folder.join(name).exists()) else {
+        return Ok(());
+    };
+    let cause = format!("it holds `{name}`, which a run may replace: choose another --out");
+    Err(FileError::new(folder, cause))
 }
 
 /// A marker alone is left by a command that failed before its first request. The points of a sweep

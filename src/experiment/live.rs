@@ -13,7 +13,7 @@ use crate::failure::Failure;
 use crate::gpu::{Reading, Sampler};
 use crate::load::{Replay, UNREACHABLE};
 use crate::proxy::{Launch, Running, Settings, WorkerSpec};
-use crate::report::Digest;
+use crate::report::RunSummary;
 use crate::routing::{PolicySpec, RouterSettings};
 use crate::run::{GpuSample, Record, Run, RunInfo, RunWriter, seconds};
 use crate::transport::{Address, bind};
@@ -33,8 +33,8 @@ impl Experiment {
         jobs: &[Job<'_>],
         servers: &Servers,
         watch: Watch<'_>,
-    ) -> Result<Vec<Digest>, Failure> {
-        let mut digests = Vec::new();
+    ) -> Result<Vec<RunSummary>, Failure> {
+        let mut summaries = Vec::new();
         for job in jobs.iter().take_while(|_| !watch.stop.is_cancelled()) {
             let (Job { arm, mode, repeat, .. }, folder) = (job, self.folder_of(job));
             tracing::info!("running {} under {mode}, repeat {repeat}", arm.name());
@@ -47,9 +47,9 @@ impl Experiment {
             let lasting = if has_failures { servers.outage(arm).await } else { None };
             if met_an_outage || lasting.is_some() {
                 tracing::warn!("a server was out of reach, so this run counts as partial");
-                run.spoil(&folder)?;
+                run.mark_partial(&folder)?;
             }
-            digests.push(Digest::of(&run));
+            summaries.push(RunSummary::of(&run));
             if let Some(outage) = lasting
                 && servers.restart.is_none()
             {
@@ -57,7 +57,7 @@ impl Experiment {
                 break;
             }
         }
-        Ok(digests)
+        Ok(summaries)
     }
 
     /// `None` if it was stopped before it began.
@@ -108,7 +108,7 @@ impl Experiment {
         };
         let mut target = servers.access.target(address);
         // Like the router's longest hold, the token timeout is on the run's clock.
-        target.access.patience = target.access.patience.div_f64(clock_speed);
+        target.access.token_timeout = target.access.token_timeout.div_f64(clock_speed);
         let replay = Arc::new(Replay {
             workload: self.workload.clone(),
             target,
@@ -133,11 +133,10 @@ impl Experiment {
         let (mut any_placed, mut met_an_outage) = (false, false);
         let replayed = replay.run(schedule, template_tokens, clock, watch.stop, |mut record| {
             // A router's numbers for the workers are not the user's.
-            if !workers.is_empty() {
-                record.worker = record
-                    .worker
-                    .filter(|_| !by_counters)
-                    .and_then(|place| order.get(place).copied());
+            if by_counters {
+                record.worker = None;
+            } else if !workers.is_empty() {
+                record.worker = record.worker.and_then(|place| order.get(place).copied());
             }
             any_placed |= record.worker.is_some();
             met_an_outage |= record.error.as_ref().is_some_and(|error| error.cause == UNREACHABLE);
@@ -146,7 +145,8 @@ impl Experiment {
             writer.add_gpu_samples(&samples.try_iter().collect::<Vec<_>>())
         });
         let replayed = replayed.await;
-        let sampled = sampler.map(drop).is_some();
+        let sampled = sampler.is_some();
+        drop(sampler);
         if let Some(proxy) = proxy {
             met_an_outage |= proxy.has_missed_a_worker();
             proxy.stop().await;

@@ -16,7 +16,8 @@ use std::time::Duration;
 
 pub(crate) use capacity::{MOST_WORKERS, SEARCH_REPEATS, fewest_workers, search_capacity};
 pub(crate) use fleet::Servers;
-pub(crate) use folder::claim_folder;
+pub(crate) use folder::{claim_folder, refuse_to_replace};
+use indexmap::IndexSet;
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_pcg::Pcg64Mcg;
@@ -26,11 +27,13 @@ use tokio_util::sync::CancellationToken;
 
 use crate::failure::Failure;
 use crate::prefix::hash_pair;
-use crate::report::{Comparison, Digest, check_measurable};
+use crate::report::{Comparison, RunSummary, check_measurable};
 use crate::routing::{PolicySpec, RouterSettings};
 use crate::run::{FORMAT_VERSION, RunInfo, RunSettings, Source, Status, Workload};
 use crate::trace::{DispatchMode, Schedule};
 use crate::transport::Address;
+
+const MAX_NAME_BYTES: usize = 200;
 
 /// One of the things compared.
 #[derive(Debug, Clone)]
@@ -49,6 +52,25 @@ impl Arm {
             Self::Policy(policy) => policy.name(),
             Self::Outside { name, .. } => name,
         }
+    }
+
+    /// Each names a folder of runs.
+    pub fn check_names(arms: &[Self]) -> Result<(), String> {
+        let mut seen = IndexSet::new();
+        for name in arms.iter().map(Arm::name) {
+            let is_a_path = matches!(name, "" | "." | "..")
+                || name.contains(|c: char| c == '/' || c.is_control());
+            if is_a_path || name.len() > MAX_NAME_BYTES {
+                return Err(format!("`{name}` can't name an arm, since it can't name a folder"));
+            }
+            // Some file systems ignore case.
+            if !seen.insert(name.to_lowercase()) {
+                return Err(format!(
+                    "two arms are named `{name}`: rename a file or a --router, or list it once"
+                ));
+            }
+        }
+        Ok(())
     }
 
     pub fn address(&self) -> Option<&Address> {
@@ -195,15 +217,15 @@ impl Experiment {
     /// Makes every run that the folder doesn't hold complete, for as long as the servers last.
     /// `None` if stopped before the first.
     pub async fn run(&self, watch: Watch<'_>) -> Result<Option<Comparison>, Failure> {
-        let (mut digests, jobs) = self.split_off_finished()?;
-        (watch.progress)(digests.len() * self.workload.info.requests);
+        let (mut summaries, jobs) = self.split_off_finished()?;
+        (watch.progress)(summaries.len() * self.workload.info.requests);
         match &self.fleet {
-            Fleet::Simulated => digests.extend(self.simulate_all(&jobs, watch)?),
+            Fleet::Simulated => summaries.extend(self.simulate_all(&jobs, watch)?),
             Fleet::Mock(servers) | Fleet::Running(servers) => {
-                digests.extend(self.replay_all(&jobs, servers, watch).await?);
+                summaries.extend(self.replay_all(&jobs, servers, watch).await?);
             }
         }
-        Ok(Comparison::new(digests))
+        Ok(Comparison::new(summaries))
     }
 
     /// Makes only the first run, in the folder itself.
@@ -214,6 +236,6 @@ impl Experiment {
     ) -> Result<Option<Comparison>, Failure> {
         let Some(job) = self.jobs().first().copied() else { return Ok(None) };
         let replayed = self.replay(&job, servers, &self.folder, watch).await?;
-        Ok(Comparison::new(replayed.iter().map(|replayed| Digest::of(&replayed.run)).collect()))
+        Ok(Comparison::new(replayed.iter().map(|replayed| RunSummary::of(&replayed.run)).collect()))
     }
 }

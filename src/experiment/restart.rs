@@ -15,12 +15,12 @@ use crate::transport::Address;
 pub(crate) struct Restart {
     pub command: String,
     /// For the command to end and the servers to answer.
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 impl Restart {
     pub async fn run(&self, access: &Access, addresses: &[Address]) -> Result<(), Failure> {
-        let deadline = Instant::now() + self.patience;
+        let deadline = Instant::now() + self.timeout;
         let failed = |cause: String| Failure::Server(format!("--restart-command {cause}"));
         let mut shell = tokio::process::Command::new("sh");
         shell
@@ -36,7 +36,7 @@ impl Restart {
             Err(_) => {
                 return Err(failed(format!(
                     "didn't end within {:?} (--restart-timeout-secs)",
-                    self.patience
+                    self.timeout
                 )));
             }
         }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::stored::{points_in, runs_in};
 use super::{Experiment, Job};
 use crate::failure::Failure;
-use crate::report::Digest;
+use crate::report::RunSummary;
 use crate::run::{FileError, Run, RunInfo, Status};
 
 impl Experiment {
@@ -27,7 +27,7 @@ impl Experiment {
             let change = match planned.get(&run) {
                 Some((experiment, job)) => {
                     let mut now = experiment.info(job);
-                    // Runs of an earlier release don't say what theirs was.
+                    // Runs of 0.1.0 have no such setting.
                     if before.settings.token_timeout_secs.is_none() {
                         now.settings.token_timeout_secs = None;
                     }
@@ -44,7 +44,7 @@ impl Experiment {
     }
 
     /// The runs that the folder holds complete, and the jobs that are left.
-    pub(super) fn split_off_finished(&self) -> Result<(Vec<Digest>, Vec<Job<'_>>), FileError> {
+    pub(super) fn split_off_finished(&self) -> Result<(Vec<RunSummary>, Vec<Job<'_>>), FileError> {
         let (mut finished, mut left) = (Vec::new(), Vec::new());
         for job in self.jobs() {
             let folder = self.folder_of(&job);
@@ -52,7 +52,7 @@ impl Experiment {
             match run.filter(|run| run.info.status == Status::Complete) {
                 Some(mut run) => {
                     self.bring_up_to_date(&mut run.info, &folder)?;
-                    finished.push(Digest::of(&run));
+                    finished.push(RunSummary::of(&run));
                 }
                 None => left.push(job),
             }
@@ -61,7 +61,7 @@ impl Experiment {
     }
 
     /// Has a kept run judged as the new ones are, now and by `report`: the ranking may have been
-    /// changed, and an earlier release didn't note that a run was a closed loop.
+    /// changed, and runs of 0.1.0 don't say that they were closed loops.
     fn bring_up_to_date(&self, kept: &mut RunInfo, folder: &Path) -> Result<(), FileError> {
         let (settings, trace) = (&self.settings, &self.workload.info);
         if kept.settings.rank_by == settings.rank_by
@@ -82,6 +82,8 @@ fn fixed_part(info: &RunInfo) -> Value {
     let mut fixed = json!(settings);
     fixed["command"].take();
     fixed["rank_by"].take();
+    // A sweep may go on with more points.
+    fixed.pointer_mut("/sweep/points").map(Value::take);
     fixed["source"] = json!(source);
     fixed["seed"] = Value::from(*seed);
     fixed["trace"] = Value::from(trace.digest.as_str());

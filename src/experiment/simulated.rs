@@ -5,7 +5,7 @@ use std::time::Duration;
 use rayon::prelude::*;
 
 use super::{Arm, Experiment, Job, Watch};
-use crate::report::Digest;
+use crate::report::RunSummary;
 use crate::run::{FileError, RunWriter, Workload};
 use crate::sim::{Routers, Simulation};
 
@@ -34,7 +34,7 @@ impl Experiment {
         &self,
         jobs: &[Job<'_>],
         watch: Watch<'_>,
-    ) -> Result<Vec<Digest>, FileError> {
+    ) -> Result<Vec<RunSummary>, FileError> {
         let run = |job: &Job<'_>| {
             let mut writer = RunWriter::create(&self.folder_of(job), self.info(job))?;
             let records = self
@@ -43,7 +43,7 @@ impl Experiment {
                 .unwrap_or_default();
             (watch.progress)(records.len());
             writer.add_records(records)?;
-            Ok(Digest::of(&writer.finish(&self.workload)?))
+            Ok(RunSummary::of(&writer.finish(&self.workload)?))
         };
         // Taken in order, so that an interruption leaves whole repeats.
         jobs.iter().take_while(|_| !watch.stop.is_cancelled()).par_bridge().map(run).collect()

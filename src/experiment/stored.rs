@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use rayon::prelude::*;
 
 use crate::report::{
-    Comparison, Digest, Figures, Findings, Sweep, write_comparison, write_single, write_sweep,
+    Comparison, Figures, Findings, RunSummary, Sweep, write_comparison, write_single, write_sweep,
 };
 use crate::run::{FileError, Run, RunInfo};
 
@@ -43,8 +43,8 @@ impl Results {
     pub fn load(folder: &Path) -> Result<Self, FileError> {
         fs::read_dir(folder).map_err(|error| FileError::new(folder, error))?;
         let load = |runs: Vec<PathBuf>| {
-            let digests = runs.par_iter().map(|run| Ok(Digest::of(&Run::load(run)?)));
-            let comparison = Comparison::new(digests.collect::<Result<_, FileError>>()?);
+            let summaries = runs.par_iter().map(|run| Ok(RunSummary::of(&Run::load(run)?)));
+            let comparison = Comparison::new(summaries.collect::<Result<_, FileError>>()?);
             comparison.ok_or_else(|| {
                 FileError::new(
                     folder,

@@ -9,7 +9,7 @@ use super::reading::Figure;
 use crate::exposition::{Sample, samples};
 use crate::transport::{Address, Client, FetchError};
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 const MEBIBYTE: f64 = (1 << 20) as f64;
 /// DCGM writes "no value" as a number from 2³¹ − 16 up, and some exporters pass it on.
 const MOST_MEBIBYTES: f64 = 1e9;
@@ -65,7 +65,7 @@ impl ExporterPage {
     /// The workers' key is not the exporter's to see.
     pub(super) async fn fetch(client: &Client, exporter: &Address) -> Result<Self, FetchError> {
         let path = PathAndQuery::from_static("/metrics");
-        client.fetch(exporter, &path, None, PATIENCE).await.map(|page| Self::parse(&page))
+        client.fetch(exporter, &path, None, TIMEOUT).await.map(|page| Self::parse(&page))
     }
 
     pub(super) fn read(&self, id: &GpuId, figure: Figure) -> Result<f64, &'static str> {

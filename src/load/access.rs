@@ -12,7 +12,7 @@ pub(crate) struct Access {
     pub key: Option<Secret>,
     pub model: Option<String>,
     /// The longest wait for a token.
-    pub patience: Duration,
+    pub token_timeout: Duration,
     pub is_llama_cpp: bool,
 }
 

@@ -8,7 +8,7 @@ use http::uri::PathAndQuery;
 use crate::transport::{Address, Client, FetchError, Secret};
 use crate::wire::parse_models;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum DiscoveryError {
@@ -36,7 +36,7 @@ pub(super) async fn check_readiness(
     router: &Address,
     key: Option<&Secret>,
 ) -> Result<(), DiscoveryError> {
-    match client.fetch(router, &PathAndQuery::from_static("/readiness"), key, PATIENCE).await {
+    match client.fetch(router, &PathAndQuery::from_static("/readiness"), key, TIMEOUT).await {
         Err(error @ FetchError::Status(StatusCode::SERVICE_UNAVAILABLE)) => {
             Err(DiscoveryError::NotReady(router.clone(), error))
         }
@@ -53,7 +53,7 @@ pub(crate) async fn discover(
 ) -> Result<Served, DiscoveryError> {
     let ask = async |address: &Address| {
         let page = async |path| {
-            client.fetch(address, &PathAndQuery::from_static(path), key, PATIENCE).await
+            client.fetch(address, &PathAndQuery::from_static(path), key, TIMEOUT).await
         };
         let models = page("/v1/models").await;
         // A server may list its models while it is still loading them.

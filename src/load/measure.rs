@@ -72,8 +72,12 @@ impl Measurement {
     /// Gives this time to every event that has none yet.
     fn note_token_times(&mut self, progress: &Progress, now: Duration) {
         let others = progress.token_events_by_choice.get(1..).unwrap_or_default();
-        let first = progress.token_events_by_choice.first().filter(|_| !others.is_empty());
-        self.token_times.resize(*first.unwrap_or(&progress.token_events) as usize, now);
+        let first = if others.is_empty() {
+            progress.token_events
+        } else {
+            progress.token_events_by_choice[0]
+        };
+        self.token_times.resize(first as usize, now);
         self.other_choices_times.resize_with(others.len(), Vec::new);
         for (times, &events) in self.other_choices_times.iter_mut().zip(others) {
             times.resize(events as usize, now);
@@ -102,7 +106,8 @@ impl Target {
         let mut watcher = ReplyWatcher::reading(probe.detailed);
         let (forced_tokens, detailed) = (probe.forced_tokens, probe.detailed);
         let most_events = forced_tokens.unwrap_or(0).saturating_add(MAX_EXTRA_EVENTS);
-        let wanted = Wanted { detailed, most_events, by: Instant::now() + self.access.patience };
+        let wanted =
+            Wanted { detailed, most_events, by: Instant::now() + self.access.token_timeout };
         let outcome = match self.open(probe, &mut measurement).await {
             Ok(body) => self.follow(body, &mut watcher, &mut measurement, wanted, clock).await,
             Err(error) => Err(error),
@@ -138,7 +143,7 @@ impl Target {
     }
 
     fn silence(&self) -> RequestError {
-        RequestError::timeout(self.access.patience)
+        RequestError::timeout(self.access.token_timeout)
     }
 
     async fn open(
@@ -156,7 +161,7 @@ impl Target {
         headers.extend(self.access.key.as_ref().map(|key| (AUTHORIZATION, key.bearer())));
         let (address, method) = (&self.address, &Method::POST);
         let call = Call { address, method, path: &path, headers: &headers, body: &body };
-        let response = timeout(self.access.patience, self.client.send(call))
+        let response = timeout(self.access.token_timeout, self.client.send(call))
             .await
             .map_err(|_| self.silence())?;
         let cause = |error: &SendError| {
@@ -169,7 +174,7 @@ impl Target {
             return Ok(body);
         }
         let page =
-            timeout(self.access.patience, Limited::new(body, MAX_ERROR_BYTES).collect()).await;
+            timeout(self.access.token_timeout, Limited::new(body, MAX_ERROR_BYTES).collect()).await;
         let message = page
             .ok()
             .and_then(Result::ok)
@@ -210,7 +215,7 @@ impl Target {
                 if wanted.detailed {
                     seen.note_token_times(watcher.progress(), now);
                 }
-                wanted.by = Instant::now() + self.access.patience;
+                wanted.by = Instant::now() + self.access.token_timeout;
             }
             if watcher.progress().token_events > wanted.most_events {
                 return Err(failure("long_output", "the stream seems to have no end"));

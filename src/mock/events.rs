@@ -18,7 +18,8 @@ pub(super) struct Prompt {
 impl Prompt {
     fn stored(&self, run: Range<usize>) -> Value {
         let (blocks, size) = (self.prefix.blocks(), self.prefix.block_len(0) as usize);
-        let extra_keys = |block| self.salt.as_ref().filter(|_| block == 0).map(|salt| [salt]);
+        let extra_keys =
+            |block| if block == 0 { self.salt.as_ref().map(|salt| [salt]) } else { None };
         json!({
             "type": "BlockStored",
             "block_hashes": Vec::from_iter(blocks[run.clone()].iter().map(|block| block.hash)),

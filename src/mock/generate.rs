@@ -124,7 +124,10 @@ fn reply_to(
 fn stream_of(generation: Generation, reply: Reply) -> HttpBody {
     let announcement = Some(reply.announcement()).filter(|events| !events.is_empty());
     let events = stream::unfold((generation, reply), async |(mut generation, mut reply)| {
-        let now = generation.beyond(&reply.progress()).await.filter(|_| !reply.has_ended())?;
+        let now = generation.beyond(&reply.progress()).await?;
+        if reply.has_ended() {
+            return None;
+        }
         Some((reply.events(&now), (generation, reply)))
     });
     HttpBody::from_stream(stream::iter(announcement).chain(events).map(Ok::<_, io::Error>))

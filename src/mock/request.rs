@@ -117,7 +117,7 @@ impl<'a> Body<'a> {
 
     /// There is at least one, and none is empty.
     pub fn prompts(&self, api: Api) -> Result<Vec<Vec<u32>>, ApiError> {
-        let bare = self.prompt.or(self.text.filter(|_| api == Api::Generate));
+        let bare = if api == Api::Generate { self.prompt.or(self.text) } else { self.prompt };
         let prompts = match (api, bare) {
             (Api::Completions | Api::Generate | Api::Other, Some(json)) => {
                 bare_prompts(json.get())?
@@ -134,11 +134,10 @@ impl<'a> Body<'a> {
 
     /// For each prompt.
     pub fn choices(&self, api: Api, prompts: usize) -> Result<usize, ApiError> {
-        let n = self
-            .sampling()
-            .n
-            .filter(|_| !matches!(api, Api::Responses | Api::Messages))
-            .unwrap_or(1);
+        let n = match api {
+            Api::Responses | Api::Messages => 1,
+            _ => self.sampling().n.unwrap_or(1),
+        };
         let is_allowed = |n: &usize| (1..=MAX_SEQUENCES).contains(&n.saturating_mul(prompts));
         usize::try_from(n).ok().filter(is_allowed).ok_or_else(|| {
             bad_value("n", n, &format!("n times the prompts must be from 1 to {MAX_SEQUENCES}."))

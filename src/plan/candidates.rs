@@ -5,27 +5,27 @@ use std::fmt;
 use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
 
-use crate::calibrate::{Config, Deployment, EstimateError, KvDtype, estimate};
+use crate::calibrate::{Config, Deployment, Estimate, EstimateError, KvDtype, estimate};
 use crate::engine::Profile;
 
 const WITHIN_A_NODE: [u32; 4] = [1, 2, 4, 8];
-/// Tried only if the model fits no node.
+/// Tried only if no node holds both the model and the longest request.
 const OVER_NODES: [u32; 2] = [16, 32];
 
 /// What a worker has beyond vLLM's defaults.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
-pub(crate) struct Levers {
+pub(crate) struct KvOptions {
     pub fp8_kv: bool,
     pub kv_offloading_gib: Option<f64>,
 }
 
-impl Levers {
+impl KvOptions {
     pub fn count(self) -> usize {
         usize::from(self.fp8_kv) + usize::from(self.kv_offloading_gib.is_some())
     }
 }
 
-impl fmt::Display for Levers {
+impl fmt::Display for KvOptions {
     /// Each with a comma before it.
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(if self.fp8_kv { ", FP8 KV" } else { "" })?;
@@ -39,20 +39,25 @@ pub(crate) struct Candidate {
     pub profile: String,
     pub gpus_per_worker: u32,
     #[serde(flatten)]
-    pub levers: Levers,
+    pub kv: KvOptions,
     /// As that file gives it, so that `compare` finds what the plan did.
     #[serde(skip)]
     pub timing: Profile,
     /// For a measured profile, what the user calls it.
     #[serde(skip)]
     pub name: Option<String>,
+    /// For an estimate, how it is served and what had to be assumed.
+    #[serde(skip)]
+    pub deployment: Option<Deployment>,
+    #[serde(skip)]
+    pub assumptions: Vec<String>,
 }
 
 impl fmt::Display for Candidate {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.name {
             Some(name) => formatter.write_str(name),
-            None => write!(formatter, "TP {}{}", self.gpus_per_worker, self.levers),
+            None => write!(formatter, "TP {}{}", self.gpus_per_worker, self.kv),
         }
     }
 }
@@ -70,16 +75,16 @@ pub(crate) struct Space {
     pub tensor_parallel_sizes: Vec<u32>,
     pub kv_dtypes: Vec<KvDtype>,
     pub offload_gib_per_gpu: f64,
+    /// The trace's, which a worker's pool must hold.
+    pub longest_request: u32,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Choices {
-    /// Those with equally many GPUs are together.
+    /// Estimates with equally many GPUs are together.
     pub(super) candidates: Vec<Candidate>,
     pub(super) rejected: Vec<Rejected>,
     pub(super) warnings: IndexSet<String>,
-    /// What all have in common, if they are estimates.
-    pub(super) deployment: Option<Deployment>,
 }
 
 fn as_saved(profile: &Profile) -> Result<Profile, String> {
@@ -98,7 +103,9 @@ impl Choices {
             choices.candidates.push(Candidate {
                 profile: format!("worker-{number}.toml"),
                 gpus_per_worker: profile.gpus.max(1),
-                levers: Levers::default(),
+                kv: KvOptions::default(),
+                deployment: None,
+                assumptions: Vec::new(),
                 timing: as_saved(profile)?,
                 name: Some(name.clone()),
             });
@@ -111,7 +118,7 @@ impl Choices {
         deployment: Deployment,
         space: &Space,
     ) -> Result<Self, String> {
-        let mut choices = Self { deployment: Some(deployment), ..Self::default() };
+        let mut choices = Self::default();
         let rounds: &[&[u32]] = match &space.tensor_parallel_sizes[..] {
             [] => &[&WITHIN_A_NODE, &OVER_NODES],
             given => &[given],
@@ -120,7 +127,11 @@ impl Choices {
             for gpus in IndexSet::<u32>::from_iter(sizes.iter().copied()) {
                 choices.add_each(config, Deployment { gpus, ..deployment }, space)?;
             }
-            if !choices.candidates.is_empty() {
+            if choices
+                .candidates
+                .iter()
+                .any(|one| one.timing.longest_request() >= space.longest_request)
+            {
                 break;
             }
         }
@@ -143,26 +154,23 @@ impl Choices {
         for (offload_gib, &kv_dtype) in
             [None, tier].into_iter().flat_map(|gib| dtypes.iter().map(move |dtype| (gib, dtype)))
         {
-            let estimated =
-                match estimate(config, &Deployment { kv_dtype, offload_gib, ..deployment }) {
-                    Ok(estimated) if estimated.splits_evenly => estimated,
-                    Ok(_) => {
-                        self.reject(
-                            gpus,
-                            "the model's attention heads can't be split so".to_owned(),
-                        );
-                        break;
-                    }
-                    Err(EstimateError::NoRoom(gib, _)) => {
-                        self.reject(
-                            gpus,
-                            format!("the weights take {gib:.0} GiB and leave no room for KV"),
-                        );
-                        break;
-                    }
-                    Err(EstimateError::Config(cause)) => return Err(cause),
-                };
-            let levers = Levers { fp8_kv: estimated.kv_bits == 8, kv_offloading_gib: offload_gib };
+            let deployment = Deployment { kv_dtype, offload_gib, ..deployment };
+            let estimated = match estimate(config, &deployment) {
+                Ok(Estimate { uneven_split: Some(reason), .. }) => {
+                    self.reject(gpus, reason);
+                    break;
+                }
+                Ok(estimated) => estimated,
+                Err(EstimateError::NoRoom(gib, _)) => {
+                    self.reject(
+                        gpus,
+                        format!("the weights take {gib:.0} GiB and leave no room for KV"),
+                    );
+                    break;
+                }
+                Err(EstimateError::Config(cause)) => return Err(cause),
+            };
+            let kv = KvOptions { fp8_kv: estimated.kv_bits == 8, kv_offloading_gib: offload_gib };
             let profile = format!(
                 "tp{gpus}-kv{}{}.toml",
                 estimated.kv_bits,
@@ -176,11 +184,12 @@ impl Choices {
                 self.candidates.push(Candidate {
                     profile,
                     gpus_per_worker: gpus,
-                    levers,
+                    kv,
                     timing,
                     name: None,
+                    deployment: Some(deployment),
+                    assumptions: estimated.warnings,
                 });
-                self.warnings.extend(estimated.warnings);
             }
         }
         Ok(())
@@ -191,27 +200,27 @@ impl Choices {
     }
 
     /// The candidates among which only the cheapest need be found. The best equipped of each size
-    /// stands alone, to show what that size is worth. The others, which show what a lever is
-    /// worth, are grouped by their levers, the largest first since it has the fewest fleets to try.
+    /// stands alone, to show what that size is worth. The others, which show what an option is
+    /// worth, are grouped by their options, the largest first since it has the fewest fleets to try.
     pub(super) fn search_groups(&self) -> Vec<Vec<&Candidate>> {
-        let (mut alone, mut by_levers) = (Vec::new(), IndexMap::<_, Vec<_>>::new());
+        let (mut alone, mut by_options) = (Vec::new(), IndexMap::<_, Vec<_>>::new());
         for same_size in self.candidates.chunk_by(|a, b| a.gpus_per_worker == b.gpus_per_worker) {
-            let most_levers = same_size.iter().map(|one| one.levers.count()).max();
+            let most_options = same_size.iter().map(|one| one.kv.count()).max();
             for candidate in same_size {
-                let Levers { fp8_kv, kv_offloading_gib } = candidate.levers;
-                if Some(candidate.levers.count()) == most_levers {
+                let KvOptions { fp8_kv, kv_offloading_gib } = candidate.kv;
+                if Some(candidate.kv.count()) == most_options {
                     alone.push(vec![candidate]);
                 } else {
-                    let group = by_levers.entry((fp8_kv, kv_offloading_gib.is_some()));
+                    let group = by_options.entry((fp8_kv, kv_offloading_gib.is_some()));
                     group.or_default().insert(0, candidate);
                 }
             }
         }
-        by_levers.into_values().chain(alone).collect()
+        by_options.into_values().chain(alone).collect()
     }
 
-    /// The longest request that any of them takes.
-    pub fn longest_request(&self) -> Option<u32> {
-        self.candidates.iter().map(|candidate| candidate.timing.longest_request()).max()
+    /// Of the profiles that a plan may write.
+    pub fn file_names(&self) -> impl Iterator<Item = &str> {
+        self.candidates.iter().map(|candidate| candidate.profile.as_str())
     }
 }

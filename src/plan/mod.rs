@@ -2,23 +2,26 @@
 
 mod answer;
 mod candidates;
+mod commands;
 mod findings;
+mod floor;
+mod tables;
 
 use std::io::Write;
 
 use rayon::prelude::*;
 use tokio_util::sync::CancellationToken;
 
-use self::answer::{Fleet, Range};
+use self::answer::{Fleet, Plan, Range, counted};
 use self::candidates::{Candidate, Rejected};
 pub(crate) use self::candidates::{Choices, Space};
-use self::findings::{Plan, counted};
+use self::floor::Floor;
+use crate::calibrate::usual_error;
 use crate::engine::Profile;
 use crate::experiment::{Arm, Experiment, MOST_WORKERS, Watch, fewest_workers};
 use crate::failure::Failure;
 use crate::report::{Figures, Findings, write_comparison, write_page};
 use crate::run::{RunSettings, Slo, write_file, write_json};
-use crate::summary::Samples;
 
 const FIRST_GUESS_GPUS: usize = 16;
 /// The error that is allowed for in a measured profile, in percent.
@@ -29,34 +32,48 @@ const FLEET_FOLDER: &str = "fleet";
 /// candidate, and the others with the best of those.
 pub(crate) struct Planner<'a> {
     pub base: &'a Experiment,
+    /// What `--policy` takes for each of its arms.
+    pub policies: &'a [String],
     pub slo: Slo,
     pub stop: &'a CancellationToken,
+}
+
+fn keep<T, E>(outcomes: Vec<Result<T, E>>, found: &mut Vec<T>, missed: &mut Vec<E>) {
+    for outcome in outcomes {
+        match outcome {
+            Ok(one) => found.push(one),
+            Err(one) => missed.push(one),
+        }
+    }
 }
 
 impl<'a> Planner<'a> {
     pub async fn run(&self, choices: &'a Choices) -> Result<Findings, Failure> {
         let (mut fleets, mut rejected) = (Vec::new(), choices.rejected.clone());
         let groups = choices.search_groups().into_par_iter().with_max_len(1);
-        for outcome in groups.flat_map_iter(|group| self.size_each(&group)).collect::<Vec<_>>() {
-            match outcome {
-                Ok(fleet) => fleets.push(fleet),
-                Err(reason) => rejected.push(reason),
-            }
-        }
-        let order = |fleet: &Fleet<'_>| (fleet.gpus, fleet.candidate.levers.count());
+        let outcomes = groups.flat_map_iter(|group| self.size_each(&group));
+        keep(outcomes.collect(), &mut fleets, &mut rejected);
+        let order = |fleet: &Fleet<'_>| (fleet.gpus, fleet.candidate.kv.count());
         fleets.sort_by_key(order);
         if let Some(best) = fleets.first().cloned() {
-            let with_policy = |arm| self.size(best.candidate, arm, best.workers, MOST_WORKERS).ok();
-            fleets
-                .extend(self.base.arms[1..].par_iter().filter_map(with_policy).collect::<Vec<_>>());
+            let with_policy = |policy: usize| {
+                let found = self.size(best.candidate, policy, best.workers, MOST_WORKERS);
+                found.map_err(|missed| Rejected {
+                    worker: format!("the policy {}", self.policies[policy]),
+                    ..missed
+                })
+            };
+            let others = (1..self.policies.len()).into_par_iter().map(with_policy);
+            keep(others.collect(), &mut fleets, &mut rejected);
             fleets.sort_by_key(order);
         }
         let range = fleets.first().map(|best| self.range_of(best));
         if self.stop.is_cancelled() {
             return Err(Failure::Interrupted);
         }
-        self.publish(Plan { slo: self.slo, base: self.base, choices, fleets, rejected, range })
-            .await
+        let Self { slo, base, policies, .. } = *self;
+        let plan = Plan { slo, base, policies, choices, fleets, rejected, range, pass_rate: None };
+        self.publish(plan).await
     }
 
     /// Only a group's cheapest fleet matters, so each search after the first tries only fewer GPUs.
@@ -71,7 +88,7 @@ impl<'a> Planner<'a> {
                 Some(workers) => (workers, workers),
                 None => (FIRST_GUESS_GPUS.div_ceil(each), MOST_WORKERS),
             };
-            let outcome = self.size(candidate, &self.base.arms[0], guess, most);
+            let outcome = self.size(candidate, 0, guess, most);
             if let Ok(fleet) = &outcome {
                 fewest_gpus = Some(fleet.gpus);
             }
@@ -85,11 +102,12 @@ impl<'a> Planner<'a> {
     fn size(
         &self,
         candidate: &'a Candidate,
-        arm: &'a Arm,
+        policy: usize,
         guess: usize,
         most: usize,
     ) -> Result<Fleet<'a>, Rejected> {
-        let (worker, policy) = (candidate.to_string(), arm.name());
+        let (arm, policy) = (&self.base.arms[policy], &self.policies[policy]);
+        let worker = candidate.to_string();
         let found = self.search(&candidate.timing, arm, guess, most);
         match &found {
             _ if self.stop.is_cancelled() => {}
@@ -100,6 +118,7 @@ impl<'a> Planner<'a> {
             gpus: workers * candidate.gpus_per_worker as usize,
             workers,
             policy,
+            arm,
             candidate,
         };
         found.map(fleet).map_err(|reason| Rejected { worker, reason })
@@ -113,7 +132,7 @@ impl<'a> Planner<'a> {
         most: usize,
     ) -> Result<usize, String> {
         self.check_floor(profile)?;
-        // With more workers than sessions, every request already runs alone.
+        // With more workers than sessions, every request could run alone.
         let trace = &self.base.workload.info;
         let most = (2 * trace.concurrent_sessions.unwrap_or(trace.sessions)).min(most);
         fewest_workers(&self.with(profile, guess), arm, self.slo, most, self.stop)
@@ -122,45 +141,28 @@ impl<'a> Planner<'a> {
 
     /// Rules a profile out without a simulation, if its requests are too slow even alone.
     fn check_floor(&self, profile: &Profile) -> Result<(), String> {
-        let (workload, profiles) = (&self.base.workload, std::slice::from_ref(profile));
-        let longest = workload.trace.longest_request();
-        if longest > profile.longest_request() {
+        let (longest, limit) =
+            (self.base.workload.trace.longest_request(), profile.longest_request());
+        if longest > limit {
+            let bound = if profile.is_limited_by_its_pool() { "KV pool" } else { "context length" };
             return Err(format!(
-                "its longest possible request is {} tokens, and the trace has one of {longest}",
-                profile.longest_request()
+                "the {bound} is too small for the longest request, of {longest} tokens"
             ));
         }
-        let alone = Vec::from_iter(
-            (0..workload.info.requests).map(|index| workload.record_alone(index, profiles)),
-        );
-        let share = alone.iter().filter(|record| record.meets(self.slo)).count() as f64
-            / alone.len() as f64;
-        if share >= self.slo.target {
-            return Ok(());
+        if Floor::of(&self.base.workload, profile, self.slo).pass_rate < self.slo.target {
+            return Err("too many requests miss the SLO even alone on an idle worker".to_owned());
         }
-        let needed =
-            |latency: Samples| latency.interpolated(self.slo.target).unwrap_or_default().ceil();
-        Err(format!(
-            "only {:.1}% of requests would meet the SLO even alone on an idle worker with every possible hit, where the \
-             same share needs a TTFT of {} ms and a TPOT of {} ms",
-            (1000.0 * share).floor() / 10.0,
-            needed(alone.iter().filter_map(|record| record.ttft_ms()).collect()),
-            needed(alone.iter().filter_map(|record| record.tpot_ms()).collect()),
-        ))
+        Ok(())
     }
 
     fn range_of(&self, best: &Fleet<'_>) -> Range {
         let Candidate { timing, gpus_per_worker, .. } = best.candidate;
-        let error = timing.estimate_error.unwrap_or(MEASURED_ERROR);
-        let arm = self
-            .base
-            .arms
-            .iter()
-            .find(|arm| arm.name() == best.policy)
-            .unwrap_or(&self.base.arms[0]);
+        let extrapolated = timing.extrapolation_caveat(self.base.workload.info.longest_prompt);
+        let error = timing.estimate_error.or(extrapolated.map(|_| usual_error()));
+        let error = error.unwrap_or(MEASURED_ERROR);
         let gpus = |factor: f64| {
             Some(
-                self.search(&timing.slowed(factor), arm, best.workers, MOST_WORKERS).ok()?
+                self.search(&timing.slowed(factor), best.arm, best.workers, MOST_WORKERS).ok()?
                     * *gpus_per_worker as usize,
             )
         };
@@ -178,22 +180,24 @@ impl<'a> Planner<'a> {
     }
 
     /// Writes the profiles and `plan.json`, and a page with a comparison on the fleet that it recommends.
-    async fn publish(&self, plan: Plan<'_>) -> Result<Findings, Failure> {
+    async fn publish(&self, mut plan: Plan<'_>) -> Result<Findings, Failure> {
         let folder = &self.base.folder;
         for Fleet { candidate, .. } in &plan.fleets {
             write_file(&folder.join(&candidate.profile), |out| {
                 out.write_all(candidate.timing.to_toml().as_bytes())
             })?;
         }
-        let findings = plan.findings();
-        write_json(&folder.join("plan.json"), &plan.json(&findings))?;
         let mut comparison = None;
         if let Some(best) = plan.fleets.first() {
             let fleet = self.with(&best.candidate.timing, best.workers);
-            let compared = fleet.run(Watch { stop: self.stop, progress: &|_| () }).await?;
-            let compared = comparison.insert(compared.ok_or(Failure::Interrupted)?);
-            write_comparison(&fleet.folder, compared, Figures::Skip)?;
+            comparison = fleet.run(Watch { stop: self.stop, progress: &|_| () }).await?;
+            if let Some(compared) = &comparison {
+                write_comparison(&fleet.folder, compared, Figures::Skip)?;
+                plan.pass_rate = compared.pass_rate(best.arm.name());
+            }
         }
+        let findings = plan.findings();
+        write_json(&folder.join("plan.json"), &plan.json(&findings))?;
         findings.save_markdown(&folder.join("summary.md"))?;
         write_page(
             folder,
@@ -202,6 +206,6 @@ impl<'a> Planner<'a> {
             &self.base.description(),
             comparison.as_ref(),
         )?;
-        Ok(findings)
+        if self.stop.is_cancelled() { Err(Failure::Interrupted) } else { Ok(findings) }
     }
 }

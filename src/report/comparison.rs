@@ -15,7 +15,7 @@ use crate::trace::DispatchMode;
 
 /// All that reports need of a run, in a size that doesn't grow with its trace.
 #[derive(Debug, Clone)]
-pub(crate) struct Digest {
+pub(crate) struct RunSummary {
     pub info: RunInfo,
     pub report: Report,
     pub(super) saturated: bool,
@@ -23,7 +23,7 @@ pub(crate) struct Digest {
     pub(super) curves: Curves,
 }
 
-impl Digest {
+impl RunSummary {
     pub fn of(run: &Run) -> Self {
         let report = Report::of(run);
         let curves = (run.info.repeat == 0).then(|| Curves::of(run, report.gpu_captured));
@@ -41,19 +41,19 @@ impl Digest {
 pub(super) struct Mode {
     pub name: DispatchMode,
     /// Each policy's runs, of which there is at least one, in order of repeat.
-    pub runs: IndexMap<String, Vec<Digest>>,
+    pub runs: IndexMap<String, Vec<RunSummary>>,
     /// The repeats in which every policy that ever served a request did so. Only these can be compared.
     pub paired: BTreeSet<u32>,
     pub rankings: IndexMap<&'static str, Ranking>,
 }
 
-fn only_failed(runs: &[Digest]) -> bool {
+fn only_failed(runs: &[RunSummary]) -> bool {
     runs.iter().all(|run| run.info.status == Status::Complete && run.report.n_ok == 0)
 }
 
 impl Mode {
-    fn new(name: DispatchMode, runs: IndexMap<String, Vec<Digest>>) -> Self {
-        let completed = |runs: &Vec<Digest>| -> BTreeSet<u32> {
+    fn new(name: DispatchMode, runs: IndexMap<String, Vec<RunSummary>>) -> Self {
+        let completed = |runs: &Vec<RunSummary>| -> BTreeSet<u32> {
             let complete = runs.iter().filter(|run| run.info.status == Status::Complete);
             complete.filter(|run| run.report.n_ok > 0).map(|run| run.info.repeat).collect()
         };
@@ -70,9 +70,9 @@ impl Mode {
     }
 
     /// The paired repeats of a policy or, if there are none, what there is of its first run.
-    pub fn counted(&self, policy: &str) -> impl Iterator<Item = &Digest> {
+    pub fn counted(&self, policy: &str) -> impl Iterator<Item = &RunSummary> {
         let runs = self.runs.get(policy).into_iter().flatten().enumerate();
-        let counts = |(place, run): &(usize, &Digest)| match self.paired.is_empty() {
+        let counts = |(place, run): &(usize, &RunSummary)| match self.paired.is_empty() {
             true => *place == 0,
             false => self.paired.contains(&run.info.repeat),
         };
@@ -80,7 +80,8 @@ impl Mode {
     }
 
     fn rank(&self, metric: Metric) -> Option<Ranking> {
-        let values = self.runs.keys().filter_map(|policy| {
+        let working = self.runs.iter().filter(|(_, runs)| !only_failed(runs));
+        let values = working.filter_map(|(policy, _)| {
             let values = self.counted(policy).map(|run| (metric.read)(&run.report));
             Some((policy.as_str(), values.collect::<Option<Vec<f64>>>()?))
         });
@@ -97,7 +98,7 @@ impl Mode {
         self.mean(metric, &ranking.leader)
     }
 
-    pub fn first_runs(&self) -> impl Iterator<Item = (&str, &Digest)> {
+    pub fn first_runs(&self) -> impl Iterator<Item = (&str, &RunSummary)> {
         self.runs.iter().map(|(policy, runs)| (policy.as_str(), &runs[0]))
     }
 
@@ -130,26 +131,26 @@ pub(crate) struct Comparison {
 
 impl Comparison {
     /// `None` if there are no runs.
-    pub fn new(mut digests: Vec<Digest>) -> Option<Self> {
-        let settings = digests.first()?.info.settings.clone();
-        digests.sort_by_cached_key(|Digest { info, .. }| {
+    pub fn new(mut summaries: Vec<RunSummary>) -> Option<Self> {
+        let settings = summaries.first()?.info.settings.clone();
+        summaries.sort_by_cached_key(|RunSummary { info, .. }| {
             let mode = settings.modes.iter().position(|mode| *mode == info.mode);
             let policy = settings.policies.iter().position(|policy| *policy == info.policy);
             (mode, policy, info.repeat)
         });
-        let info = digests[0].info.clone();
+        let info = summaries[0].info.clone();
         let mut policies: indexmap::IndexSet<String> = settings.policies.into_iter().collect();
         let mut modes = IndexMap::<_, IndexMap<_, Vec<_>>>::new();
-        for digest in digests {
-            policies.insert(digest.info.policy.clone());
-            let runs = modes.entry(digest.info.mode).or_default();
-            runs.entry(digest.info.policy.clone()).or_default().push(digest);
+        for summary in summaries {
+            policies.insert(summary.info.policy.clone());
+            let runs = modes.entry(summary.info.mode).or_default();
+            runs.entry(summary.info.policy.clone()).or_default().push(summary);
         }
         let modes = modes.into_iter().map(|(name, runs)| Mode::new(name, runs)).collect();
         Some(Self { info, policies: policies.into_iter().collect(), modes })
     }
 
-    pub(super) fn runs(&self) -> impl Iterator<Item = &Digest> {
+    pub(super) fn runs(&self) -> impl Iterator<Item = &RunSummary> {
         self.modes.iter().flat_map(|mode| mode.runs.values().flatten())
     }
 
@@ -164,6 +165,11 @@ impl Comparison {
 
     pub(super) fn ranked_by(&self) -> Metric {
         Metric::ranked_by(&self.info.settings)
+    }
+
+    /// The share of a policy's requests that met the SLO in the first mode.
+    pub fn pass_rate(&self, policy: &str) -> Option<f64> {
+        self.modes.first()?.mean(metric::PASS_RATE, policy)
     }
 
     /// The policy that wins in the first mode, if one does.
@@ -214,11 +220,20 @@ impl Comparison {
         )
     }
 
+    /// `Some` if its figures come from an estimate, with the usual error if that is known.
+    fn estimate(&self) -> Option<Option<f64>> {
+        let RunInfo { source, settings, .. } = &self.info;
+        let profile = settings.profiles.iter().find(|one| one.estimate_caveat().is_some())?;
+        (*source != Source::Live).then_some(profile.estimate_error)
+    }
+
+    pub(super) fn estimate_error(&self) -> Option<f64> {
+        self.estimate().flatten()
+    }
+
     /// What follows the source in a headline, if the workers' timing wasn't measured.
     pub(super) fn estimated(&self) -> String {
-        let RunInfo { source, settings, .. } = &self.info;
-        let estimate = settings.profiles.iter().find(|profile| profile.estimate_caveat().is_some());
-        match estimate.filter(|_| *source != Source::Live).map(|profile| profile.estimate_error) {
+        match self.estimate() {
             Some(Some(error)) => format!(" from an estimate (±{error:.0}%)"),
             Some(None) => " from an estimate".to_owned(),
             None => String::new(),

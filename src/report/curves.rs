@@ -1,6 +1,6 @@
 //! What figures draw of a run, thinned so that its records can be let go.
 
-use super::workers::{Share, shares};
+use super::workers::{WorkerRecords, by_worker};
 use crate::run::{Record, Run, Window};
 use crate::summary::Samples;
 
@@ -35,9 +35,9 @@ impl Curves {
         let curve = |latency: fn(&Record) -> Option<f64>| {
             cumulative(&run.records.iter().filter(|r| r.is_ok()).filter_map(latency).collect())
         };
-        let shares: Vec<_> = shares(run, Some(window)).into_values().collect();
+        let shares: Vec<_> = by_worker(run, Some(window)).into_values().collect();
         let placed = shares.iter().any(|share| !share.records.is_empty());
-        let grid = |known: bool, row: &dyn Fn(&Share<'_>) -> Vec<Option<f64>>| match known {
+        let grid = |known: bool, row: &dyn Fn(&WorkerRecords<'_>) -> Vec<Option<f64>>| match known {
             true => grouped(&shares.iter().map(row).collect::<Vec<_>>()),
             false => Grid::new(),
         };
@@ -74,7 +74,7 @@ fn coverage(
     bins.map(|sum| Some(sum * scale)).into()
 }
 
-fn gpu_row(share: &Share<'_>, window: Window) -> Vec<Option<f64>> {
+fn gpu_row(share: &WorkerRecords<'_>, window: Window) -> Vec<Option<f64>> {
     let mut bins = vec![Vec::new(); TIME_BINS];
     for sample in &share.gpu {
         bins[(in_bins(sample.time_s, window) as usize).min(TIME_BINS - 1)]

@@ -11,7 +11,6 @@ mod metric;
 mod outputs;
 mod page;
 mod panels;
-mod prices;
 mod saturation;
 mod schema;
 mod sentence;
@@ -22,6 +21,7 @@ mod tables;
 #[cfg(test)]
 mod tests;
 mod throughput;
+mod tradeoffs;
 mod traffic;
 mod verdict;
 mod warnings;
@@ -30,7 +30,7 @@ mod workers;
 
 pub(crate) use agreement::agreement;
 pub(crate) use capacity::{Bound, Capacity, CapacityRow};
-pub(crate) use comparison::{Comparison, Digest};
+pub(crate) use comparison::{Comparison, RunSummary};
 pub(crate) use findings::Findings;
 #[cfg(test)]
 pub(crate) use groups::per_tenant;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use indexmap::{IndexMap, IndexSet};
+use indexmap::IndexMap;
 use rayon::prelude::*;
 
 use super::capacity::Capacity;
@@ -140,7 +140,7 @@ fn write_summaries(
     findings: &Findings,
     figures: Figures,
 ) -> Result<(), FileError> {
-    findings.save_tables(folder, &tables::estimates(comparison))?;
+    findings.save_tables(folder, &tables::summary(comparison))?;
     if figures == Figures::Skip {
         return Ok(());
     }
@@ -185,30 +185,24 @@ pub(crate) fn write_sweep(
     figures: Figures,
 ) -> Result<Findings, FileError> {
     let first = sweep.first();
-    let warnings = sweep.points.iter().flat_map(|(value, comparison)| {
-        warnings::warnings(comparison)
-            .into_iter()
-            .map(move |text| format!("at {} {}, {text}", sweep.axis, sweep.name(*value)))
-    });
-    let is_partial = sweep.points.iter().any(|(_, comparison)| comparison.is_partial());
-    let partial = if is_partial { ", PARTIAL" } else { "" };
+    let partial = if sweep.is_partial() { ", PARTIAL" } else { "" };
     let synthetic = if first.info.trace.synthetic { " (synthetic)" } else { "" };
     let findings = Findings {
         headline: format!(
             "{}{}{partial}: {}{synthetic}, sweeping {}{}",
             first.info.source,
-            first.estimated(),
+            sweep.estimated(),
             first.info.trace.name,
             sweep.axis,
             first.withholding()
         ),
         verdict: sweep.verdict(),
         tables: sweep.tables(),
-        warnings: warnings.collect::<IndexSet<_>>().into_iter().collect(),
+        warnings: sweep.warnings(),
         ..findings_of(first)
     };
     write_json(&folder.join("sweep.json"), &sweep.json())?;
-    findings.save_tables(folder, &sweep.estimates())?;
+    findings.save_tables(folder, &sweep.summary())?;
     if figures == Figures::Skip {
         return Ok(findings);
     }

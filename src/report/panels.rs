@@ -1,6 +1,6 @@
 //! What each figure shows.
 
-use super::comparison::{Comparison, Digest, Mode};
+use super::comparison::{Comparison, Mode, RunSummary};
 use super::curves::{Curves, Grid};
 use super::figure::{Bar, BarGroup, Chart, Line, Panel, Pen, Scale};
 use super::metric::{self, Metric, Unit};
@@ -144,12 +144,12 @@ impl Comparison {
     }
 
     /// A panel per policy, on one scale of time and one of shade.
-    fn timelines(&self, mode: &Mode, what: &str, grid: fn(&Digest) -> &Grid) -> Vec<Panel> {
+    fn timelines(&self, mode: &Mode, what: &str, grid: fn(&RunSummary) -> &Grid) -> Vec<Panel> {
         let cells = mode.first_runs().flat_map(|(_, run)| grid(run).iter().flatten().flatten());
         let darkest = cells.copied().fold(1.0, f64::max).round();
-        let window = |run: &Digest| run.report.window_s.unwrap_or_default();
+        let window = |run: &RunSummary| run.report.window_s.unwrap_or_default();
         let longest = mode.first_runs().map(|(_, run)| window(run)).fold(0.0, f64::max);
-        let timeline = |(policy, run): (&str, &Digest)| {
+        let timeline = |(policy, run): (&str, &RunSummary)| {
             let chart = Chart::Shades {
                 pen: self.pen(policy),
                 rows: grid(run).clone(),

@@ -2,7 +2,7 @@
 
 use super::comparison::{Comparison, Mode};
 use super::metric::{Better, E2E_MEAN, Metric, WORKING_SET_MEAN, WORKING_SET_PEAK};
-use super::prices::prices;
+use super::tradeoffs::tradeoffs;
 use super::verdict::Ranking;
 use super::words::listed;
 
@@ -41,7 +41,9 @@ fn outcome(mode: &Mode, metric: Metric) -> String {
         return "there is no verdict, since too few runs finished".to_owned();
     }
     let but = |whose: &str| {
-        prices(mode, leader, whose).map(|prices| format!("; but {prices}")).unwrap_or_default()
+        tradeoffs(mode, leader, whose)
+            .map(|tradeoffs| format!("; but {tradeoffs}"))
+            .unwrap_or_default()
     };
     match (ranking.repeats, ranking.winner()) {
         (1, _) => format!(

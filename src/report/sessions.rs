@@ -20,10 +20,10 @@ impl Concurrency {
     pub(super) fn of(Run { info, records, .. }: &Run, window: Window) -> Option<Self> {
         let asked = info.trace.concurrent_sessions?;
         // Sorted, so that the sum doesn't depend on the order of a hash table.
-        let lives: Samples =
+        let durations: Samples =
             SessionSpan::all_of(records).map(|s| window.overlap(s.sent_s, s.end_s)).collect();
         let reached = match info.status {
-            Status::Complete => window.rate(lives.values().iter().sum()),
+            Status::Complete => window.rate(durations.values().iter().sum()),
             Status::Partial => None,
         };
         let succeeded = records.iter().filter(|record| record.is_ok());

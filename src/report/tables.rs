@@ -151,6 +151,21 @@ fn gap(ranking: &Ranking, metric: Metric, policy: &String) -> Cell {
 }
 
 /// Every estimate of the verdict, a row each, for a spreadsheet.
+/// The contents of `summary.csv`.
+pub(super) fn summary(comparison: &Comparison) -> Table {
+    let mut table = estimates(comparison);
+    let errors = vec![comparison.estimate_error(); table.rows.len()];
+    mark_estimated_rows(&mut table, errors);
+    table
+}
+
+/// Adds the usual error of each row's profile, if any is an estimate.
+pub(super) fn mark_estimated_rows(table: &mut Table, errors: Vec<Option<f64>>) {
+    if errors.iter().any(Option::is_some) {
+        table.add_column("estimate_error", errors.into_iter().map(Cell::number));
+    }
+}
+
 pub(super) fn estimates(comparison: &Comparison) -> Table {
     let header =
         "source dispatch_mode metric policy mean low high vs_best_low vs_best_high repeats";

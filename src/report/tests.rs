@@ -6,7 +6,7 @@ use super::metric::Better;
 use super::schema::Report;
 use super::verdict::{ERROR_RATE, Ranking};
 use super::warnings::warnings;
-use super::{Comparison, Digest, sentence};
+use super::{Comparison, RunSummary, sentence};
 use crate::engine::Profile;
 use crate::routing::{PolicySpec, RouterSettings};
 use crate::run::{GpuSample, Record, RequestError, Run, Slo, WorkingSet, Workload};
@@ -94,7 +94,7 @@ fn the_verdict_says_who_wins_and_whether_the_mode_changes_that() {
         let arms = [("thinktime", "a"), ("thinktime", "b"), ("tracets", "a"), ("tracets", "b")];
         let runs = arms.into_iter().zip(seconds).flat_map(|((mode, policy), end)| {
             (0..repeats).map(move |repeat| {
-                Digest::of(&run(
+                RunSummary::of(&run(
                     mode,
                     policy,
                     repeat,
@@ -116,21 +116,26 @@ fn the_verdict_says_who_wins_and_whether_the_mode_changes_that() {
 
 #[test]
 fn a_repeat_that_wholly_failed_drops_out_for_all_and_a_policy_that_always_did_is_named() {
-    let verdict = |fails: fn(&str, u32) -> bool| {
+    let verdict = |rank_by: &str, fails: fn(&str, u32) -> bool| {
         let arms = [("a", 1.0), ("b", 2.0), ("c", 4.0)];
         let runs = arms.into_iter().flat_map(|arm| (0..4).map(move |repeat| (arm, repeat)));
-        let digests = runs.map(|((policy, end), repeat)| {
+        let summaries = runs.map(|((policy, end), repeat)| {
             let error = RequestError { cause: "timeout".to_owned(), message: String::new() };
             let error = fails(policy, repeat).then_some(error);
             let records = vec![Record { error, ..record(0, 0, [0.0, 0.5, end], [9, 0, 2]) }];
-            Digest::of(&run("tracets", policy, repeat, records))
+            let mut run = run("tracets", policy, repeat, records);
+            run.info.settings.rank_by = Some(rank_by.to_owned());
+            RunSummary::of(&run)
         });
-        sentence::verdict(&Comparison::new(digests.collect()).unwrap()).join(" ")
+        sentence::verdict(&Comparison::new(summaries.collect()).unwrap()).join(" ")
     };
-    let once = verdict(|policy, repeat| (policy, repeat) == ("a", 1));
+    let once = verdict("e2e_mean", |policy, repeat| (policy, repeat) == ("a", 1));
     assert!(once.contains("a wins") && once.contains("1 of a's requests failed"), "{once}");
-    let always = verdict(|policy, _| policy == "a");
-    assert!(always.contains("b wins") && always.contains("every request of a failed"), "{always}");
+    // Failing everything is also the quickest way to finish.
+    for metric in ["e2e_mean", "time_to_finish_s"] {
+        let said = verdict(metric, |policy, _| policy == "a");
+        assert!(said.contains("b wins") && said.contains("every request of a failed"), "{said}");
+    }
 }
 
 #[test]
@@ -232,7 +237,7 @@ fn a_closed_loop_is_judged_only_until_its_last_session_starts() {
 #[test]
 fn a_closed_loop_that_fell_short_is_warned_of() {
     let warns = |lag: f64| {
-        let comparison = Comparison::new(vec![Digest::of(&closed_loop(lag))]).unwrap();
+        let comparison = Comparison::new(vec![RunSummary::of(&closed_loop(lag))]).unwrap();
         warnings(&comparison).into_iter().find(|text| text.contains("concurrent sessions"))
     };
     assert_eq!(warns(0.1), None);
@@ -242,7 +247,7 @@ fn a_closed_loop_that_fell_short_is_warned_of() {
 /// The verdict on two policies. `a` answers 97 requests in 1 s and holds 3 for `held` seconds more,
 /// and `b` answers all 100 in 2 s.
 fn verdict_with_a_tail(held: f64, change: impl Fn(&mut Run)) -> String {
-    let digest = |(policy, repeat): (&str, u32)| {
+    let summary = |(policy, repeat): (&str, u32)| {
         let request = |index: usize| {
             let held = if policy == "a" && index < 3 { held } else { 0.0 };
             let (due, ttft) = (index as f64, if policy == "a" { 1.0 + held } else { 2.0 });
@@ -251,9 +256,9 @@ fn verdict_with_a_tail(held: f64, change: impl Fn(&mut Run)) -> String {
         };
         let mut run = run("thinktime", policy, repeat, (0..100).map(request).collect());
         change(&mut run);
-        Digest::of(&run)
+        RunSummary::of(&run)
     };
-    let runs = [("a", 0), ("a", 1), ("b", 0), ("b", 1)].map(digest);
+    let runs = [("a", 0), ("a", 1), ("b", 0), ("b", 1)].map(summary);
     sentence::verdict(&Comparison::new(runs.into()).unwrap()).join(" ")
 }
 

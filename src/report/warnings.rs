@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::comparison::{Comparison, Digest};
+use super::comparison::{Comparison, RunSummary};
 use crate::run::{Source, Status, Withheld};
 use crate::trace::Cut;
 
@@ -15,8 +15,8 @@ const SAMPLES_FOR_P99: usize = 100;
 const ENOUGH_CONCURRENCY: f64 = 0.9;
 
 pub(super) fn warnings(comparison: &Comparison) -> Vec<String> {
-    let any = |test: &dyn Fn(&Digest) -> bool| comparison.runs().any(test);
-    let unless = |holds: bool, text: &str| holds.then(|| text.to_owned());
+    let any = |test: &dyn Fn(&RunSummary) -> bool| comparison.runs().any(test);
+    let when = |holds: bool, text: &str| holds.then(|| text.to_owned());
     let saturated =
         comparison.modes.iter().filter(|mode| mode.first_runs().all(|(_, r)| r.saturated));
     let whatever = if comparison.policies.len() > 1 { " whatever the policy" } else { "" };
@@ -36,20 +36,21 @@ pub(super) fn warnings(comparison: &Comparison) -> Vec<String> {
     let others = [
         comparison.info.trace.cut.and_then(Cut::warning),
         settings.profiles.iter().find_map(|profile| profile.estimate_caveat()),
+        extrapolated(comparison),
         short_of_concurrency(comparison),
-        unless(
+        when(
             comparison.is_partial(),
             "this is partial, since some runs didn't finish: a comparison goes on from here with --resume",
         ),
         lagging(comparison),
-        unless(
+        when(
             any(&|run| {
                 run.info.status == Status::Complete
                     && (1..SAMPLES_FOR_P99).contains(&run.report.n_ok)
             }),
             "with under 100 requests a p99 is only the slowest one: use a longer trace, or raise --load",
         ),
-        unless(
+        when(
             any(&|run| {
                 run.report.n_ok > 0
                     && run.report.throughput.total_new_prefill_tokens.is_none()
@@ -58,11 +59,11 @@ pub(super) fn warnings(comparison: &Comparison) -> Vec<String> {
             "replies had no cached-token counts, so the hit rate is unknown: start vLLM with --enable-prompt-tokens-details",
         ),
         drifting(comparison),
-        unless(
+        when(
             any(&|run| run.report.started_idle == Some(false)),
             "workers were busy when a run began: stop other traffic, or restart them with --restart-command",
         ),
-        unless(
+        when(
             any(&|run| run.report.started_cold == Some(false)),
             "a run's first prompts were cached already: restart the workers between runs with --restart-command",
         ),
@@ -72,7 +73,7 @@ pub(super) fn warnings(comparison: &Comparison) -> Vec<String> {
 
 fn failures(comparison: &Comparison) -> impl Iterator<Item = String> {
     let mut causes = BTreeMap::<&str, (usize, &str)>::new();
-    for Digest { report, .. } in comparison.runs() {
+    for RunSummary { report, .. } in comparison.runs() {
         for (cause, count) in &report.errors {
             causes.entry(cause).or_insert((0, &report.error_examples[cause])).0 += count;
         }
@@ -87,6 +88,14 @@ fn failures(comparison: &Comparison) -> impl Iterator<Item = String> {
     })
 }
 
+fn extrapolated(Comparison { info, .. }: &Comparison) -> Option<String> {
+    if info.source == Source::Live {
+        return None;
+    }
+    let mut profiles = info.settings.profiles.iter();
+    profiles.find_map(|profile| profile.extrapolation_caveat(info.trace.longest_prompt))
+}
+
 fn short_of_concurrency(comparison: &Comparison) -> Option<String> {
     let (asked, reached) = comparison.concurrency()?;
     (reached < ENOUGH_CONCURRENCY * asked as f64 && asked as f64 - reached >= 1.0).then(|| {
@@ -99,7 +108,7 @@ fn short_of_concurrency(comparison: &Comparison) -> Option<String> {
 }
 
 fn lagging(comparison: &Comparison) -> Option<String> {
-    let noticeable = |Digest { report, info, .. }: &Digest| {
+    let noticeable = |RunSummary { report, info, .. }: &RunSummary| {
         let (lag, ttft) = (report.lag_ms.mean?, report.ttft_ms.mean?);
         let real_lag = if info.settings.scaled_clock { lag / info.settings.speed } else { lag };
         (lag > NOTICEABLE_LAG_SHARE * ttft && real_lag > TIMER_TICK_MS).then_some(lag)

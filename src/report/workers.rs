@@ -50,15 +50,15 @@ impl Spread {
 
 /// What a run shows of one worker.
 #[derive(Debug, Default)]
-pub(super) struct Share<'a> {
+pub(super) struct WorkerRecords<'a> {
     pub records: Vec<&'a Record>,
     pub gpu: Vec<&'a GpuSample>,
 }
 
 /// Every worker, idle ones included, with its GPU readings inside the window.
-pub(super) fn shares(run: &Run, window: Option<Window>) -> BTreeMap<usize, Share<'_>> {
-    let mut shares: BTreeMap<usize, Share<'_>> =
-        (0..run.info.settings.workers).map(|worker| (worker, Share::default())).collect();
+pub(super) fn by_worker(run: &Run, window: Option<Window>) -> BTreeMap<usize, WorkerRecords<'_>> {
+    let mut shares: BTreeMap<usize, WorkerRecords<'_>> =
+        (0..run.info.settings.workers).map(|worker| (worker, WorkerRecords::default())).collect();
     for record in &run.records {
         if let Some(worker) = record.worker {
             shares.entry(worker).or_default().records.push(record);
@@ -71,7 +71,7 @@ pub(super) fn shares(run: &Run, window: Option<Window>) -> BTreeMap<usize, Share
     shares
 }
 
-impl Share<'_> {
+impl WorkerRecords<'_> {
     /// When each request was with the worker.
     pub fn stays(&self) -> impl Iterator<Item = (f64, f64)> {
         self.records.iter().map(|r| ((r.sent_s + r.held_ms / 1000.0).min(r.end_s), r.end_s))
@@ -101,7 +101,11 @@ impl Share<'_> {
             decode_tps: throughput.decode_tps,
             prefill_tps: throughput.prefill_tps,
             ttft_p90_ms: ttft.percentile(90),
-            busy_share: window.filter(|_| source != Source::Live).and_then(|w| w.rate(busy)),
+            busy_share: if source == Source::Live {
+                None
+            } else {
+                window.and_then(|w| w.rate(busy))
+            },
             ..WorkerReport::default()
         }
     }
@@ -118,7 +122,7 @@ fn traffic_from_counters(totals: WorkerTotals, window: Option<Window>) -> Worker
 }
 
 pub(super) fn per_worker(run: &Run, window: Option<Window>) -> BTreeMap<usize, WorkerReport> {
-    let report = |(index, share): (usize, Share<'_>)| {
+    let report = |(index, share): (usize, WorkerRecords<'_>)| {
         let traffic = match &run.info.worker_totals {
             Some(totals) => {
                 traffic_from_counters(totals.get(index).copied().unwrap_or_default(), window)
@@ -139,5 +143,5 @@ pub(super) fn per_worker(run: &Run, window: Option<Window>) -> BTreeMap<usize, W
         };
         (index, report)
     };
-    shares(run, window).into_iter().map(report).collect()
+    by_worker(run, window).into_iter().map(report).collect()
 }

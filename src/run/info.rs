@@ -34,6 +34,9 @@ pub(crate) struct TraceInfo {
     pub digest: String,
     pub requests: usize,
     pub sessions: usize,
+    /// 0 in runs of 0.1.0.
+    #[serde(default)]
+    pub longest_prompt: u32,
     pub synthetic: bool,
     /// How many sessions were to run at once, in a closed loop.
     pub concurrent_sessions: Option<usize>,

@@ -86,7 +86,7 @@ impl Run {
     }
 
     /// Has it made again on resuming, though every request has a record.
-    pub fn spoil(&mut self, folder: &Path) -> Result<(), FileError> {
+    pub fn mark_partial(&mut self, folder: &Path) -> Result<(), FileError> {
         self.info.status = Status::Partial;
         self.info.save(folder)
     }

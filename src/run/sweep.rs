@@ -56,6 +56,9 @@ pub(crate) struct SweepPoint {
     pub value: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub label: Option<String>,
+    /// How many the sweep was to have. Runs of 0.1.0 don't say.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub points: Option<usize>,
 }
 
 impl SweepPoint {

@@ -20,6 +20,7 @@ impl Workload {
             digest: trace.digest(),
             requests: trace.requests.len(),
             sessions: trace.sessions.len(),
+            longest_prompt: trace.requests.iter().map(|one| one.input_tokens).max().unwrap_or(0),
             synthetic: trace.is_synthetic(),
             concurrent_sessions: trace.concurrent_sessions,
             cut: trace.cut,

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::ids::{BlockIds, first_unused};
+use super::ids::{BlockIds, make_room_for_new_ids};
 use super::shape::ShapeError;
 use super::{Format, Request, Trace};
 use crate::prefix::hash_pair;
@@ -51,8 +51,9 @@ impl Trace {
             (0, _) => Ok(()),
             (_, Format::ClaudeCode | Format::TraceLab) => self.cut_sessions_at(limit),
             _ => Err(ShapeError(format!(
-                "{too_long} of {} requests are longer than the {limit} tokens that the model allows (the longest has {}, \
-                 prompt and output together): scale all lengths down with --fit-tokens {limit}, or end sessions there with \
+                "{too_long} of {} requests are longer than the {limit} tokens that a worker takes (the longest has {}, \
+                 prompt and output together): raise its --max-model-len or its KV pool, \
+                 scale all lengths down with --fit-tokens {limit}, or end sessions there with \
                  --cut-sessions-at-tokens {limit}",
                 self.requests.len(),
                 self.longest_request(),
@@ -91,7 +92,8 @@ impl Trace {
             self.notes.push(format!("{outputs} outputs of 0 tokens become 1"));
         }
         if prompts > 0 {
-            let unused = first_unused(self.requests.iter_mut().map(|request| &mut request.ids))..;
+            let unused =
+                make_room_for_new_ids(self.requests.iter_mut().map(|request| &mut request.ids))..;
             for (request, id) in
                 self.requests.iter_mut().filter(|request| request.input_tokens == 0).zip(unused)
             {
@@ -124,7 +126,7 @@ impl Trace {
         if blocks == 0 {
             return;
         }
-        let first = first_unused(self.requests.iter_mut().map(|request| &mut request.ids));
+        let first = make_room_for_new_ids(self.requests.iter_mut().map(|request| &mut request.ids));
         for request in &mut self.requests {
             let shared = blocks.min(request.ids.len());
             request.ids = (first..first + u64::from(shared))
@@ -155,7 +157,7 @@ impl Trace {
                     .collect();
             }
         }
-        first_unused(self.requests.iter_mut().map(|request| &mut request.ids));
+        make_room_for_new_ids(self.requests.iter_mut().map(|request| &mut request.ids));
         self.block_tokens = new as u32;
         self.assumed_prefix_blocks /= merged as u32;
         let factor = new as f64 / old as f64;

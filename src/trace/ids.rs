@@ -95,8 +95,8 @@ impl FromIterator<u64> for BlockIds {
     }
 }
 
-/// Returns a number above every id in use, having renumbered the ids if they leave too little room.
-pub(super) fn first_unused<'a>(lists: impl IntoIterator<Item = &'a mut BlockIds>) -> u64 {
+/// Renumbers the ids if they leave too little room above them, and returns the first that is unused.
+pub(super) fn make_room_for_new_ids<'a>(lists: impl IntoIterator<Item = &'a mut BlockIds>) -> u64 {
     let mut lists: Vec<&mut BlockIds> = lists.into_iter().collect();
     let runs = lists.iter().flat_map(|list| &list.0);
     match runs.map(|run| run.first + u64::from(run.len - 1)).max() {

@@ -7,7 +7,7 @@ use rand::RngExt;
 use rand::seq::SliceRandom;
 use rand_pcg::Pcg64Mcg;
 
-use super::ids::first_unused;
+use super::ids::make_room_for_new_ids;
 use super::shape::ShapeError;
 use super::{Label, MAX_ID_RUNS, MAX_REQUESTS, Trace, memory};
 
@@ -72,8 +72,11 @@ impl Trace {
         order.shuffle(random);
         let spans = self.session_spans();
         let last_start = spans.last().map_or(0.0, |&(first, _)| first);
-        let id_stride =
-            if rounds > 1 { first_unused(self.requests.iter_mut().map(|r| &mut r.ids)) } else { 0 };
+        let id_stride = if rounds > 1 {
+            make_room_for_new_ids(self.requests.iter_mut().map(|r| &mut r.ids))
+        } else {
+            0
+        };
 
         for round in 1..rounds {
             // One rotation of the start times keeps the round's order, and so its reuse.

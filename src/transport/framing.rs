@@ -91,10 +91,10 @@ impl Framing {
         let mut lengths = head.headers().get_all(CONTENT_LENGTH).iter().map(HeaderValue::as_bytes);
         let Some(first) = lengths.next() else { return Ok(Self::UntilClosed) };
         let is_sound = first.iter().all(u8::is_ascii_digit) && lengths.all(|other| other == first);
-        match str::from_utf8(first).ok().filter(|_| is_sound).and_then(|text| text.parse().ok()) {
-            Some(0) => Ok(Self::Ended),
-            Some(length) => Ok(Self::Length(length)),
-            None => Err(malformed("the reply's content-length is not one number")),
+        match str::from_utf8(first).ok().and_then(|text| text.parse().ok()) {
+            Some(0) if is_sound => Ok(Self::Ended),
+            Some(length) if is_sound => Ok(Self::Length(length)),
+            _ => Err(malformed("the reply's content-length is not one number")),
         }
     }
 

@@ -38,7 +38,8 @@ impl ReplyBody {
 
     fn free_if_ended(&mut self, has_excess: bool) {
         if let Some(connection) = self.connection.take_if(|_| self.framing == Framing::Ended)
-            && let Some(idle) = self.idle.take().filter(|_| !has_excess)
+            && let Some(idle) = self.idle.take()
+            && !has_excess
         {
             idle.keep(connection);
         }

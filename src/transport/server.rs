@@ -74,7 +74,7 @@ pub(crate) struct Server {
     http: http1::Builder,
     tls: Option<TlsAcceptor>,
     /// How long a connection may take over a handshake or a request's headers, or lie idle.
-    patience: Duration,
+    header_timeout: Duration,
     write_limit: Option<Duration>,
     connections: GracefulShutdown,
 }
@@ -83,17 +83,17 @@ impl Server {
     pub fn new(
         app: axum::Router,
         tls: Option<Arc<rustls::ServerConfig>>,
-        patience: Duration,
+        header_timeout: Duration,
     ) -> Self {
         let mut http = http1::Builder::new();
         http.timer(TokioTimer::new())
-            .header_read_timeout(patience)
+            .header_read_timeout(header_timeout)
             .max_header_size(SMALL_BUFFER_BYTES);
         Self {
             app,
             http,
             tls: tls.map(TlsAcceptor::from),
-            patience,
+            header_timeout,
             write_limit: None,
             connections: GracefulShutdown::new(),
         }
@@ -113,7 +113,7 @@ impl Server {
             tokio::spawn(serve(stream, app, http, watcher));
             return;
         };
-        let handshake = tokio::time::timeout(self.patience, tls.accept(stream));
+        let handshake = tokio::time::timeout(self.header_timeout, tls.accept(stream));
         tokio::spawn(async move {
             if let Ok(Ok(stream)) = handshake.await {
                 serve(stream, app, http, watcher).await;

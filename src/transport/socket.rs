@@ -39,7 +39,7 @@ impl Accepted {
         context: &mut Context<'_>,
         written: Poll<io::Result<usize>>,
     ) -> Poll<io::Result<usize>> {
-        let Some(limit) = self.limit.filter(|_| written.is_pending()) else {
+        let (Some(limit), Poll::Pending) = (self.limit, &written) else {
             self.timer = None;
             return written;
         };

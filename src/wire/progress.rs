@@ -47,9 +47,11 @@ impl Progress {
     /// The longest choice's share of the output, if there are several. They decode side by side, and
     /// usage gives only their sum.
     pub fn longest_share(&self) -> Option<f64> {
+        if self.token_events_by_choice.len() < 2 {
+            return None;
+        }
         let events = self.token_events_by_choice.iter().copied().map(f64::from);
-        let longest =
-            events.clone().reduce(f64::max).filter(|_| self.token_events_by_choice.len() > 1)?;
+        let longest = events.clone().reduce(f64::max)?;
         Some(longest / events.sum::<f64>())
     }
 }

@@ -89,7 +89,7 @@ impl PromptKey {
         let has_content = content.is_some_and(|content| {
             content.kind() == Kind::String || content.children().next().is_some()
         });
-        [summary.filter(|_| !has_content), input, code]
+        [if has_content { None } else { summary }, input, code]
             .into_iter()
             .for_each(|text| self.content(text));
         printed.into_iter().flatten().for_each(|json| self.structure(json));

@@ -37,8 +37,8 @@ const COLUMNS: [Column; 11] = [
     ("SLO met, %", |point| Some(100.0 * point.summary.slo?.pass_rate)),
     ("In flight", |point| point.requests_in_flight),
     ("TPOT p90, ms", |point| point.summary.tpot_ms.p90),
-    ("Repeats' TTFT std", |point| point.repeat_ttft_ms.std.filter(|_| point.repeats > 1)),
-    ("Repeats' TPOT std", |point| point.repeat_tpot_ms.std.filter(|_| point.repeats > 1)),
+    ("Repeats' TTFT std", |point| (point.repeats > 1).then_some(point.repeat_ttft_ms.std?)),
+    ("Repeats' TPOT std", |point| (point.repeats > 1).then_some(point.repeat_tpot_ms.std?)),
     ("Distance, %", |point| Some(100.0 * point.distance?)),
 ];
 
@@ -110,8 +110,8 @@ impl Bench {
         let highest =
             points.iter().rfind(|point| point.summary.is_feasible()).map(|point| point.rate);
         let distances = points.iter().filter_map(|point| Some((point.rate, point.distance?)));
-        let matched =
-            distances.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(rate, _)| rate).filter(|_| !stopped);
+        let nearest = distances.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(rate, _)| rate);
+        let (aimed_at, matched) = if stopped { (None, None) } else { (target, nearest) };
 
         let mut results = self.preamble(!stopped);
         results["highest_feasible_rate"] = json!(highest);
@@ -129,7 +129,7 @@ impl Bench {
             }
             Some(rate) => format!("The highest feasible rate is {rate} per second, against {slo}."),
         });
-        let matching = target.filter(|_| !stopped).map(|OperatingPoint { ttft_ms, tpot_ms }| match matched {
+        let matching = aimed_at.map(|OperatingPoint { ttft_ms, tpot_ms }| match matched {
             Some(rate) => format!("{rate} per second is nearest to a mean TTFT of {ttft_ms} ms and TPOT of {tpot_ms} ms."),
             None => "No rate can be chosen, since none completed every request with a TTFT and a TPOT.".to_owned(),
         });

@@ -2,6 +2,8 @@
 
 use super::config::{Config, lists, positive};
 
+pub(super) const KV_HEADS: [&str; 3] =
+    ["num_key_value_heads", "num_kv_heads", "multi_query_group_num"];
 /// Recurrent states are kept in 32-bit floats.
 const STATE_BYTES: f64 = 4.0;
 /// Operations per value of a recurrent state, for each token.
@@ -134,12 +136,7 @@ impl Layout<'_> {
             _ => ["num_global_key_value_heads", "global_head_dim"],
         };
         let group = positive(&config.get("block_configs")[layer]["attention"]["n_heads_in_group"]);
-        let kv_heads = config.number(&[
-            own_heads,
-            "num_key_value_heads",
-            "num_kv_heads",
-            "multi_query_group_num",
-        ]);
+        let kv_heads = config.number(&[own_heads]).or(config.number(&KV_HEADS));
         let kv_heads = group.map(|group| self.heads / group).or(kv_heads).unwrap_or(self.heads);
         let key = config.number(&[own_size]).unwrap_or(self.head_size());
         let both = key + config.number(&["v_head_dim"]).unwrap_or(key);

@@ -1,6 +1,8 @@
 //! A model's `config.json`, in which each family has its own names for the same things.
 
-use serde_json::Value;
+use serde_json::{Value, json};
+
+use crate::python_json;
 
 /// Far beyond any model's widths and counts, and low enough that their products stay finite.
 const MOST: f64 = 1e9;
@@ -8,14 +10,37 @@ const MOST: f64 = 1e9;
 #[derive(Debug, Clone)]
 pub(crate) struct Config {
     whole: Value,
+    /// What transformers takes for the keys that a family's published configs leave out.
+    defaults: Value,
 }
 
 impl Config {
     pub fn parse(text: &str) -> Result<Self, String> {
-        // Python writes these, and JSON has no such words.
-        let nulled = |text: String, word| text.replace(word, "null");
-        let text = ["-Infinity", "Infinity", "NaN"].into_iter().fold(text.to_owned(), nulled);
-        Ok(Self { whole: serde_json::from_str(&text).map_err(|error| error.to_string())? })
+        let json = python_json::with_nulls_for(&["NaN", "Infinity", "-Infinity"], text.as_bytes());
+        let whole = serde_json::from_slice(&json).map_err(|error| error.to_string())?;
+        let mut config = Self { whole, defaults: Value::Null };
+        if config.is_family(&["gemma3"]) {
+            config.defaults = json!({"vocab_size": 262_208, "num_attention_heads": 8, "head_dim": 256,
+                "num_key_value_heads": 4, "max_position_embeddings": 131_072, "tie_word_embeddings": true});
+        }
+        Ok(config)
+    }
+
+    /// The longest request that the model is made for, with any YaRN scaling.
+    pub fn context_length(&self) -> Option<u32> {
+        let keys = [
+            "max_position_embeddings",
+            "n_positions",
+            "max_seq_len",
+            "seq_length",
+            "max_sequence_length",
+        ];
+        let scaled = ["rope_scaling", "rope_parameters"].into_iter().find_map(|key| {
+            let rope = self.get(key);
+            Some(positive(&rope["original_max_position_embeddings"])? * positive(&rope["factor"])?)
+        });
+        let longest = self.number(&keys)?.max(scaled.unwrap_or(0.0));
+        Some(longest.min(MOST) as u32)
     }
 
     pub fn is_quantized(&self) -> bool {
@@ -26,7 +51,8 @@ impl Config {
     pub(super) fn get(&self, key: &str) -> &Value {
         let nested =
             ["text_config", "llm_config", "language_config"].map(|part| &self.whole[part][key]);
-        nested.into_iter().find(|value| !value.is_null()).unwrap_or(&self.whole[key])
+        let mut given = nested.into_iter().chain([&self.whole[key]]);
+        given.find(|value| !value.is_null()).unwrap_or(&self.defaults[key])
     }
 
     /// The first of the keys that holds a positive number.

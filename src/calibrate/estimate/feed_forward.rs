@@ -62,7 +62,7 @@ impl FeedForward {
             Some(_) => return Ok(None),
             None => is_sparse(config, layer),
         };
-        let Some(experts) = experts.filter(|_| has_experts) else {
+        let (Some(experts), true) = (experts, has_experts) else {
             return Ok(dense_width(config, layer, hidden)?
                 .map(|width| Self { dense: matrices * hidden * width, experts: 0.0 }));
         };
@@ -93,9 +93,11 @@ fn is_sparse(config: &Config, layer: usize) -> bool {
 fn dense_width(config: &Config, layer: usize, hidden: f64) -> Result<Option<f64>, String> {
     // Models made by architecture search describe each layer.
     let own = &config.get("block_configs")[layer]["ffn"];
+    if own["no_op"] == true {
+        return Ok(None);
+    }
     if own.is_object() {
-        let multiple = positive(&own["ffn_mult"]).filter(|_| own["no_op"] != true);
-        return Ok(multiple.map(|multiple| 2.0 * multiple * hidden / 3.0));
+        return Ok(positive(&own["ffn_mult"]).map(|multiple| 2.0 * multiple * hidden / 3.0));
     }
     let special = config.number(&["dense_intermediate_size", "intermediate_size_mlp"]);
     special
@@ -111,10 +113,11 @@ fn shared_width(config: &Config, expert_width: f64) -> f64 {
         "share_expert_dim",
     ];
     let has_dense_beside = config.is_on("enable_moe_block") || config.is_family(&["llama4"]);
+    let dense_beside = if has_dense_beside { config.number(&["intermediate_size"]) } else { None };
     (config.number(&keys))
         .or(config
             .number(&["n_shared_experts", "num_shared_experts"])
             .map(|count| count * expert_width))
-        .or(config.number(&["intermediate_size"]).filter(|_| has_dense_beside))
+        .or(dense_beside)
         .unwrap_or(0.0)
 }

@@ -34,7 +34,7 @@ const GIBIBYTE: f64 = (1 << 30) as f64;
 const CONTEXT_BYTES: f64 = 0.65e9;
 const NCCL_BYTES: f64 = 0.4e9;
 const COPIES_OF_LOGITS: f64 = 4.5;
-const MOST_TOKENS: f64 = 1e9;
+const MOST_TOKENS: f64 = Profile::MAX_COUNT as f64;
 
 #[derive(Debug, Deserialize)]
 struct Efficiency {
@@ -55,8 +55,8 @@ pub(crate) struct Estimate {
     pub warnings: Vec<String>,
     pub amounts: Amounts,
     pub kv_bits: u32,
-    /// Whether vLLM can split the model over this many GPUs.
-    pub splits_evenly: bool,
+    /// Why vLLM can't split the model over this many GPUs, if it can't.
+    pub uneven_split: Option<String>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -84,7 +84,7 @@ pub(crate) fn estimate(
             gpu.name,
             model.precision.experts.bits.floor(),
         ),
-        estimate_error: Some(EFFICIENCY.error),
+        estimate_error: Some(usual_error()),
         gpus,
         async_scheduling: true,
         front: time("front"),
@@ -104,13 +104,16 @@ pub(crate) fn estimate(
     let profile = profile
         .checked()
         .map_err(|error| EstimateError::Config(format!("it gives no usable profile: {error}")))?;
-    let splits_evenly = model.heads % f64::from(gpus) == 0.0;
+    let uneven_split = model.uneven_split();
     let mut warnings = assumptions(config, &model, deployment);
-    warnings.extend(
-        (!splits_evenly)
-            .then(|| format!("vLLM can't split {} attention heads over {gpus} GPUs", model.heads)),
-    );
-    Ok(Estimate { profile, warnings, amounts, kv_bits, splits_evenly })
+    warnings.extend(context_warnings(config, deployment, &profile));
+    warnings.extend(uneven_split.clone());
+    Ok(Estimate { profile, warnings, amounts, kv_bits, uneven_split })
+}
+
+/// The mean error of estimates on models that their fit had not seen, in percent.
+pub(crate) fn usual_error() -> f64 {
+    EFFICIENCY.error
 }
 
 /// A profile with the worker's sizes, and of its times only that of a load from the CPU tier.
@@ -139,9 +142,8 @@ fn sized(
         let weights = model.weight_bytes() * f64::from(gpus) / GIBIBYTE;
         return Err(EstimateError::NoRoom(weights, format!("{gpus} x {}", gpu.name)));
     }
-    let stated =
-        config.number(&["max_position_embeddings", "n_positions"]).map(|tokens| tokens as u32);
-    let max_model_len = sizes.max_model_len.or(stated).unwrap_or(u32::MAX).min(kv_tokens);
+    let context_length = sizes.max_model_len.or(config.context_length());
+    let max_model_len = context_length.unwrap_or(u32::MAX).min(kv_tokens);
     // A recurrent state is saved only at the end of a page, which vLLM makes as large as one state.
     let recurrent =
         model.attentions.iter().find(|layer| matches!(layer.kind, Kind::Linear | Kind::Mamba));
@@ -163,6 +165,29 @@ fn sized(
             max_sequences,
         )
     })
+}
+
+fn context_warnings(config: &Config, deployment: &Deployment, profile: &Profile) -> Vec<String> {
+    let (stated, pool) = (config.context_length(), profile.longest_request());
+    let Some(wanted) = deployment.sizes.max_model_len.or(stated) else {
+        return vec![
+            "the config gives no context length, so a request may fill the KV pool (--max-model-len)"
+                .to_owned(),
+        ];
+    };
+    let past_the_config = stated.filter(|&stated| stated < wanted).map(|stated| {
+        format!(
+            "the config's context length is {stated} tokens, so vLLM takes --max-model-len {wanted} only with RoPE \
+             scaling, such as YaRN through --hf-overrides: see the model's card"
+        )
+    });
+    let past_the_pool = (pool < wanted).then(|| {
+        format!(
+            "the KV pool holds a request of only about {pool} tokens, so vLLM won't start with a context length of \
+             {wanted}: give it a lower --max-model-len"
+        )
+    });
+    past_the_config.into_iter().chain(past_the_pool).collect()
 }
 
 fn assumptions(config: &Config, model: &Model, deployment: &Deployment) -> Vec<String> {

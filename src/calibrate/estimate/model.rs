@@ -2,7 +2,7 @@
 
 use indexmap::IndexMap;
 
-use super::attention::{Attention, Kind, Layout};
+use super::attention::{Attention, KV_HEADS, Kind, Layout};
 use super::config::{Config, positive};
 use super::feed_forward::{Experts, FeedForward};
 use super::gpu::Gpu;
@@ -17,7 +17,8 @@ pub(crate) type Amounts = IndexMap<&'static str, f64>;
 
 pub(super) struct Model {
     pub hidden: f64,
-    pub heads: f64,
+    heads: f64,
+    kv_heads: f64,
     pub vocabulary: f64,
     pub experts: Option<Experts>,
     pub attentions: Vec<Attention>,
@@ -47,12 +48,13 @@ impl Model {
             attentions.extend(layout.attention(layer)?);
             feed_forwards.extend(FeedForward::of(config, layer, hidden, experts)?);
         }
-        let vocabulary = config.required(&["vocab_size"])?;
+        let vocabulary = config.required(&["vocab_size", "padded_vocab_size"])?;
         let embeddings =
             if config.is_on("tie_word_embeddings") { 0.0 } else { vocabulary * hidden };
         Ok(Self {
             hidden,
             heads,
+            kv_heads: config.number(&KV_HEADS).unwrap_or(heads),
             vocabulary,
             experts,
             attentions,
@@ -62,6 +64,18 @@ impl Model {
             gpus,
             unread_weights: embeddings + vision_weights(config).unwrap_or(0.0),
         })
+    }
+
+    /// Why vLLM can't split it over the worker's GPUs, if it can't. KV heads may be copied instead.
+    pub fn uneven_split(&self) -> Option<String> {
+        let Self { heads, kv_heads, gpus, .. } = *self;
+        if heads % gpus != 0.0 {
+            return Some(format!(
+                "vLLM can't split its {heads} attention heads over that many GPUs"
+            ));
+        }
+        (kv_heads % gpus != 0.0 && gpus % kv_heads != 0.0)
+            .then(|| format!("vLLM can't split its {kv_heads} KV heads over that many GPUs"))
     }
 
     pub fn over_attention(&self, part: impl Fn(&Attention) -> f64) -> f64 {

@@ -80,7 +80,7 @@ impl Precision {
         has_experts: bool,
     ) -> Result<Self, String> {
         let all = |format| Self { attention: format, dense: format, experts: format };
-        let stated = Self::stated(config);
+        let stated = Self::stated(config, has_experts);
         let format = match given {
             None => return stated,
             Some(Quantization::None) => return Ok(all(PLAIN)),
@@ -94,7 +94,7 @@ impl Precision {
     }
 
     /// A guess at a scheme that isn't known could be out by a factor of four, so it is refused.
-    fn stated(config: &Config) -> Result<Self, String> {
+    fn stated(config: &Config, has_experts: bool) -> Result<Self, String> {
         let scheme = config.get("quantization_config");
         let format = if scheme.is_null() { Some(PLAIN) } else { format_of(scheme) };
         let format = format.ok_or(
@@ -103,13 +103,14 @@ impl Precision {
         let lists = ["ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules"];
         let skipped = lists.iter().filter_map(|key| scheme[key].as_array()).flatten();
         let skipped = Vec::from_iter(skipped.filter_map(Value::as_str));
+        let is_only_for_experts = format == MXFP4 && has_experts;
         let unless_skipped = |endings: &[&str]| {
             let names_one = |pattern: &&str| {
                 endings
                     .iter()
                     .any(|ending| pattern.trim_end_matches(['.', '*', '$']).ends_with(ending))
             };
-            if skipped.iter().any(names_one) || format == MXFP4 { PLAIN } else { format }
+            if skipped.iter().any(names_one) || is_only_for_experts { PLAIN } else { format }
         };
         Ok(Self {
             attention: unless_skipped(&["self_attn", "linear_attn", "o_proj"]),

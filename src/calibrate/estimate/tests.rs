@@ -125,6 +125,7 @@ fn quantised_weights_are_counted_at_their_size_or_else_refused() {
     assert_eq!(bits(json!({"config_groups": {"a": {"weights": {"num_bits": 4}}}})), Some(4.0));
     assert_eq!(bits(json!({"quant_method": "awq", "bits": 4, "group_size": 128})), Some(4.125));
     assert_eq!(bits(json!({"quant_method": "fp8"})), Some(8.0));
+    assert_eq!(bits(json!({"quant_method": "mxfp4"})), Some(4.25), "it has no experts");
     assert_eq!(bits(json!({"quant_method": "other"})), None);
 }
 
@@ -133,6 +134,38 @@ fn a_model_that_does_not_fit_or_is_not_described_is_refused() {
     let refusal = |config| attempt(&config, on("l40s", 1)).unwrap_err().to_string();
     assert!(refusal(qwen3_30b()).contains("--tensor-parallel-size"));
     assert!(refusal(json!({})).contains("`hidden_size`"));
+}
+
+#[test]
+fn gemma_3_takes_the_defaults_that_its_config_leaves_out() {
+    let config = json!({"model_type": "gemma3", "text_config": {"model_type": "gemma3_text",
+        "hidden_size": 2560, "intermediate_size": 10_240, "num_hidden_layers": 34, "sliding_window": 1024}});
+    let model = Model::of(&Config::parse(&config.to_string()).unwrap(), &on("h100", 1)).unwrap();
+    assert_near(model.weight_bytes(), 2.0 * 3.88e9, 0.01);
+    assert_eq!(profile(&config, on("h100", 1)).max_model_len, 131_072);
+}
+
+#[test]
+fn a_context_length_that_vllm_would_refuse_or_that_is_unknown_is_a_warning() {
+    let warnings = |more, gpus, max_model_len| {
+        let mut deployment = on("h100", gpus);
+        deployment.sizes.max_model_len = max_model_len;
+        attempt(&with(qwen3_32b(), more), deployment).unwrap().warnings.concat()
+    };
+    let plain = json!({"max_position_embeddings": 40_960});
+    let yarn = json!({"rope_scaling": {"factor": 4.0, "original_max_position_embeddings": 32_768}});
+    assert_eq!(warnings(plain.clone(), 2, None), "");
+    assert_eq!(warnings(with(plain.clone(), yarn), 2, Some(131_072)), "");
+    assert!(warnings(plain.clone(), 2, Some(131_072)).contains("RoPE scaling"));
+    assert!(warnings(plain, 1, None).contains("the KV pool holds a request of only"));
+    assert!(warnings(json!({}), 2, None).contains("no context length"));
+}
+
+#[test]
+fn kv_heads_must_divide_over_the_gpus_or_be_copied_evenly() {
+    let config = with(llama_8b(), json!({"num_attention_heads": 96, "head_dim": 128}));
+    let splits = |gpus| attempt(&config, on("h100", gpus)).unwrap().uneven_split.is_none();
+    assert_eq!([3, 4, 5, 12, 16].map(splits), [false, true, false, false, true]);
 }
 
 proptest! {

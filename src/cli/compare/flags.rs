@@ -88,10 +88,10 @@ pub(in crate::cli) struct Flags {
     #[arg(long, value_name = "FORMAT", value_enum, default_value_t, help_heading = "Fleet")]
     pub(super) prompt_format: PromptFormat,
     /// The KV pool of a modelled worker, or of a real one that doesn't publish its own [default: the profile's, or 262144]
-    #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(1..=1_000_000_000), help_heading = "Fleet")]
+    #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(1..=Profile::MAX_COUNT), help_heading = "Fleet")]
     pub(super) kv_tokens: Option<u32>,
     /// A CPU tier of this size behind each modelled worker's pool [default: the profile's, or none]
-    #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(0..=1_000_000_000), conflicts_with_all = ["worker_urls", "router"], help_heading = "Fleet")]
+    #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(0..=Profile::MAX_COUNT), conflicts_with_all = ["worker_urls", "router"], help_heading = "Fleet")]
     pub(super) offload_tokens: Option<u32>,
     /// The longest that a policy may hold a request, as in serve [default: 300]
     #[arg(long, value_name = "SECS", value_parser = within(0.0..=1e6), help_heading = "Fleet")]

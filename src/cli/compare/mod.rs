@@ -32,7 +32,7 @@ impl Flags {
         let Experiment { fleet, settings, .. } = &experiments[0];
         let searches =
             matches!(fleet, Fleet::Simulated) && self.sweep.is_none() && !self.skip_capacity;
-        let recipe = self.recipe(&common, fleet, settings);
+        let spec = self.workload_spec(&common, fleet, settings);
         let capacity = if searches { settings.slo.zip(Some(trace)) } else { None };
         experiments.iter().try_for_each(Experiment::check_rank_by)?;
         let root = self.assign_folders(&mut experiments)?;
@@ -45,7 +45,7 @@ impl Flags {
             && !stop.is_cancelled()
         {
             tracing::info!("searching for each policy's capacity (--skip-capacity)");
-            let at_load = |load| recipe.workload(trace.clone(), load).ok();
+            let at_load = |load| spec.workload(trace.clone(), load).ok();
             search_capacity(&experiments[0], slo, &at_load, &stop)
                 .map(|found| found.save(&root))
                 .transpose()?;

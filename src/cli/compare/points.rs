@@ -9,7 +9,7 @@ use clap::{Args, Command, FromArgMatches};
 use super::flags::Flags;
 use super::sweep::{SweepFlag, set_in_profiles, set_parameter, set_workers};
 use crate::cli::config::in_a_line;
-use crate::cli::trace_flags::Recipe;
+use crate::cli::trace_flags::WorkloadSpec;
 use crate::engine::Profile;
 use crate::experiment::{Experiment, Fleet};
 use crate::failure::Failure;
@@ -51,8 +51,9 @@ impl Flags {
     ) -> Result<Vec<Experiment>, Failure> {
         let Some(sweep) = &self.sweep else {
             let (fleet, settings) = self.fleet_and_settings(common.command).await?;
-            let workload =
-                self.recipe(common, &fleet, &settings).workload(common.trace.clone(), 1.0)?;
+            let workload = self
+                .workload_spec(common, &fleet, &settings)
+                .workload(common.trace.clone(), 1.0)?;
             return Ok(vec![self.experiment(Arc::new(workload), fleet, settings)?]);
         };
         let mut experiments: Vec<Experiment> = Vec::new();
@@ -87,7 +88,7 @@ impl Flags {
             .map_err(refusal)?;
         let flags = changed.as_ref().unwrap_or(self);
         let (fleet, mut settings) = flags.fleet_and_settings(common.command).await?;
-        settings.sweep = Some(point.clone());
+        settings.sweep = Some(SweepPoint { points: Some(sweep.points.len()), ..point.clone() });
         let is_modelled = !matches!(fleet, Fleet::Running(_));
         match (axis, setting) {
             (Axis::Replicas, _) => settings.replication.replicas = *value as u32,
@@ -103,21 +104,25 @@ impl Flags {
                         && set_in_profiles(&mut settings.profiles, name, *value)
                             .map_err(refusal)?) =>
             {
-                return Err(refusal("it is not `profile`, a flag that takes a number, a number of a modelled worker's profile, or a parameter of a policy compared".to_owned()));
+                return Err(refusal("it is not `profile`, a flag that takes a number, a size or a time in a modelled worker's profile, or a parameter of a policy compared".to_owned()));
             }
             _ => {}
         }
-        let (recipe, trace) = (flags.recipe(common, &fleet, &settings), || common.trace.clone());
+        let (spec, trace) =
+            (flags.workload_spec(common, &fleet, &settings), || common.trace.clone());
         let workload = match (axis, setting, earlier) {
-            (Axis::Load, ..) => recipe.workload(trace(), *value)?.into(),
+            (Axis::Load, ..) => spec.workload(trace(), *value)?.into(),
             (Axis::ConcurrentSessions, ..) => {
-                recipe.with_concurrency(*value as usize).workload(trace(), 1.0)?.into()
+                spec.with_concurrency(*value as usize).workload(trace(), 1.0)?.into()
             }
             (Axis::Workers | Axis::Replicas | Axis::Parameter(_), None, Some(workload)) => workload,
             _ if flags.read != self.read => {
-                recipe.workload(flags.read.read_or_bundled(flags.trace.as_deref())?.0, 1.0)?.into()
+                if flags.trace.as_deref().is_some_and(|path| !path.is_file() && !path.is_dir()) {
+                    return Err(refusal("a pipe can't be read again: give a file".to_owned()));
+                }
+                spec.workload(flags.read.read_or_bundled(flags.trace.as_deref())?.0, 1.0)?.into()
             }
-            _ => recipe.workload(trace(), 1.0)?.into(),
+            _ => spec.workload(trace(), 1.0)?.into(),
         };
         let mut experiment = Experiment { arms, ..flags.experiment(workload, fleet, settings)? };
         if *axis == Axis::Workers {
@@ -142,17 +147,17 @@ impl Flags {
         })
     }
 
-    pub(super) fn recipe(
+    pub(super) fn workload_spec(
         &self,
         common: &Common<'_>,
         fleet: &Fleet,
         settings: &RunSettings,
-    ) -> Recipe {
+    ) -> WorkloadSpec {
         let model_limit = match fleet {
             Fleet::Running(servers) => servers.served.max_tokens,
             _ => settings.profiles.iter().map(Profile::longest_request).min(),
         };
-        Recipe {
+        WorkloadSpec {
             name: common.trace_name.to_owned(),
             shaping: Shaping { model_limit, ..self.shape.shaping() },
             seed: self.seed,

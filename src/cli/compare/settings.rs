@@ -15,7 +15,6 @@ const DEFAULT_POLICIES: [&str; 6] =
     ["leastdelay", "leastwork", "unified_ab", "unified_def", "sticky", "lmetric"];
 const DEFAULT_WORKERS: usize = 8;
 const SIMULATED_REPEATS: u32 = 10;
-const MAX_NAME_BYTES: usize = 200;
 
 impl Flags {
     fn is_on_running_servers(&self) -> bool {
@@ -81,22 +80,7 @@ impl Flags {
         };
         let arms: Vec<Arm> =
             policies.into_iter().map(Arm::Policy).chain(self.router.clone()).collect();
-        let mut seen = IndexSet::new();
-        for name in arms.iter().map(Arm::name) {
-            let is_a_path = matches!(name, "" | "." | "..")
-                || name.contains(|c: char| c == '/' || c.is_control());
-            if is_a_path || name.len() > MAX_NAME_BYTES {
-                return Err(Failure::Input(format!(
-                    "`{name}` can't name an arm, since it can't name a folder"
-                )));
-            }
-            // Some file systems ignore case.
-            if !seen.insert(name.to_lowercase()) {
-                return Err(Failure::Input(format!(
-                    "two arms are named `{name}`: rename a file or a --router, or list it once"
-                )));
-            }
-        }
+        Arm::check_names(&arms).map_err(Failure::Input)?;
         Ok(arms)
     }
 

@@ -30,10 +30,11 @@ impl FromStr for SweepFlag {
         if values.split(',').count() > MAX_POINTS {
             return Err(format!("a sweep has at most {MAX_POINTS} values"));
         }
-        let point = |value, label| SweepPoint { axis: axis.clone(), value, label };
+        let point = |value, label| SweepPoint { axis: axis.clone(), value, label, points: None };
         if axis == Axis::Profile {
             let named = values.split(',').map(values::named_profile);
-            let (names, profiles): (Vec<_>, _) = named.collect::<Result<_, _>>()?;
+            let named = values::with_short_names(named.collect::<Result<_, _>>()?);
+            let (names, profiles): (Vec<_>, _) = named.into_iter().unzip();
             let points =
                 (1..).zip(names).map(|(number, name)| point(f64::from(number), Some(name)));
             return Ok(Self { points: points.collect(), profiles });
@@ -87,7 +88,9 @@ pub(super) fn set_parameter(arms: &mut [Arm], name: &str, value: f64) -> Result<
         let Arm::Policy(policy) = arm else { continue };
         match policy.with_parameter(key, value) {
             Ok(changed) => (*policy, taken) = (changed, true),
-            Err(error) if only.is_some() => return Err(error.to_string()),
+            Err(error) if only.is_some() || policy.definition().contains_key(key) => {
+                return Err(error.to_string());
+            }
             Err(_) => {}
         }
     }

@@ -11,6 +11,7 @@ use super::discovery::DiscoveryFlags;
 use super::kv_events::KvEventFlags;
 use crate::cli::server_flags::GpuFlags;
 use crate::cli::values::{self, count, in_seconds, seconds, within};
+use crate::engine::Profile;
 use crate::proxy::{ExtraRoute, Failover, Limits, Probes, Settings, Timeouts};
 use crate::routing::{PolicySpec, RouterSettings};
 use crate::transport::Address;
@@ -119,7 +120,7 @@ pub(in crate::cli) struct Flags {
 #[command(next_help_heading = "Routing")]
 pub(super) struct RoutingFlags {
     /// The KV cache size of a worker whose metrics don't give one
-    #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(1..=1_000_000_000), default_value_t = Settings::KV_TOKENS)]
+    #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(1..=Profile::MAX_COUNT), default_value_t = Settings::KV_TOKENS)]
     pub kv_tokens: u32,
     /// Data-parallel ranks behind each URL, routed as separate workers
     #[arg(long, value_name = "N", value_parser = count::<u32>(1..=1024), default_value_t = 1)]

@@ -112,7 +112,9 @@ pub(in crate::cli) fn translate(typed: &[OsString]) -> Result<Translation, clap:
             joined.map(OsString::from).or_else(|| words.next_if(is_value))
         };
         if let Some((reason, takes_a_value)) = look_up(&IGNORED, name) {
-            takes_a_value.then(take_value);
+            if takes_a_value {
+                take_value();
+            }
             translation.warnings.insert(format!("--{name} is ignored: {reason}"));
         } else if let Some((remedy, _)) = look_up(&LACKING, name) {
             lacking.entry(remedy).or_default().insert(format!("--{name}"));

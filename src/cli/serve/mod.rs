@@ -54,7 +54,7 @@ impl Flags {
             .is_loopback();
         let settings = self.settings()?;
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        self.point_out_surprises(&settings, admin_is_local);
+        self.warn_of_risky_settings(&settings, admin_is_local);
         let identity = self.certificate().map(|(chain, key)| Identity::load(chain, key));
         let identity = identity.transpose()?;
         let tls = identity.clone().map(Identity::server_tls).transpose()?;
@@ -100,7 +100,7 @@ impl Flags {
         shut_down(running, self.timeouts.shutdown_timeout_secs, stops).await
     }
 
-    fn point_out_surprises(&self, settings: &Settings, admin_is_local: bool) {
+    fn warn_of_risky_settings(&self, settings: &Settings, admin_is_local: bool) {
         let (keys, longest_hold) = (&settings.keys, self.routing.max_hold_secs);
         if self.policy.is_none() && settings.policy.name() == DEFAULT_POLICY && longest_hold > 0.0 {
             tracing::info!(
@@ -139,10 +139,10 @@ impl Flags {
 }
 
 /// A second signal ends the wait.
-async fn shut_down(running: Running, patience: Duration, mut stops: Stops) -> Result<(), Failure> {
+async fn shut_down(running: Running, grace: Duration, mut stops: Stops) -> Result<(), Failure> {
     tracing::info!("draining");
     tokio::select! {
-        _ = tokio::time::timeout(patience, running.drain()) => {}
+        _ = tokio::time::timeout(grace, running.drain()) => {}
         () = stops.next() => {}
     }
     match running.stop().await {

@@ -73,7 +73,7 @@ impl Shape for Choices<'_> {
 
     fn opening(&self, all: &[Sequence]) -> Vec<Value> {
         let role = |one| self.chunk(one, 0, json!({"role": "assistant", "content": ""}), None);
-        all.iter().filter(|_| self.0.api == Api::Chat).map(role).collect()
+        if self.0.api == Api::Chat { all.iter().map(role).collect() } else { Vec::new() }
     }
 
     fn token(&self, sequence: &Sequence, number: u32) -> Value {

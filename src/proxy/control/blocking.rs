@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::task::JoinHandle;
 
 /// A resolver that loses a packet tries again after 5 s.
-const PATIENCE: Duration = Duration::from_secs(6);
+const TIMEOUT: Duration = Duration::from_secs(6);
 
 /// Such a call can't be cancelled, so a slow one is waited for again, not made again.
 pub(super) struct BlockingCall<T>(Option<JoinHandle<Result<T, String>>>);
@@ -20,8 +20,8 @@ impl<T: Send + 'static> BlockingCall<T> {
         call: impl FnOnce() -> Result<T, String> + Send + 'static,
     ) -> Result<T, String> {
         let running = self.0.get_or_insert_with(|| tokio::task::spawn_blocking(call));
-        let ended = tokio::time::timeout(PATIENCE, running).await;
-        let ended = ended.map_err(|_| format!("no answer within {PATIENCE:?}"))?;
+        let ended = tokio::time::timeout(TIMEOUT, running).await;
+        let ended = ended.map_err(|_| format!("no answer within {TIMEOUT:?}"))?;
         self.0 = None;
         ended.map_err(|error| error.to_string())?
     }

@@ -48,7 +48,10 @@ impl Serving {
         let stated = self.tiers.partition_point(|&(context, _)| context < u32::MAX);
         let tier = self.tiers.partition_point(|&(context, _)| context < tokens);
         let tier = tier.min(stated.saturating_sub(1));
-        let (least, workers) = self.tiers.get(tier).filter(|_| tier > 0 || !self.is_whole_fleet)?;
+        if tier == 0 && self.is_whole_fleet {
+            return None;
+        }
+        let (least, workers) = self.tiers.get(tier)?;
         let long_enough = self.contexts.iter().filter(|&(_, context)| context >= least);
         Some(workers.get_or_init(|| Arc::new(long_enough.map(|(&id, _)| id).collect())).clone())
     }
@@ -117,7 +120,8 @@ impl Catalog {
             if entry["max_model_len"].as_u64() < model.entry["max_model_len"].as_u64() {
                 entry.clone_from(&model.entry);
             }
-            let context = model.max_tokens.or(base.max_tokens.filter(|_| model.is_adapter()));
+            let inherited = if model.is_adapter() { base.max_tokens } else { None };
+            let context = model.max_tokens.or(inherited);
             let first_name = if model.is_same_as(base) { &base.id } else { &model.id };
             for name in model.names() {
                 let serving = self.by_name.entry(name.to_owned()).or_default();
@@ -133,7 +137,7 @@ impl Catalog {
 
     /// `None` if every worker has said what it serves, and none serves this.
     pub fn serving(&self, model: Option<&str>) -> Option<&Serving> {
-        let Some(name) = model.filter(|_| !self.by_name.is_empty()) else {
+        let (Some(name), false) = (model, self.by_name.is_empty()) else {
             return Some(&self.unnamed);
         };
         let unlisted = || Some(&self.unlisted).filter(|serving| !serving.contexts.is_empty());

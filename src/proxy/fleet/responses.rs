@@ -37,7 +37,8 @@ impl ResponseOwners {
     pub fn remember(&self, id: &str, worker: WorkerId, session: SessionId) {
         let owner = ResponseOwner { response: hash_bytes(0, id.as_bytes()), worker, session };
         let is_new = self.known.lock().insert(owner.response, owner).is_none();
-        if let Some(mut unsent) = self.unsent.as_ref().filter(|_| is_new).map(Mutex::lock)
+        if is_new
+            && let Some(mut unsent) = self.unsent.as_ref().map(Mutex::lock)
             && unsent.len() < MAX_UNSENT
         {
             unsent.push(owner);

@@ -151,7 +151,7 @@ impl State {
         let newcomers_share = (positions(newcomer.tenant) + 1.0) / f64::from(newcomer.weight);
         let gives_way = (newcomer.priority, newcomers_share) < (priority, share(tenant));
         let newest = self.waiters.range(..=(priority, tenant, u64::MAX)).next_back();
-        newest.map(|(&ticket, _)| ticket).filter(|_| gives_way)
+        gives_way.then_some(*newest?.0)
     }
 
     fn take_next(&mut self, aged_after: Duration) -> Option<Waiter> {

@@ -23,7 +23,7 @@ use crate::wire::{Api, MAX_EVENT_BYTES, Phase, ReplyWatcher, fault_in};
 
 /// A plain reply is read up to this much before it is passed on, and so is an error.
 const MOST_PLAIN_BYTES: usize = 1 << 20;
-const ERROR_PATIENCE: Duration = Duration::from_secs(2);
+const ERROR_TIMEOUT: Duration = Duration::from_secs(2);
 /// An abort or an error that follows a role chunk comes within this time. A token may never come.
 const AFTER_ROLE: Duration = Duration::from_millis(200);
 
@@ -176,14 +176,16 @@ impl WorkerReply {
     pub async fn read_error(&mut self) -> Bytes {
         let mut whole = Vec::from_iter(self.unsent.drain(..).flatten());
         let reading = async {
-            while let Some(body) = self.body.as_mut().filter(|_| whole.len() < MOST_PLAIN_BYTES) {
+            while let Some(body) = &mut self.body
+                && whole.len() < MOST_PLAIN_BYTES
+            {
                 match body.frame().await {
                     Some(Ok(frame)) => whole.extend(frame.into_data().unwrap_or_default()),
                     Some(Err(_)) | None => self.body = None,
                 }
             }
         };
-        let _ = timeout(ERROR_PATIENCE, reading).await;
+        let _ = timeout(ERROR_TIMEOUT, reading).await;
         let whole = Bytes::from(whole);
         self.unsent.extend(Some(whole.clone()).filter(|bytes| !bytes.is_empty()));
         whole

@@ -63,7 +63,7 @@ pub(crate) fn arrival_of(facts: &mut RequestFacts, fleet: &Fleet) -> Result<Arri
     let (view, catalog) = (&mut facts.view, fleet.registry.catalog.load());
     let model = view.model.as_deref().unwrap_or_default();
     let forwarded =
-        || catalog.serving(None).filter(|_| fleet.settings.load().forwards_unknown_models);
+        || if fleet.settings.load().forwards_unknown_models { catalog.serving(None) } else { None };
     let serving = catalog.serving(view.model.as_deref()).or_else(forwarded);
     let serving = serving.ok_or_else(|| Refusal::UnknownModel(shortened(model).to_owned()))?;
     let (least_prompt, context) = context_needed(view);

@@ -82,6 +82,6 @@ impl Picker {
                 registry.catalog.load().may_serve(dispatch.worker, record.model.as_deref());
             listed.unwrap_or(request.settings.forwards_unknown_models)
         };
-        registry.get(dispatch.worker).filter(|_| is_at_once || may_serve())
+        if is_at_once || may_serve() { registry.get(dispatch.worker) } else { None }
     }
 }

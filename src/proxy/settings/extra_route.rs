@@ -43,7 +43,7 @@ impl FromStr for ExtraRoute {
                 && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.:".contains(&byte))
         };
         let parts = path.strip_prefix('/').filter(|rest| rest.split('/').all(is_plain));
-        let Some(parts) = parts.filter(|_| path.len() <= MOST_BYTES) else {
+        let (Some(parts), ..=MOST_BYTES) = (parts, path.len()) else {
             return Err("expected a plain path such as /skyrl/v1/generate");
         };
         let last = parts.rsplit('/').next().unwrap_or_default();

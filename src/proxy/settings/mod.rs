@@ -144,7 +144,7 @@ impl Timeouts {
         retry_window: Duration::from_secs(50),
     };
 
-    /// A stream is never silent for this long, which is within any load balancer's patience.
+    /// A stream is never silent for this long, which is within any load balancer's idle timeout.
     const LONGEST_SILENCE: Duration = Duration::from_secs(15);
     /// With no retry window, a worker still gets this long to send its headers.
     const WAIT_FOR_HEADERS: Duration = Duration::from_secs(1);

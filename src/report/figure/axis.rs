@@ -42,6 +42,14 @@ impl Axis {
         }
     }
 
+    /// For things numbered from 0, each at the middle of its own band.
+    pub fn numbered(count: f64) -> Self {
+        let mut axis = Self::linear(-0.5, count - 0.5);
+        axis.ticks.retain(|(tick, _)| (tick - tick.round()).abs() < 1e-9);
+        axis.ticks.iter_mut().for_each(|(tick, label)| *label = short(tick.round()));
+        axis
+    }
+
     /// From 0, or from the least value if that is lower, to a little above the greatest.
     pub fn from_zero(values: impl Iterator<Item = f64>) -> Self {
         let (least, most) = bounds(values.chain([0.0]));
@@ -100,5 +108,19 @@ impl ValueFormatter<f64> for Axis {
     fn format_ext(&self, value: &f64) -> String {
         let tick = self.ticks.iter().find(|(tick, _)| tick == value);
         tick.map(|(_, label)| label.clone()).unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn workers_are_marked_only_at_whole_numbers() {
+        let labels = |count| Vec::from_iter(Axis::numbered(count).ticks.into_iter().map(|t| t.1));
+        assert_eq!(labels(1.0), ["0"]);
+        assert_eq!(labels(2.0), ["0", "1"]);
+        assert_eq!(labels(3.0), ["0", "1", "2"]);
+        assert_eq!(labels(8.0), ["0", "2", "4", "6"]);
     }
 }

@@ -96,8 +96,7 @@ pub(super) fn panel(area: &Area<'_>, panel: &Panel) -> Drawn {
             plot.draw_series(bins.iter().map(bar)).map(drop)
         }
         Chart::Shades { pen, rows, darkest, extent, x_end } => {
-            let mut plot =
-                axes(area, panel, Axis::linear(0.0, *x_end), Axis::linear(-0.5, extent.1 - 0.5))?;
+            let mut plot = axes(area, panel, Axis::linear(0.0, *x_end), Axis::numbered(extent.1))?;
             let cells = rows.iter().enumerate().flat_map(|(row, values)| {
                 let corner = move |column: usize, row: usize| {
                     (

@@ -3,7 +3,7 @@
 use super::error::{Files, ReadError, Tally};
 use super::row::RawRow;
 use crate::trace::Format;
-use crate::trace::ids::first_unused;
+use crate::trace::ids::make_room_for_new_ids;
 
 /// The size of the blocks made up for a trace that has no ids.
 const MADE_UP_BLOCK_TOKENS: u32 = 64;
@@ -50,7 +50,7 @@ impl Shape {
 }
 
 /// Finds the block size, checks every row against it, and gives blocks without an id a new one.
-pub(super) fn settle(
+pub(super) fn infer_size(
     rows: &mut [RawRow],
     stated: Option<BlockSize>,
     format: Format,
@@ -80,7 +80,7 @@ pub(super) fn settle(
         notes.extend(mixed_conventions(rows, &shapes, block, files));
     }
     if shapes.iter().any(|shape| !shape.fits_with_partial(block)) {
-        let mut unused = first_unused(rows.iter_mut().filter_map(|row| row.ids.as_mut()));
+        let mut unused = make_room_for_new_ids(rows.iter_mut().filter_map(|row| row.ids.as_mut()));
         for (row, shape) in rows.iter_mut().zip(shapes) {
             let lacking = shape.tokens.div_ceil(block) - shape.ids;
             let ids = row.ids.get_or_insert_default();

@@ -9,7 +9,7 @@ use super::reading::Reading;
 use super::row::{Parent, RawRow, duration, named};
 use super::time::Time;
 use super::value::Value;
-use crate::trace::ids::first_unused;
+use crate::trace::ids::make_room_for_new_ids;
 use crate::trace::{Format, Label, MAX_TOKENS, Tags};
 
 #[derive(Debug, Deserialize)]
@@ -98,7 +98,7 @@ pub(super) fn add(session: Session<'_>, line: u64, reading: &mut Reading) -> Res
     }
 
     if session.hash_id_scope.as_deref() != Some("global") {
-        let used = first_unused(rows.iter_mut().filter_map(|row| row.ids.as_mut()));
+        let used = make_room_for_new_ids(rows.iter_mut().filter_map(|row| row.ids.as_mut()));
         rows.iter_mut()
             .filter_map(|row| row.ids.as_mut())
             .for_each(|ids| ids.shift(reading.next_block_id));

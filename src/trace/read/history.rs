@@ -4,7 +4,7 @@ use foldhash::HashMap;
 
 use super::blocks::Ids;
 use crate::prefix::hash_pair;
-use crate::trace::ids::{BlockIds, first_unused};
+use crate::trace::ids::{BlockIds, make_room_for_new_ids};
 use crate::trace::{Format, MAX_ID_RUNS, MAX_TOKENS, Request, Trace, WARNING, memory};
 
 /// Turns that share less than this with the turns before them share almost nothing.
@@ -25,7 +25,11 @@ pub(crate) enum TurnRows {
 type SharedStart = Option<(usize, u32)>;
 
 /// Gives each request the ids that its prompt really has, and notes what was assumed.
-pub(super) fn settle(trace: &mut Trace, ids: Ids, stated: Option<TurnRows>) -> Result<(), String> {
+pub(super) fn rebuild_prompts(
+    trace: &mut Trace,
+    ids: Ids,
+    stated: Option<TurnRows>,
+) -> Result<(), String> {
     if ids == Ids::Uneven {
         let starts = starts_in_proportion(trace);
         give_ids(trace, (0..starts.len()).collect(), &starts)?;
@@ -181,7 +185,7 @@ fn starts_in_proportion(trace: &mut Trace) -> Vec<SharedStart> {
 /// A request with no shared start keeps the ids that it has. `order` has each source before its users.
 fn give_ids(trace: &mut Trace, order: Vec<usize>, starts: &[SharedStart]) -> Result<(), String> {
     let (block, requests) = (trace.block_tokens, &mut trace.requests);
-    let mut unused = first_unused(requests.iter_mut().map(|request| &mut request.ids));
+    let mut unused = make_room_for_new_ids(requests.iter_mut().map(|request| &mut request.ids));
     let (mut runs, mut runs_checked) = (0, 1 << 20);
     for index in order {
         let tokens = requests[index].input_tokens;

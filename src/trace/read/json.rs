@@ -12,6 +12,7 @@ use super::records::{Record, Records};
 use super::row::{Field, RowBuilder};
 use super::value::Value;
 use super::{claude, dynamo, tracelab};
+use crate::python_json;
 use crate::trace::{Format, RECORDED};
 
 const UNKNOWN_FORMAT: &str = "not a trace in a known format: expected objects with `input_length` \
@@ -60,7 +61,7 @@ fn is_marked_recorded(text: &[u8]) -> bool {
 }
 
 fn add(record: &Record<'_>, reading: &mut Reading) -> Result<(), ReadError> {
-    let text = nan_as_null(record.text);
+    let text = python_json::with_nulls_for(&["NaN"], record.text);
     let (mut row, mut nested_format) = (RowBuilder::default(), None);
     let visitor = RowVisitor { row: &mut row, nested_format: &mut nested_format };
     let parsed = serde_json::Deserializer::from_slice(&text).deserialize_map(visitor);
@@ -114,14 +115,6 @@ fn parse<'a, T: serde::Deserialize<'a>>(
     reading: &Reading,
 ) -> Result<T, ReadError> {
     serde_json::from_slice(text).map_err(|error| fault(record, &error, reading))
-}
-
-/// Python writes a missing value as `NaN`, which JSON doesn't have.
-fn nan_as_null(text: &[u8]) -> Cow<'_, [u8]> {
-    match memchr::memmem::find(text, b"NaN").and_then(|_| str::from_utf8(text).ok()) {
-        Some(text) => text.replace(": NaN", ":null").replace(":NaN", ":null").into_bytes().into(),
-        None => text.into(),
-    }
 }
 
 fn fault(record: &Record<'_>, error: &serde_json::Error, reading: &Reading) -> ReadError {

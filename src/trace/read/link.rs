@@ -189,7 +189,8 @@ fn settle_times(
         let row = &rows[index];
         let parent_time = parents[index].map(|parent| timestamps[parent]);
         // Mooncake's sessions give a later turn only its delay.
-        let after_delay = || Some(parent_time? + row.think.filter(|_| row.chat_id.is_none())?);
+        let after_delay =
+            || if row.chat_id.is_none() { Some(parent_time? + row.think?) } else { None };
         let time = row
             .seconds()
             .or_else(after_delay)

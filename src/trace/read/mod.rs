@@ -111,10 +111,10 @@ fn finish(
         None => files.general_error("it holds no requests"),
     })?;
     let (block_tokens, ids) =
-        blocks::settle(&mut rows, options.block_size, format, &files, &mut notes)?;
+        blocks::infer_size(&mut rows, options.block_size, format, &files, &mut notes)?;
     clock::to_seconds(&mut rows, options.time_unit, format, &files, &mut notes)?;
     let mut trace = link::into_trace(rows, format, block_tokens, &files, notes)?;
-    history::settle(&mut trace, ids, options.turn_rows)
+    history::rebuild_prompts(&mut trace, ids, options.turn_rows)
         .map_err(|cause| files.general_error(cause))?;
     Ok(trace)
 }

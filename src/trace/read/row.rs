@@ -75,7 +75,7 @@ impl Field {
         matches!(self, Self::Input | Self::AzureInput | Self::BurstInput | Self::Output)
     }
 
-    /// Traces that use these names for something else have always opened, so no value is refused.
+    /// A trace may use these names for something else, so no value of theirs is refused.
     pub fn is_tag(self) -> bool {
         matches!(self, Self::Model | Self::Tenant | Self::Priority)
     }

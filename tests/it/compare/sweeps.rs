@@ -72,3 +72,15 @@ fn a_point_of_a_sweep_is_the_comparison_with_that_setting() {
     }
     here.fails(&format!("{command} --sweep step=1,1000"), 2, "`step` must be from 0 to 100");
 }
+
+#[test]
+fn a_sweep_gives_a_shared_warning_once_and_is_partial_without_one_of_its_points() {
+    let here = with_trace(5);
+    let said = here.succeeds(&format!(
+        "{SMALL} --policy sticky --sweep workers=1,2,3 --skip-figures --out out"
+    ));
+    assert_eq!(said.stderr.matches("with under 100 requests").count(), 1, "{}", said.stderr);
+    assert!(!said.stdout.contains("PARTIAL"));
+    std::fs::remove_dir_all(here.path("out/workers-3")).unwrap();
+    assert!(here.run("report out").stdout.contains("PARTIAL"));
+}

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 
 use self::imports::{ModulePath, named_in};
 
-const SHARED: [&str; 6] = ["prefix", "usage", "summary", "clock", "version", "line_queue"];
+const SHARED: [&str; 7] =
+    ["prefix", "usage", "summary", "clock", "version", "line_queue", "python_json"];
 const WITHOUT_IO: [&str; 3] = ["routing", "engine", "trace/schedule"];
 const WITHOUT_HTTP: [&str; 2] = ["proxy/picker", "proxy/request"];
 const WITHOUT_RINGS: [&str; 6] =

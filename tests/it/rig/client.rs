@@ -5,7 +5,7 @@ use std::net::TcpStream;
 
 use serde_json::Value;
 
-use super::PATIENCE;
+use super::TIMEOUT;
 use super::http::{Head, chunk, read_bytes, read_line};
 
 #[derive(Debug, Clone)]
@@ -65,7 +65,7 @@ pub struct Connection(BufReader<Box<dyn Socket>>);
 impl Connection {
     pub fn socket(address: &str) -> TcpStream {
         let socket = TcpStream::connect(address.trim_start_matches("http://")).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         socket.set_nodelay(true).unwrap();
         socket
     }

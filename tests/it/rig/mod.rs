@@ -14,7 +14,7 @@ pub use router::{Metrics, Router};
 use serde_json::{Value, json};
 
 /// Far longer than anything takes, so that only a fault runs into it.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
 /// Makes probes come as often as they can.
@@ -29,7 +29,7 @@ pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
         if let Some(found) = look() {
             return found;
         }
-        assert!(start.elapsed() < PATIENCE, "waited in vain for {what}");
+        assert!(start.elapsed() < TIMEOUT, "waited in vain for {what}");
         std::thread::sleep(pause);
         pause = (pause * 2).min(Duration::from_millis(40));
     }

@@ -146,7 +146,7 @@ impl Engine {
 
     fn await_subscriber(&mut self) {
         let subscription = self.live.as_mut().unwrap().recv();
-        let waited = async { tokio::time::timeout(PATIENCE, subscription).await };
+        let waited = async { tokio::time::timeout(TIMEOUT, subscription).await };
         self.runtime.block_on(waited).unwrap().unwrap();
     }
 

@@ -13,7 +13,7 @@ use crate::transport::zmtp::{self, Connection, Role};
 use crate::wire::kv::{END_OF_REPLAY, Endpoint, Message};
 
 /// For a connection, and for each message of a replay.
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum SocketError {
@@ -32,7 +32,7 @@ async fn promptly<T>(
     step: impl Future<Output = Result<T, zmtp::Error>>,
 ) -> Result<T, SocketError> {
     let outcome =
-        timeout(PATIENCE, step).await.map_err(|_| SocketError::Silent(endpoint.clone()))?;
+        timeout(TIMEOUT, step).await.map_err(|_| SocketError::Silent(endpoint.clone()))?;
     outcome.map_err(|error| SocketError::Failed(endpoint.clone(), error))
 }
 

@@ -13,7 +13,7 @@ const KEY: &str = "warmlane:facts";
 const FIELD: &str = "v1";
 /// A stream that no replica adds to is dropped after this long.
 const KEPT_SECONDS: u64 = 24 * 3600;
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 const LONGEST_READ_MS: u64 = 1000;
 const ENTRIES_A_READ: usize = 256;
 
@@ -33,8 +33,8 @@ pub(super) struct Stream(MultiplexedConnection);
 impl Stream {
     pub async fn connect(url: &RedisUrl) -> RedisResult<Self> {
         let config = AsyncConnectionConfig::new()
-            .set_connection_timeout(Some(PATIENCE))
-            .set_response_timeout(Some(PATIENCE));
+            .set_connection_timeout(Some(TIMEOUT))
+            .set_response_timeout(Some(TIMEOUT));
         url.0.get_multiplexed_async_connection_with_config(&config).await.map(Self)
     }
 

@@ -6,7 +6,7 @@ use super::words::listed;
 
 /// Each metric, and the multiple of the best policy's figure from which it is worth naming.
 /// Tails vary more by chance than means do.
-const PRICES: [(Metric, f64); 5] = [
+const TRADEOFFS: [(Metric, f64); 5] = [
     (metric::E2E_MEAN, 1.05),
     (metric::TTFT_P99, 1.5),
     (metric::TTFT_MAX, 1.5),
@@ -19,9 +19,10 @@ const LEAST_HOLD_MS: f64 = 1000.0;
 
 /// A clause to follow "but", or `None` if the leader pays nothing that matters. `whose` is the
 /// possessive that it begins with.
-pub(super) fn prices(mode: &Mode, leader: &str, whose: &str) -> Option<String> {
+pub(super) fn tradeoffs(mode: &Mode, leader: &str, whose: &str) -> Option<String> {
     let mut clauses = Vec::new();
-    let slower = PRICES.iter().filter_map(|&(metric, least)| slower(mode, leader, metric, least));
+    let slower =
+        TRADEOFFS.iter().filter_map(|&(metric, least)| slower(mode, leader, metric, least));
     for clause in slower.chain(long_hold(mode, leader)) {
         clauses.push(format!("{} {clause}", if clauses.is_empty() { whose } else { "its" }));
     }

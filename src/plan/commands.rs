@@ -1,0 +1,45 @@
+//! The commands that start a planned fleet.
+
+use super::answer::Fleet;
+use super::candidates::Candidate;
+use crate::calibrate::{Deployment, Quantization};
+
+/// A context length that is cut to fit the pool is given in multiples of this.
+const CONTEXT_STEP: u32 = 1024;
+
+pub(super) fn router(fleet: &Fleet<'_>) -> String {
+    let policy = shlex::try_quote(fleet.policy).unwrap_or_default();
+    let urls = match fleet.workers {
+        1 => "URL".to_owned(),
+        workers => format!("URL_1 ... URL_{workers}"),
+    };
+    format!("warmlane serve --policy {policy} --worker-urls {urls}")
+}
+
+/// `None` for a measured worker, which its owner starts already.
+pub(super) fn vllm(candidate: &Candidate, longest_request: u32) -> Option<String> {
+    let (deployment, timing) = (candidate.deployment?, &candidate.timing);
+    let model = match deployment.quantization {
+        None | Some(Quantization::None) => "MODEL".to_owned(),
+        Some(format) => format!("MODEL_IN_{format}").to_uppercase(),
+    };
+    // The pool is only an estimate, and vLLM won't start if the real one can't hold the context.
+    let context = if timing.is_limited_by_its_pool() {
+        longest_request.next_multiple_of(CONTEXT_STEP).min(timing.longest_request())
+    } else {
+        timing.max_model_len
+    };
+    let Deployment { gpus, memory_utilization, kv_dtype, offload_gib, .. } = deployment;
+    let mut command =
+        format!("vllm serve {model} --tensor-parallel-size {gpus} --max-model-len {context}");
+    if memory_utilization != Deployment::MEMORY_UTILIZATION {
+        command += &format!(" --gpu-memory-utilization {memory_utilization}");
+    }
+    if kv_dtype != Default::default() {
+        command += &format!(" --kv-cache-dtype {kv_dtype}");
+    }
+    if let Some(gib) = offload_gib {
+        command += &format!(" --kv-offloading-size {gib}");
+    }
+    Some(command + " --enable-prefix-caching --enable-prompt-tokens-details")
+}

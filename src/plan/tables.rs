@@ -1,0 +1,74 @@
+//! A plan's tables.
+
+use indexmap::IndexSet;
+
+use super::answer::{Fleet, Plan, counted};
+use super::candidates::KvOptions;
+use crate::report::table::{Cell, Table};
+
+type IsInstead<'a> = Box<dyn Fn(&Fleet<'_>) -> bool + 'a>;
+
+impl Plan<'_> {
+    /// What the cheapest fleet costs when each choice is taken away, and the others are made again.
+    pub(super) fn worth_of_choices(&self, best: &Fleet<'_>) -> Option<Table> {
+        let header = ["Instead", "GPUs", "More GPUs", "The cheapest such fleet"];
+        let mut table = Table::new("What each choice is worth", header);
+        for (name, is_instead) in self.alternatives(best) {
+            let cells = match self.fleets.iter().find(|fleet| is_instead(fleet)) {
+                Some(&Fleet { gpus, workers, policy, candidate, .. }) => [
+                    Cell::count(gpus),
+                    Cell::count(gpus - best.gpus),
+                    Cell::text(format!("{workers} × {candidate}, {policy}")),
+                ],
+                None => [Cell::Unknown, Cell::Unknown, Cell::text("none found")],
+            };
+            table.push(name, cells);
+        }
+        (!table.rows.is_empty()).then_some(table)
+    }
+
+    fn alternatives(&self, best: &Fleet<'_>) -> Vec<(String, IsInstead<'_>)> {
+        let (own, all) = (best.candidate, &self.choices.candidates);
+        let mut rows = Vec::<(String, IsInstead<'_>)>::new();
+        type IsOn = fn(KvOptions) -> bool;
+        let switches: [(&str, IsOn); 2] =
+            [("FP8 KV", |kv| kv.fp8_kv), ("CPU offload", |kv| kv.kv_offloading_gib.is_some())];
+        for (name, is_on) in switches {
+            let has_it = is_on(own.kv);
+            if all.iter().any(|other| is_on(other.kv) != has_it) {
+                let name = format!("{} {name}", if has_it { "Without" } else { "With" });
+                rows.push((name, Box::new(move |fleet| is_on(fleet.candidate.kv) != has_it)));
+            }
+        }
+        if rows.len() == 2 && own.kv.count() > 0 {
+            rows.push(("With neither".to_owned(), Box::new(|f| f.candidate.kv.count() == 0)));
+        }
+        if own.name.is_some() {
+            for other in all.iter().filter(|other| other.profile != own.profile) {
+                let name = format!("The profile {other}");
+                rows.push((name, Box::new(|fleet| fleet.candidate.profile == other.profile)));
+            }
+        } else {
+            let sizes = IndexSet::<u32>::from_iter(all.iter().map(|one| one.gpus_per_worker));
+            for size in sizes.into_iter().filter(|&size| size != own.gpus_per_worker) {
+                let name = format!("{} per worker", counted(size as usize, "GPU"));
+                rows.push((name, Box::new(move |fleet| fleet.candidate.gpus_per_worker == size)));
+            }
+        }
+        for policy in self.policies.iter().filter(|&policy| policy != best.policy) {
+            rows.push((format!("The policy {policy}"), Box::new(move |f| f.policy == policy)));
+        }
+        rows
+    }
+
+    pub(super) fn every_fleet(&self) -> Table {
+        let header = ["Worker", "Policy", "Workers", "GPUs", "KV pool, k tokens", "Profile"];
+        let mut table = Table::new("Every fleet that was sized", header);
+        for &Fleet { gpus, workers, policy, candidate, .. } in &self.fleets {
+            let pool = Cell::number(Some(f64::from(candidate.timing.kv_tokens) / 1000.0));
+            let (policy, profile) = (Cell::text(policy), Cell::text(&candidate.profile));
+            table.push(candidate, [policy, Cell::count(workers), Cell::count(gpus), pool, profile]);
+        }
+        table
+    }
+}

@@ -9,13 +9,14 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from http.client import HTTPResponse
 from pathlib import Path
 from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 WARMLANE = Path(os.environ.get("WARMLANE", ROOT / "target/release/warmlane"))
 # A proxy named in the environment must not get requests for loopback.
-OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1"
 
 Word = str | int | float | Path
 
@@ -27,8 +28,16 @@ def free_port() -> int:
 
 
 def get(url: str) -> str:
-    with OPENER.open(url, timeout=10) as reply:
+    with urllib.request.urlopen(url, timeout=10) as reply:
         return str(reply.read().decode())
+
+
+def post(url: str, body: object, headers: dict[str, str] | None = None) -> HTTPResponse:
+    """Sends JSON, and returns the reply once its headers have come."""
+    sent = {"content-type": "application/json"} | (headers or {})
+    request = urllib.request.Request(url, json.dumps(body).encode(), sent)
+    reply: HTTPResponse = urllib.request.urlopen(request, timeout=600)
+    return reply
 
 
 def wait_for(url: str, seconds: float = 60) -> None:
@@ -77,13 +86,19 @@ class Router(NamedTuple):
     url: str
     admin: str
 
+    def metric(self, names: str) -> float:
+        return metric(f"{self.admin}/metrics", names)
+
 
 @contextlib.contextmanager
-def router(workers: Sequence[str], *flags: Word) -> Iterator[Router]:
+def router(
+    workers: Sequence[str], *flags: Word, log_level: str = "error", **options: Any
+) -> Iterator[Router]:
     """`warmlane serve` on free ports, once it is ready."""
     port, admin = free_port(), free_port()
     words = [WARMLANE, "serve", "--port", port, "--prometheus-port", admin, *flags]
-    with running([*words, "--log-level", "error", "--worker-urls", *workers]) as process:
+    words += ["--log-level", log_level, "--worker-urls", *workers]
+    with running(words, **options) as process:
         wait_for(f"http://127.0.0.1:{port}/readiness")
         yield Router(process, f"http://127.0.0.1:{port}", f"http://127.0.0.1:{admin}")
 

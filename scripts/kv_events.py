@@ -8,24 +8,19 @@ get no other traffic. Each arm has a router and prompts of its own.
 import argparse
 import json
 import random
-import re
-import subprocess
 import time
-import urllib.request
 from collections.abc import Iterator
 from typing import Any
 
-from harness import OPENER, WARMLANE, free_port, get, running, wait_for
+from harness import Router, post, router, soon
 
 PROMPT_TOKENS = 256
 # Events take a path of their own, so may come just after the reply.
 SETTLE_SECONDS = 0.2
 
 
-def post(url: str, prompt: list[int]) -> Any:
-    body = json.dumps({"prompt": prompt, "max_tokens": 1}).encode()
-    request = urllib.request.Request(url, body, {"content-type": "application/json"})
-    with OPENER.open(request, timeout=600) as reply:
+def ask(url: str, prompt: list[int]) -> Any:
+    with post(url, {"prompt": prompt, "max_tokens": 1}) as reply:
         return json.load(reply)
 
 
@@ -33,15 +28,15 @@ def fresh(tokens: int) -> list[int]:
     return random.choices(range(1000, 30000), k=tokens)
 
 
-def compare(router: str, admin: str, prompt: list[int]) -> tuple[int, int]:
+def compare(proxy: Router, prompt: list[int]) -> tuple[int, int]:
     """Sends a prompt, and returns its predicted and its reported cached tokens."""
     time.sleep(SETTLE_SECONDS)
-    predicted = post(f"{admin}/explain", prompt)["workers"][0]["hit"]
-    usage = post(f"{router}/v1/completions", prompt)["usage"]
+    predicted = ask(f"{proxy.admin}/explain", prompt)["workers"][0]["hit"]
+    usage = ask(f"{proxy.url}/v1/completions", prompt)["usage"]
     return predicted, usage["prompt_tokens_details"]["cached_tokens"]
 
 
-def mixed(worker: str, router: str, admin: str) -> Iterator[tuple[int, int]]:
+def mixed(worker: str, proxy: Router) -> Iterator[tuple[int, int]]:
     """Turns of 8 conversations in a fixed random order. A third go straight to the worker."""
     order = random.Random(0)
     conversations: list[list[int]] = [[] for _ in range(8)]
@@ -51,26 +46,26 @@ def mixed(worker: str, router: str, admin: str) -> Iterator[tuple[int, int]]:
             prompt.clear()
         prompt += fresh(order.randrange(40, 160))
         if turn % 3:
-            yield compare(router, admin, prompt)
+            yield compare(proxy, prompt)
         else:
-            post(f"{worker}/v1/completions", prompt)
+            ask(f"{worker}/v1/completions", prompt)
 
 
-def cases(worker: str, router: str, pool: int) -> Iterator[tuple[str, list[int]]]:
+def cases(worker: str, proxy: Router, pool: int) -> Iterator[tuple[str, list[int]]]:
     """Prepares each case, and yields a prompt that goes on from the one that it is about."""
 
     def sent(url: str, tokens: int = PROMPT_TOKENS) -> list[int]:
         prompt = fresh(tokens)
-        post(f"{url}/v1/completions", prompt)
+        ask(f"{url}/v1/completions", prompt)
         return prompt
 
     def crowd(tokens: int) -> None:
         for done in range(0, tokens, PROMPT_TOKENS):
             sent(worker, min(PROMPT_TOKENS, tokens - done))
 
-    yield "sent through the router", sent(router) + fresh(8)
+    yield "sent through the router", sent(proxy.url) + fresh(8)
     yield "sent straight to the worker", sent(worker) + fresh(8)
-    prompt = sent(router)
+    prompt = sent(proxy.url)
     crowd(pool - PROMPT_TOKENS // 2)
     yield "partly evicted by other traffic", prompt + fresh(8)
     crowd(pool)
@@ -78,26 +73,14 @@ def cases(worker: str, router: str, pool: int) -> Iterator[tuple[str, list[int]]
 
 
 def arm(worker: str, events: bool) -> None:
-    ports = free_port(), free_port()
-    router, admin = (f"http://127.0.0.1:{port}" for port in ports)
-    flags = ["--port", str(ports[0]), "--prometheus-port", str(ports[1]), *["--kv-events"] * events]
-    with running([WARMLANE, "serve", "--worker-urls", worker, *flags], stderr=subprocess.DEVNULL):
-        wait_for(f"{router}/readiness")
-
-        def metric(name: str) -> float:
-            found = re.search(rf"^warmlane_{name}\S* (\S+)$", get(f"{admin}/metrics"), re.MULTILINE)
-            return float(found[1]) if found else 0
-
-        deadline = time.monotonic() + 30
-        while events and not metric("kv_events_connected"):
-            if time.monotonic() > deadline:
-                raise SystemExit(f"{worker} gave no KV events: `serve --kv-events` logs why")
-            time.sleep(0.1)
+    with router([worker], *["--kv-events"] * events, log_level="warn") as proxy:
+        if events:
+            soon(lambda: proxy.metric("kv_events_connected") > 0, "the worker's events are heard")
         print("With events" if events else "Without events")
         print("predicted reported")
-        for case, prompt in cases(worker, router, int(metric("kv_tokens"))):
-            print("{:9} {:8} ".format(*compare(router, admin, prompt)), case, flush=True)
-        pairs = list(mixed(worker, router, admin))
+        for case, prompt in cases(worker, proxy, int(proxy.metric("kv_tokens"))):
+            print("{:9} {:8} ".format(*compare(proxy, prompt)), case, flush=True)
+        pairs = list(mixed(worker, proxy))
         errors = [predicted - reported for predicted, reported in pairs]
         print(
             "{:9} {:8} ".format(*map(sum, zip(*pairs, strict=True))),

@@ -1,7 +1,6 @@
 """The official clients complete streams that wait for several of a real nginx's read timeouts."""
 
 import contextlib
-import os
 import shutil
 import tempfile
 import time
@@ -79,8 +78,6 @@ def error_of(api: Callable[[str, str], str], url: str, text: str) -> str:
 
 
 def main() -> None:
-    # A proxy named in the environment must not get requests for loopback.
-    os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1"
     window = ("--retry-window-secs", READ_TIMEOUT / 2)
     with (
         mocks(1, "--profile", ROOT / "profiles/h20.toml") as workers,

@@ -1,7 +1,6 @@
 """The official OpenAI and Anthropic clients work through the proxy, streamed and not."""
 
 import contextlib
-import os
 import subprocess
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -125,8 +124,6 @@ def check_broken_streams() -> None:
 
 
 def main() -> None:
-    # A proxy named in the environment must not get requests for loopback.
-    os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1"
     # OpenAI has deprecated plain completions, which vLLM still serves.
     warnings.simplefilter("ignore", DeprecationWarning)
     print(f"openai {openai.__version__}, anthropic {anthropic.__version__}")

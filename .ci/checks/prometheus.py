@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from harness import (
-    OPENER,
     ROOT,
     WARMLANE,
     Word,
@@ -20,6 +19,7 @@ from harness import (
     free_port,
     get,
     mocks,
+    post,
     read_json,
     running,
     soon,
@@ -35,16 +35,9 @@ def promtool(*words: Word, page: str = "") -> None:
     expect(done.returncode == 0, " ".join(command[:3]))
 
 
-def post(url: str, body: object) -> None:
-    request = urllib.request.Request(url, json.dumps(body).encode())
-    request.add_header("content-type", "application/json")
-    with OPENER.open(request, timeout=30) as reply:
-        reply.read()
-
-
 def stream_once(proxy: str) -> None:
     body = {"prompt": "word " * 1000, "stream": True, "stream_options": {"include_usage": True}}
-    post(f"{proxy}/v1/completions", body)
+    post(f"{proxy}/v1/completions", body).read()
 
 
 def write_config(folder: Path, target: str) -> Path:

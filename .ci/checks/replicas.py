@@ -7,45 +7,21 @@ import signal
 import subprocess
 import threading
 import time
-import urllib.request
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
-from harness import (
-    OPENER,
-    WARMLANE,
-    Word,
-    expect,
-    free_port,
-    get,
-    metric,
-    mocks,
-    running,
-    soon,
-    wait_for,
-)
+from harness import Router, Word, expect, free_port, get, mocks, post, router, running, soon
 
 PASSWORD = "not-for-logs"
 SECRET = "xylophone"
 CHATS = 8
 
 
-@dataclass
-class Replica:
-    process: "subprocess.Popen[str]"
-    url: str
-    admin: str
-
-    def metric(self, name: str) -> float:
-        return metric(f"{self.admin}/metrics", name)
-
+class Replica(Router):
     def open(self, path: str, body: dict[str, Any]) -> Any:
-        request = urllib.request.Request(self.url + path, json.dumps(body).encode())
-        request.add_header("content-type", "application/json")
-        return OPENER.open(request, timeout=60)
+        return post(self.url + path, body)
 
     def worker_of(self, reply: Any) -> str:
         """By its URL, since each replica has the workers in an order of its own."""
@@ -69,23 +45,25 @@ class Replica:
 
 @contextlib.contextmanager
 def replica(workers: list[str], redis_port: int) -> Iterator[Replica]:
-    port, admin = free_port(), free_port()
-    words: list[Word] = [WARMLANE, "serve", "--port", port, "--prometheus-port", admin]
-    words += ["--redis-url", f"redis://:{PASSWORD}@127.0.0.1:{redis_port}"]
-    with running([*words, "--worker-urls", *workers], stderr=subprocess.PIPE) as process:
-        wait_for(f"http://127.0.0.1:{port}/readiness")
-        yield Replica(process, f"http://127.0.0.1:{port}", f"http://127.0.0.1:{admin}")
-    assert process.stderr
-    expect(PASSWORD not in process.stderr.read(), "the log doesn't have Redis's password")
+    url = f"redis://:{PASSWORD}@127.0.0.1:{redis_port}"
+    with router(workers, "--redis-url", url, log_level="info", stderr=subprocess.PIPE) as started:
+        yield Replica(*started)
+    assert started.process.stderr
+    log = started.process.stderr.read()
+    expect("redis=" in log and PASSWORD not in log, "the log names Redis without its password")
+
+
+def redis_cli(port: int, *words: str) -> "subprocess.CompletedProcess[bytes]":
+    client = ["redis-cli", "-p", str(port), "--no-auth-warning", "-a", PASSWORD]
+    return subprocess.run([*client, *words], capture_output=True, check=False)
 
 
 @contextlib.contextmanager
 def redis(port: int) -> Iterator["subprocess.Popen[str]"]:
     """Once it listens, so that no later server is given its port."""
     words: list[Word] = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]
-    ping = ["redis-cli", "-p", str(port), "--no-auth-warning", "-a", PASSWORD, "PING"]
     with running([*words, "--requirepass", PASSWORD], stdout=subprocess.DEVNULL) as server:
-        soon(lambda: subprocess.run(ping, capture_output=True).returncode == 0, "Redis answers")
+        soon(lambda: redis_cli(port, "PING").returncode == 0, "Redis answers")
         yield server
 
 
@@ -105,14 +83,17 @@ def conversations_continue(first: Replica, second: Replica) -> list[str]:
 
 
 def responses_continue(first: Replica, second: Replica) -> None:
+    made = []
     for number in range(4):
         with first.open("/v1/responses", {"input": f"{number}", "max_output_tokens": 2}) as reply:
-            follow_up = {"input": "more", "previous_response_id": json.load(reply)["id"]}
-        time.sleep(0.3)
-        with second.open("/v1/responses", follow_up | {"max_output_tokens": 2}) as later:
-            expect(
-                second.worker_of(later) == first.worker_of(reply), "a follow-up found its worker"
-            )
+            made.append((json.load(reply)["id"], first.worker_of(reply)))
+    # Updates are read in order, so a replica that knows of later requests knows of these.
+    with first.chat(CHATS, 1, tokens=5000), first.chat(CHATS + 1, 1, tokens=5000):
+        soon(lambda: second.metric("in_flight_requests") == 2, "the other replica caught up")
+    for response, worker in made:
+        follow_up = {"input": "more", "previous_response_id": response, "max_output_tokens": 2}
+        with second.open("/v1/responses", follow_up) as later:
+            expect(second.worker_of(later) == worker, "a follow-up found its worker")
 
 
 @contextlib.contextmanager
@@ -155,9 +136,9 @@ def held_requests_take_turns() -> None:
             body = {"prompt": [token] * 50_000, "stream": True, "max_tokens": 1}
             through.finish(through.open("/v1/completions", body))
 
-        pool.submit(prefill, first, 1000)
+        sent = [pool.submit(prefill, first, 1000)]
         soon(lambda: second.metric("in_flight_requests") == 1, "both replicas see the prefill")
-        held = [pool.submit(prefill, first, 1001), pool.submit(prefill, second, 1002)]
+        sent += [pool.submit(prefill, first, 1001), pool.submit(prefill, second, 1002)]
 
         def holding() -> float:
             return first.metric("held_requests") + second.metric("held_requests")
@@ -166,14 +147,13 @@ def held_requests_take_turns() -> None:
         soon(lambda: holding() < 2, "one is released")
         time.sleep(0.5)
         expect(holding() == 1, "the other stays held, though it saw the same worker come free")
-        for each in held:
+        for each in sent:
             each.result()
 
 
 def sharing_recovers_from_a_flush() -> None:
     """After a flush, entries may be numbered from before the last one that a replica has read."""
     port = free_port()
-    cli = ["redis-cli", "-p", str(port), "--no-auth-warning", "-a", PASSWORD]
     with (
         redis(port),
         mocks(1) as workers,
@@ -182,9 +162,9 @@ def sharing_recovers_from_a_flush() -> None:
     ):
         await_sharing(first, second)
         in_an_hour = f"{int(time.time() + 3600) * 1000}-0"
-        subprocess.check_output([*cli, "XADD", "warmlane:facts", in_an_hour, "v1", "junk"])
+        redis_cli(port, "XADD", "warmlane:facts", in_an_hour, "v1", "junk").check_returncode()
         soon(lambda: second.metric("sharing_errors_total") == 1, "an entry from the future is read")
-        subprocess.check_output([*cli, "FLUSHALL"])
+        redis_cli(port, "FLUSHALL").check_returncode()
         with first.chat(0, 1, tokens=5000):
             soon(lambda: second.metric("in_flight_requests") == 1, "facts pass after a flush")
         await_sharing(first, second)
@@ -205,8 +185,7 @@ def main() -> None:
 
         second = stack.enter_context(replica(workers[::-1], port))
         expect(second.serves(3) == homes, "a restarted replica caught up before it served")
-        dump = ["redis-cli", "-p", str(port), "--no-auth-warning", "-a", PASSWORD]
-        stored = subprocess.check_output([*dump, "XRANGE", "warmlane:facts", "-", "+"])
+        stored = redis_cli(port, "XRANGE", "warmlane:facts", "-", "+").stdout
         expect(len(stored) > 1000 and SECRET.encode() not in stored, "Redis holds no prompt text")
 
         with under_load(first):
@@ -220,6 +199,7 @@ def main() -> None:
             await_sharing(first, second)
 
             stack.enter_context(second.chat(99, 1, tokens=5000))
+            # Time for the survivor to hear of it, which its own clients' load hides.
             time.sleep(0.5)
             second.process.kill()
             soon(lambda: first.metric("sharing_peers") == 0, "a killed replica is missed")

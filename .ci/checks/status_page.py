@@ -4,8 +4,6 @@ Given a folder and a number of seconds of load, it also saves screenshots there.
 """
 
 import contextlib
-import json
-import os
 import shutil
 import subprocess
 import sys
@@ -17,7 +15,7 @@ from pathlib import Path
 
 from playwright.sync_api import Page, sync_playwright
 
-from harness import OPENER, WARMLANE, Router, Word, expect, mocks, router, running, warmlane
+from harness import WARMLANE, Router, Word, expect, mocks, post, router, running, warmlane
 
 TOKEN = "admin+token"
 MARKUP = '<img src=x onerror="document.title=1">'
@@ -60,9 +58,8 @@ def markup_stays_text(workers: list[str]) -> None:
         page.goto(proxy.admin)
         page.get_by_text("Idle.").wait_for()
         look(page, "idle")
-        body, headers = json.dumps({"model": MARKUP}).encode(), {"x-request-id": MARKUP}
         with contextlib.suppress(urllib.error.HTTPError):
-            OPENER.open(urllib.request.Request(f"{proxy.url}/v1/completions", body, headers))
+            post(f"{proxy.url}/v1/completions", {"model": MARKUP}, {"x-request-id": MARKUP})
         page.get_by_text(MARKUP).wait_for()
         expect(page.locator("img").count() == 0, "a client's markup is shown as text")
 
@@ -102,8 +99,6 @@ def overload_shows(workers: list[str]) -> None:
 
 
 def main() -> None:
-    # A proxy named in the environment must not get requests for loopback.
-    os.environ["no_proxy"] = os.environ["NO_PROXY"] = "127.0.0.1"
     with mocks(4, "--profile", "qwen3-32b-2xh100", "--speed", SPEED) as workers:
         markup_stays_text(workers)
         overload_shows(workers)

@@ -1,26 +1,40 @@
 //! The KV pool, counted in tokens: free space, blocks in use, and idle blocks kept as a cache.
 
+use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
 
 use foldhash::HashMap;
-use hashlink::LinkedHashMap;
 
 use super::journal::Journal;
 use super::offload::CpuTier;
 use crate::prefix::Block;
 
+/// Bounds the eviction queue in a pool that reuses much and evicts little.
+const MOST_QUEUED_PER_BLOCK: usize = 4;
+
 #[derive(Debug)]
-struct InUse {
+struct Stored {
     tokens: u32,
+    /// With none it is idle.
     users: u32,
+    /// The number of the release that last left it idle.
+    release: u64,
+}
+
+impl Stored {
+    fn is_idle_since(&self, release: u64) -> bool {
+        self.users == 0 && self.release == release
+    }
 }
 
 #[derive(Debug)]
 pub(super) struct KvPool {
     free: u32,
-    in_use: HashMap<u64, InUse>,
-    /// Blocks that no request holds, next to be evicted first.
-    idle: LinkedHashMap<u64, u32>,
+    blocks: HashMap<u64, Stored>,
+    /// Blocks as they fell idle, with each release's number. One that has been used again is left
+    /// there and skipped, which is far cheaper than keeping a linked list in order.
+    eviction_queue: VecDeque<(u64, u64)>,
+    releases: u64,
     idle_tokens: u32,
     pub journal: Option<Journal>,
     pub cpu_tier: Option<CpuTier>,
@@ -30,8 +44,9 @@ impl KvPool {
     pub fn new(tokens: u32, cpu_tier: Option<CpuTier>) -> Self {
         Self {
             free: tokens,
-            in_use: HashMap::default(),
-            idle: LinkedHashMap::new(),
+            blocks: HashMap::default(),
+            eviction_queue: VecDeque::new(),
+            releases: 0,
             idle_tokens: 0,
             journal: None,
             cpu_tier,
@@ -47,10 +62,9 @@ impl KvPool {
     pub fn look_up(&self, blocks: &[Block]) -> (usize, u32) {
         let mut idle_tokens = 0;
         for (found, block) in blocks.iter().enumerate() {
-            match self.idle.get(&block.hash) {
-                Some(tokens) => idle_tokens += tokens,
-                None if self.in_use.contains_key(&block.hash) => {}
-                None => return (found, idle_tokens),
+            let Some(stored) = self.blocks.get(&block.hash) else { return (found, idle_tokens) };
+            if stored.users == 0 {
+                idle_tokens += stored.tokens;
             }
         }
         (blocks.len(), idle_tokens)
@@ -62,13 +76,16 @@ impl KvPool {
             return false;
         }
         while self.free < tokens
-            && let Some((hash, evicted)) = self.idle.pop_front()
+            && let Some((hash, release)) = self.eviction_queue.pop_front()
         {
-            if let Some(journal) = &mut self.journal {
-                journal.evicted(hash);
+            if let Entry::Occupied(entry) = self.blocks.entry(hash)
+                && entry.get().is_idle_since(release)
+            {
+                let evicted = entry.remove().tokens;
+                self.journal.iter_mut().for_each(|journal| journal.evicted(hash));
+                self.idle_tokens -= evicted;
+                self.free += evicted;
             }
-            self.idle_tokens -= evicted;
-            self.free += evicted;
         }
         self.free -= tokens;
         true
@@ -80,12 +97,12 @@ impl KvPool {
 
     /// Becomes a user of a block, if it is present.
     pub fn share(&mut self, hash: u64) -> bool {
-        if let Some(tokens) = self.idle.remove(&hash) {
-            self.idle_tokens -= tokens;
-            self.in_use.insert(hash, InUse { tokens, users: 1 });
-            return true;
+        let Some(stored) = self.blocks.get_mut(&hash) else { return false };
+        if stored.users == 0 {
+            self.idle_tokens -= stored.tokens;
         }
-        self.in_use.get_mut(&hash).map(|block| block.users += 1).is_some()
+        stored.users += 1;
+        true
     }
 
     /// Turns allocated space into a block that others can find, with the caller as a user.
@@ -93,17 +110,24 @@ impl KvPool {
         if self.share(hash) {
             self.deallocate(tokens);
         } else {
-            self.in_use.insert(hash, InUse { tokens, users: 1 });
+            self.blocks.insert(hash, Stored { tokens, users: 1, release: 0 });
         }
     }
 
     pub fn release(&mut self, hash: u64) {
-        let Entry::Occupied(mut entry) = self.in_use.entry(hash) else { return };
-        entry.get_mut().users -= 1;
-        if entry.get().users == 0 {
-            let tokens = entry.remove().tokens;
-            self.idle.insert(hash, tokens);
-            self.idle_tokens += tokens;
+        let Some(stored) = self.blocks.get_mut(&hash) else { return };
+        stored.users -= 1;
+        if stored.users > 0 {
+            return;
+        }
+        self.releases += 1;
+        stored.release = self.releases;
+        self.idle_tokens += stored.tokens;
+        self.eviction_queue.push_back((hash, self.releases));
+        if self.eviction_queue.len() > MOST_QUEUED_PER_BLOCK * self.blocks.len() {
+            self.eviction_queue.retain(|(hash, release)| {
+                self.blocks.get(hash).is_some_and(|stored| stored.is_idle_since(*release))
+            });
         }
     }
 
@@ -112,7 +136,31 @@ impl KvPool {
             journal.cleared();
         }
         self.cpu_tier.iter_mut().for_each(CpuTier::clear);
-        self.idle.clear();
+        self.blocks.retain(|_, stored| stored.users > 0);
+        self.eviction_queue.clear();
         self.free += std::mem::take(&mut self.idle_tokens);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_is_evicted_by_its_last_release_however_often_it_was_used() {
+        let mut pool = KvPool::new(30, None);
+        for hash in [1, 2, 3] {
+            pool.allocate(10);
+            pool.publish(hash, 10);
+            pool.release(hash);
+        }
+        for _ in 0..100 {
+            pool.share(1);
+            pool.release(1);
+        }
+        assert!(pool.eviction_queue.len() <= 3 * MOST_QUEUED_PER_BLOCK);
+        pool.share(2);
+        assert!(pool.allocate(10) && !pool.allocate(20));
+        assert_eq!([1, 2, 3].map(|hash| pool.blocks.contains_key(&hash)), [true, true, false]);
     }
 }

@@ -80,8 +80,10 @@ impl DrawingBackend for Canvas<'_> {
     ) -> Drawn {
         let [left, top, right, bottom] =
             [top_left.0, top_left.1, bottom_right.0, bottom_right.1].map(|edge| edge as f32);
-        if let Some(rect) = Rect::from_ltrb(left, top, right, bottom) {
-            self.paint(style, fill, |path| path.push_rect(rect));
+        match (Rect::from_ltrb(left, top, right, bottom), &mut self.raster) {
+            (Some(rect), Some(raster)) if fill => raster.fill_rect(rect, style.color()),
+            (Some(rect), _) => self.paint(style, fill, |path| path.push_rect(rect)),
+            (None, _) => {}
         }
         self.svg.draw_rect(top_left, bottom_right, style, fill)
     }

@@ -4,7 +4,7 @@ use std::io;
 
 use plotters_backend::text_anchor::{HPos, Pos, VPos};
 use plotters_backend::{BackendColor, BackendCoord, FontTransform};
-use tiny_skia::{FillRule, Paint, Path, PathBuilder, Pixmap, Stroke, Transform};
+use tiny_skia::{FillRule, Paint, Path, PathBuilder, Pixmap, Rect, Stroke, Transform};
 use ttf_parser::{Face, OutlineBuilder};
 
 /// Pixels of the PNG per unit of the SVG, which is enough for print.
@@ -31,6 +31,14 @@ impl Raster {
     /// A shape with no `stroke_width` is filled.
     pub fn shape(&mut self, path: Option<Path>, color: BackendColor, stroke_width: Option<u32>) {
         self.paint(path, color, stroke_width, Transform::identity());
+    }
+
+    /// Its edges are on whole pixels, so it needs no anti-aliasing, which is slow.
+    pub fn fill_rect(&mut self, rect: Rect, color: BackendColor) {
+        let paint = Paint { anti_alias: false, ..paint_of(color) };
+        if let Some(rect) = rect.transform(Transform::from_scale(SCALE as f32, SCALE as f32)) {
+            self.pixels.fill_rect(rect, &paint, Transform::identity(), None);
+        }
     }
 
     pub fn text(
@@ -72,8 +80,7 @@ impl Raster {
         at: Transform,
     ) {
         let Some(path) = path else { return };
-        let (mut paint, (red, green, blue)) = (Paint::default(), color.rgb);
-        paint.set_color_rgba8(red, green, blue, (color.alpha * 255.0).round() as u8);
+        let paint = paint_of(color);
         let at = at.post_scale(SCALE as f32, SCALE as f32);
         match width {
             Some(width) => {
@@ -94,6 +101,12 @@ impl Raster {
         writer.write_image_data(self.pixels.data())?;
         Ok(writer.finish()?)
     }
+}
+
+fn paint_of(BackendColor { rgb: (red, green, blue), alpha }: BackendColor) -> Paint<'static> {
+    let mut paint = Paint::default();
+    paint.set_color_rgba8(red, green, blue, (alpha * 255.0).round() as u8);
+    paint
 }
 
 /// Glyphs side by side, in the font's units.

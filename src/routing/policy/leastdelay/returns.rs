@@ -182,9 +182,9 @@ impl Returns {
     /// Counts the rests that have outlasted their span, and moves them on to the next.
     fn age(&mut self, now: Duration) {
         for span in 0..SPANS {
-            let outlasted = |(_, since): &mut (_, Duration)| {
-                now.saturating_sub(*since) >= FIRST_SPAN * (1 << span)
-            };
+            let end = FIRST_SPAN.as_nanos() << span;
+            let outlasted =
+                |(_, since): &mut (_, Duration)| now.as_nanos() >= since.as_nanos() + end;
             while let Some((session, since)) = self.watched[span].pop_front_if(outlasted) {
                 if let Some(history) =
                     self.sessions.peek(&session).filter(|h| h.resting_since == Some(since))

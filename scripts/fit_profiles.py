@@ -108,18 +108,19 @@ def catalogue_text(
         if idles
         else f"{len(own)} published loads, with prompts of up to {longest} tokens"
     )
+    pool = "" if "kv_tokens" in dict(entry.sizes) else ". The KV pool is estimated"
     description = (
         f"{entry.what}{kv} on {worker.gpus} x {worker.gpu.upper()} under {ENGINES[entry.engine]}. "
-        f"Fitted to {fitted_to}; mean E2E is {mean_percent(errors):.0f}% off on a load left out"
+        f"Fitted to {fitted_to}; mean E2E is {mean_percent(errors):.0f}% off on a held-out load"
+        f"{pool}"
     )
     of_today = own[0].estimate._replace(amounts=own[0].estimate.amounts | {"waits_for_host": 0})
     profile = profile_of(fitted(own), of_today) | dict(entry.sizes)
     del profile["estimate_error"]
+    if not idles:
+        profile["longest_measured_prompt"] = longest
     sources = f"{SWEEPS}\n# and {IDLE}" if idles else SWEEPS
-    pool = "" if "kv_tokens" in dict(entry.sizes) else " The KV pool is estimated."
-    heading = (
-        f"# Written by scripts/fit_profiles.py, from\n# {sources}.\n# Times are in seconds.{pool}\n"
-    )
+    heading = f"# Written by scripts/fit_profiles.py, from\n# {sources}.\n# Times are in seconds.\n"
     print(f"{entry.name}: {description}")
     return heading + profile_text(profile | {"description": description})
 

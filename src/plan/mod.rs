@@ -136,7 +136,7 @@ impl<'a> Planner<'a> {
         let trace = &self.base.workload.info;
         let most = (2 * trace.concurrent_sessions.unwrap_or(trace.sessions)).min(most);
         fewest_workers(&self.with(profile, guess), arm, self.slo, most, self.stop)
-            .ok_or_else(|| format!("the SLO was missed with up to {most} workers"))
+            .ok_or_else(|| format!("the SLO was missed with up to {}", counted(most, "worker")))
     }
 
     /// Rules a profile out without a simulation, if its requests are too slow even alone.

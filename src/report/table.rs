@@ -4,7 +4,7 @@ use std::fmt;
 use std::io::{self, Write};
 
 use comfy_table::{CellAlignment, presets};
-use serde::Serialize;
+use serde::ser::{Serialize, SerializeStruct};
 
 use super::words::{decimals_for_three_digits, time_span};
 
@@ -79,7 +79,7 @@ pub(crate) fn markdown_text(text: &str) -> String {
     escaped
 }
 
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone)]
 pub(crate) struct Table {
     pub title: String,
     pub header: Vec<String>,
@@ -136,6 +136,20 @@ impl Table {
             }))?;
         }
         out.flush()
+    }
+}
+
+/// For the page's template.
+impl Serialize for Table {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self { title, header, rows } = self;
+        let is_numeric = Vec::from_iter((0..header.len()).map(|column| self.is_numeric(column)));
+        let mut table = serializer.serialize_struct("Table", 4)?;
+        table.serialize_field("title", title)?;
+        table.serialize_field("header", header)?;
+        table.serialize_field("rows", rows)?;
+        table.serialize_field("is_numeric", &is_numeric)?;
+        table.end()
     }
 }
 

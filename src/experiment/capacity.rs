@@ -164,7 +164,7 @@ pub(crate) fn search_capacity(
     let pairs =
         settings.modes.iter().flat_map(|&mode| experiment.arms.iter().map(move |arm| (mode, arm)));
     let rows = pairs.collect::<Vec<_>>().into_par_iter().map(search).collect();
-    (!stop.is_cancelled()).then(|| Capacity::new(slo, rows))
+    (!stop.is_cancelled()).then(|| Capacity::new(slo, settings.estimate_error(), rows))
 }
 
 /// The greatest number in the range that passes, taking those below it to pass too.

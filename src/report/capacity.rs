@@ -14,6 +14,8 @@ const FILE: &str = "capacity.json";
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Capacity {
     version: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    estimate_error: Option<f64>,
     pub slo: Slo,
     pub rows: Vec<CapacityRow>,
 }
@@ -46,8 +48,8 @@ impl Bound {
 }
 
 impl Capacity {
-    pub fn new(slo: Slo, rows: Vec<CapacityRow>) -> Self {
-        Self { version: FORMAT_VERSION, slo, rows }
+    pub fn new(slo: Slo, estimate_error: Option<f64>, rows: Vec<CapacityRow>) -> Self {
+        Self { version: FORMAT_VERSION, estimate_error, slo, rows }
     }
 
     pub fn save(&self, folder: &Path) -> Result<(), FileError> {

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use indexmap::IndexMap;
+use serde::Serialize;
 
 use super::curves::Curves;
 use super::metric::{self, Metric};
@@ -185,8 +186,22 @@ impl Comparison {
     }
 
     /// The contents of `verdict.json`.
-    pub(super) fn verdict_json(&self) -> IndexMap<DispatchMode, &IndexMap<&'static str, Ranking>> {
-        self.modes.iter().map(|mode| (mode.name, &mode.rankings)).collect()
+    pub(super) fn verdict_json(&self) -> impl Serialize {
+        /// The mark goes on each ranking, because programs iterate over the modes and the metrics.
+        #[derive(Serialize)]
+        struct Marked<'a> {
+            #[serde(flatten)]
+            ranking: &'a Ranking,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            estimate_error: Option<f64>,
+        }
+        let estimate_error = self.estimate_error();
+        let modes = self.modes.iter().map(|mode| {
+            let rankings = mode.rankings.iter();
+            let marked = rankings.map(|(key, ranking)| (key, Marked { ranking, estimate_error }));
+            (mode.name, marked.collect::<IndexMap<_, _>>())
+        });
+        modes.collect::<IndexMap<_, _>>()
     }
 
     /// What ran where, in a line.

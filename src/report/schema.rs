@@ -126,11 +126,7 @@ impl Report {
         Self {
             source: info.source,
             status: info.status,
-            estimate_error: info
-                .settings
-                .profiles
-                .iter()
-                .find_map(|profile| profile.estimate_error),
+            estimate_error: info.settings.estimate_error(),
             n_total: records.len(),
             n_ok: succeeded.len(),
             window_s: window.map(Window::seconds),

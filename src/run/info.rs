@@ -163,6 +163,11 @@ impl RunSettings {
     pub fn planned_runs(&self) -> usize {
         self.modes.len() * self.policies.len() * self.repeats as usize
     }
+
+    /// If the workers' profile is an estimate, the usual error of those in percent.
+    pub fn estimate_error(&self) -> Option<f64> {
+        self.profiles.iter().find_map(|profile| profile.estimate_error)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

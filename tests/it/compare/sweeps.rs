@@ -84,3 +84,28 @@ fn a_sweep_gives_a_shared_warning_once_and_is_partial_without_one_of_its_points(
     std::fs::remove_dir_all(here.path("out/workers-3")).unwrap();
     assert!(here.run("report out").stdout.contains("PARTIAL"));
 }
+
+#[test]
+fn every_output_of_an_estimated_profile_gives_its_error() {
+    let here = with_trace(4);
+    here.write("measured.toml", QUICK_PROFILE);
+    here.write("estimated.toml", format!("estimate_error = 17.0\n{QUICK_PROFILE}"));
+    for (name, error) in [("measured", None), ("estimated", Some(17.0))] {
+        here.succeeds(&format!(
+            "{SMALL} --policy leastwork --slo-ttft-ms 150 --profile {name}.toml --out {name}"
+        ));
+        for (file, place) in [
+            ("verdict.json", "/thinktime/e2e_mean"),
+            ("thinktime.json", "/leastwork"),
+            ("capacity.json", ""),
+        ] {
+            let json = here.json(&format!("{name}/{file}"));
+            assert_eq!(json.pointer(place).unwrap()["estimate_error"].as_f64(), error, "{file}");
+        }
+        for (file, mark) in [("summary.md", "estimate (±17%)"), ("summary.csv", "estimate_error")]
+        {
+            let text = here.text(&format!("{name}/{file}"));
+            assert_eq!(text.contains(mark), error.is_some(), "{name}/{file}");
+        }
+    }
+}

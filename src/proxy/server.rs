@@ -17,7 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::accounting::{Accounting, Outputs};
 use super::admin::{self, Admin};
 use super::control::{Control, Reloader, sample_gpus};
-use super::fleet::{AttemptOutcome, Fleet};
+use super::fleet::{AttemptOutcome, Fleet, RosterError};
 use super::frontend::{self, Frontend, Limiter};
 use super::picker::Picker;
 use super::series::Series;
@@ -25,7 +25,7 @@ use super::settings::Settings;
 use super::supervisor::Supervisor;
 use crate::clock::Clock;
 use crate::gpu::{Gpus, Sampler};
-use crate::transport::{Client, Server, accept};
+use crate::transport::{Address, Client, Server, accept};
 
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// How long finished replies get to leave their connections.
@@ -145,6 +145,21 @@ impl Running {
 
     pub fn workers(&self) -> usize {
         self.fleet.registry.len()
+    }
+
+    /// As `POST /workers` does, without waiting for the worker's first probe.
+    pub fn add_worker(&self, address: &Address) -> Result<(), RosterError> {
+        let Fleet { roster, registry, settings, .. } = &*self.fleet;
+        drop(self.control.prober.probe_new(roster.give(registry, &settings.load(), address)?));
+        Ok(())
+    }
+
+    /// As `POST /workers/W/drain` and `POST /workers/W/resume` do.
+    pub fn set_draining(&self, address: &Address, draining: bool) {
+        let registry = &self.fleet.registry;
+        for worker in registry.all().iter().filter(|worker| worker.spec.address == *address) {
+            registry.update_health(worker, |health, _| health.draining = draining);
+        }
     }
 
     /// The outcome is logged.

@@ -58,6 +58,8 @@ pub(crate) mod header {
     pub const WORKER: HeaderName = HeaderName::from_static("x-warmlane-worker");
     pub const DECISION: HeaderName = HeaderName::from_static("x-warmlane-decision");
     pub const HELD_MS: HeaderName = HeaderName::from_static("x-warmlane-held-ms");
+    /// Sent only if there was more than one.
+    pub const ATTEMPTS: HeaderName = HeaderName::from_static("x-warmlane-attempts");
     /// On a request that is no part of the traffic, and that `--record` leaves out.
     pub const UNRECORDED: HeaderName = HeaderName::from_static("x-warmlane-unrecorded");
     pub const PRIORITY: HeaderName = HeaderName::from_static("x-vllm-priority");

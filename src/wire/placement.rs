@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::header::{DECISION, HELD_MS, WORKER};
+use super::header::{ATTEMPTS, DECISION, HELD_MS, WORKER};
 
 const MAX_DECISION_BYTES: usize = 64;
 
@@ -17,6 +17,8 @@ pub(crate) struct Placement {
     pub worker: Option<usize>,
     pub decision: Option<Cow<'static, str>>,
     pub held: Duration,
+    /// The attempts after the first.
+    pub retries: u32,
 }
 
 impl Placement {
@@ -24,7 +26,10 @@ impl Placement {
         // The word comes from a policy, which may be someone else's.
         let decision = self.decision.as_ref().and_then(|word| HeaderValue::from_str(word).ok());
         let held = (!self.held.is_zero()).then(|| (self.held.as_millis() as u64).into());
-        let values = [(WORKER, self.worker.map(Into::into)), (DECISION, decision), (HELD_MS, held)];
+        let attempts = (self.retries > 0).then(|| (self.retries + 1).into());
+        let worker = self.worker.map(Into::into);
+        let values =
+            [(WORKER, worker), (DECISION, decision), (HELD_MS, held), (ATTEMPTS, attempts)];
         values.into_iter().filter_map(|(name, value)| Some((name, value?)))
     }
 
@@ -56,6 +61,8 @@ impl Placement {
             self.decision = Some(value.to_owned().into());
         } else if name == HELD_MS && self.held.is_zero() {
             self.held = Duration::from_millis(value.parse().unwrap_or(0));
+        } else if name == ATTEMPTS && self.retries == 0 {
+            self.retries = value.parse::<u16>().unwrap_or(0).saturating_sub(1).into();
         }
     }
 }
@@ -68,7 +75,8 @@ mod tests {
     #[test]
     fn it_reads_back_from_its_headers_and_from_its_comments_which_are_no_event() {
         let held = Duration::from_millis(1500);
-        let placement = Placement { worker: Some(3), decision: Some("moved".into()), held };
+        let placement =
+            Placement { worker: Some(3), decision: Some("moved".into()), held, retries: 2 };
         let mut from_headers = Placement::default();
         from_headers.read_headers(&placement.headers().collect());
         let mut watcher = ReplyWatcher::reading(false);

@@ -25,7 +25,13 @@ pub(super) enum Answer {
 }
 
 fn placement_of(record: &OpenRecord) -> Placement {
-    record.deciding_attempt().map(|attempt| attempt.placement()).unwrap_or_default()
+    let Some(attempt) = record.deciding_attempt() else { return Placement::default() };
+    Placement {
+        worker: Some(attempt.worker.index),
+        decision: Some(attempt.dispatch.decision.into()),
+        held: attempt.dispatch.held_for,
+        retries: record.attempts.len() as u32 - 1,
+    }
 }
 
 fn failure_of(record: &OpenRecord) -> ApiError {
@@ -77,7 +83,7 @@ impl Answer {
         };
         match self {
             Self::Reply(_, mut relay) if relay.reply.watcher.is_stream() => {
-                let comments = relay.lease.attempt().placement().comments();
+                let comments = placement_of(relay.lease.record()).comments();
                 relay.reply.unsent.push_front(comments.into());
                 relay.reply.has_length = false;
                 Body::new(relay)

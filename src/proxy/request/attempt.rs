@@ -6,7 +6,6 @@ use std::time::Duration;
 use crate::proxy::fleet::{AttemptOutcome, Worker};
 use crate::proxy::settings::Timeout;
 use crate::routing::{Dispatch, Usage};
-use crate::wire::Placement;
 
 #[derive(Debug, Clone)]
 pub(crate) struct Attempt {
@@ -35,15 +34,6 @@ impl Attempt {
     pub fn met_a_pause(&self) -> bool {
         let state = self.worker.state.lock();
         state.health().is_paused() || state.health().last_seen_paused() > Some(self.dispatched)
-    }
-
-    pub fn placement(&self) -> Placement {
-        let Dispatch { decision, held_for, .. } = self.dispatch;
-        Placement {
-            worker: Some(self.worker.index),
-            decision: Some(decision.into()),
-            held: held_for,
-        }
     }
 }
 

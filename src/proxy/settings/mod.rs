@@ -95,6 +95,12 @@ impl Settings {
             request_id_headers: Vec::new(),
         }
     }
+
+    /// With the probes, timeouts, retries and ejection that `serve` has by default.
+    pub fn with_failover(self) -> Self {
+        let (timeouts, failover, probes) = (Timeouts::DEFAULT, Failover::DEFAULT, Probes::DEFAULT);
+        Self { timeouts, failover, probes, ..self }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]

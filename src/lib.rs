@@ -21,6 +21,7 @@ mod python_json;
 mod report;
 pub mod routing;
 mod run;
+mod scenario;
 mod sim;
 mod summary;
 mod trace;

@@ -127,8 +127,10 @@ impl Replay {
         let probe = self.probe(index, template_tokens);
         clock.sleep_until(due).await;
         let measured = self.target.measure(probe, clock).await;
+        let retries = measured.placement.retries;
         let record = Record {
             worker: measured.placement.worker,
+            attempts: measured.placement.worker.map_or(0, |_| retries.saturating_add(1)),
             decision: measured.placement.decision.map(|word| word.into_owned().into()),
             due_s: seconds(due),
             sent_s: seconds(measured.sent.max(due)),

@@ -7,6 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{Slo, SweepPoint, WorkingSet};
 use crate::engine::Profile;
+use crate::scenario::Scenario;
 use crate::trace::{Cut, DispatchMode};
 
 #[derive(
@@ -131,6 +132,9 @@ pub(crate) struct RunSettings {
     /// The key of the verdict's metric. `None` for mean E2E.
     pub rank_by: Option<String>,
     pub sweep: Option<SweepPoint>,
+    /// What befalls the workers. Those that it adds are not among `workers`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scenario: Option<Scenario>,
     pub command: Vec<String>,
 }
 
@@ -156,8 +160,14 @@ impl RunSettings {
             slo: None,
             rank_by: None,
             sweep: None,
+            scenario: None,
             command,
         }
+    }
+
+    /// The workers at the start, and those that join.
+    pub fn all_workers(&self) -> usize {
+        self.workers + self.scenario.as_ref().map_or(0, Scenario::joins)
     }
 
     pub fn planned_runs(&self) -> usize {

@@ -39,7 +39,11 @@ pub(crate) struct Record {
     pub priority: i32,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tenant: Option<Arc<str>>,
+    /// The worker of its last attempt.
     pub worker: Option<usize>,
+    /// How many times the router sent it to a worker. Runs of 0.2.0 and earlier don't say.
+    #[serde(default)]
+    pub attempts: u32,
     pub decision: Option<std::borrow::Cow<'static, str>>,
     /// When the dispatch mode said to send it. Latencies count from here.
     pub due_s: f64,

@@ -96,6 +96,10 @@ impl Run {
         let records_path = folder.join(RECORDS);
         let mut records: Vec<Record> = read_lines(&records_path)?;
         records.sort_unstable_by_key(|record| record.index);
+        // Releases that didn't count attempts never retried in an experiment.
+        for record in records.iter_mut().filter(|record| record.worker.is_some()) {
+            record.attempts = record.attempts.max(1);
+        }
         if info.status == Status::Complete && records.len() != info.trace.requests {
             tracing::warn!(
                 "{}: it has {} records of {}, so the run counts as partial",

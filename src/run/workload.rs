@@ -61,6 +61,7 @@ impl Workload {
             priority: request.tags().priority,
             tenant: request.tags().tenant.clone(),
             worker: None,
+            attempts: 0,
             decision: None,
             due_s: 0.0,
             sent_s: 0.0,

@@ -198,6 +198,7 @@ impl Flags {
             slo: self.slo.slo(),
             rank_by: self.rank_by.clone(),
             sweep: None,
+            scenario: None,
             command,
         })
     }

@@ -2,6 +2,7 @@
 
 use crate::gpu::NoSuchGpu;
 use crate::load::DiscoveryError;
+use crate::mock::MockError;
 use crate::run::FileError;
 use crate::trace::{ReadError, ShapeError};
 use crate::transport::{BindError, TlsError};
@@ -56,6 +57,12 @@ macro_rules! input_failures {
 }
 
 input_failures!(FileError, ReadError, ShapeError, BindError, TlsError, NoSuchGpu);
+
+impl From<MockError> for Failure {
+    fn from(error: MockError) -> Self {
+        Self::Server(error.to_string())
+    }
+}
 
 impl From<DiscoveryError> for Failure {
     fn from(error: DiscoveryError) -> Self {

@@ -1,27 +1,27 @@
 //! `warmlane mock`.
 
+use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use clap::{Args, ValueHint};
-use futures_util::future::join_all;
-use tokio::net::TcpListener;
-use tokio::task::JoinSet;
 
-use super::values::{self, MAX_WORKERS, count, factor, within};
+use super::values::{self, MAX_WORKERS, ScenarioFile, count, factor, within};
 use super::{console, signals};
 use crate::clock::Clock;
 use crate::engine::{Profile, SchedulingPolicy};
 use crate::failure::Failure;
-use crate::mock::{self, EngineKind, Mock, MockSettings};
-use crate::transport::{Address, bind};
+use crate::mock::{self, EngineKind, KvPorts, Mock, MockError, MockFleet, MockSettings};
+use crate::scenario::Scenario;
+use crate::transport::{Address, Port, bind};
 
 /// How long the last replies get to leave their connections.
 const FLUSH: Duration = Duration::from_millis(200);
 
 #[derive(Debug, Args)]
 #[command(after_help = "\
-Prints each worker's URL once all are listening.
+Prints each worker's URL once all are listening. A worker that joins in a --scenario is listed too,
+and refuses until then.
 
 Example:
   warmlane mock --workers 2 --port 8000")]
@@ -64,14 +64,23 @@ pub(super) struct Flags {
     /// pairs; 0 takes any that are free
     #[arg(long, value_name = "PORT")]
     kv_event_port: Option<u16>,
+    /// A TOML file of events that crash, restart, hang, slow, drain and add workers. Its times
+    /// count from when the URLs are printed, on the workers' clock
+    #[arg(long, value_name = "FILE", value_parser = ScenarioFile::read, value_hint = ValueHint::AnyPath)]
+    scenario: Option<ScenarioFile>,
 }
 
 impl Flags {
     pub async fn run(self) -> Result<(), Failure> {
-        let (mut stops, clock) = (signals::Stops::catch()?, Clock::start(self.speed));
-        let (mut tasks, mut workers, mut urls) = (JoinSet::new(), Vec::new(), String::new());
-        for (index, profile) in self.profile.iter().cycle().take(self.workers).enumerate() {
-            let (listener, socket) = self.listen("--port", self.port, index)?;
+        let scenario =
+            self.scenario.as_ref().map(|file| file.for_workers(self.workers)).transpose()?;
+        let all_workers = self.workers + scenario.as_ref().map_or(0, Scenario::joins);
+        let mut stops = signals::Stops::catch()?;
+        let clock = Clock::start(self.speed);
+        let mut mocks = Vec::new();
+        let mut urls = String::new();
+        for (index, profile) in self.profile.iter().cycle().take(all_workers).enumerate() {
+            let (port, socket) = self.listen("--port", self.port, index)?;
             let scheduling_policy = self.scheduling_policy.unwrap_or(profile.scheduling_policy);
             let settings = MockSettings {
                 profile: Profile { scheduling_policy, ..profile.clone() },
@@ -80,15 +89,17 @@ impl Flags {
                 output_tokens: self.output_tokens,
                 api_key: self.api_key.clone(),
             };
-            let (worker, serving) = Mock::start(listener, self.publisher(index)?, settings, clock);
-            tasks.spawn(serving);
-            workers.push(worker);
+            mocks.push(Mock::new(port, self.kv_ports(index)?, settings, clock));
             urls += &format!("{}\n", Address::of_socket(socket));
         }
+        let mut fleet = MockFleet::start(mocks, self.workers).await?;
         console::print(urls)?;
-        stops.next().await;
+        tokio::select! {
+            Err(error) = act_out(scenario, &mut fleet, clock.restarted_in(Duration::ZERO)) => return Err(error.into()),
+            _ = stops.next() => {}
+        }
         let draining = async {
-            join_all(workers.iter().map(Mock::drain)).await;
+            fleet.drain().await;
             tokio::time::sleep(FLUSH).await;
         };
         tokio::select! {
@@ -98,25 +109,34 @@ impl Flags {
         Ok(())
     }
 
-    fn publisher(&self, worker: usize) -> Result<Option<mock::Publisher>, Failure> {
+    fn kv_ports(&self, worker: usize) -> Result<Option<KvPorts>, Failure> {
         let Some(first) = self.kv_event_port else { return Ok(None) };
         let (live, _) = self.listen("--kv-event-port", first, 2 * worker)?;
         let (replay, _) = self.listen("--kv-event-port", first, 2 * worker + 1)?;
-        let publisher = mock::Publisher::new(live, replay);
-        publisher.map(Some).map_err(|error| Failure::input(format!("--kv-event-port: {error}")))
+        Ok(Some(KvPorts { live, replay }))
     }
 
     /// On the port that is `index` after a flag's.
-    fn listen(
-        &self,
-        flag: &str,
-        first: u16,
-        index: usize,
-    ) -> Result<(TcpListener, SocketAddr), Failure> {
+    fn listen(&self, flag: &str, first: u16, index: usize) -> Result<(Port, SocketAddr), Failure> {
         let port = if first == 0 { Ok(0) } else { u16::try_from(usize::from(first) + index) };
         let port = port.map_err(|_| {
             Failure::input(format!("the workers' ports would run past 65535: lower {flag}"))
         })?;
-        bind(&self.host, port).map_err(|error| Failure::Input(format!("{error} (--host, {flag})")))
+        let (listener, socket) = bind(&self.host, port)
+            .map_err(|error| Failure::Input(format!("{error} (--host, {flag})")))?;
+        Ok((Port::new(listener), socket))
     }
+}
+
+async fn act_out(
+    scenario: Option<Scenario>,
+    fleet: &mut MockFleet,
+    clock: Clock,
+) -> Result<Infallible, MockError> {
+    for (time, worker, change) in scenario.iter().flat_map(Scenario::changes) {
+        clock.sleep_until(time).await;
+        fleet.apply(worker, change).await?;
+        tracing::info!("at {time:?}, worker {worker} {change}");
+    }
+    std::future::pending().await
 }

@@ -58,7 +58,7 @@ pub(super) fn conclude(
     figures: Figures,
     stop: &CancellationToken,
 ) -> Result<(), Failure> {
-    let failed = results.failed_requests();
+    let failed = results.unplanned_failures();
     let (findings, _) = results.write(folder, figures).inspect_err(|_| point_to_records(folder))?;
     let main_file = if figures == Figures::Draw { "index.html" } else { "summary.md" };
     console::show(&findings, Some(&folder.join(main_file)))?;

@@ -12,6 +12,7 @@ use crate::failure::Failure;
 use crate::proxy::WorkerSpec;
 use crate::routing::PolicySpec;
 use crate::run::read_text;
+use crate::scenario::Scenario;
 use crate::transport::{Address, Secret};
 
 pub(super) const MAX_WORKERS: u64 = WorkerSpec::MOST as u64;
@@ -79,6 +80,25 @@ pub(super) fn profile(text: &str) -> Result<Profile, String> {
             that `warmlane profiles` lists, such as h20"
                 .to_owned(),
         ),
+    }
+}
+
+/// A scenario's text, which can be checked only once the fleet's size is known.
+#[derive(Debug, Clone)]
+pub(super) struct ScenarioFile {
+    path: String,
+    text: String,
+}
+
+impl ScenarioFile {
+    pub fn read(path: &str) -> Result<Self, String> {
+        let text = read_text(Path::new(path)).map_err(|error| error.to_string())?;
+        Ok(Self { path: path.to_owned(), text })
+    }
+
+    pub fn for_workers(&self, workers: usize) -> Result<Scenario, Failure> {
+        Scenario::from_toml(&self.text, workers)
+            .map_err(|error| Failure::Input(format!("{}, {error}", self.path)))
     }
 }
 

@@ -1,20 +1,14 @@
-//! The servers that an experiment sends to, and starting mock ones.
+//! The servers that an experiment sends to.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::task::JoinSet;
-
 use super::{Arm, Restart};
-use crate::clock::Clock;
-use crate::engine::Profile;
-use crate::failure::Failure;
 use crate::gpu::{GpuGroup, Gpus};
 use crate::load::{Access, DiscoveryError, PromptFormat, Served};
-use crate::mock::{Mock, MockSettings};
 use crate::run::PromptSettings;
 use crate::trace::TokenRange;
-use crate::transport::{Address, bind};
+use crate::transport::Address;
 
 pub(super) const LOOPBACK: &str = "127.0.0.1";
 pub(super) const POLL: Duration = Duration::from_millis(250);
@@ -57,19 +51,4 @@ impl Servers {
         }
         self.access.discover(&self.needed_by(arm)).await.err()
     }
-}
-
-/// Mock workers on loopback, which serve until `tasks` is dropped.
-pub(super) fn start_mocks(
-    profiles: &[Profile],
-    workers: usize,
-    clock: Clock,
-    tasks: &mut JoinSet<()>,
-) -> Result<Vec<Address>, Failure> {
-    let start = |profile: &Profile| {
-        let (listener, socket) = bind(LOOPBACK, 0)?;
-        tasks.spawn(Mock::start(listener, None, MockSettings::of(profile.clone()), clock).1);
-        Ok(Address::of_socket(socket))
-    };
-    profiles.iter().cycle().take(workers).map(start).collect()
 }

@@ -3,10 +3,9 @@
 use std::path::Path;
 use std::sync::{Arc, mpsc};
 
-use tokio::task::JoinSet;
-
-use super::fleet::{LOOPBACK, start_mocks};
+use super::fleet::LOOPBACK;
 use super::meter::Meter;
+use super::mocks::LoopbackMocks;
 use super::{Arm, Experiment, Fleet, Job, Servers, Watch};
 use crate::clock::Clock;
 use crate::failure::Failure;
@@ -72,12 +71,14 @@ impl Experiment {
         let (clock_speed, schedule_speed) =
             if self.settings.scaled_clock { (speed, 1.0) } else { (1.0, speed) };
         let clock = Clock::start(clock_speed);
-        let mut mocks = JoinSet::new();
-        let workers = match self.fleet {
-            Fleet::Mock(_) => {
-                start_mocks(&self.settings.profiles, self.settings.workers, clock, &mut mocks)?
-            }
-            _ => servers.workers.clone(),
+        let scenario = self.settings.scenario.as_ref();
+        let mut mocks = match self.fleet {
+            Fleet::Mock(_) => Some(LoopbackMocks::start(&self.settings, clock).await?),
+            _ => None,
+        };
+        let workers = match &mocks {
+            Some(mocks) => mocks.addresses[..self.settings.workers].to_vec(),
+            None => servers.workers.clone(),
         };
         let meter = Meter::new(&servers.access, &workers);
         let preparing = async {
@@ -90,7 +91,7 @@ impl Experiment {
             return Ok(None);
         };
 
-        let order = job.worker_order(workers.len());
+        let mut order = job.worker_order(workers.len());
         let (proxy, address) = match job.arm {
             Arm::Outside { address, .. } => (None, address.clone()),
             Arm::Policy(policy) => {
@@ -100,12 +101,15 @@ impl Experiment {
                     policy,
                     ordered,
                     servers,
+                    scenario.is_some(),
                     clock,
                 )
                 .await?;
                 (Some(proxy), address)
             }
         };
+        // The router numbers those that join as the scenario does, whatever the others' order.
+        order.extend(self.settings.workers..self.settings.all_workers());
         let mut target = servers.access.target(address);
         // Like the router's longest hold, the token timeout is on the run's clock.
         target.access.token_timeout = target.access.token_timeout.div_f64(clock_speed);
@@ -144,11 +148,19 @@ impl Experiment {
             writer.add_records(vec![record])?;
             writer.add_gpu_samples(&samples.try_iter().collect::<Vec<_>>())
         });
-        let replayed = replayed.await;
+        let replayed = match (scenario, &mut mocks, &proxy) {
+            (Some(scenario), Some(mocks), Some(proxy)) => tokio::select! {
+                biased;
+                Err(failure) = mocks.act_out(scenario, proxy, clock) => Err(failure),
+                replayed = replayed => replayed.map_err(Failure::from),
+            },
+            _ => replayed.await.map_err(Failure::from),
+        };
         let sampled = sampler.is_some();
         drop(sampler);
         if let Some(proxy) = proxy {
-            met_an_outage |= proxy.has_missed_a_worker();
+            // A scenario's outages are the point of the run.
+            met_an_outage |= scenario.is_none() && proxy.has_missed_a_worker();
             proxy.stop().await;
         }
         replayed?;
@@ -167,11 +179,15 @@ async fn start_proxy(
     policy: &PolicySpec,
     workers: impl Iterator<Item = &Address>,
     servers: &Servers,
+    fails_over: bool,
     clock: Clock,
 ) -> Result<(Running, Address), Failure> {
     let workers = workers.flat_map(|address| WorkerSpec::ranks_of(address, 1)).collect();
     let mut settings =
         Settings::for_experiment(workers, policy.clone(), servers.access.settings.clone());
+    if fails_over {
+        settings = settings.with_failover();
+    }
     settings.router = router;
     settings.keys.worker = servers.access.key.clone();
     settings.kv_tokens = servers.kv_tokens;

@@ -5,6 +5,7 @@ mod fleet;
 mod folder;
 mod live;
 mod meter;
+mod mocks;
 mod restart;
 mod resume;
 mod simulated;

@@ -97,10 +97,11 @@ impl Results {
         }
     }
 
-    pub fn failed_requests(&self) -> usize {
+    /// The failed requests that no scenario accounts for.
+    pub fn unplanned_failures(&self) -> usize {
         match self {
-            Self::Single(runs) | Self::Comparison(runs) => runs.failed_requests(),
-            Self::Sweep(points) => points.iter().map(|(_, runs)| runs.failed_requests()).sum(),
+            Self::Single(runs) | Self::Comparison(runs) => runs.unplanned_failures(),
+            Self::Sweep(points) => points.iter().map(|(_, runs)| runs.unplanned_failures()).sum(),
         }
     }
 }

@@ -51,14 +51,14 @@ impl Log {
     }
 }
 
-pub(crate) struct Publisher {
-    pub(super) log: Arc<Log>,
-    live: TcpListener,
-    replay: TcpListener,
+pub(super) struct Publisher {
+    pub log: Arc<Log>,
+    live: Arc<TcpListener>,
+    replay: Arc<TcpListener>,
 }
 
 impl Publisher {
-    pub fn new(live: TcpListener, replay: TcpListener) -> io::Result<Self> {
+    pub fn new(live: Arc<TcpListener>, replay: Arc<TcpListener>) -> io::Result<Self> {
         // Only a wildcard tells a subscriber that it is the one to connect.
         let endpoint =
             |on: &TcpListener| on.local_addr().map(|at| format!("tcp://*:{}", at.port()));
@@ -70,7 +70,7 @@ impl Publisher {
         Ok(Self { log: Arc::new(log), live, replay })
     }
 
-    pub(super) async fn run(self) {
+    pub async fn run(self) {
         let mut subscribers = Connection::callers(self.live, Role::Pub);
         let mut askers = Connection::callers(self.replay, Role::Router);
         // A publisher never learns who heard it, so how a peer's turn ends is of no interest.

@@ -12,6 +12,7 @@ use super::publisher::Log;
 use super::settings::MockSettings;
 use crate::clock::Clock;
 use crate::engine::{Engine, Event, Gauges, Sequence};
+use crate::scenario::EngineClock;
 
 /// How far one sequence has got.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -70,9 +71,9 @@ struct State {
     next_sequence: u64,
     totals: Totals,
     intake: Intake,
-    /// The engine's own time stands still while it is frozen.
-    frozen_since: Option<Duration>,
-    frozen_for: Duration,
+    /// The pace that a scenario has set, which a pause overrides while it lasts.
+    pace: f64,
+    engine_clock: EngineClock,
 }
 
 pub(super) struct Worker {
@@ -123,8 +124,8 @@ impl Worker {
             next_sequence: 0,
             totals: Totals::default(),
             intake: Intake::Running,
-            frozen_since: None,
-            frozen_for: Duration::ZERO,
+            pace: 1.0,
+            engine_clock: EngineClock::default(),
         };
         let started_at = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let (state, changed, is_idle) =
@@ -144,7 +145,7 @@ impl Worker {
         let mut state = self.state.lock();
         let ids = state.next_sequence..state.next_sequence + sequences.len() as u64;
         state.next_sequence = ids.end;
-        let arrived = state.engine_time(arrived);
+        let arrived = state.engine_clock.engine_time(arrived);
         for ((index, id), (prompt, output_tokens)) in ids.clone().enumerate().zip(sequences) {
             let (prefix, prompt) = match self.log {
                 Some(_) => (prompt.prefix.clone(), Some(prompt)),
@@ -196,12 +197,19 @@ impl Worker {
     }
 
     pub fn set_intake(&self, intake: Intake) {
-        let (mut state, now) = (self.state.lock(), self.clock.now());
-        let frozen_since = matches!(intake, Intake::Frozen | Intake::Asleep(_)).then_some(now);
-        if let Some(since) = std::mem::replace(&mut state.frozen_since, frozen_since) {
-            state.frozen_for += now.saturating_sub(since);
-        }
-        state.intake = intake;
+        self.retime(|state| state.intake = intake);
+    }
+
+    pub fn set_pace(&self, pace: f64) {
+        self.retime(|state| state.pace = pace);
+    }
+
+    /// Makes a change that may alter how fast the engine's own time passes.
+    fn retime(&self, change: impl FnOnce(&mut State)) {
+        let mut state = self.state.lock();
+        change(&mut state);
+        let pace = if state.is_frozen() { 0.0 } else { state.pace };
+        state.engine_clock.set_pace(self.clock.now(), pace);
         self.changed.notify_one();
     }
 
@@ -218,8 +226,8 @@ impl Worker {
 }
 
 impl State {
-    fn engine_time(&self, time: Duration) -> Duration {
-        self.frozen_since.unwrap_or(time).saturating_sub(self.frozen_for)
+    fn is_frozen(&self) -> bool {
+        self.pace == 0.0 || matches!(self.intake, Intake::Frozen | Intake::Asleep(_))
     }
 
     fn abort(&mut self, sequence: u64) {
@@ -231,11 +239,11 @@ impl State {
 
     /// Returns when the next step is due.
     fn advance(&mut self, now: Duration, log: Option<&Log>) -> Option<Duration> {
-        if self.frozen_since.is_some() {
+        if self.is_frozen() {
             return None;
         }
         let mut progress = Vec::new();
-        self.engine.advance(self.engine_time(now), &mut progress);
+        self.engine.advance(self.engine_clock.engine_time(now), &mut progress);
         let changes = self.engine.cache_changes();
         if let Some(log) = log
             && !changes.is_empty()
@@ -269,6 +277,6 @@ impl State {
                 listener.update(totals, |own| own.tokens = tokens);
             }
         }
-        self.engine.next_step().map(|due| due + self.frozen_for)
+        self.engine_clock.run_time(self.engine.next_step()?)
     }
 }

@@ -80,6 +80,15 @@ impl Mode {
         runs.filter(counts).map(|(_, run)| run)
     }
 
+    /// What a table's figures rest on.
+    pub fn basis(&self) -> String {
+        match self.paired.len() {
+            0 => "PARTIAL".to_owned(),
+            1 => "one run".to_owned(),
+            repeats => format!("mean of {repeats} repeats"),
+        }
+    }
+
     fn rank(&self, metric: Metric) -> Option<Ranking> {
         let working = self.runs.iter().filter(|(_, runs)| !only_failed(runs));
         let values = working.filter_map(|(policy, _)| {
@@ -155,8 +164,8 @@ impl Comparison {
         self.modes.iter().flat_map(|mode| mode.runs.values().flatten())
     }
 
-    pub fn failed_requests(&self) -> usize {
-        self.runs().map(|run| run.report.failed()).sum()
+    pub fn unplanned_failures(&self) -> usize {
+        self.runs().map(|run| run.report.unplanned_failures()).sum()
     }
 
     pub fn is_partial(&self) -> bool {
@@ -173,9 +182,13 @@ impl Comparison {
         self.modes.first()?.mean(metric::PASS_RATE, policy)
     }
 
-    /// The policy that wins in the first mode, if one does.
+    /// The policy that wins in the first mode, if one does without clearly losing more requests
+    /// to a scenario than another.
     pub fn winner(&self) -> Option<&str> {
-        self.modes.first()?.rankings.get(self.ranked_by().key)?.winner()
+        let rankings = &self.modes.first()?.rankings;
+        let winner = rankings.get(self.ranked_by().key)?.winner()?;
+        let losses = rankings.get(metric::LOST.key);
+        losses.is_none_or(|losses| losses.best.iter().any(|name| name == winner)).then_some(winner)
     }
 
     /// The sessions that a closed loop was to run at once, and the fewest that any policy averaged.
@@ -226,8 +239,13 @@ impl Comparison {
             speed if speed == 1.0 || settings.scaled_clock => String::new(),
             speed => format!(", sent at {speed} times its pace"),
         };
+        let events = match settings.scenario.as_ref().map(|scenario| scenario.events.len()) {
+            None => String::new(),
+            Some(1) => ", through a scenario of 1 event".to_owned(),
+            Some(events) => format!(", through a scenario of {events} events"),
+        };
         format!(
-            "{source}{estimated}{partial}: {} ({synthetic}{} requests, {} sessions{at_once}){workers}{replicas}{pace}{}",
+            "{source}{estimated}{partial}: {} ({synthetic}{} requests, {} sessions{at_once}){workers}{replicas}{pace}{events}{}",
             trace.name,
             trace.requests,
             trace.sessions,

@@ -23,6 +23,7 @@ pub(super) enum Unit {
     Share,
     PerSecond,
     Sessions,
+    Requests,
     /// A multiple of the fleet's KV pools.
     Pools,
 }
@@ -109,7 +110,16 @@ pub(super) const WORKING_SET_PEAK: Metric =
     })
     .called("peak working set");
 
-pub(super) const ALL: [Metric; 29] = [
+pub(super) const LOST: Metric = lower("lost_requests", "Requests lost", Unit::Requests, |r| {
+    Some(r.scenario.as_ref()?.lost as f64)
+})
+.called("number of requests lost");
+const RETRIED: Metric = lower("retried_requests", "Requests retried", Unit::Requests, |r| {
+    Some(r.scenario.as_ref()?.retried as f64)
+})
+.called("number of requests retried");
+
+pub(super) const ALL: [Metric; 31] = [
     TTFT_MEAN,
     time("ttft_p50", "TTFT p50", |r| r.ttft_ms.p50),
     TTFT_P90,
@@ -139,6 +149,8 @@ pub(super) const ALL: [Metric; 29] = [
     SUSTAINED_DECODE_TPS,
     WORKING_SET_MEAN,
     WORKING_SET_PEAK,
+    LOST,
+    RETRIED,
 ];
 
 impl PartialEq for Metric {
@@ -196,6 +208,9 @@ pub(crate) fn check_measurable(settings: &RunSettings, trace: &TraceInfo) -> Res
     if [CONCURRENCY, SUSTAINED_DECODE_TPS].contains(&metric) && trace.concurrent_sessions.is_none()
     {
         return needs("--concurrent-sessions");
+    }
+    if [LOST, RETRIED].contains(&metric) && settings.scenario.is_none() {
+        return needs("--scenario");
     }
     Ok(())
 }

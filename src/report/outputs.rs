@@ -11,7 +11,7 @@ use super::figure::{Figure, Panel, Pen};
 use super::findings::Findings;
 use super::page::{self, Section};
 use super::sweep::Sweep;
-use super::{sentence, tables, warnings};
+use super::{scenario, sentence, tables, warnings};
 use crate::run::{FileError, RunInfo, write_json};
 
 const FIGURES: &str = "figs";
@@ -32,7 +32,10 @@ fn findings_of(comparison: &Comparison) -> Findings {
         tables: comparison
             .modes
             .iter()
-            .flat_map(|mode| tables::results(comparison, mode))
+            .flat_map(|mode| {
+                [tables::results(comparison, mode), scenario::results(comparison, mode)]
+            })
+            .flatten()
             .collect(),
         warnings: warnings::warnings(comparison),
         terms: Some(tables::TERMS),
@@ -97,6 +100,17 @@ fn exhibits(comparison: &Comparison) -> Vec<Exhibit> {
             comparison.limit_panels(),
         ),
     ];
+    let over_time = |file: String, section, panels| {
+        let mut exhibit = exhibit(&file, section, None, panels);
+        exhibit.figure.legend.extend(comparison.event_legend());
+        exhibit
+    };
+    let courses = comparison.modes.iter().map(|mode| {
+        let heading = format!("Latency and losses through the scenario, {}", mode.name);
+        let section = Section::new(heading, "From repeat 0. Latencies leave out failed requests.");
+        over_time(format!("scenario-{}", mode.name), section, comparison.course_panels(mode))
+    });
+    all.splice(1..1, courses);
     for (position, mode) in comparison.modes.iter().enumerate() {
         let (utilization, panels) = comparison.utilization_panels(mode);
         for (file, name, panels) in
@@ -107,7 +121,7 @@ fn exhibits(comparison: &Comparison) -> Vec<Exhibit> {
                 "From repeat 0.",
             );
             let section = if position == 0 { section } else { section.folded() };
-            all.push(exhibit(&format!("{file}-{}", mode.name), section, None, panels));
+            all.push(over_time(format!("{file}-{}", mode.name), section, panels));
         }
     }
     all.retain(|exhibit| !exhibit.figure.panels.is_empty());

@@ -17,6 +17,7 @@ pub(super) fn drawn_unit(metric: Metric) -> (f64, &'static str) {
         Unit::Milliseconds => (1000.0, "seconds"),
         Unit::Seconds => (1.0, "seconds"),
         Unit::Sessions => (1.0, "sessions"),
+        Unit::Requests => (1.0, "requests"),
         Unit::Pools => (1.0, "times the pools"),
         Unit::Share => (0.01, "%"),
         Unit::PerSecond => (1.0, "per second"),
@@ -34,7 +35,7 @@ pub(super) fn panel(title: impl ToString, x_label: &str, y_label: &str, chart: C
 
 impl Comparison {
     /// A policy's colour follows from its place in the comparison.
-    fn pen(&self, policy: &str) -> Pen {
+    pub(super) fn pen(&self, policy: &str) -> Pen {
         Pen::Series(self.policies.iter().position(|name| name == policy).unwrap_or_default())
     }
 
@@ -156,6 +157,7 @@ impl Comparison {
                 darkest,
                 extent: (window(run), run.report.per_worker.len() as f64),
                 x_end: longest,
+                marks: self.event_marks(run.curves.start_s),
             };
             panel(policy, &format!("seconds (darkest: {darkest}{what})"), "worker", chart)
         };

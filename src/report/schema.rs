@@ -6,8 +6,10 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::groups::{GroupReport, per_priority, per_tenant};
+use super::losses::ScenarioReport;
 use super::sessions::{Concurrency, Moves, WorkingSetReport};
 use super::throughput::Throughput;
+use super::words::counts;
 use super::workers::{Spread, WorkerReport, per_worker};
 use crate::run::{Record, Run, SessionSpan, Slo, Source, Status, TraceInfo, Window};
 use crate::summary::{Summary, ratio};
@@ -55,6 +57,8 @@ pub(crate) struct Report {
     pub concurrency: Option<Concurrency>,
     pub working_set: Option<WorkingSetReport>,
     pub moved: Option<Moves>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scenario: Option<ScenarioReport>,
     pub started_idle: Option<bool>,
     pub started_cold: Option<bool>,
     pub trace: TraceInfo,
@@ -164,6 +168,7 @@ impl Report {
             concurrency: full_load.and_then(|window| Concurrency::of(run, window)),
             working_set: WorkingSetReport::of(info),
             moved: Moves::of(records),
+            scenario: ScenarioReport::of(run),
             started_idle: info.started_idle,
             started_cold: started_cold(&succeeded),
             trace: info.trace.clone(),
@@ -173,12 +178,10 @@ impl Report {
     pub fn failed(&self) -> usize {
         self.n_total - self.n_ok
     }
-}
 
-fn counts<'a>(words: impl Iterator<Item = &'a str>) -> BTreeMap<String, usize> {
-    let mut counts = BTreeMap::<&str, usize>::new();
-    words.for_each(|word| *counts.entry(word).or_default() += 1);
-    counts.into_iter().map(|(word, count)| (word.to_owned(), count)).collect()
+    pub fn unplanned_failures(&self) -> usize {
+        self.failed() - self.scenario.as_ref().map_or(0, |scenario| scenario.lost)
+    }
 }
 
 fn per_class(succeeded: &[&Record]) -> IndexMap<&'static str, ClassReport> {

@@ -52,14 +52,6 @@ pub(super) fn cell(metric: Metric, value: Option<f64>) -> Cell {
     }
 }
 
-fn basis(mode: &Mode) -> String {
-    match mode.paired.len() {
-        0 => "PARTIAL".to_owned(),
-        1 => "one run".to_owned(),
-        repeats => format!("mean of {repeats} repeats"),
-    }
-}
-
 pub(super) fn results(comparison: &Comparison, mode: &Mode) -> Vec<Table> {
     let title = format!("{}: tails, holds and moves", mode.name);
     let mut tables = vec![main(comparison, mode), means(title, mode, &TAILS)];
@@ -124,7 +116,7 @@ fn main(comparison: &Comparison, mode: &Mode) -> Table {
     if !shown.contains(&ranked_by) {
         shown.push(ranked_by);
     }
-    let title = format!("{} ({}, {})", mode.name, comparison.info.source, basis(mode));
+    let title = format!("{} ({}, {})", mode.name, comparison.info.source, mode.basis());
     let mut table = means(title, mode, &shown);
     table.add_column("Failed", mode.runs.keys().map(|policy| Cell::count(mode.failed(policy))));
     if let Some(ranking) = mode.rankings.get(ranked_by.key)
@@ -192,7 +184,7 @@ pub(super) fn class_ttft_ms(mode: &Mode, policy: &str, class: &str) -> Option<f6
 
 pub(super) fn classes(mode: &Mode) -> Table {
     let names = CLASSES.map(|(name, _)| name);
-    let title = format!("{}: TTFT mean by prompt length ({})", mode.name, basis(mode));
+    let title = format!("{}: TTFT mean by prompt length ({})", mode.name, mode.basis());
     let mut table = Table::new(title, ["Policy"].into_iter().chain(names));
     for policy in mode.runs.keys() {
         table.push(policy, names.map(|class| Cell::time(class_ttft_ms(mode, policy, class))));

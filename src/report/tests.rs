@@ -13,7 +13,7 @@ use crate::run::{GpuSample, Record, RequestError, Run, Slo, WorkingSet, Workload
 use crate::sim::Simulation;
 use crate::trace::{DispatchMode, Schedule, Shaping, synthesize};
 
-fn record(
+pub(super) fn record(
     index: usize,
     worker: usize,
     [due_s, first_token_s, end_s]: [f64; 3],
@@ -27,7 +27,7 @@ fn record(
     serde_json::from_value(fields).unwrap()
 }
 
-fn run(mode: &str, policy: &str, repeat: u32, records: Vec<Record>) -> Run {
+pub(super) fn run(mode: &str, policy: &str, repeat: u32, records: Vec<Record>) -> Run {
     let info = json!({
         "version": 1, "warmlane": "0", "status": "complete", "source": "live", "dispatch_mode": mode, "policy": policy,
         "definition": {}, "repeat": repeat, "seed": 0,

@@ -27,12 +27,29 @@ pub(super) fn tradeoffs(mode: &Mode, leader: &str, whose: &str) -> Option<String
         clauses.push(format!("{} {clause}", if clauses.is_empty() { whose } else { "its" }));
     }
     let failed = mode.failed(leader);
-    if failed > 0 {
+    if let Some(clause) = greater_losses(mode, leader) {
+        clauses.push(clause);
+    } else if failed > 0 {
         clauses.push(format!(
             "{failed} of {leader}'s requests failed and are left out of its latency"
         ));
     }
     (!clauses.is_empty()).then(|| listed(&clauses))
+}
+
+/// A request that is lost has no latency, so a policy can gain a lead by losing its slowest ones.
+fn greater_losses(mode: &Mode, leader: &str) -> Option<String> {
+    let losses = mode.rankings.get(metric::LOST.key)?;
+    let own = losses.policies.get(leader)?.mean;
+    let fewest = losses.leading_mean();
+    let decimals = usize::from(losses.repeats > 1);
+    (own > fewest).then(|| {
+        format!(
+            "{leader} lost more requests than {} ({own:.decimals$} a run against \
+             {fewest:.decimals$}), which may flatter it, since latencies leave those out",
+            losses.leader
+        )
+    })
 }
 
 /// The other policy with the lowest figure. One that failed more is no standard, since its

@@ -42,6 +42,7 @@ pub(super) fn warnings(comparison: &Comparison) -> Vec<String> {
             comparison.is_partial(),
             "this is partial, since some runs didn't finish: a comparison goes on from here with --resume",
         ),
+        late_event(comparison),
         lagging(comparison),
         when(
             any(&|run| {
@@ -78,14 +79,28 @@ fn failures(comparison: &Comparison) -> impl Iterator<Item = String> {
             causes.entry(cause).or_insert((0, &report.error_examples[cause])).0 += count;
         }
     }
-    let log =
-        if comparison.info.source == Source::Simulated { "" } else { "; check the server's log" };
+    let has_log =
+        comparison.info.source != Source::Simulated && comparison.unplanned_failures() > 0;
+    let log = if has_log { "; check the server's log" } else { "" };
     causes.into_iter().map(move |(cause, (count, example))| {
         format!(
             "{count} requests failed with {cause} and are left out of the latencies (requests.jsonl \
              has each{log}): {example}"
         )
     })
+}
+
+fn late_event(comparison: &Comparison) -> Option<String> {
+    let complete = comparison.runs().filter(|run| run.info.status == Status::Complete);
+    let ends = complete.filter_map(|run| Some(run.curves.course.as_ref()?.end_s));
+    let end_s = ends.reduce(f64::min)?;
+    let events = &comparison.info.settings.scenario.as_ref()?.events;
+    let late = events.iter().find(|event| event.at_secs >= end_s)?;
+    Some(format!(
+        "a run ended at {end_s:.1} s, before the scenario's {} at {} s: move the event, or use a \
+         longer trace",
+        late.action, late.at_secs
+    ))
 }
 
 fn extrapolated(Comparison { info, .. }: &Comparison) -> Option<String> {

@@ -1,4 +1,6 @@
-//! Lists and times as people write them.
+//! Lists and times as people write them, and counts of words.
+
+use std::collections::BTreeMap;
 
 pub(super) fn listed(names: &[String]) -> String {
     match names {
@@ -6,6 +8,12 @@ pub(super) fn listed(names: &[String]) -> String {
         [only] => only.clone(),
         [rest @ .., last] => format!("{} and {last}", rest.join(", ")),
     }
+}
+
+pub(super) fn counts<'a>(words: impl Iterator<Item = &'a str>) -> BTreeMap<String, usize> {
+    let mut counts = BTreeMap::<&str, usize>::new();
+    words.for_each(|word| *counts.entry(word).or_default() += 1);
+    counts.into_iter().map(|(word, count)| (word.to_owned(), count)).collect()
 }
 
 /// To about three digits, in the unit that suits its size.

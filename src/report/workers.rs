@@ -57,8 +57,9 @@ pub(super) struct WorkerRecords<'a> {
 
 /// Every worker, idle ones included, with its GPU readings inside the window.
 pub(super) fn by_worker(run: &Run, window: Option<Window>) -> BTreeMap<usize, WorkerRecords<'_>> {
-    let mut shares: BTreeMap<usize, WorkerRecords<'_>> =
-        (0..run.info.settings.workers).map(|worker| (worker, WorkerRecords::default())).collect();
+    let mut shares: BTreeMap<usize, WorkerRecords<'_>> = (0..run.info.settings.all_workers())
+        .map(|worker| (worker, WorkerRecords::default()))
+        .collect();
     for record in &run.records {
         if let Some(worker) = record.worker {
             shares.entry(worker).or_default().records.push(record);

@@ -14,7 +14,7 @@ pub(crate) struct WorkingSet {
 
 /// At one instant they apply in this order, so that a turn takes over its parent's context.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Change {
+enum Milestone {
     Released,
     Sent,
     /// The whole reply is counted from its middle, which is right on average.
@@ -40,9 +40,9 @@ impl WorkingSet {
             }
             let middle = record.first_token_s.map_or(until, |first| first.midpoint(record.end_s));
             let output = if middle < until { record.output_tokens.unwrap_or(0) } else { 0 };
-            changes.push((record.sent_s, Change::Sent, record.index, 0));
-            changes.push((middle, Change::HalfGenerated, record.index, output));
-            changes.push((until, Change::Released, record.index, output));
+            changes.push((record.sent_s, Milestone::Sent, record.index, 0));
+            changes.push((middle, Milestone::HalfGenerated, record.index, output));
+            changes.push((until, Milestone::Released, record.index, output));
         }
         changes.sort_unstable_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
 
@@ -52,9 +52,9 @@ impl WorkingSet {
             token_seconds += (prompts.tokens() + outputs) as f64 * window.overlap(since, time);
             since = time;
             match change {
-                Change::Sent => prompts.add(index),
-                Change::HalfGenerated => outputs += u64::from(output),
-                Change::Released => {
+                Milestone::Sent => prompts.add(index),
+                Milestone::HalfGenerated => outputs += u64::from(output),
+                Milestone::Released => {
                     prompts.remove(index);
                     outputs -= u64::from(output);
                 }

@@ -26,26 +26,26 @@ pub(crate) struct ScenarioError {
 }
 
 /// What is wrong, and at which bytes of the text.
-type Fault = (Range<usize>, String);
+type Complaint = (Range<usize>, String);
 
 /// The version is read alone first, since a newer file may have keys that this build doesn't know.
 #[derive(Deserialize)]
-struct Header {
+struct VersionToml {
     version: Option<Spanned<toml::Value>>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct File {
+struct ScenarioToml {
     #[serde(rename = "version")]
     _version: Option<i64>,
     #[serde(default)]
-    events: Vec<Entry>,
+    events: Vec<EventToml>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an [[events]] table")]
-struct Entry {
+struct EventToml {
     at_secs: Spanned<f64>,
     worker: Spanned<i64>,
     action: Spanned<Action>,
@@ -63,44 +63,48 @@ impl Scenario {
     }
 }
 
-fn read(text: &str, workers: usize) -> Result<Scenario, Fault> {
-    if let Header { version: Some(found) } = deserialize(text)? {
+fn read(text: &str, workers: usize) -> Result<Scenario, Complaint> {
+    if let VersionToml { version: Some(found) } = deserialize(text)? {
         version::check(found.get_ref(), toml::Value::Integer(FORMAT_VERSION))
             .map_err(|cause| (found.span(), cause))?;
     }
-    let File { events: mut entries, .. } = deserialize(text)?;
+    let ScenarioToml { events: mut entries, .. } = deserialize(text)?;
     if entries.is_empty() {
         return Err((0..0, "it has no [[events]]".to_owned()));
     }
     if let Some(extra) = entries.get(MOST_EVENTS) {
         return Err((extra.at_secs.span(), format!("a scenario has at most {MOST_EVENTS} events")));
     }
-    entries.iter().try_for_each(Entry::check_numbers)?;
+    entries.iter().try_for_each(EventToml::check_numbers)?;
     entries.sort_by(|a, b| a.at_secs().total_cmp(&b.at_secs()));
-    let mut roster = Roster { workers, crashed: BTreeSet::new() };
-    let events = entries.iter().map(|entry| Ok(entry.event(roster.apply(entry)?)));
-    Ok(Scenario { events: events.collect::<Result<_, Fault>>()? })
+    let mut membership = Membership { workers, crashed: BTreeSet::new() };
+    let events = entries.iter().map(|entry| Ok(entry.event(membership.apply(entry)?)));
+    Ok(Scenario { events: events.collect::<Result<_, Complaint>>()? })
 }
 
-fn deserialize<T: DeserializeOwned>(text: &str) -> Result<T, Fault> {
+fn deserialize<T: DeserializeOwned>(text: &str) -> Result<T, Complaint> {
     toml::from_str(text)
         .map_err(|error| (error.span().unwrap_or_default(), error.message().to_owned()))
 }
 
-fn check_range(key: &str, value: &Spanned<f64>, range: RangeInclusive<f64>) -> Result<(), Fault> {
+fn check_range(
+    key: &str,
+    value: &Spanned<f64>,
+    range: RangeInclusive<f64>,
+) -> Result<(), Complaint> {
     if range.contains(value.get_ref()) {
         return Ok(());
     }
     Err((value.span(), format!("`{key}` must be from {} to {}", range.start(), range.end())))
 }
 
-impl Entry {
+impl EventToml {
     /// TOML has a negative zero, which would sort before zero.
     fn at_secs(&self) -> f64 {
         self.at_secs.get_ref().abs()
     }
 
-    fn check_numbers(&self) -> Result<(), Fault> {
+    fn check_numbers(&self) -> Result<(), Complaint> {
         let action = *self.action.get_ref();
         check_range("at_secs", &self.at_secs, TIMES)?;
         if let Some(factor) = &self.factor {
@@ -135,14 +139,14 @@ impl Entry {
 }
 
 /// The fleet as the events so far have left it.
-struct Roster {
+struct Membership {
     workers: usize,
     crashed: BTreeSet<usize>,
 }
 
-impl Roster {
+impl Membership {
     /// Returns the event's worker.
-    fn apply(&mut self, entry: &Entry) -> Result<usize, Fault> {
+    fn apply(&mut self, entry: &EventToml) -> Result<usize, Complaint> {
         let at = entry.at_secs();
         let named = *entry.worker.get_ref();
         let action = *entry.action.get_ref();

@@ -1,6 +1,7 @@
 //! A scenario as the steps that a driver takes, with the ends of hangs and slowdowns written out.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::time::Duration;
 
 use super::{Action, DEFAULT_FACTOR, Scenario, ScenarioEvent};
@@ -14,6 +15,21 @@ pub(crate) enum Change {
     Pace(f64),
     Drain,
     Join,
+}
+
+/// What a log says of the worker.
+impl fmt::Display for Change {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Crash => formatter.write_str("crashed"),
+            Self::Restart => formatter.write_str("restarted"),
+            Self::Pace(0.0) => formatter.write_str("is hung"),
+            Self::Pace(1.0) => formatter.write_str("runs at its normal pace"),
+            Self::Pace(pace) => write!(formatter, "takes {} times as long", (1.0 / pace) as f32),
+            Self::Drain => formatter.write_str("is draining"),
+            Self::Join => formatter.write_str("joined"),
+        }
+    }
 }
 
 impl ScenarioEvent {

@@ -5,6 +5,7 @@ mod client;
 mod connection;
 mod framing;
 mod pool;
+mod port;
 mod reply_body;
 mod server;
 mod socket;
@@ -15,6 +16,7 @@ pub(crate) use address::Address;
 pub(crate) use client::{Call, Client, ClientSettings, FetchError, SendError, root_cause};
 #[cfg(fuzzing)]
 pub(crate) use framing::read_in_pieces;
+pub(crate) use port::Port;
 pub(crate) use reply_body::ReplyBody;
 pub(crate) use server::{BindError, Server, accept, bind, resolve};
 pub(crate) use tls::{Identity, Renewal, TlsError, client_tls};

@@ -11,12 +11,14 @@ use hyper_util::server::graceful::{GracefulShutdown, Watcher};
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
 
 use super::socket::Accepted;
 
 /// Room for a burst of connections. The kernel lowers it to its own limit.
-const BACKLOG: u32 = 8192;
+pub(super) const BACKLOG: u32 = 8192;
 const LARGE_BUFFER_BYTES: usize = 256 << 10;
 /// Also the limit on a request's headers, on every connection.
 const SMALL_BUFFER_BYTES: usize = 16 << 10;
@@ -104,11 +106,17 @@ impl Server {
         Self { write_limit: Some(limit), ..self }
     }
 
-    pub fn spawn(&self, stream: TcpStream) {
+    fn take(&self, stream: TcpStream) -> (Accepted, http1::Builder) {
         let stream = Accepted::new(stream, self.write_limit);
-        let (app, mut http, watcher) =
-            (self.app.clone(), self.http.clone(), self.connections.watcher());
+        let mut http = self.http.clone();
         http.max_buf_size(if stream.is_roomy { LARGE_BUFFER_BYTES } else { SMALL_BUFFER_BYTES });
+        (stream, http)
+    }
+
+    pub fn spawn(&self, stream: TcpStream) {
+        let (stream, http) = self.take(stream);
+        let app = self.app.clone();
+        let watcher = self.connections.watcher();
         let Some(tls) = &self.tls else {
             tokio::spawn(serve(stream, app, http, watcher));
             return;
@@ -126,6 +134,28 @@ impl Server {
         loop {
             self.spawn(accept(&listener).await);
         }
+    }
+
+    /// Serves a listener, without TLS, until `crash` is cancelled. It then resets every connection.
+    pub async fn run_until_crash(self, listener: Arc<TcpListener>, crash: CancellationToken) {
+        let mut connections = JoinSet::new();
+        while let Some(stream) = crash.run_until_cancelled(accept(&listener)).await {
+            let (mut stream, http) = self.take(stream);
+            let service = TowerToHyperService::new(self.app.clone());
+            // A token of its own spares each write the lock of the shared one.
+            let crash = crash.child_token();
+            connections.spawn(async move {
+                tokio::select! {
+                    biased;
+                    () = crash.cancelled() => {}
+                    _ = http.serve_connection(TokioIo::new(&mut stream), service) => return,
+                }
+                stream.reset();
+            });
+            while connections.try_join_next().is_some() {}
+        }
+        drop(listener);
+        connections.join_all().await;
     }
 
     /// Closes each connection once it has finished its reply.

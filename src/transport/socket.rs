@@ -34,6 +34,12 @@ impl Accepted {
         Self { stream, is_roomy, limit, timer: None }
     }
 
+    /// Closes it as a crash would, so that the client's next read fails.
+    pub fn reset(self) {
+        // If this fails, the client has gone already.
+        let _ = socket2::SockRef::from(&self.stream).set_linger(Some(Duration::ZERO));
+    }
+
     fn timed(
         &mut self,
         context: &mut Context<'_>,

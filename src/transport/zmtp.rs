@@ -4,6 +4,7 @@
 //! Here a break is an error, and a message has a limit.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
@@ -83,12 +84,14 @@ impl Connection {
     }
 
     /// The callers that turn out to be sockets of the right kind.
-    pub fn callers(listener: TcpListener, role: Role) -> BoxStream<'static, Self> {
-        stream::unfold(listener, |listener| async { Some((accept(&listener).await, listener)) })
-            .map(move |socket| timeout(GREETING_TIME, Self::greet(socket, role)))
-            .buffer_unordered(MAX_STRANGERS)
-            .filter_map(|greeted| async { greeted.ok()?.ok() })
-            .boxed()
+    pub fn callers(listener: impl Into<Arc<TcpListener>>, role: Role) -> BoxStream<'static, Self> {
+        stream::unfold(listener.into(), |listener| async {
+            Some((accept(&listener).await, listener))
+        })
+        .map(move |socket| timeout(GREETING_TIME, Self::greet(socket, role)))
+        .buffer_unordered(MAX_STRANGERS)
+        .filter_map(|greeted| async { greeted.ok()?.ok() })
+        .boxed()
     }
 
     async fn greet(mut socket: TcpStream, role: Role) -> Result<Self, Error> {

@@ -105,12 +105,17 @@ impl Scratch {
 
     /// Starts mock workers on free ports. `flags` may name `quick.toml`, which is [`QUICK_PROFILE`].
     pub fn mocks(&self, workers: usize, flags: &str) -> Mocks {
+        self.mocks_with_joiners(workers, 0, flags)
+    }
+
+    /// `flags` name a scenario in which this many more join.
+    pub fn mocks_with_joiners(&self, workers: usize, joiners: usize, flags: &str) -> Mocks {
         self.write("quick.toml", QUICK_PROFILE);
         let mut command = self.command(&format!("mock --port 0 --workers {workers} {flags}"));
         let mut process = Process(command.stdout(Stdio::piped()).spawn().unwrap());
         let lines = BufReader::new(process.0.stdout.take().unwrap()).lines();
-        let urls: Vec<String> = lines.take(workers).map(Result::unwrap).collect();
-        assert_eq!(urls.len(), workers);
+        let urls: Vec<String> = lines.take(workers + joiners).map(Result::unwrap).collect();
+        assert_eq!(urls.len(), workers + joiners);
         Mocks { urls, process }
     }
 }

@@ -7,7 +7,7 @@ use clap::{Args, ValueEnum, ValueHint};
 use super::sweep::SweepFlag;
 use crate::cli::server_flags::{AccessFlags, GpuFlags, RestartFlags, SloFlags};
 use crate::cli::trace_flags::{ReadFlags, ShapeFlags};
-use crate::cli::values::{self, MAX_REPLICAS, MAX_WORKERS, count, factor, within};
+use crate::cli::values::{self, MAX_REPLICAS, MAX_WORKERS, ScenarioFile, count, factor, within};
 use crate::engine::{Profile, SchedulingPolicy};
 use crate::experiment::Arm;
 use crate::load::PromptFormat;
@@ -41,6 +41,7 @@ fn tenant_weight(text: &str) -> Result<(String, f64), String> {
 Examples:
   warmlane compare --trace traffic.jsonl --policy leastdelay,leastwork,cache_aware
   warmlane compare --sweep load=1,1.5,2 --slo-ttft-ms 10000
+  warmlane compare --workers 4 --scenario examples/scenarios/crash-and-join.toml
   warmlane compare --fleet mock --speed 20 --dispatch-mode thinktime
   warmlane compare --worker-urls http://127.0.0.1:8000 http://127.0.0.1:8001 --gpus 0,1")]
 pub(in crate::cli) struct Flags {
@@ -75,6 +76,9 @@ pub(in crate::cli) struct Flags {
     /// How workers are modelled; real ones are given by --worker-urls [default: simulated]
     #[arg(long, value_name = "KIND", conflicts_with_all = ["worker_urls", "router"], help_heading = "Fleet")]
     pub(super) fleet: Option<FleetKind>,
+    /// A TOML file of events that crash, restart, hang, slow, drain and add modelled workers. Retries and ejection are then on, as in serve
+    #[arg(long, value_name = "FILE", value_parser = ScenarioFile::read, value_hint = ValueHint::AnyPath, help_heading = "Fleet")]
+    pub(super) scenario: Option<ScenarioFile>,
     /// With --fleet mock, run the whole clock faster; otherwise, compress only the schedule
     #[arg(long, value_name = "X", value_parser = factor, default_value_t = 1.0, help_heading = "Fleet")]
     pub(super) speed: f64,

@@ -30,8 +30,11 @@ impl Flags {
         let common = Common { trace: &trace, trace_name: &name, words, command: &command };
         let mut experiments = self.experiments(&common).await?;
         let Experiment { fleet, settings, .. } = &experiments[0];
-        let searches =
-            matches!(fleet, Fleet::Simulated) && self.sweep.is_none() && !self.skip_capacity;
+        // A scenario is written for one size of fleet, which the search would change.
+        let searches = matches!(fleet, Fleet::Simulated)
+            && self.sweep.is_none()
+            && self.scenario.is_none()
+            && !self.skip_capacity;
         let spec = self.workload_spec(&common, fleet, settings);
         let capacity = if searches { settings.slo.zip(Some(trace)) } else { None };
         experiments.iter().try_for_each(Experiment::check_rank_by)?;

@@ -49,6 +49,17 @@ impl Flags {
         &self,
         common: &Common<'_>,
     ) -> Result<Vec<Experiment>, Failure> {
+        let mut experiments = self.points(common).await?;
+        if let Some(file) = &self.scenario {
+            // A sweep may have given each a fleet of another size.
+            for Experiment { settings, .. } in &mut experiments {
+                settings.scenario = Some(file.for_workers(settings.workers)?);
+            }
+        }
+        Ok(experiments)
+    }
+
+    async fn points(&self, common: &Common<'_>) -> Result<Vec<Experiment>, Failure> {
         let Some(sweep) = &self.sweep else {
             let (fleet, settings) = self.fleet_and_settings(common.command).await?;
             let workload = self

@@ -89,6 +89,11 @@ impl Flags {
         command: &[String],
     ) -> Result<(Fleet, RunSettings), Failure> {
         self.refuse_what_is_only_simulated()?;
+        if self.scenario.is_some() && self.is_on_running_servers() {
+            return Err(Failure::input(
+                "--scenario can't act on the servers of --worker-urls or --router: it needs simulated workers, or --fleet mock",
+            ));
+        }
         let fleet = self.fleet().await?;
         let settings = self.settings(&self.arms()?, &fleet, command.to_vec())?;
         Ok((fleet, settings))

@@ -40,11 +40,23 @@ impl Line {
     }
 }
 
+/// A moment, drawn as a dashed upright line under a label of a few characters.
+#[derive(Debug, Clone)]
+pub(crate) struct Mark {
+    pub x: f64,
+    pub label: String,
+}
+
 #[derive(Debug, Clone)]
 pub(crate) enum Chart {
     Bars(Vec<BarGroup>),
     /// With the scale of x.
     Lines(Scale, Vec<Line>),
+    /// Lines over time.
+    Timeline {
+        lines: Vec<Line>,
+        marks: Vec<Mark>,
+    },
     /// Each bin's start, end and count.
     Histogram(Vec<(f64, f64, f64)>),
     /// Cells that cover `extent`, shaded by their value.
@@ -54,6 +66,7 @@ pub(crate) enum Chart {
         darkest: f64,
         extent: (f64, f64),
         x_end: f64,
+        marks: Vec<Mark>,
     },
 }
 
@@ -89,7 +102,9 @@ impl Panel {
     pub fn is_empty(&self) -> bool {
         match &self.chart {
             Chart::Bars(groups) => groups.iter().flat_map(|group| &group.bars).all(Option::is_none),
-            Chart::Lines(_, lines) => lines.iter().all(|line| line.points.is_empty()),
+            Chart::Lines(_, lines) | Chart::Timeline { lines, .. } => {
+                lines.iter().all(|line| line.points.is_empty())
+            }
             Chart::Histogram(bins) => bins.is_empty(),
             Chart::Shades { rows, .. } => rows.is_empty(),
         }

@@ -7,7 +7,7 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use super::axis::{Axis, Scale};
 use super::canvas::{Canvas, FONT_CORRECTION};
-use super::chart::{BarGroup, Chart, Line, Panel};
+use super::chart::{BarGroup, Chart, Line, Mark, Panel};
 use super::pen::Pen;
 use crate::report::table::printable;
 
@@ -25,6 +25,8 @@ const MARKED_POINTS: usize = 24;
 const WHISKER_ROOM: f64 = 1.25;
 const MAX_DOTS: usize = 64;
 const MAX_TITLE_CHARS: usize = 40;
+/// The pixels that a character of a mark's label takes.
+const MARK_CHAR_WIDTH: i32 = 7;
 
 pub(super) fn font(pixels: f64) -> TextStyle<'static> {
     ("sans-serif", pixels * FONT_CORRECTION).into_font().color(&INK)
@@ -86,6 +88,14 @@ pub(super) fn panel(area: &Area<'_>, panel: &Panel) -> Drawn {
                 axes(area, panel, x, Axis::from_zero(points().map(|&(_, y)| y).chain(highs)))?;
             lines.iter().rev().try_for_each(|each| line(&mut plot, each))
         }
+        Chart::Timeline { lines, marks } => {
+            let points = || lines.iter().flat_map(|line| &line.points);
+            let end = points().map(|&(x, _)| x).fold(0.0, f64::max);
+            let y = Axis::from_zero(points().map(|&(_, y)| y));
+            let mut plot = axes(area, panel, Axis::linear(0.0, end), y)?;
+            lines.iter().rev().try_for_each(|each| line(&mut plot, each))?;
+            mark_all(area, &mut plot, marks)
+        }
         Chart::Histogram(bins) => {
             let x =
                 Axis::spanning(Scale::Linear, bins.iter().flat_map(|&(from, to, _)| [from, to]));
@@ -95,7 +105,7 @@ pub(super) fn panel(area: &Area<'_>, panel: &Panel) -> Drawn {
             };
             plot.draw_series(bins.iter().map(bar)).map(drop)
         }
-        Chart::Shades { pen, rows, darkest, extent, x_end } => {
+        Chart::Shades { pen, rows, darkest, extent, x_end, marks } => {
             let mut plot = axes(area, panel, Axis::linear(0.0, *x_end), Axis::numbered(extent.1))?;
             let cells = rows.iter().enumerate().flat_map(|(row, values)| {
                 let corner = move |column: usize, row: usize| {
@@ -113,7 +123,8 @@ pub(super) fn panel(area: &Area<'_>, panel: &Panel) -> Drawn {
                     ))
                 })
             });
-            plot.draw_series(cells).map(drop)
+            plot.draw_series(cells)?;
+            mark_all(area, &mut plot, marks)
         }
     }
 }
@@ -142,6 +153,25 @@ fn axes<'a, 'b>(area: &'a Area<'b>, panel: &Panel, x: Axis, y: Axis) -> Drawn<Pl
         .y_desc(printable(&panel.y_label))
         .draw()?;
     Ok(plot)
+}
+
+/// The marks are in order. A label that would run into the one before it is left out.
+fn mark_all(area: &Area<'_>, plot: &mut Plot<'_, '_>, marks: &[Mark]) -> Drawn {
+    let span = plot.x_range();
+    let heights = plot.y_range();
+    let (left, top) = area.get_base_pixel();
+    let style = font(10.0).pos(Pos::new(HPos::Center, VPos::Bottom));
+    let mut free_from = i32::MIN;
+    for mark in marks.iter().filter(|mark| span.contains(&mark.x)) {
+        line(plot, &Line::new(Pen::Limit, vec![(mark.x, heights.start), (mark.x, heights.end)]))?;
+        let (x, y) = plot.backend_coord(&(mark.x, heights.end));
+        let half_width = (MARK_CHAR_WIDTH * mark.label.len() as i32 + 1) / 2;
+        if x - half_width >= free_from {
+            area.draw_text(&mark.label, &style, (x - left, y - top - 1))?;
+            free_from = x + half_width;
+        }
+    }
+    Ok(())
 }
 
 fn bars(plot: &mut Plot<'_, '_>, start: f64, group: &BarGroup) -> Drawn {

@@ -11,7 +11,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 pub(crate) use axis::Scale;
-pub(crate) use chart::{Bar, BarGroup, Chart, Line, Panel};
+pub(crate) use chart::{Bar, BarGroup, Chart, Line, Mark, Panel};
 pub(crate) use pen::Pen;
 use plotters::prelude::*;
 

@@ -81,6 +81,9 @@ impl Sweep {
         if self.first().info.settings.slo.is_some() {
             metrics.extend([metric::PASS_RATE, metric::GOODPUT]);
         }
+        if self.first().info.settings.scenario.is_some() {
+            metrics.push(metric::LOST);
+        }
         if !metrics.contains(&self.first().ranked_by()) {
             metrics.push(self.first().ranked_by());
         }

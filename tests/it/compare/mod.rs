@@ -5,6 +5,7 @@ mod clients;
 mod closed_loop;
 mod plan;
 mod running_fleet;
+mod scenario;
 mod simulated;
 mod sweeps;
 mod verdict;

@@ -12,7 +12,9 @@ use super::values::{self, count, within};
 use super::{console, signals};
 use crate::calibrate::KvDtype;
 use crate::engine::Profile;
-use crate::experiment::{Arm, Experiment, Fleet, SEARCH_REPEATS, claim_folder, refuse_to_replace};
+use crate::experiment::{
+    Arm, Experiment, SEARCH_REPEATS, Testbed, claim_folder, refuse_to_replace,
+};
 use crate::failure::Failure;
 use crate::plan::{Choices, Planner, Space};
 use crate::routing::PolicySpec;
@@ -91,7 +93,7 @@ impl Flags {
         let base = Experiment {
             workload: Arc::new(workload),
             arms,
-            fleet: Fleet::Simulated,
+            fleet: Testbed::Simulated,
             settings: RunSettings {
                 repeats: SEARCH_REPEATS,
                 token_timeout_secs: Some(TOKEN_TIMEOUT.as_secs_f64()),

@@ -11,7 +11,7 @@ use super::trace_flags::{ReadFlags, ShapeFlags, WorkloadSpec, print_notes};
 use super::values::{self, factor};
 use super::{console, signals};
 use crate::engine::Profile;
-use crate::experiment::{Arm, Experiment, Fleet, Results, Watch, claim_folder};
+use crate::experiment::{Arm, Experiment, Results, Testbed, Watch, claim_folder};
 use crate::failure::Failure;
 use crate::load::PromptFormat;
 use crate::report::Figures;
@@ -80,7 +80,7 @@ impl Flags {
         let experiment = Experiment {
             workload: Arc::new(spec.workload(trace, 1.0)?),
             arms: vec![Arm::Outside { name: ARM.to_owned(), address: self.url }],
-            fleet: Fleet::Running(servers.clone()),
+            fleet: Testbed::Running(servers.clone()),
             settings: RunSettings {
                 profiles: self.profile.into_iter().collect(),
                 speed: self.speed,

@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use super::fleet::LOOPBACK;
 use super::meter::Meter;
 use super::mocks::LoopbackMocks;
-use super::{Arm, Experiment, Fleet, Job, Servers, Watch};
+use super::{Arm, Experiment, Job, Servers, Testbed, Watch};
 use crate::clock::Clock;
 use crate::failure::Failure;
 use crate::gpu::{Reading, Sampler};
@@ -73,7 +73,7 @@ impl Experiment {
         let clock = Clock::start(clock_speed);
         let scenario = self.settings.scenario.as_ref();
         let mut mocks = match self.fleet {
-            Fleet::Mock(_) => Some(LoopbackMocks::start(&self.settings, clock).await?),
+            Testbed::Mock(_) => Some(LoopbackMocks::start(&self.settings, clock).await?),
             _ => None,
         };
         let workers = match &mocks {

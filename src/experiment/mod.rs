@@ -82,8 +82,9 @@ impl Arm {
     }
 }
 
+/// What an experiment runs on.
 #[derive(Debug, Clone)]
-pub(crate) enum Fleet {
+pub(crate) enum Testbed {
     Simulated,
     /// Started afresh for each run, inside this process.
     Mock(Servers),
@@ -141,7 +142,7 @@ impl Job<'_> {
 pub(crate) struct Experiment {
     pub workload: Arc<Workload>,
     pub arms: Vec<Arm>,
-    pub fleet: Fleet,
+    pub fleet: Testbed,
     pub settings: RunSettings,
     pub seed: u64,
     pub folder: PathBuf,
@@ -181,9 +182,9 @@ impl Experiment {
             warmlane: env!("CARGO_PKG_VERSION").to_owned(),
             status: Status::Partial,
             source: match &self.fleet {
-                Fleet::Simulated => Source::Simulated,
-                Fleet::Running(servers) if !servers.served.is_mock => Source::Live,
-                Fleet::Mock(_) | Fleet::Running(_) => Source::Mock,
+                Testbed::Simulated => Source::Simulated,
+                Testbed::Running(servers) if !servers.served.is_mock => Source::Live,
+                Testbed::Mock(_) | Testbed::Running(_) => Source::Mock,
             },
             mode: job.mode,
             policy: job.arm.name().to_owned(),
@@ -203,7 +204,7 @@ impl Experiment {
     }
 
     fn modelled_pool_tokens(&self) -> Option<u64> {
-        if matches!(self.fleet, Fleet::Running(_)) {
+        if matches!(self.fleet, Testbed::Running(_)) {
             return None;
         }
         let profiles = self.settings.profiles.iter().cycle().take(self.settings.workers);
@@ -221,8 +222,8 @@ impl Experiment {
         let (mut summaries, jobs) = self.split_off_finished()?;
         (watch.progress)(summaries.len() * self.workload.info.requests);
         match &self.fleet {
-            Fleet::Simulated => summaries.extend(self.simulate_all(&jobs, watch)?),
-            Fleet::Mock(servers) | Fleet::Running(servers) => {
+            Testbed::Simulated => summaries.extend(self.simulate_all(&jobs, watch)?),
+            Testbed::Mock(servers) | Testbed::Running(servers) => {
                 summaries.extend(self.replay_all(&jobs, servers, watch).await?);
             }
         }

@@ -8,9 +8,9 @@ use axum::{Json, Router};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::worker::{Intake, Worker};
+use super::worker::{EngineDriver, Intake};
 
-type Shared = State<Arc<Worker>>;
+type Shared = State<Arc<EngineDriver>>;
 
 #[derive(Debug, Clone, Copy, Default, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -30,10 +30,10 @@ struct Asked {
     level: Option<u8>,
 }
 
-pub(super) fn vllm_routes() -> Router<Arc<Worker>> {
+pub(super) fn vllm_routes() -> Router<Arc<EngineDriver>> {
     let is_paused =
-        |worker: &Worker| !matches!(worker.intake(), Intake::Running | Intake::Aborting);
-    let is_asleep = |worker: &Worker| matches!(worker.intake(), Intake::Asleep(_));
+        |worker: &EngineDriver| !matches!(worker.intake(), Intake::Running | Intake::Aborting);
+    let is_asleep = |worker: &EngineDriver| matches!(worker.intake(), Intake::Asleep(_));
     Router::new()
         .route("/pause", post(pause))
         .route("/resume", post(resume))
@@ -52,7 +52,7 @@ pub(super) fn vllm_routes() -> Router<Arc<Worker>> {
         .route("/reset_prefix_cache", post(reset_cache))
 }
 
-pub(super) fn sglang_routes() -> Router<Arc<Worker>> {
+pub(super) fn sglang_routes() -> Router<Arc<EngineDriver>> {
     let pause = async |State(worker): Shared, Json(asked): Json<Asked>| {
         if matches!(asked.mode, Mode::Abort) {
             worker.abort_all();

@@ -14,7 +14,7 @@ use super::events::Prompt;
 use super::reply::{Heading, Reply, Sequence};
 use super::request::{Body, bad_request};
 use super::tokens;
-use super::worker::{Generated, Generation, Intake, Worker};
+use super::worker::{EngineDriver, Generated, Generation, Intake};
 use crate::wire::header::{PRIORITY, REQUEST_ID};
 use crate::wire::{Api, ApiError, parse_priority};
 
@@ -35,7 +35,7 @@ pub(super) fn refusal(error: ApiError, api: Api) -> Response {
 }
 
 pub(super) async fn generate(
-    worker: &Arc<Worker>,
+    worker: &Arc<EngineDriver>,
     api: Api,
     headers: &HeaderMap,
     bytes: &[u8],
@@ -95,7 +95,7 @@ fn reply_to(
     api: Api,
     prompts: &[Vec<u32>],
     headers: &HeaderMap,
-    worker: &Worker,
+    worker: &EngineDriver,
 ) -> Result<Reply, ApiError> {
     let (choices, settings) = (body.choices(api, prompts.len())?, &worker.settings);
     let sequence = |(index, prompt): (usize, &Vec<u32>)| {

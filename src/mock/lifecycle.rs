@@ -11,7 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::publisher::Publisher;
 use super::routes;
 use super::settings::MockSettings;
-use super::worker::{Intake, Worker};
+use super::worker::{EngineDriver, Intake};
 use crate::clock::Clock;
 use crate::scenario::Change;
 use crate::transport::{Port, Server};
@@ -43,7 +43,7 @@ pub(crate) struct Mock {
 
 /// All that a crash destroys.
 struct MockProcess {
-    worker: Arc<Worker>,
+    worker: Arc<EngineDriver>,
     crash: CancellationToken,
     task: AbortOnDropHandle<()>,
 }
@@ -65,7 +65,7 @@ impl Mock {
             None => None,
         };
         let log = publisher.as_ref().map(|publisher| publisher.log.clone());
-        let worker = Worker::new(self.settings.clone(), self.clock, log);
+        let worker = EngineDriver::new(self.settings.clone(), self.clock, log);
         let server = Server::new(routes::app(worker.clone()), None, KEEP_ALIVE);
         let crash = CancellationToken::new();
         let serving = server.run_until_crash(listener, crash.clone());

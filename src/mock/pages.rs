@@ -4,13 +4,13 @@ use std::fmt::Write;
 
 use serde_json::{Value, json};
 
-use super::worker::{Intake, Worker};
+use super::worker::{EngineDriver, Intake};
 use crate::wire::MOCK_ROOT;
 
 /// A name, labels and a value.
 type Series = (&'static str, String, f64);
 
-pub(super) fn models(worker: &Worker) -> Value {
+pub(super) fn models(worker: &EngineDriver) -> Value {
     let settings = &worker.settings;
     json!({"object": "list", "data": [{
         "id": settings.model, "object": "model", "created": worker.started_at.as_secs(),
@@ -19,7 +19,7 @@ pub(super) fn models(worker: &Worker) -> Value {
     }]})
 }
 
-pub(super) fn metrics(worker: &Worker) -> String {
+pub(super) fn metrics(worker: &EngineDriver) -> String {
     let model = format!("model_name={}", Value::from(&*worker.settings.model));
     let all = if worker.settings.is_sglang() {
         of_sglang(worker, &model)
@@ -39,7 +39,7 @@ pub(super) fn metrics(worker: &Worker) -> String {
     page
 }
 
-fn of_vllm(worker: &Worker, model: &str) -> Vec<Series> {
+fn of_vllm(worker: &EngineDriver, model: &str) -> Vec<Series> {
     let ((gauges, totals), profile) = (worker.readings(), &worker.settings.profile);
     let model = || format!("engine=\"0\",{model}");
     let cache = format!(
@@ -85,7 +85,7 @@ fn of_vllm(worker: &Worker, model: &str) -> Vec<Series> {
     all
 }
 
-fn of_sglang(worker: &Worker, model: &str) -> Vec<Series> {
+fn of_sglang(worker: &EngineDriver, model: &str) -> Vec<Series> {
     let (gauges, totals) = worker.readings();
     let scheduler = || format!("engine_type=\"unified\",{model},pp_rank=\"0\",tp_rank=\"0\"");
     vec![

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use super::generate::{generate, refusal};
 use super::request::Body;
-use super::worker::Worker;
+use super::worker::EngineDriver;
 use super::{control, pages};
 use crate::wire::Api;
 
@@ -24,9 +24,9 @@ const MAX_BODY_BYTES: usize = 256 << 20;
 const HEALTH_LOOK: Duration = Duration::from_secs(1);
 const HEALTH_LOOKS: u32 = 20;
 
-type Shared = State<Arc<Worker>>;
+type Shared = State<Arc<EngineDriver>>;
 
-pub(super) fn app(worker: Arc<Worker>) -> Router {
+pub(super) fn app(worker: Arc<EngineDriver>) -> Router {
     let generating = |api| {
         post(move |State(worker): Shared, headers: HeaderMap, body: Bytes| async move {
             generate(&worker, api, &headers, &body)

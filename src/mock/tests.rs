@@ -9,7 +9,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use super::events::Prompt;
-use super::worker::{Generation, Intake, Worker};
+use super::worker::{EngineDriver, Generation, Intake};
 use super::{KvPorts, Mock, MockFleet, MockSettings, tokens};
 use crate::clock::Clock;
 use crate::engine::Profile;
@@ -106,14 +106,14 @@ async fn a_drain_finishes_what_it_has_and_takes_nothing_new_until_a_restart() {
     assert!(!is_aborted(stream(address, 2).await).await);
 }
 
-fn driven_worker() -> Arc<Worker> {
-    let worker = Worker::new(settings(), Clock::start(1.0), None);
+fn driven_worker() -> Arc<EngineDriver> {
+    let worker = EngineDriver::new(settings(), Clock::start(1.0), None);
     let driven = worker.clone();
     tokio::spawn(async move { driven.drive().await });
     worker
 }
 
-fn submit(worker: &Arc<Worker>) -> Generation {
+fn submit(worker: &Arc<EngineDriver>) -> Generation {
     let token_ids = vec![7; 2000];
     let prefix = tokens::paged(&token_ids, "", worker.settings.profile.page_tokens);
     worker.submit(worker.clock.now(), 0, vec![(Prompt { token_ids, salt: None, prefix }, 500)])

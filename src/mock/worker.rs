@@ -76,7 +76,7 @@ struct State {
     engine_clock: EngineClock,
 }
 
-pub(super) struct Worker {
+pub(super) struct EngineDriver {
     pub settings: MockSettings,
     pub clock: Clock,
     pub started_at: Duration,
@@ -88,7 +88,7 @@ pub(super) struct Worker {
 
 /// A request in the engine. Dropping it aborts the request, as a closed connection does in vLLM.
 pub(super) struct Generation {
-    worker: Arc<Worker>,
+    worker: Arc<EngineDriver>,
     sequences: std::ops::Range<u64>,
     progress: watch::Receiver<Vec<Generated>>,
 }
@@ -112,7 +112,7 @@ impl Drop for Generation {
     }
 }
 
-impl Worker {
+impl EngineDriver {
     pub fn new(settings: MockSettings, clock: Clock, log: Option<Arc<Log>>) -> Arc<Self> {
         let mut engine = Engine::new(settings.profile.clone());
         if log.is_some() {

@@ -13,7 +13,7 @@ pub(super) struct Plan<'a> {
     pub policies: &'a [String],
     pub choices: &'a Choices,
     /// The cheapest first.
-    pub fleets: Vec<Fleet<'a>>,
+    pub fleets: Vec<SizedFleet<'a>>,
     pub rejected: Vec<Rejected>,
     pub range: Option<Range>,
     /// The share of requests that met the SLO on the cheapest fleet.
@@ -22,7 +22,7 @@ pub(super) struct Plan<'a> {
 
 /// A fleet that meets the SLO, and that wouldn't with a worker less.
 #[derive(Debug, Clone, Serialize)]
-pub(super) struct Fleet<'a> {
+pub(super) struct SizedFleet<'a> {
     pub gpus: usize,
     pub workers: usize,
     /// As `--policy` takes it.

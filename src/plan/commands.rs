@@ -1,13 +1,13 @@
 //! The commands that start a planned fleet.
 
-use super::answer::Fleet;
+use super::answer::SizedFleet;
 use super::candidates::Candidate;
 use crate::calibrate::{Deployment, Quantization};
 
 /// A context length that is cut to fit the pool is given in multiples of this.
 const CONTEXT_STEP: u32 = 1024;
 
-pub(super) fn router(fleet: &Fleet<'_>) -> String {
+pub(super) fn router(fleet: &SizedFleet<'_>) -> String {
     let policy = shlex::try_quote(fleet.policy).unwrap_or_default();
     let urls = match fleet.workers {
         1 => "URL".to_owned(),

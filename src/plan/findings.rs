@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 use serde_json::{Value, json};
 
-use super::answer::{Fleet, Plan, Range, counted};
+use super::answer::{Plan, Range, SizedFleet, counted};
 use super::candidates::{Candidate, Rejected};
 use super::commands;
 use super::floor::Floor;
@@ -133,7 +133,7 @@ impl Plan<'_> {
     }
 }
 
-fn answer(&Fleet { gpus, workers, policy, candidate, .. }: &Fleet<'_>) -> String {
+fn answer(&SizedFleet { gpus, workers, policy, candidate, .. }: &SizedFleet<'_>) -> String {
     let gpu = candidate.deployment.map_or(Gpu::OTHER, |deployment| deployment.gpu);
     let each = candidate.name.clone().unwrap_or(candidate.gpus_per_worker.to_string());
     let (gpus, workers) = (counted(gpus, &gpu.name.to_uppercase()), counted(workers, "worker"));

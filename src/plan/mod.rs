@@ -12,7 +12,7 @@ use std::io::Write;
 use rayon::prelude::*;
 use tokio_util::sync::CancellationToken;
 
-use self::answer::{Fleet, Plan, Range, counted};
+use self::answer::{Plan, Range, SizedFleet, counted};
 use self::candidates::{Candidate, Rejected};
 pub(crate) use self::candidates::{Choices, Space};
 use self::floor::Floor;
@@ -53,7 +53,7 @@ impl<'a> Planner<'a> {
         let groups = choices.search_groups().into_par_iter().with_max_len(1);
         let outcomes = groups.flat_map_iter(|group| self.size_each(&group));
         keep(outcomes.collect(), &mut fleets, &mut rejected);
-        let order = |fleet: &Fleet<'_>| (fleet.gpus, fleet.candidate.kv.count());
+        let order = |fleet: &SizedFleet<'_>| (fleet.gpus, fleet.candidate.kv.count());
         fleets.sort_by_key(order);
         if let Some(best) = fleets.first().cloned() {
             let with_policy = |policy: usize| {
@@ -78,7 +78,7 @@ impl<'a> Planner<'a> {
 
     /// Only a group's cheapest fleet matters, so each search after the first tries only fewer GPUs.
     /// That mostly takes one run, which ends as soon as it has missed the SLO.
-    fn size_each(&self, group: &[&'a Candidate]) -> Vec<Result<Fleet<'a>, Rejected>> {
+    fn size_each(&self, group: &[&'a Candidate]) -> Vec<Result<SizedFleet<'a>, Rejected>> {
         let (mut outcomes, mut fewest_gpus) = (Vec::new(), None::<usize>);
         for &candidate in group {
             let each = candidate.gpus_per_worker as usize;
@@ -105,7 +105,7 @@ impl<'a> Planner<'a> {
         policy: usize,
         guess: usize,
         most: usize,
-    ) -> Result<Fleet<'a>, Rejected> {
+    ) -> Result<SizedFleet<'a>, Rejected> {
         let (arm, policy) = (&self.base.arms[policy], &self.policies[policy]);
         let worker = candidate.to_string();
         let found = self.search(&candidate.timing, arm, guess, most);
@@ -114,7 +114,7 @@ impl<'a> Planner<'a> {
             Ok(workers) => tracing::info!("{worker}, {policy}: {}", counted(*workers, "worker")),
             Err(reason) => tracing::info!("{worker}, {policy}: {reason}"),
         }
-        let fleet = |workers| Fleet {
+        let fleet = |workers| SizedFleet {
             gpus: workers * candidate.gpus_per_worker as usize,
             workers,
             policy,
@@ -155,7 +155,7 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    fn range_of(&self, best: &Fleet<'_>) -> Range {
+    fn range_of(&self, best: &SizedFleet<'_>) -> Range {
         let Candidate { timing, gpus_per_worker, .. } = best.candidate;
         let extrapolated = timing.extrapolation_caveat(self.base.workload.info.longest_prompt);
         let error = timing.estimate_error.or(extrapolated.map(|_| usual_error()));
@@ -182,7 +182,7 @@ impl<'a> Planner<'a> {
     /// Writes the profiles and `plan.json`, and a page with a comparison on the fleet that it recommends.
     async fn publish(&self, mut plan: Plan<'_>) -> Result<Findings, Failure> {
         let folder = &self.base.folder;
-        for Fleet { candidate, .. } in &plan.fleets {
+        for SizedFleet { candidate, .. } in &plan.fleets {
             write_file(&folder.join(&candidate.profile), |out| {
                 out.write_all(candidate.timing.to_toml().as_bytes())
             })?;

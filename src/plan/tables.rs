@@ -2,20 +2,20 @@
 
 use indexmap::IndexSet;
 
-use super::answer::{Fleet, Plan, counted};
+use super::answer::{Plan, SizedFleet, counted};
 use super::candidates::KvOptions;
 use crate::report::table::{Cell, Table};
 
-type IsInstead<'a> = Box<dyn Fn(&Fleet<'_>) -> bool + 'a>;
+type IsInstead<'a> = Box<dyn Fn(&SizedFleet<'_>) -> bool + 'a>;
 
 impl Plan<'_> {
     /// What the cheapest fleet costs when each choice is taken away, and the others are made again.
-    pub(super) fn worth_of_choices(&self, best: &Fleet<'_>) -> Option<Table> {
+    pub(super) fn worth_of_choices(&self, best: &SizedFleet<'_>) -> Option<Table> {
         let header = ["Instead", "GPUs", "More GPUs", "The cheapest such fleet"];
         let mut table = Table::new("What each choice is worth", header);
         for (name, is_instead) in self.alternatives(best) {
             let cells = match self.fleets.iter().find(|fleet| is_instead(fleet)) {
-                Some(&Fleet { gpus, workers, policy, candidate, .. }) => [
+                Some(&SizedFleet { gpus, workers, policy, candidate, .. }) => [
                     Cell::count(gpus),
                     Cell::count(gpus - best.gpus),
                     Cell::text(format!("{workers} × {candidate}, {policy}")),
@@ -27,7 +27,7 @@ impl Plan<'_> {
         (!table.rows.is_empty()).then_some(table)
     }
 
-    fn alternatives(&self, best: &Fleet<'_>) -> Vec<(String, IsInstead<'_>)> {
+    fn alternatives(&self, best: &SizedFleet<'_>) -> Vec<(String, IsInstead<'_>)> {
         let (own, all) = (best.candidate, &self.choices.candidates);
         let mut rows = Vec::<(String, IsInstead<'_>)>::new();
         type IsOn = fn(KvOptions) -> bool;
@@ -64,7 +64,7 @@ impl Plan<'_> {
     pub(super) fn every_fleet(&self) -> Table {
         let header = ["Worker", "Policy", "Workers", "GPUs", "KV pool, k tokens", "Profile"];
         let mut table = Table::new("Every fleet that was sized", header);
-        for &Fleet { gpus, workers, policy, candidate, .. } in &self.fleets {
+        for &SizedFleet { gpus, workers, policy, candidate, .. } in &self.fleets {
             let pool = Cell::number(Some(f64::from(candidate.timing.kv_tokens) / 1000.0));
             let (policy, profile) = (Cell::text(policy), Cell::text(&candidate.profile));
             table.push(candidate, [policy, Cell::count(workers), Cell::count(gpus), pool, profile]);

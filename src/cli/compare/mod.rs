@@ -16,7 +16,7 @@ use self::points::Common;
 use super::report::conclude;
 use super::trace_flags::print_note;
 use super::{console, signals};
-use crate::experiment::{Arm, Experiment, Fleet, Results, Watch, claim_folder, search_capacity};
+use crate::experiment::{Arm, Experiment, Results, Testbed, Watch, claim_folder, search_capacity};
 use crate::failure::Failure;
 use crate::report::Figures;
 use crate::routing::PolicySpec;
@@ -31,7 +31,7 @@ impl Flags {
         let mut experiments = self.experiments(&common).await?;
         let Experiment { fleet, settings, .. } = &experiments[0];
         // A scenario is written for one size of fleet, which the search would change.
-        let searches = matches!(fleet, Fleet::Simulated)
+        let searches = matches!(fleet, Testbed::Simulated)
             && self.sweep.is_none()
             && self.scenario.is_none()
             && !self.skip_capacity;

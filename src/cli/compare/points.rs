@@ -11,7 +11,7 @@ use super::sweep::{SweepFlag, set_in_profiles, set_parameter, set_workers};
 use crate::cli::config::in_a_line;
 use crate::cli::trace_flags::WorkloadSpec;
 use crate::engine::Profile;
-use crate::experiment::{Experiment, Fleet};
+use crate::experiment::{Experiment, Testbed};
 use crate::failure::Failure;
 use crate::run::{Axis, RunSettings, SweepPoint, Workload};
 use crate::trace::{Shaping, Trace};
@@ -100,7 +100,7 @@ impl Flags {
         let flags = changed.as_ref().unwrap_or(self);
         let (fleet, mut settings) = flags.fleet_and_settings(common.command).await?;
         settings.sweep = Some(SweepPoint { points: Some(sweep.points.len()), ..point.clone() });
-        let is_modelled = !matches!(fleet, Fleet::Running(_));
+        let is_modelled = !matches!(fleet, Testbed::Running(_));
         match (axis, setting) {
             (Axis::Replicas, _) => settings.replication.replicas = *value as u32,
             (Axis::Profile, _) if is_modelled => {
@@ -145,7 +145,7 @@ impl Flags {
     fn experiment(
         &self,
         workload: Arc<Workload>,
-        fleet: Fleet,
+        fleet: Testbed,
         settings: RunSettings,
     ) -> Result<Experiment, Failure> {
         Ok(Experiment {
@@ -161,11 +161,11 @@ impl Flags {
     pub(super) fn workload_spec(
         &self,
         common: &Common<'_>,
-        fleet: &Fleet,
+        fleet: &Testbed,
         settings: &RunSettings,
     ) -> WorkloadSpec {
         let model_limit = match fleet {
-            Fleet::Running(servers) => servers.served.max_tokens,
+            Testbed::Running(servers) => servers.served.max_tokens,
             _ => settings.profiles.iter().map(Profile::longest_request).min(),
         };
         WorkloadSpec {

@@ -5,7 +5,7 @@ use indexmap::IndexSet;
 use super::flags::{Flags, FleetKind};
 use crate::cli::values;
 use crate::engine::Profile;
-use crate::experiment::{Arm, Fleet, Servers};
+use crate::experiment::{Arm, Servers, Testbed};
 use crate::failure::Failure;
 use crate::load::Served;
 use crate::run::{Axis, Replication, RunSettings, Withheld};
@@ -87,7 +87,7 @@ impl Flags {
     pub(super) async fn fleet_and_settings(
         &self,
         command: &[String],
-    ) -> Result<(Fleet, RunSettings), Failure> {
+    ) -> Result<(Testbed, RunSettings), Failure> {
         self.refuse_what_is_only_simulated()?;
         if self.scenario.is_some() && self.is_on_running_servers() {
             return Err(Failure::input(
@@ -99,7 +99,7 @@ impl Flags {
         Ok((fleet, settings))
     }
 
-    async fn fleet(&self) -> Result<Fleet, Failure> {
+    async fn fleet(&self) -> Result<Testbed, Failure> {
         self.gpus.groups(self.worker_urls.len())?;
         if !self.is_on_running_servers() {
             if self.restart.restart().is_some() {
@@ -108,12 +108,12 @@ impl Flags {
                 ));
             }
             return Ok(match self.fleet {
-                Some(FleetKind::Mock) => Fleet::Mock(self.access.servers(
+                Some(FleetKind::Mock) => Testbed::Mock(self.access.servers(
                     self.access.access()?,
                     Served::default(),
                     self.prompt_format,
                 )?),
-                _ => Fleet::Simulated,
+                _ => Testbed::Simulated,
             });
         }
         values::refuse_repeated_workers(&self.worker_urls)?;
@@ -126,7 +126,7 @@ impl Flags {
         }
         let servers =
             self.gpus.attach(self.access.servers(access, served, self.prompt_format)?)?;
-        Ok(Fleet::Running(Servers {
+        Ok(Testbed::Running(Servers {
             workers: self.worker_urls.clone(),
             restart: self.restart.restart(),
             kv_tokens: self
@@ -162,13 +162,15 @@ impl Flags {
     fn settings(
         &self,
         arms: &[Arm],
-        fleet: &Fleet,
+        fleet: &Testbed,
         command: Vec<String>,
     ) -> Result<RunSettings, Failure> {
         let (workers, repeats, prompts) = match fleet {
-            Fleet::Simulated => (DEFAULT_WORKERS, SIMULATED_REPEATS, None),
-            Fleet::Mock(servers) => (DEFAULT_WORKERS, 1, Some(servers.prompt_settings())),
-            Fleet::Running(servers) => (servers.workers.len(), 1, Some(servers.prompt_settings())),
+            Testbed::Simulated => (DEFAULT_WORKERS, SIMULATED_REPEATS, None),
+            Testbed::Mock(servers) => (DEFAULT_WORKERS, 1, Some(servers.prompt_settings())),
+            Testbed::Running(servers) => {
+                (servers.workers.len(), 1, Some(servers.prompt_settings()))
+            }
         };
         Ok(RunSettings {
             policies: arms.iter().map(|arm| arm.name().to_owned()).collect(),
@@ -183,22 +185,22 @@ impl Flags {
             workers: self.workers.unwrap_or(workers),
             worker_urls: self.worker_urls.iter().map(ToString::to_string).collect(),
             profiles: self.profiles()?,
-            kv_tokens: if let Fleet::Running(servers) = fleet {
+            kv_tokens: if let Testbed::Running(servers) = fleet {
                 Some(servers.kv_tokens)
             } else {
                 None
             },
             max_hold_secs: self.max_hold_secs,
             replication: match fleet {
-                Fleet::Simulated => self.replicas.replication(),
+                Testbed::Simulated => self.replicas.replication(),
                 _ => Replication::default(),
             },
             withheld: self.withhold.iter().copied().collect(),
             tenant_weights: self.tenant_weights.iter().cloned().collect(),
-            token_timeout_secs: matches!(fleet, Fleet::Simulated)
+            token_timeout_secs: matches!(fleet, Testbed::Simulated)
                 .then(|| self.access.token_timeout_secs.as_secs_f64()),
             speed: self.speed,
-            scaled_clock: matches!(fleet, Fleet::Mock(_)),
+            scaled_clock: matches!(fleet, Testbed::Mock(_)),
             prompts,
             slo: self.slo.slo(),
             rank_by: self.rank_by.clone(),

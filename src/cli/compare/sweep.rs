@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use crate::cli::values::{self, MAX_REPLICAS, MAX_WORKERS, factor, within};
 use crate::engine::Profile;
-use crate::experiment::{Arm, Experiment, Fleet};
+use crate::experiment::{Arm, Experiment, Testbed};
 use crate::failure::Failure;
 use crate::run::{Axis, SweepPoint};
 use crate::trace::MAX_REQUESTS;
@@ -64,7 +64,7 @@ pub(super) fn set_workers(experiment: &mut Experiment, workers: usize) -> Result
     if experiment.arms.iter().any(|arm| matches!(arm, Arm::Outside { .. })) {
         return Err(Failure::input("--sweep can't change the workers of an outside --router"));
     }
-    if let Fleet::Running(servers) = &mut experiment.fleet {
+    if let Testbed::Running(servers) = &mut experiment.fleet {
         if workers > servers.workers.len() {
             return Err(Failure::Input(format!(
                 "--sweep asks for {workers} workers, but --worker-urls has {}",

@@ -43,7 +43,10 @@ impl LoopbackMocks {
         clock: Clock,
     ) -> Result<Infallible, Failure> {
         for (time, worker, change) in scenario.changes() {
-            clock.sleep_until(time).await;
+            // An event at time zero must not race the first requests.
+            if !time.is_zero() {
+                clock.sleep_until(time).await;
+            }
             let address = &self.addresses[worker];
             // The proxy stops sending before the worker stops taking, and starts after it starts.
             if change == Change::Drain {

@@ -6,9 +6,11 @@
 use crate::run::Record;
 use crate::summary::ratio;
 
-/// The stretch that must be calm is this share of the time over which requests were due.
+/// The stretch that must be calm is this share of the time for which the fleet was loaded.
 const STRETCH_SHARE: f64 = 0.1;
 const LONGEST_STRETCH_S: f64 = 30.0;
+/// Once this share of the requests has been due the load tails off, and any fleet looks well.
+const LOADED_SHARE: f64 = 0.9;
 /// A calm stretch has at most this multiple of the usual slowdown.
 const TOLERANCE: f64 = 1.5;
 
@@ -51,7 +53,7 @@ impl RunningTally {
 pub(super) struct Recovery {
     due: RunningTally,
     ended: RunningTally,
-    last_due_s: f64,
+    loaded_until_s: f64,
     stretch_s: f64,
     most_slowdown: f64,
     /// The requests' ends at which a calm stretch begins, in order.
@@ -62,13 +64,14 @@ impl Recovery {
     pub fn of(records: &[Record], first_event_s: f64) -> Self {
         let due = RunningTally::by(records, |record| record.due_s);
         let ended = RunningTally::by(records, |record| record.end_s);
-        let first_due_s = due.0.first().map_or(0.0, |&(time, _)| time);
-        let last_due_s = due.0.last().map_or(0.0, |&(time, _)| time);
-        let stretch_s = (STRETCH_SHARE * (last_due_s - first_due_s)).min(LONGEST_STRETCH_S);
+        let loaded = &due.0[..(LOADED_SHARE * records.len() as f64).ceil() as usize];
+        let first_due_s = loaded.first().map_or(0.0, |&(time, _)| time);
+        let loaded_until_s = loaded.last().map_or(0.0, |&(time, _)| time);
+        let stretch_s = (STRETCH_SHARE * (loaded_until_s - first_due_s)).min(LONGEST_STRETCH_S);
         let before = ended.up_to(first_event_s);
         let most_slowdown = TOLERANCE * ratio(before.e2e_ms, before.floor_ms).unwrap_or(1.0);
         let judge =
-            Self { due, ended, last_due_s, stretch_s, most_slowdown, calm_from: Vec::new() };
+            Self { due, ended, loaded_until_s, stretch_s, most_slowdown, calm_from: Vec::new() };
         let ends = judge.ended.0.iter().map(|&(time, _)| time);
         Self { calm_from: ends.filter(|&time| judge.is_calm_from(time)).collect(), ..judge }
     }
@@ -78,8 +81,7 @@ impl Recovery {
         let end = start + self.stretch_s;
         let come = self.due.up_to(end);
         let gone = self.ended.up_to(start);
-        // Any fleet looks well once the trace has run out.
-        end <= self.last_due_s
+        end <= self.loaded_until_s
             && come.requests > gone.requests
             && come.failed == gone.failed
             && come.e2e_ms - gone.e2e_ms <= self.most_slowdown * (come.floor_ms - gone.floor_ms)

@@ -1,6 +1,6 @@
 //! Latency and losses over time, and the marks of a scenario's events on any figure over time.
 
-use super::event_name;
+use super::tables::event_name;
 use crate::report::comparison::{Comparison, Mode};
 use crate::report::curves::Course;
 use crate::report::figure::{Chart, Line, Mark, Panel, Pen};

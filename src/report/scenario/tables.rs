@@ -2,11 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use super::event_name;
 use crate::report::comparison::{Comparison, Mode};
 use crate::report::losses::ScenarioReport;
 use crate::report::table::{Cell, Table};
-use crate::scenario::Scenario;
+use crate::scenario::{Scenario, ScenarioEvent};
 use crate::summary::Samples;
 
 pub(in crate::report) fn results(comparison: &Comparison, mode: &Mode) -> Vec<Table> {
@@ -72,4 +71,10 @@ fn recovery_table(mode: &Mode, scenario: &Scenario) -> Table {
         table.push(event_name(place, event), mode.runs.keys().map(cell));
     }
     table
+}
+
+/// An event with its number, by which figures mark it.
+pub(super) fn event_name(place: usize, event: &ScenarioEvent) -> String {
+    let ScenarioEvent { at_secs, worker, action, .. } = event;
+    format!("{}: {action} of worker {worker} at {at_secs} s", place + 1)
 }

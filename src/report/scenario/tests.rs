@@ -75,8 +75,8 @@ fn a_fleet_has_recovered_once_it_is_about_as_quick_as_it_was() {
     assert_eq!(slow(100..411, 0.8), [None, None]);
     // One request that is stuck keeps the fleet unwell until it ends.
     assert_eq!(slow(99..100, 60.0), [Some(59.0), Some(0.0)]);
-    // The last seconds of a trace are too few to tell.
-    assert_eq!(slow(100..390, 5.0), [None, None]);
+    // A calm that comes only as the trace runs out is no recovery.
+    assert_eq!(slow(100..350, 5.0), [None, None]);
 
     let mut partial = steady("a", 0, |_| 0.5);
     partial.info.status = Status::Partial;

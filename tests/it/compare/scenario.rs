@@ -18,23 +18,25 @@ fn scenario(events: &[(f64, usize, &str)]) -> String {
     format!("version = 1\n{}", String::from_iter(events.iter().map(table)))
 }
 
-/// Makes the runs on mock workers, and returns a repeat's records and the report of repeat 0.
-fn on_mocks(events: &[(f64, usize, &str)], flags: &str, repeat: u32) -> (Vec<Value>, Value) {
+/// Makes the runs on mock workers, and returns all their records and the report of repeat 0.
+fn on_mocks(events: &[(f64, usize, &str)], flags: &str, repeats: u32) -> (Vec<Value>, Value) {
     let here = with_trace(12);
     here.write("quick.toml", QUICK_PROFILE);
     here.write("events.toml", scenario(events));
     here.succeeds(&format!(
         "{COMPARE} --fleet mock --profile quick.toml --scenario events.toml --skip-figures \
-         --out out {flags}"
+         --repeats {repeats} --out out {flags}"
     ));
-    let lines = here.text(&format!("out/runs/thinktime/round_robin/{repeat}/requests.jsonl"));
+    let file =
+        |repeat| here.text(&format!("out/runs/thinktime/round_robin/{repeat}/requests.jsonl"));
+    let lines = String::from_iter((0..repeats).map(file));
     let records = lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     (records, here.json("out/thinktime.json")["round_robin"].take())
 }
 
 #[test]
 fn requests_for_a_crashed_worker_are_retried_on_another_whatever_the_workers_order() {
-    let (records, report) = on_mocks(&[(0.0, 1, "crash")], "--repeats 3", 2);
+    let (records, report) = on_mocks(&[(0.0, 1, "crash")], "", 4);
     assert!(records.iter().all(|record| record["worker"] == 0 && record["error"].is_null()));
     assert_eq!(report["status"], "complete");
     let retried = report["scenario"]["retried"].as_u64().unwrap();
@@ -44,14 +46,14 @@ fn requests_for_a_crashed_worker_are_retried_on_another_whatever_the_workers_ord
 
 #[test]
 fn a_drained_worker_is_sent_nothing() {
-    let (records, _) = on_mocks(&[(0.0, 0, "drain")], "", 0);
+    let (records, _) = on_mocks(&[(0.0, 0, "drain")], "", 1);
     assert!(records.iter().all(|record| record["worker"] == 1 && record["attempts"] == 1));
 }
 
 #[test]
 fn a_worker_that_joins_has_the_next_index() {
     let events = [(0.0, 2, "join"), (0.0, 0, "drain"), (0.0, 1, "drain")];
-    let (records, report) = on_mocks(&events, "--repeats 2", 1);
+    let (records, report) = on_mocks(&events, "--speed 0.2", 1);
     assert!(records.iter().any(|record| record["worker"] == 2));
     assert!(report["per_worker"]["2"]["n"].as_u64().unwrap() > 0);
 }
@@ -59,7 +61,7 @@ fn a_worker_that_joins_has_the_next_index() {
 #[test]
 fn what_a_scenario_loses_is_a_result_and_not_a_failure_of_the_command() {
     let events = [(0.0, 0, "hang"), (0.0, 1, "hang")];
-    let (_, report) = on_mocks(&events, "--speed 100 --token-timeout-secs 5", 0);
+    let (_, report) = on_mocks(&events, "--speed 100 --token-timeout-secs 5", 1);
     assert_eq!(report["status"], "complete");
     assert_eq!(report["scenario"]["losses"], json!({"timeout": 36}));
     assert_eq!(report["scenario"]["events"][0]["recovery_s"], Value::Null);

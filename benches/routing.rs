@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion};
 use warmlane::Prefix;
-use warmlane::routing::{
-    Answer, Arrival, Fact, Outcome, PolicyError, PolicySpec, RequestId, Router, RouterSettings,
-    SessionId, Usage, WorkerId,
+use warmlane::dispatch::{
+    Answer, Arrival, AttemptEnd, DispatchSettings, Dispatcher, ProbeResult, WorkerInfo,
 };
+use warmlane::routing::{PolicyError, PolicySpec, RequestId, SessionId, Usage, WorkerId};
 
 const PROMPT_TOKENS: usize = 32_768;
 const KV_TOKENS: u32 = 288_000;
@@ -18,7 +18,7 @@ const CROWDS: [(&str, u64); 2] = [("warm", 6), ("evicting", 12)];
 
 /// Sessions that take turns, with about one request in flight on each worker.
 struct Traffic {
-    router: Router,
+    dispatcher: Dispatcher,
     prompts: Vec<Arc<Prefix>>,
     in_flight: VecDeque<RequestId>,
     workers: u64,
@@ -27,14 +27,16 @@ struct Traffic {
 
 impl Traffic {
     fn new(policy: &PolicySpec, workers: u64, sessions: u64) -> Self {
-        let mut router = Router::new(policy.build(), RouterSettings::default());
+        let mut dispatcher = Dispatcher::new(policy.build(), DispatchSettings::default());
         for worker in (0..workers).map(WorkerId) {
-            router.apply(Duration::ZERO, Fact::WorkerAdded { worker, kv_tokens: KV_TOKENS });
+            dispatcher.add_worker(Duration::ZERO, worker, WorkerInfo::with_kv_tokens(KV_TOKENS));
+            dispatcher.probed(Duration::ZERO, worker, ProbeResult::Passed);
         }
         let prompt =
             |session| Arc::new(Prefix::from_token_ids(&vec![session as u32; PROMPT_TOKENS]));
         let prompts = (0..sessions).map(prompt).collect();
-        let mut traffic = Self { router, prompts, in_flight: VecDeque::new(), workers, sent: 0 };
+        let mut traffic =
+            Self { dispatcher, prompts, in_flight: VecDeque::new(), workers, sent: 0 };
         for _ in 0..2 * sessions {
             traffic.next();
         }
@@ -58,20 +60,17 @@ impl Traffic {
     fn next(&mut self) -> Duration {
         let (arrival, now) = (self.arrival(), self.now());
         let (request, started) = (arrival.request, Instant::now());
-        let answer = self.router.arrive(now, arrival);
+        let answer = self.dispatcher.arrive(now, arrival);
         let taken = started.elapsed();
-        if answer == Answer::Held {
-            self.router.withdraw(request);
+        if answer == Answer::Wait {
+            self.dispatcher.withdraw(now, request);
         }
-        self.router.apply(now, Fact::FirstToken { request });
+        self.dispatcher.first_token(now, request);
         self.in_flight.push_back(request);
         if self.in_flight.len() as u64 > self.workers
             && let Some(request) = self.in_flight.pop_front()
         {
-            self.router.apply(
-                now,
-                Fact::Ended { request, outcome: Outcome::Cancelled, usage: Usage::default() },
-            );
+            self.dispatcher.attempt_ended(now, request, AttemptEnd::Completed, Usage::default());
         }
         taken
     }
@@ -97,28 +96,24 @@ fn while_holding(criterion: &mut Criterion, policy: &PolicySpec) {
     for held in [10, 1000] {
         let mut traffic = Traffic::new(policy, 8, 2000);
         let now = traffic.now();
-        while traffic.router.held() < held {
+        while traffic.dispatcher.held() < held {
             let arrival = traffic.arrival();
-            traffic.router.arrive(now, arrival);
+            traffic.dispatcher.arrive(now, arrival);
         }
         group.bench_function(BenchmarkId::new("decision", held), |bencher| {
             bencher.iter(|| {
                 let arrival = traffic.arrival();
                 let request = arrival.request;
-                // One that isn't held is ended at once, to keep the load even.
-                if traffic.router.arrive(now, arrival) == Answer::Held {
-                    traffic.router.withdraw(request);
-                } else {
-                    let (outcome, usage) = (Outcome::Cancelled, Usage::default());
-                    traffic.router.apply(now, Fact::Ended { request, outcome, usage });
-                }
-                assert_eq!(traffic.router.held(), held);
+                // It leaves at once, held or not, to keep the load even.
+                traffic.dispatcher.arrive(now, arrival);
+                traffic.dispatcher.withdraw(now, request);
+                assert_eq!(traffic.dispatcher.held(), held);
             });
         });
         group.bench_function(BenchmarkId::new("change", held), |bencher| {
             bencher.iter(|| {
-                traffic.router.apply(now, Fact::FirstToken { request: RequestId(0) });
-                traffic.router.poll(now)
+                traffic.dispatcher.first_token(now, traffic.in_flight[0]);
+                traffic.dispatcher.poll(now)
             });
         });
     }

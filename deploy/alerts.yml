@@ -36,7 +36,7 @@ groups:
           summary: "Clients of {{ $labels.instance }} are seeing workers' failures despite retries."
 
       - alert: WarmlaneShedding
-        expr: sum by (instance, cause) (rate(warmlane_refusals_total{cause=~"queue_full|queue_timeout|buffer_full|no_worker"}[5m])) > 0
+        expr: sum by (instance, cause) (rate(warmlane_refusals_total{cause=~"queue_full|queue_timeout|hold_full|buffer_full|no_worker"}[5m])) > 0
         for: 10m
         labels: {severity: warning}
         annotations:

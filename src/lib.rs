@@ -4,6 +4,7 @@ mod bench;
 mod calibrate;
 pub mod cli;
 mod clock;
+pub mod dispatch;
 mod engine;
 mod experiment;
 mod exposition;

@@ -1,7 +1,7 @@
 //! The token counts that an engine reports with a reply.
 
 /// Token counts from a reply. What the reply didn't say is `None`.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Usage {
     /// The whole prompt, cached tokens included.

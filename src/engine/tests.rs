@@ -10,9 +10,7 @@ const PAGE: u32 = 16;
 /// The first `tokens` of an endless prompt, a page to a block. Different families share nothing.
 fn prompt(family: u64, tokens: u32) -> Prefix {
     let ends = (1..=tokens.div_ceil(PAGE)).map(|page| (page * PAGE).min(tokens));
-    Prefix::from_blocks(
-        ends.map(|end| Block { hash: hash_pair(family, end.into()), end }).collect(),
-    )
+    Prefix::from_blocks(ends.map(|end| Block::exact(hash_pair(family, end.into()), end)).collect())
 }
 
 fn h20() -> Profile {

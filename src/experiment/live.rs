@@ -8,12 +8,13 @@ use super::meter::Meter;
 use super::mocks::LoopbackMocks;
 use super::{Arm, Experiment, Job, Servers, Testbed, Watch};
 use crate::clock::Clock;
+use crate::dispatch::DispatchSettings;
 use crate::failure::Failure;
 use crate::gpu::{Reading, Sampler};
 use crate::load::{Replay, UNREACHABLE};
 use crate::proxy::{Launch, Running, Settings, WorkerSpec};
 use crate::report::RunSummary;
-use crate::routing::{PolicySpec, RouterSettings};
+use crate::routing::PolicySpec;
 use crate::run::{GpuSample, Record, Run, RunInfo, RunWriter, seconds};
 use crate::transport::{Address, bind};
 
@@ -97,11 +98,10 @@ impl Experiment {
             Arm::Policy(policy) => {
                 let ordered = order.iter().map(|&worker| &workers[worker]);
                 let (proxy, address) = start_proxy(
-                    job.router_settings(&self.settings),
+                    job.dispatch_settings(&self.settings),
                     policy,
                     ordered,
                     servers,
-                    scenario.is_some(),
                     clock,
                 )
                 .await?;
@@ -175,20 +175,19 @@ impl Experiment {
 }
 
 async fn start_proxy(
-    router: RouterSettings,
+    dispatch: DispatchSettings,
     policy: &PolicySpec,
     workers: impl Iterator<Item = &Address>,
     servers: &Servers,
-    fails_over: bool,
     clock: Clock,
 ) -> Result<(Running, Address), Failure> {
     let workers = workers.flat_map(|address| WorkerSpec::ranks_of(address, 1)).collect();
-    let mut settings =
-        Settings::for_experiment(workers, policy.clone(), servers.access.settings.clone());
-    if fails_over {
-        settings = settings.with_failover();
-    }
-    settings.router = router;
+    let mut settings = Settings::for_experiment(
+        workers,
+        policy.clone(),
+        dispatch,
+        servers.access.settings.clone(),
+    );
     settings.keys.worker = servers.access.key.clone();
     settings.kv_tokens = servers.kv_tokens;
     let (public, socket) = bind(LOOPBACK, 0)?;

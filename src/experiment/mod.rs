@@ -26,10 +26,11 @@ pub(crate) use restart::Restart;
 pub(crate) use stored::Results;
 use tokio_util::sync::CancellationToken;
 
+use crate::dispatch::DispatchSettings;
 use crate::failure::Failure;
 use crate::prefix::hash_pair;
 use crate::report::{Comparison, RunSummary, check_measurable};
-use crate::routing::{PolicySpec, RouterSettings};
+use crate::routing::PolicySpec;
 use crate::run::{FORMAT_VERSION, RunInfo, RunSettings, Source, Status, Workload};
 use crate::trace::{DispatchMode, Schedule};
 use crate::transport::Address;
@@ -118,14 +119,13 @@ impl Job<'_> {
         Schedule::new(&workload.trace, self.mode, speed, self.perturbation())
     }
 
-    fn router_settings(&self, settings: &RunSettings) -> RouterSettings {
-        let default = RouterSettings::default();
-        RouterSettings {
-            max_hold: settings.max_hold_secs.map_or(default.max_hold, Duration::from_secs_f64),
-            seed: self.perturbation().unwrap_or(self.seed),
-            draw_ties: self.repeat > 0,
-            ..default
+    fn dispatch_settings(&self, settings: &RunSettings) -> DispatchSettings {
+        let mut dispatch = DispatchSettings::for_experiment(settings.scenario.is_some());
+        if let Some(secs) = settings.max_hold_secs {
+            dispatch.queue.max_hold = Duration::from_secs_f64(secs);
         }
+        let seed = self.perturbation().unwrap_or(self.seed);
+        DispatchSettings { seed, draw_ties: self.repeat > 0, ..dispatch }
     }
 
     /// The order in which the router is told of the workers.

@@ -21,11 +21,12 @@ impl Experiment {
         let schedule = job.schedule(workload, self.settings.speed);
         let (profiles, order) = (&self.settings.profiles, job.worker_order(workers));
         let routers =
-            Routers::new(policy, job.router_settings(&self.settings), self.settings.replication);
+            Routers::new(policy, job.dispatch_settings(&self.settings), self.settings.replication);
         let timeout = self.settings.token_timeout_secs.map(Duration::from_secs_f64);
         let simulation = Simulation::new(workload, schedule, routers, profiles, &order)
             .withholding(&self.settings.withheld)
             .with_tenant_weights(&self.settings.tenant_weights)
+            .with_scenario(self.settings.scenario.as_ref())
             .with_token_timeout(timeout.unwrap_or(Duration::MAX));
         Some(simulation)
     }

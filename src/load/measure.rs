@@ -113,7 +113,10 @@ impl Target {
             Err(error) => Err(error),
         };
         let progress = watcher.progress();
-        let reported = progress.fault.as_ref().map(|fault| failure("error_event", &fault.message));
+        let reported = progress
+            .fault
+            .as_ref()
+            .map(|fault| RequestError::reported(None, fault.message.clone()));
         if measurement.placement.worker.is_none() {
             measurement.placement = progress.placement.clone();
         }
@@ -180,8 +183,8 @@ impl Target {
             .and_then(Result::ok)
             .map(|page| fault_in(&page.to_bytes()).message)
             .filter(|text| !text.is_empty());
-        Err(failure(
-            format!("http_{}", head.status.as_u16()),
+        Err(RequestError::reported(
+            Some(head.status.as_u16()),
             message.unwrap_or_else(|| head.status.to_string()),
         ))
     }

@@ -54,10 +54,10 @@ pub(super) fn render(tools: &Value, system: &Value, messages: &Value) -> Vec<u32
 
 /// A block for each page, as vLLM hashes a prompt.
 pub(super) fn paged(tokens: &[u32], salt: &str, page_tokens: u32) -> Prefix {
-    let mut last = Block { hash: hash_bytes(0, salt.as_bytes()), end: 0 };
+    let mut last = Block::exact(hash_bytes(0, salt.as_bytes()), 0);
     let pages = tokens.chunks(page_tokens as usize).map(|page| {
         let hash = page.iter().fold(last.hash, |hash, &token| hash_pair(hash, token.into()));
-        last = Block { hash, end: last.end + page.len() as u32 };
+        last = Block::exact(hash, last.end + page.len() as u32);
         last
     });
     Prefix::from_blocks(pages.collect())

@@ -17,6 +17,8 @@ pub(crate) struct PrefixBuilder {
     tokens: f64,
     tokens_per_byte: f64,
     text_bytes: usize,
+    /// The tokens that are not text, whose count needs no estimate.
+    marked_tokens: u32,
     /// Tokens in every block, in place of the router's sizes.
     even_blocks: Option<u32>,
     /// Something was added since the last block ended.
@@ -39,6 +41,7 @@ impl PrefixBuilder {
             tokens: 0.0,
             tokens_per_byte: 1.0 / f64::from(bytes_per_token),
             text_bytes: 0,
+            marked_tokens: 0,
             even_blocks: None,
             open: false,
             skipped_ends: 0,
@@ -67,6 +70,7 @@ impl PrefixBuilder {
     pub fn mark(&mut self, bytes: &[u8], tokens: u32) {
         self.chain = hash_bytes(self.chain, bytes);
         self.tokens += f64::from(tokens);
+        self.marked_tokens = self.marked_tokens.saturating_add(tokens);
         self.open |= tokens > 0;
     }
 
@@ -128,7 +132,12 @@ impl PrefixBuilder {
     fn push_block(&mut self) {
         self.skipped_ends = 0;
         if std::mem::take(&mut self.open) {
-            self.blocks.push(Block { hash: self.chain, end: self.tokens.ceil() as u32 });
+            let text = u32::try_from(self.text_bytes.div_ceil(NOMINAL_BYTES_PER_TOKEN));
+            self.blocks.push(Block {
+                hash: self.chain,
+                end: self.tokens.ceil() as u32,
+                nominal_end: text.unwrap_or(u32::MAX).saturating_add(self.marked_tokens),
+            });
         }
     }
 
@@ -228,6 +237,7 @@ mod tests {
         };
         let (coarse, fine) = (build(4.0), build(2.0));
         assert_eq!((coarse.tokens(), fine.tokens()), (3000, 6000));
+        assert_eq!((coarse.nominal_tokens(), fine.nominal_tokens()), (3000, 3000));
         assert_eq!(shared_tokens(&coarse, &fine), 3000);
     }
 }

@@ -8,18 +8,29 @@ mod estimate;
 
 pub(crate) use builder::PrefixBuilder;
 pub(crate) use estimate::BytesPerToken;
+use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
 /// One link of a [`Prefix`].
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Block {
     pub hash: u64,
     /// Tokens from the start of the prompt to the end of this block.
     pub end: u32,
+    /// The same with text counted at a fixed rate. Unlike `end`, it can be compared between two
+    /// requests, since it doesn't move with what is learned of a token's length.
+    pub nominal_end: u32,
+}
+
+impl Block {
+    /// A block whose tokens have been counted, and not estimated.
+    pub fn exact(hash: u64, end: u32) -> Self {
+        Self { hash, end, nominal_end: end }
+    }
 }
 
 /// The prompts of a request that has several. An engine prefills each on its own.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 struct Batch {
     prompts: u32,
     longest: u32,
@@ -28,7 +39,7 @@ struct Batch {
 }
 
 /// A prompt, reduced to what decides whether an engine has it cached.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Prefix {
     blocks: Vec<Block>,
     /// The last block was cut short by the prompt's end, so a longer prompt won't contain it.
@@ -58,7 +69,7 @@ impl Prefix {
         while boundary < tokens {
             boundary = boundary.saturating_add(block_tokens(boundary));
             let end = boundary.min(tokens);
-            blocks.push(Block { hash: hash_up_to(end), end });
+            blocks.push(Block::exact(hash_up_to(end), end));
         }
         Self { blocks, ragged: boundary > tokens, is_token_ids: true, ..Self::default() }
     }
@@ -69,6 +80,31 @@ impl Prefix {
 
     pub(crate) fn with_ragged_end(self, ragged: bool) -> Self {
         Self { ragged: ragged && !self.blocks.is_empty(), ..self }
+    }
+
+    /// The same blocks as a chat's text, whose nominal length is the one that they have now.
+    pub(crate) fn into_text(mut self, messages: u32, bytes_per_token: f32) -> Self {
+        let scale = f64::from(BytesPerToken::INITIAL / bytes_per_token);
+        for block in &mut self.blocks {
+            block.nominal_end = block.end;
+            block.end = (f64::from(block.end) * scale).ceil() as u32;
+        }
+        Self { messages, is_token_ids: false, ..self }
+    }
+
+    /// Whether a builder could have made it, which one from another process must be checked for.
+    pub(crate) fn is_well_formed(&self) -> bool {
+        self.blocks.is_sorted_by_key(|block| block.end) && !(self.ragged && self.blocks.is_empty())
+    }
+
+    /// The hash of all of it, unless it is empty.
+    pub(crate) fn hash(&self) -> Option<u64> {
+        self.blocks.last().map(|block| block.hash)
+    }
+
+    /// Its length by the measure of [`Block::nominal_end`].
+    pub(crate) fn nominal_tokens(&self) -> u32 {
+        self.blocks.last().map_or(0, |block| block.nominal_end)
     }
 
     /// The prompt's length in tokens: exact for token ids, an estimate for text.

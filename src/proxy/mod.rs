@@ -1,16 +1,16 @@
 //! The production router: the routing core behind an HTTP server.
 //!
 //! ```text
-//! frontend ─► request facts ─► Picker::pick ─► Lease ─► attempt ─► relay
+//! frontend ─► request facts ─► Picker::arrive ─► Lease ─► attempt ─► relay
 //!                 └───── one RequestRecord, from arrival to end ─► accounting
 //! ```
 //!
 //! Each part uses only those listed before it:
 //!
 //! - [`settings`], [`series`] and [`supervisor`] are what all of them stand on.
-//! - [`fleet`] has the workers, and the routing core that all threads share.
+//! - [`fleet`] has the workers, and the dispatcher that all threads share.
 //! - [`request`] has the record of a request, and [`accounting`] its consumers.
-//! - [`picker`] chooses workers, and owns retries and timeouts. It knows nothing of HTTP.
+//! - [`picker`] carries a request through the dispatcher. It knows nothing of HTTP.
 //! - [`frontend`] is the clients' port.
 //! - [`control`] keeps the fleet up to date, and [`admin`] is the operators' port.
 //! - [`server`] puts them on their threads.
@@ -33,6 +33,6 @@ pub(crate) use accounting::{AccessLogFile, Outputs, TraceFile};
 pub(crate) use control::{Reloaded, Reloader};
 pub(crate) use server::{AdminPort, Launch, Running};
 pub(crate) use settings::{
-    Discovery, EventSource, ExtraRoute, Failover, Keys, KvEvents, Limits, Link, Probes, Settings,
-    Source, Tenant, Timeouts, WorkerSpec,
+    Discovery, EventSource, ExtraRoute, HealthCheck, Keys, KvEvents, Limits, Link, Settings,
+    Source, Tenant, WorkerSpec,
 };

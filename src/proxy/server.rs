@@ -1,8 +1,8 @@
 //! Starts and stops the proxy's threads and tasks.
 //!
 //! Each serving thread has its own single-threaded runtime and connection pool, so a request's
-//! two connections stay on one core. The caller's runtime only accepts connections and releases
-//! held requests. Everything else is on the control thread, where it can delay neither.
+//! two connections stay on one core. The caller's runtime only accepts connections and answers
+//! waiting requests. Everything else is on the control thread, where it can delay neither.
 
 use std::convert::Infallible;
 use std::io;
@@ -17,13 +17,14 @@ use tokio_util::task::AbortOnDropHandle;
 use super::accounting::{Accounting, Outputs};
 use super::admin::{self, Admin};
 use super::control::{Control, Reloader, sample_gpus};
-use super::fleet::{AttemptOutcome, Fleet, RosterError};
+use super::fleet::{Fleet, RosterError};
 use super::frontend::{self, Frontend, Limiter};
 use super::picker::Picker;
 use super::series::Series;
 use super::settings::Settings;
 use super::supervisor::Supervisor;
 use crate::clock::Clock;
+use crate::dispatch::{AttemptOutcome, Dispatcher};
 use crate::gpu::{Gpus, Sampler};
 use crate::transport::{Address, Client, Server, accept};
 
@@ -128,7 +129,8 @@ impl Running {
         let (lanes, threads_done) = (0..threads).map(start_lane).collect::<io::Result<_>>()?;
         let tasks = [
             supervisor.keep("accepting connections", deal_connections(public, lanes)),
-            supervisor.keep("releasing held requests", fleet.router.clone().keep_releasing()),
+            supervisor
+                .keep("answering waiting requests", fleet.dispatcher.clone().keep_answering()),
         ];
         Ok(Self {
             fleet,
@@ -158,7 +160,7 @@ impl Running {
     pub fn set_draining(&self, address: &Address, draining: bool) {
         let registry = &self.fleet.registry;
         for worker in registry.all().iter().filter(|worker| worker.spec.address == *address) {
-            registry.update_health(worker, |health, _| health.draining = draining);
+            registry.tell(worker, |all, now| all.set_draining(now, worker.id, draining));
         }
     }
 
@@ -178,9 +180,10 @@ impl Running {
         workers.iter().any(|worker| worker.counts.attempts(AttemptOutcome::Unreachable) > 0)
     }
 
-    /// Fails readiness, refuses new requests, and returns when those accepted have ended.
+    /// Fails readiness, refuses new requests, lets none wait, and returns when all have ended.
     pub async fn drain(&self) {
         self.limiter.accepted.close();
+        self.fleet.dispatcher.with(Dispatcher::shut_down);
         self.limiter.accepted.wait().await;
     }
 

@@ -7,8 +7,9 @@ use super::schema::Report;
 use super::verdict::{ERROR_RATE, Ranking};
 use super::warnings::warnings;
 use super::{Comparison, RunSummary, sentence};
+use crate::dispatch::DispatchSettings;
 use crate::engine::Profile;
-use crate::routing::{PolicySpec, RouterSettings};
+use crate::routing::PolicySpec;
 use crate::run::{GpuSample, Record, RequestError, Run, Slo, WorkingSet, Workload};
 use crate::sim::Simulation;
 use crate::trace::{DispatchMode, Schedule, Shaping, synthesize};
@@ -146,7 +147,7 @@ fn equal_policies_with_their_own_draws_get_a_false_winner_no_more_often_than_sta
         (PolicySpec::preset("random").unwrap(), [Profile::preset("h20").unwrap()]);
     let mean_e2e = |starts: u64, draws: u64| {
         let schedule = Schedule::new(&workload.trace, DispatchMode::Thinktime, 1.0, Some(starts));
-        let settings = RouterSettings { seed: draws, ..RouterSettings::default() };
+        let settings = DispatchSettings { seed: draws, ..DispatchSettings::for_experiment(false) };
         let routers = crate::sim::Routers::new(&policy, settings, Default::default());
         let records = Simulation::new(&workload, schedule, routers, &profiles, &[0, 1])
             .run(&Default::default());

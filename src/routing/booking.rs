@@ -5,25 +5,13 @@ use std::time::Duration;
 
 use super::capacity::Expectation;
 use super::index::{IdleRun, IdleRuns, LastUse};
-use super::{Class, CostModel, Outcome, PoolId, SessionId, Usage, WorkerId};
+use super::{Class, ConversationId, CostModel, Outcome, PoolId, SessionId, Usage, WorkerId};
 use crate::prefix::Prefix;
 
 /// A hit that is read from a prefill's time may be out by one step of another's prefill, or by this
 /// share of the tokens that it was expected to compute.
 const TIMED_ERROR_TOKENS: f64 = 8192.0;
 const TIMED_ERROR_SHARE: f64 = 0.5;
-
-/// A step in a booked request's life, for a policy that learns from what it sees.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Milestone {
-    /// It was sent to its worker.
-    Dispatched,
-    /// Its prefill is over: seen in a stream, or estimated for a reply that isn't streamed.
-    FirstToken,
-    /// It ended.
-    Ended(Outcome, Usage),
-}
 
 /// The worker's state when a request began to decode, to be compared with that at its end.
 #[derive(Debug, Clone, Copy)]
@@ -56,7 +44,7 @@ pub struct Booking {
     pub(super) prefix: Arc<Prefix>,
     pub(super) sequences: u32,
     pub(super) session: SessionId,
-    pub(super) conversation: SessionId,
+    pub(super) conversation: ConversationId,
     pub(super) class: Class,
     pub(super) hit: u32,
     /// The part of the hit that is thought to come from the CPU tier.
@@ -77,7 +65,7 @@ pub struct Booking {
     /// What the first of those would be with no hit.
     pub(super) cold_compute_seconds: f64,
     pub(super) queued_seconds: f64,
-    /// Either spoils its timing.
+    /// Its timing says nothing of costs if it had to wait in the engine, or if news of it was late.
     pub(super) waits_for_kv_space: bool,
     pub(super) was_heard_late: bool,
     pub(super) prefill_odometer: f64,
@@ -96,7 +84,7 @@ impl Booking {
     }
 
     /// The line of prompts that it continues, of which a named session may have several.
-    pub fn conversation(&self) -> SessionId {
+    pub fn conversation(&self) -> ConversationId {
         self.conversation
     }
 

@@ -4,6 +4,7 @@ use std::cmp::Ordering;
 use std::time::Duration;
 
 use hashlink::LruCache;
+use serde::{Deserialize, Serialize};
 
 use super::PoolId;
 use crate::prefix::hash_bytes;
@@ -16,7 +17,9 @@ const LEVEL_WITHIN: f64 = 1.1;
 const MAX_ACCOUNTS: usize = 10_000;
 
 /// A tenant's identity. Requests of no tenant share the default one.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct TenantId(pub u64);
 
 impl TenantId {
@@ -27,7 +30,7 @@ impl TenantId {
 }
 
 /// What decides the order of requests that have to wait.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Class {
     /// Lower goes first, as in vLLM.
@@ -62,10 +65,9 @@ impl ServiceLedger {
         })
     }
 
-    /// Negative tokens take a charge back.
     pub fn charge(&mut self, now: Duration, pool: PoolId, class: Class, tokens: f64) {
         let more = tokens / f64::from(class.weight.max(f32::EPSILON));
-        let service = (self.service(now, pool, class.tenant) + more).max(0.0);
+        let service = self.service(now, pool, class.tenant) + more;
         self.0.insert((pool, class.tenant), (service, now));
     }
 

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::Class;
 use crate::prefix::{Prefix, hash_bytes};
 use crate::usage::Usage;
 
 /// A worker's identity, which follows from its address and not from its place in a list.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct WorkerId(pub u64);
 
 impl WorkerId {
@@ -18,16 +20,16 @@ impl WorkerId {
     }
 }
 
-/// The workers that serve one model. They share a queue of held requests, and what is learned.
+/// The workers that serve one model. They share what is learned of them.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PoolId(pub u64);
 
-/// One attempt at a request. The driver keeps these unique among live requests.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// A request, through all its attempts. The driver keeps these unique among live requests.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct RequestId(pub u64);
 
-/// A conversation's identity: a hash, so that no table holds what a client wrote.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// The name that a client gave its session, as a hash, so that no table holds what a client wrote.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct SessionId(pub u64);
 
 impl SessionId {
@@ -37,20 +39,31 @@ impl SessionId {
     }
 }
 
-/// Whether a worker should be given new requests. It never affects those in flight.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum Standing {
-    /// Takes requests.
-    Serving,
-    /// Thought to be failing: used only by a request that has no serving worker to go to.
-    Suspect,
-    /// Takes no new requests.
-    Draining,
+/// A line of growing prompts. A session may have several, and a conversation needs no session.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ConversationId(pub u64);
+
+/// All that routing knows of a request, which is also all that other replicas are told.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Shape {
+    pub prefix: Arc<Prefix>,
+    pub session: Option<SessionId>,
+    pub class: Class,
+    /// Its first token will be seen, and marks the end of its prefill.
+    pub shows_first_token: bool,
+    /// The sequences that it decodes side by side.
+    pub sequences: u32,
+}
+
+impl Shape {
+    /// A conversation with no name is a session of its own.
+    pub fn session_in(&self, conversation: ConversationId) -> SessionId {
+        self.session.unwrap_or(SessionId(conversation.0))
+    }
 }
 
 /// How a dispatched request ended.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Outcome {
     /// The whole reply was delivered.
@@ -61,9 +74,9 @@ pub enum Outcome {
     Failed,
 }
 
-/// What an engine has said about its own cache. It names the router's blocks, which are private.
-#[derive(Debug, Clone)]
-pub struct CacheReport(pub(crate) Vec<BlockChange>);
+/// What an engine has said about its own cache, in the router's blocks.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct CacheReport(pub Vec<BlockChange>);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum BlockChange {
@@ -74,44 +87,34 @@ pub(crate) enum BlockChange {
 }
 
 /// Something that happened. One about an unknown request or worker is ignored.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-#[expect(missing_docs, reason = "the fields' names and types say what they are")]
-pub enum Fact {
-    /// A request was sent without asking the [`Router`](super::Router), which books its own choices.
-    Dispatched {
-        request: RequestId,
-        worker: WorkerId,
-        prefix: Arc<Prefix>,
-        session: Option<SessionId>,
-        streamed: bool,
-    },
-    /// A request that was sent so has another class than the default.
-    Classified { request: RequestId, class: Class },
+///
+/// Replicas tell one another of requests and sessions, and each finds out about workers for itself.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Fact {
+    /// A request was sent by another router.
+    Dispatched { request: RequestId, worker: WorkerId, shape: Shape },
     /// A request's prefill is over.
     FirstToken { request: RequestId },
     /// A request no longer occupies its worker.
     Ended { request: RequestId, outcome: Outcome, usage: Usage },
     /// A named session will send no more, so its room is free.
     SessionEnded { session: SessionId },
-    /// A worker joined or, if it was known, reported the size of its KV pool.
-    WorkerAdded { worker: WorkerId, kv_tokens: u32 },
-    /// A worker reported the size of its CPU tier, from which it loads what its pool has evicted.
-    WorkerOffload { worker: WorkerId, tokens: u32 },
-    /// A worker was found to serve a model. Until then it is in the default pool.
-    WorkerPool { worker: WorkerId, pool: PoolId },
-    /// A worker was drained, taken out or let back in.
-    WorkerStanding { worker: WorkerId, standing: Standing },
+    /// A worker joined, or said something new of itself.
+    #[serde(skip)]
+    WorkerDescribed { worker: WorkerId, pool: PoolId, kv_tokens: u32, offload_tokens: u32 },
     /// A worker joined a fleet that was running, and its share of the load is to grow over a time.
-    WorkerEasing { worker: WorkerId, over: Duration },
+    #[serde(skip)]
+    SlowStart { worker: WorkerId, over: Duration },
     /// A worker's engine counted the requests that it has running and waiting, whoever sent them.
+    #[serde(skip)]
     LoadReported { worker: WorkerId, requests: u32 },
     /// A worker lost its cache, as it does on a restart.
+    #[serde(skip)]
     CacheCleared { worker: WorkerId },
     /// A worker's engine stored or evicted blocks.
-    #[doc(hidden)]
-    #[non_exhaustive]
+    #[serde(skip)]
     CacheReported { worker: WorkerId, report: CacheReport },
     /// A worker left, and the requests booked on it are forgotten.
+    #[serde(skip)]
     WorkerRemoved { worker: WorkerId },
 }

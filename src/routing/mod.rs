@@ -1,25 +1,19 @@
-//! The routing core: a state machine with no sockets and no clock.
+//! What a policy sees and decides: workers' load, their caches, conversations and the queue.
 //!
-//! [`Fact`]s update a [`Router`]'s picture of the fleet, and its [`Policy`] reads that picture to
-//! answer each [`Arrival`]. The proxy and the simulator drive it the same way:
-//!
-//! 1. Feed events in with [`Router::arrive`], [`Router::apply`] and [`Router::withdraw`].
-//! 2. After any of those, ask [`Router::next_wake`] when it next wants attention.
-//! 3. At that time, call [`Router::poll`] for the held requests that now have an answer.
-//!
-//! Times are durations since any fixed origin, and must not go backwards.
+//! A [`Policy`] is shown a [`Scene`], which is one request with the workers that it may use, and
+//! answers with a [`Choice`]. The [`Dispatcher`](crate::dispatch::Dispatcher) asks it, and keeps
+//! the picture of the fleet up to date. Nothing here has a socket or a clock.
 
-mod arrival;
 mod booking;
 mod capacity;
 mod class;
 mod costs;
 mod facts;
-mod fleet;
-mod held;
 mod index;
+mod picture;
 mod policy;
 mod pool;
+mod queue;
 mod queueing;
 mod replicas;
 mod router;
@@ -27,23 +21,28 @@ mod scene;
 mod sessions;
 mod slow_start;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod unseen;
-mod view;
+mod waited;
 mod worker;
+mod worker_set;
 mod working_set;
 
-pub use arrival::{Allowed, Answer, Arrival, Dispatch, Explanation};
-pub use booking::{Booking, Milestone};
+pub use booking::Booking;
 pub use class::{Class, TenantId};
 pub use costs::CostModel;
-pub(crate) use facts::{BlockChange, CacheReport};
-pub use facts::{Fact, Outcome, PoolId, RequestId, SessionId, Standing, WorkerId};
-pub(crate) use held::{Waited, Waiting};
-pub use policy::{Choice, HoldReason, Policy, PolicyError, PolicySpec, Score, Term};
-pub(crate) use replicas::{Holding, InFlight, ReplicaId, StateDelta};
-pub use router::{Router, RouterSettings};
+pub(crate) use facts::{BlockChange, CacheReport, Fact, Shape};
+pub use facts::{ConversationId, Outcome, PoolId, RequestId, SessionId, WorkerId};
+pub use policy::{
+    Appraisal, Choice, Event, HoldReason, Policy, PolicyError, PolicySpec, Score, Term,
+};
+pub(crate) use queue::{Line, Place, Queue};
+pub(crate) use replicas::{ReplicaId, StateDelta};
+pub use router::Explanation;
+pub(crate) use router::{Decision, Question, Router, Selection};
 pub use scene::{Candidate, Scene};
+pub use waited::{WaitReason, Waited};
 pub use worker::Worker;
+pub(crate) use worker_set::WorkerSet;
 
 pub use crate::usage::Usage;

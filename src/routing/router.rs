@@ -1,317 +1,262 @@
-//! The router, which passes facts to its picture of the fleet and sends, holds or refuses arrivals.
+//! A policy, and the picture of the fleet that it decides from.
 
 use std::time::Duration;
 
-use super::fleet::{Fleet, Placement};
-use super::held::{Held, HeldRequests, Queue, Wait, Waited, Waiting};
-use super::replicas::{Picture, Replicas};
+use super::picture::{NewBooking, Picture};
+use super::replicas::{Replicas, Update};
 use super::sessions::Turn;
-use super::view::View;
 use super::{
-    Answer, Arrival, Choice, Class, Dispatch, Explanation, Fact, HoldReason, Policy, RequestId,
-    SessionId, Worker, WorkerId,
+    Appraisal, Candidate, Choice, ConversationId, Event, Fact, HoldReason, Policy, PoolId, Queue,
+    RequestId, Scene, SessionId, Shape, Waited, Worker, WorkerId, slow_start,
 };
+use crate::prefix::hash_pair;
 
-/// A policy that asks to be woken at once would otherwise spin its driver.
-const SHORTEST_HOLD: Duration = Duration::from_millis(1);
-
-/// The bounds and the seed of a [`Router`].
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct RouterSettings {
-    /// Seeds [`Scene::random`].
-    pub seed: u64,
-    /// Break ties by the seed instead of in rotation.
-    pub(crate) draw_ties: bool,
-    /// Sessions remembered. The least recently used is forgotten first.
-    pub max_sessions: usize,
-    /// Requests held at once. Past this, a request goes to its lowest-scoring worker.
-    pub max_held: usize,
-    /// The longest that a request is held, whatever the policy wants.
+/// A request, as it is put to the policy.
+pub(crate) struct Question<'a> {
+    pub request: RequestId,
+    pub shape: &'a Shape,
+    pub conversation: ConversationId,
+    pub arrived: Duration,
+    pub waited: Waited,
     pub max_hold: Duration,
+    /// The indices of the workers to choose from, in order. There is at least one.
+    pub workers: &'a [usize],
 }
 
-impl Default for RouterSettings {
-    fn default() -> Self {
-        Self {
-            seed: 0,
-            draw_ties: false,
-            max_sessions: 50_000,
-            max_held: 10_000,
-            max_hold: Duration::from_secs(300),
-        }
-    }
+pub(crate) enum Decision {
+    Send(Selection),
+    Hold { until: Duration, rank: Duration, reason: HoldReason, pool: PoolId, on: Option<usize> },
 }
 
-/// A policy and the picture of the fleet that it decides from.
-pub struct Router {
+/// A worker that has been chosen, and not yet booked.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Selection {
+    pub worker: WorkerId,
+    pub index: usize,
+    pub decision: &'static str,
+    pub hit: u32,
+    pub moved: bool,
+    broke_a_tie: bool,
+}
+
+/// What the policy would do with a request, and why.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Explanation<'a> {
+    /// What it would do.
+    pub choice: Choice,
+    /// Each worker that the request may use, with the policy's view of it.
+    pub appraisals: Vec<(Candidate<'a>, Appraisal)>,
+}
+
+pub(crate) struct Router {
     pub(super) policy: Box<dyn Policy>,
-    settings: RouterSettings,
-    pub(super) fleet: Fleet,
-    pub(super) held: HeldRequests,
-    pub(super) replicas: Option<Replicas>,
-    /// When the fleet first changed since held requests were last offered to the policy.
-    changed_at: Option<Duration>,
+    pub(super) view: View,
+    /// Something has happened that could change the policy's answer to a held request.
+    pub has_changed: bool,
+}
+
+/// All that a scene is drawn from. The policy is apart, so that it can learn while one is open.
+pub(super) struct View {
+    pub picture: Picture,
+    pub replicas: Option<Replicas>,
+    seed: u64,
+    /// Ties are broken by the seed, and not in rotation.
+    draws_ties: bool,
     rotation: u64,
 }
 
 impl Router {
-    /// A router with no workers.
-    pub fn new(policy: Box<dyn Policy>, settings: RouterSettings) -> Self {
-        let mut fleet = Fleet::new(settings.max_sessions);
-        fleet.index.pins_blocks_in_use = policy.pins_prompts_in_flight();
-        Self {
-            policy,
-            fleet,
-            settings,
-            held: HeldRequests::default(),
-            replicas: None,
-            changed_at: None,
-            rotation: 0,
-        }
+    pub fn new(policy: Box<dyn Policy>, max_sessions: usize, seed: u64, draws_ties: bool) -> Self {
+        let mut picture = Picture::new(max_sessions);
+        picture.index.pins_blocks_in_use = policy.pins_prompts_in_flight();
+        let view = View { picture, replicas: None, seed, draws_ties, rotation: 0 };
+        Self { policy, view, has_changed: false }
     }
 
-    /// Changes the policy. Load, caches and sessions carry over, and held requests fall due.
-    pub fn set_policy(&mut self, now: Duration, policy: Box<dyn Policy>) {
-        self.catch_up(now);
-        self.fleet.index.pins_blocks_in_use = policy.pins_prompts_in_flight();
+    /// Load, caches and sessions carry over.
+    pub fn set_policy(&mut self, policy: Box<dyn Policy>) {
+        self.view.picture.index.pins_blocks_in_use = policy.pins_prompts_in_flight();
         self.policy = policy;
-        for request in self.held.all() {
-            if let Some(Held { arrival, wait }) = self.held.remove(request) {
-                self.held.insert(Held { arrival, wait: Wait { until: now, ..wait } });
-            }
-        }
     }
 
-    /// Updates the picture of the fleet.
+    /// Brings estimates up to date. Call it before anything else that takes a time.
+    pub fn catch_up(&mut self, now: Duration) {
+        let View { picture, replicas, .. } = &mut self.view;
+        picture.expire_readings(now);
+        self.policy.on_event(now, Event::Tick);
+        let mut update = Update { now, picture, policy: self.policy.as_mut() };
+        self.has_changed |= replicas.as_mut().is_some_and(|all| all.expire(&mut update));
+        self.has_changed |= picture.assume_first_tokens(now, self.policy.as_mut());
+    }
+
+    /// When an estimate next changes with no fact to say so.
+    pub fn next_change(&self) -> Option<Duration> {
+        self.view.picture.next_assumed_first_token()
+    }
+
     pub fn apply(&mut self, now: Duration, fact: Fact) {
-        self.catch_up(now);
-        if let Some(replicas) = &mut self.replicas {
+        if let Some(replicas) = &mut self.view.replicas {
             replicas.note(now, &fact);
         }
-        self.fleet.apply(now, fact, self.policy.as_mut());
-        self.note_change(now);
-    }
-
-    /// Decides where a request goes and, unless it is held, books it there.
-    /// Its id must not be that of a request in flight.
-    pub fn arrive(&mut self, now: Duration, arrival: Arrival) -> Answer {
-        self.catch_up(now);
-        self.offer(now, arrival, None)
-    }
-
-    /// Forgets a held request whose client has gone. Says whether it was still held.
-    pub fn withdraw(&mut self, request: RequestId) -> bool {
-        self.held.remove(request).is_some()
-    }
-
-    /// When to call [`poll`](Self::poll) next. `None` while nothing is held.
-    pub fn next_wake(&self) -> Option<Duration> {
-        let due = self.held.next_due()?;
-        let sooner = [self.changed_at, self.fleet.next_assumed_first_token()];
-        Some(sooner.into_iter().flatten().fold(due, Duration::min))
-    }
-
-    /// Offers held requests to the policy again, and returns those that are no longer held.
-    pub fn poll(&mut self, now: Duration) -> Vec<(RequestId, Answer)> {
-        self.catch_up(now);
-        let mut answers = Vec::new();
-        for request in self.held.to_offer(now, self.changed_at.take().is_some(), &self.fleet.ledger)
-        {
-            let Some(held) = self.held.remove(request) else { continue };
-            match self.offer(now, held.arrival, Some(held.wait)) {
-                Answer::Held => {}
-                answer => answers.push((request, answer)),
-            }
-        }
-        // Others have moved up to the front, where they may be released too.
-        if !answers.is_empty() {
-            self.note_change(now);
-        }
-        answers
-    }
-
-    /// Scores a request without booking it. `None` if it has no worker to go to.
-    /// Call [`catch_up`](Self::catch_up) first if time has passed.
-    pub fn explain(&self, now: Duration, arrival: &Arrival) -> Option<Explanation<'_>> {
-        let Self { fleet, held, replicas, settings, rotation, .. } = self;
-        let view = View { fleet, held, replicas: replicas.as_ref(), settings, rotation: *rotation };
-        let scene = view.scene(now, Waited::default(), self.conversation_of(arrival), arrival)?;
-        let scores = scene.candidates.iter().map(|c| (*c, self.policy.score(&scene, c))).collect();
-        let terms = scene.candidates.iter().map(|c| self.policy.terms(&scene, c)).collect();
-        let has_room = scene.candidates.iter().map(|c| self.policy.has_room(&scene, c)).collect();
-        Some(Explanation { choice: self.policy.choose(&scene), scores, terms, has_room })
-    }
-
-    /// Brings estimates up to date. Every call that takes `&mut self` and a time does this too.
-    pub fn catch_up(&mut self, now: Duration) {
-        self.fleet.expire_readings(now);
-        self.policy.advance(now);
-        let mut picture = Picture { now, fleet: &mut self.fleet, policy: self.policy.as_mut() };
-        let peer_died = self.replicas.as_mut().is_some_and(|all| all.expire(&mut picture));
-        if self.fleet.assume_first_tokens(now, self.policy.as_mut()) || peer_died {
-            self.note_change(now);
-        }
-    }
-
-    /// Every worker, in index order.
-    pub fn workers(&self) -> impl Iterator<Item = &Worker> {
-        self.fleet.workers.iter().map(|(_, worker)| worker)
-    }
-
-    /// One worker.
-    pub fn worker(&self, id: WorkerId) -> Option<&Worker> {
-        self.fleet.slots.get(&id).map(|&slot| &self.fleet.workers[slot])
-    }
-
-    /// The tokens that a worker is thought to have cached.
-    pub(crate) fn cached_tokens(&self, worker: &Worker) -> u64 {
-        let occupancy = self.fleet.index.occupancy(worker.slot);
-        occupancy.idle + occupancy.in_use.min(worker.kv_tokens().into())
-    }
-
-    /// The prompts in flight on a worker, and those of its sessions that have lately fallen idle.
-    pub(crate) fn working_set_tokens(&self, now: Duration, worker: &Worker) -> u64 {
-        // The first count leaves out every shared prefix, and the second may be cut to the pool.
-        let in_use = self.fleet.index.occupancy(worker.slot).in_use;
-        worker.working_set.in_flight.max(in_use) + worker.working_set.idle_tokens(now)
-    }
-
-    /// `None` unless the request is being held.
-    pub(crate) fn waiting(&self, now: Duration, request: RequestId) -> Option<Waiting> {
-        self.held.waiting(now, request)
-    }
-
-    /// The number of requests being held.
-    pub fn held(&self) -> usize {
-        self.held.len()
-    }
-
-    /// The number of those that wait for one reason.
-    pub fn held_for(&self, reason: HoldReason) -> usize {
-        let queues = self.held.lengths().filter(|(queue, _)| queue.reason == reason);
-        queues.map(|(_, length)| length).sum()
-    }
-
-    pub(crate) fn knows_session(&self, session: SessionId) -> bool {
-        self.fleet.sessions.latest_home(session).is_some()
-    }
-
-    /// The number of conversations remembered.
-    pub(crate) fn sessions(&self) -> usize {
-        self.fleet.sessions.len()
-    }
-
-    pub(super) fn note_change(&mut self, now: Duration) {
-        if self.held.len() > 0 {
-            self.changed_at.get_or_insert(now);
-        }
-    }
-
-    /// When a request that was held, and that the policy would now send, may go.
-    fn turn_of(&self, now: Duration, wait: Wait) -> Duration {
-        match &self.replicas {
-            Some(_) if wait.is_for_turn => wait.until,
-            Some(replicas) => replicas.turn_of(now, wait.rank),
-            None => now,
-        }
+        self.view.picture.apply(now, fact, self.policy.as_mut());
+        self.has_changed = true;
     }
 
     /// The conversation that a request continues, or else the id of a new one.
-    pub(crate) fn conversation_of(&self, arrival: &Arrival) -> SessionId {
-        let turn = Turn { name: arrival.session, prefix: &arrival.prefix };
-        self.fleet.sessions.identify(arrival.request, turn)
+    pub fn conversation_of(&self, request: RequestId, shape: &Shape) -> ConversationId {
+        self.view.picture.sessions.identify(request, Turn::of(shape))
     }
 
-    fn offer(&mut self, now: Duration, arrival: Arrival, so_far: Option<Wait>) -> Answer {
-        let unheld = Waited { in_all: arrival.held_before, ..Waited::default() };
-        let waited = so_far.map_or(unheld, |wait| wait.waited_by(now));
-        let conversation = match so_far {
-            // Under a name, another request may have gone on with its conversation meanwhile.
-            Some(wait) if arrival.session.is_none() => wait.conversation,
-            _ => self.conversation_of(&arrival),
-        };
-        let (fleet, held, settings) = (&self.fleet, &self.held, &self.settings);
-        let replicas = self.replicas.as_ref();
-        let view = View { fleet, held, replicas, settings, rotation: self.rotation };
-        let Some(scene) = view.scene(now, waited, conversation, &arrival) else {
-            return Answer::NoWorker;
-        };
-        let deadline = now.saturating_add(self.settings.max_hold.saturating_sub(waited.in_all));
-        let may_hold =
-            arrival.may_be_held && now < deadline && self.held.len() < self.settings.max_held;
+    /// Asks the policy. If it wants a hold that isn't allowed, the lowest score is selected.
+    pub fn decide(
+        &mut self,
+        now: Duration,
+        question: &Question<'_>,
+        queue: &Queue,
+        may_hold: bool,
+    ) -> Decision {
+        let scene = self.view.scene(now, question, queue);
         let lowest = || scene.lowest(|candidate| self.policy.score(&scene, candidate));
         let choice = self.policy.choose(&scene);
         let (candidate, decision) = match choice {
             Choice::Send { worker, decision } => {
-                if let Some(wait) = so_far
-                    && let until = self.turn_of(now, wait).min(deadline)
-                    && now < until
-                {
-                    drop(scene);
-                    let wait = Wait { until, is_for_turn: true, ..wait };
-                    self.held.insert(Held { arrival, wait });
-                    return Answer::Held;
-                }
                 (scene.candidate(worker).unwrap_or_else(lowest), decision)
             }
             Choice::Hold { until, rank, reason, worker } if may_hold => {
-                self.policy.observe_held(&scene, choice);
-                let wait = Wait {
-                    conversation,
-                    queue: Queue { pool: scene.pool, reason, worker, tenant: arrival.class.tenant },
-                    until: until.max(now + SHORTEST_HOLD).min(deadline),
-                    rank,
-                    offered: now,
-                    waited,
-                    is_for_turn: false,
-                };
-                drop(scene);
-                self.held.insert(Held { arrival, wait });
-                return Answer::Held;
+                self.policy.on_event(now, Event::Held(&scene, choice));
+                let on = worker.and_then(|worker| Some(scene.candidate(worker)?.worker.index()));
+                return Decision::Hold { until, rank, reason, pool: scene.pool, on };
             }
             Choice::Hold { .. } => (lowest(), "hold_limit"),
         };
-        let dispatch = Dispatch {
+        Decision::Send(Selection {
             worker: candidate.worker.id(),
+            index: candidate.worker.index(),
             decision,
-            predicted_hit: candidate.hit,
-            session: scene.session(),
-            conversation,
-            held_for: waited.in_all,
-            held_for_room: waited.for_room,
-            held_for_prefill: waited.for_prefill,
-            moved: scene.tokens() > 0
-                && !candidate.is_home
-                && fleet.sessions.home(conversation).is_some(),
-        };
-        let (slot, tied) = (candidate.worker.slot, scene.tied.get());
-        drop(scene);
-        self.rotation += u64::from(tied);
-        self.book(now, arrival, slot, dispatch);
-        Answer::Send(dispatch)
+            hit: candidate.hit,
+            moved: scene.tokens() > 0 && !candidate.is_home && !candidate.is_new_conversation,
+            broke_a_tie: scene.tied.get(),
+        })
     }
 
-    fn book(&mut self, now: Duration, arrival: Arrival, slot: usize, dispatch: Dispatch) {
-        let Arrival { request, prefix, session, streamed, sequences, class, .. } = arrival;
-        if let Some(replicas) = &mut self.replicas {
-            let (worker, prefix) = (dispatch.worker, prefix.clone());
-            replicas.note(now, &Fact::Dispatched { request, worker, prefix, session, streamed });
-            if class != Class::default() {
-                replicas.note(now, &Fact::Classified { request, class });
-            }
+    /// Puts a request's load on the worker that was selected for it.
+    pub fn book(&mut self, now: Duration, question: &Question<'_>, selection: Selection) {
+        let Question { request, shape, conversation, .. } = *question;
+        let Selection { worker, index: slot, hit, .. } = selection;
+        self.view.rotation += u64::from(selection.broke_a_tie);
+        if let Some(replicas) = &mut self.view.replicas {
+            replicas.note(now, &Fact::Dispatched { request, worker, shape: shape.clone() });
         }
-        let placement = Placement {
-            request,
-            slot,
-            prefix,
-            sequences,
-            hit: dispatch.predicted_hit,
-            name: session,
-            conversation: dispatch.conversation,
-            class,
-            streamed,
-        };
-        self.fleet.book(now, placement, self.policy.as_mut());
+        let booking = NewBooking { request, slot, shape: shape.clone(), hit, conversation };
+        self.view.picture.book(now, booking, self.policy.as_mut());
+    }
+
+    pub fn explain<'a>(
+        &'a self,
+        now: Duration,
+        question: &Question<'_>,
+        queue: &'a Queue,
+    ) -> Explanation<'a> {
+        let scene = self.view.scene(now, question, queue);
+        let appraised = |one: &Candidate<'a>| (*one, self.policy.appraise(&scene, one));
+        let appraisals = scene.candidates.iter().map(appraised).collect();
+        Explanation { choice: self.policy.choose(&scene), appraisals }
+    }
+
+    /// The waiting requests to put to the policy again, in order: see [`Queue::to_offer`].
+    pub fn to_offer(
+        &self,
+        now: Duration,
+        queue: &Queue,
+        due_by: Duration,
+        with_fronts: bool,
+    ) -> Vec<RequestId> {
+        queue.to_offer(now, due_by, with_fronts, &self.view.picture.ledger)
+    }
+
+    /// In index order.
+    pub fn workers(&self) -> impl Iterator<Item = &Worker> {
+        self.view.picture.workers.iter().map(|(_, worker)| worker)
+    }
+
+    pub fn worker(&self, id: WorkerId) -> Option<&Worker> {
+        self.index_of(id).map(|slot| &self.view.picture.workers[slot])
+    }
+
+    pub fn index_of(&self, id: WorkerId) -> Option<usize> {
+        self.view.picture.slots.get(&id).copied()
+    }
+
+    /// The tokens that a worker is thought to have cached.
+    pub fn cached_tokens(&self, worker: &Worker) -> u64 {
+        let occupancy = self.view.picture.index.occupancy(worker.slot);
+        occupancy.idle + occupancy.in_use.min(worker.kv_tokens().into())
+    }
+
+    /// The prompts in flight on a worker, and those of its sessions that have lately fallen idle.
+    pub fn working_set_tokens(&self, now: Duration, worker: &Worker) -> u64 {
+        // The first count leaves out every shared prefix, and the second may be cut to the pool.
+        let in_use = self.view.picture.index.occupancy(worker.slot).in_use;
+        worker.working_set.in_flight.max(in_use) + worker.working_set.idle_tokens(now)
+    }
+
+    pub fn knows_session(&self, session: SessionId) -> bool {
+        self.view.picture.sessions.latest_home(session).is_some()
+    }
+
+    /// The number of conversations remembered.
+    pub fn conversations(&self) -> usize {
+        self.view.picture.sessions.len()
+    }
+}
+
+impl View {
+    fn scene<'a>(&'a self, now: Duration, question: &Question<'_>, queue: &'a Queue) -> Scene<'a> {
+        let Question { shape, conversation, .. } = *question;
+        let candidates = self.candidates(now, question);
+        let seed = hash_pair(self.seed, question.request.0);
+        Scene {
+            now,
+            arrived: question.arrived,
+            waited: question.waited,
+            max_hold: question.max_hold,
+            tokens: shape.prefix.tokens(),
+            prefix: shape.prefix.clone(),
+            sequences: shape.sequences,
+            index: &self.picture.index,
+            pool: candidates[0].worker.pool(),
+            session: shape.session_in(conversation),
+            conversation,
+            class: shape.class,
+            ledger: &self.picture.ledger,
+            home: candidates.iter().position(|candidate| candidate.is_home),
+            candidates,
+            queue,
+            held_elsewhere: self.replicas.as_ref().map_or(0, Replicas::held_elsewhere),
+            seed,
+            rotation: if self.draws_ties { seed } else { self.rotation },
+            tied: false.into(),
+            mean_requests: Default::default(),
+            queue_range: Default::default(),
+            outranked_on: Default::default(),
+        }
+    }
+
+    fn candidates(&self, now: Duration, question: &Question<'_>) -> Vec<Candidate<'_>> {
+        let Picture { sessions, index, workers, .. } = &self.picture;
+        let Shape { prefix, session, .. } = question.shape;
+        let own_home = sessions.home(question.conversation);
+        let home = own_home.or_else(|| sessions.latest_home((*session)?));
+        let hits = index.hits(prefix);
+        let mut candidates = Vec::from_iter(question.workers.iter().map(|&slot| Candidate {
+            worker: &workers[slot],
+            hit: hits[slot],
+            uncached: prefix.tokens() - hits[slot],
+            is_home: home == Some(workers[slot].id()),
+            is_new_conversation: own_home.is_none(),
+        }));
+        slow_start::drop_those_at_their_share(&mut candidates, now);
+        candidates
     }
 }

@@ -8,9 +8,11 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::class::ServiceLedger;
-use super::held::{HeldRequests, Queue, Waited};
 use super::index::{LastUse, Occupancy, PrefixIndex};
-use super::{Class, HoldReason, PoolId, Score, SessionId, Worker, WorkerId};
+use super::{
+    Class, ConversationId, HoldReason, PoolId, Queue, Score, SessionId, WaitReason, Waited, Worker,
+    WorkerId, WorkerSet,
+};
 use crate::prefix::{Prefix, hash_pair};
 
 /// A worker that the request may use, with what it would find there.
@@ -48,6 +50,7 @@ impl Candidate<'_> {
 #[derive(Debug)]
 pub struct Scene<'a> {
     pub(super) now: Duration,
+    pub(super) arrived: Duration,
     pub(super) waited: Waited,
     /// The longest that it may be held in all.
     pub(super) max_hold: Duration,
@@ -57,11 +60,13 @@ pub struct Scene<'a> {
     pub(super) index: &'a PrefixIndex,
     pub(super) pool: PoolId,
     pub(super) session: SessionId,
-    pub(super) conversation: SessionId,
+    pub(super) conversation: ConversationId,
     pub(super) class: Class,
     pub(super) ledger: &'a ServiceLedger,
     pub(super) candidates: Vec<Candidate<'a>>,
-    pub(super) held: &'a HeldRequests,
+    /// The home's place among the candidates.
+    pub(super) home: Option<usize>,
+    pub(super) queue: &'a Queue,
     pub(super) held_elsewhere: usize,
     pub(super) seed: u64,
     pub(super) rotation: u64,
@@ -69,6 +74,8 @@ pub struct Scene<'a> {
     pub(super) tied: Cell<bool>,
     pub(super) mean_requests: OnceCell<f64>,
     pub(super) queue_range: OnceCell<(u32, u32)>,
+    /// For each [`HoldReason`], the workers that a request which goes before this one waits for.
+    pub(super) outranked_on: [OnceCell<WorkerSet>; 2],
 }
 
 impl<'a> Scene<'a> {
@@ -77,29 +84,26 @@ impl<'a> Scene<'a> {
         self.now
     }
 
-    /// How long the request has been held so far.
+    /// How long the request has been held so far, with any earlier try that its client gave up on.
     pub fn waited(&self) -> Duration {
-        self.waited.in_all
+        self.waited.held()
     }
 
     /// How many other requests are being held for its pool, by this router and its replicas.
     pub fn held(&self) -> usize {
-        let in_pool = self.held.lengths().filter(|(queue, _)| queue.pool == self.pool);
-        in_pool.map(|(_, length)| length).sum::<usize>() + self.held_elsewhere
+        self.queue.count_in(self.pool, WaitReason::is_the_policys) + self.held_elsewhere
     }
 
     /// About how many of its pool's requests wait for one reason. Replicas tell only how many they
     /// hold, which are taken to be like those here, this one included.
     pub(super) fn held_for(&self, reason: HoldReason) -> f64 {
-        let alike = |(queue, _): &(Queue, usize)| queue.pool == self.pool && queue.reason == reason;
-        let here =
-            self.held.lengths().filter(alike).map(|(_, length)| length).sum::<usize>() as f64;
-        here + self.held_elsewhere as f64 * (here + 1.0) / (self.held.len() + 1) as f64
+        let here = self.queue.count_in(self.pool, |other| other == reason.into()) as f64;
+        here + self.held_elsewhere as f64 * (here + 1.0) / (self.queue.held_by_policy() + 1) as f64
     }
 
-    /// When the request arrived.
-    pub(super) fn arrived(&self) -> Duration {
-        self.now.saturating_sub(self.waited.in_all)
+    /// When the request arrived, or the first try that its client gave up on did.
+    pub fn arrived(&self) -> Duration {
+        self.arrived
     }
 
     /// What a candidate's cache is found to hold, which may not be the pool that it states.
@@ -142,7 +146,7 @@ impl<'a> Scene<'a> {
     }
 
     /// The line of prompts that the request continues, of which a named session may have several.
-    pub fn conversation(&self) -> SessionId {
+    pub fn conversation(&self) -> ConversationId {
         self.conversation
     }
 
@@ -157,9 +161,11 @@ impl<'a> Scene<'a> {
         self.ledger.order(self.now, self.pool, self.class, other)
     }
 
-    /// Whether a request that goes before this one is being held for the reason.
-    pub fn is_outranked(&self, reason: HoldReason) -> bool {
-        self.held.first_classes(self.pool, reason).any(|other| self.precedence(other).is_gt())
+    /// Whether a request that goes before this one, and can use the candidate, is held for the reason.
+    pub fn is_outranked(&self, reason: HoldReason, candidate: &Candidate<'_>) -> bool {
+        let goes_before = |other| self.precedence(other).is_gt();
+        let wanted = || self.queue.wanted_by(reason.into(), goes_before);
+        self.outranked_on[reason as usize].get_or_init(wanted).contains(candidate.worker.slot)
     }
 
     /// The workers to choose from, in index order.
@@ -169,7 +175,7 @@ impl<'a> Scene<'a> {
 
     /// The session's last worker, if the request may use it.
     pub fn home(&self) -> Option<&Candidate<'a>> {
-        self.candidates.iter().find(|candidate| candidate.is_home)
+        self.home.map(|place| &self.candidates[place])
     }
 
     /// A worker, if the request may use it.

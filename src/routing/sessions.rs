@@ -3,13 +3,14 @@
 //! A conversation is a line of growing prompts. A session's name may cover several at once, as it
 //! does an agent's sub-agents, and a conversation needs no name. Each prompt leaves *anchors* on a few
 //! of its blocks: on its end, and at doubling distances before that, so that the next prompt finds it
-//! even if its tail has been rewritten.
+//! even if its tail has been rewritten. Prompts are compared by their nominal lengths, since the
+//! estimate of a text's tokens moves between one turn and the next.
 
 use hashlink::LruCache;
 use smallvec::SmallVec;
 
 use super::working_set::IdleContext;
-use super::{RequestId, SessionId, WorkerId};
+use super::{ConversationId, RequestId, SessionId, Shape, WorkerId};
 use crate::prefix::{Prefix, hash_pair};
 
 /// Past this many under one name, a new conversation takes the place of the least recent.
@@ -21,7 +22,7 @@ const TRIVIAL_TOKENS: u32 = 256;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Anchor {
     Of {
-        conversation: SessionId,
+        conversation: ConversationId,
         history: u32,
         /// It is a prompt's first block, and says only that two prompts open alike.
         is_opening: bool,
@@ -46,11 +47,14 @@ pub(super) struct Home {
 struct Conversation {
     home: Home,
     turns_in_flight: u32,
+    /// Its last turn ended with a whole reply.
+    was_served: bool,
     /// Counts the times that its prompts began anew, which leaves the earlier anchors stale.
     history: u32,
     /// Of its last prompt: the hash of all of it, its last whole block, and what the prefix told.
     hash: u64,
     last_hash: u64,
+    nominal_tokens: u32,
     messages: u32,
     cache_scope: u64,
     /// How much that prompt was found to share with the one before.
@@ -71,7 +75,11 @@ pub(super) struct Turn<'a> {
     pub prefix: &'a Prefix,
 }
 
-impl Turn<'_> {
+impl<'a> Turn<'a> {
+    pub fn of(shape: &'a Shape) -> Self {
+        Self { name: shape.session, prefix: &shape.prefix }
+    }
+
     /// Anchors under one name are not seen from another.
     fn key(self, block: usize) -> u64 {
         self.prefix.blocks()[block].hash ^ self.name.map_or(0, |name| name.0)
@@ -81,19 +89,19 @@ impl Turn<'_> {
     fn last_block(self) -> usize {
         self.prefix.whole_blocks().len().saturating_sub(1)
     }
+}
 
-    fn hash(self) -> Option<u64> {
-        self.prefix.blocks().last().map(|block| block.hash)
-    }
+/// A name's first conversation has the name's own number.
+fn first_of(name: SessionId) -> ConversationId {
+    ConversationId(name.0)
 }
 
 #[derive(Debug)]
 pub(super) struct Sessions {
-    conversations: LruCache<SessionId, Conversation>,
+    conversations: LruCache<ConversationId, Conversation>,
     anchors: LruCache<u64, Anchor>,
-    /// The conversations of each name that has had several, the latest last. A name's first
-    /// conversation has the name's own id.
-    names: LruCache<SessionId, Vec<SessionId>>,
+    /// The conversations of each name that has had several, the latest last.
+    names: LruCache<SessionId, Vec<ConversationId>>,
 }
 
 impl Sessions {
@@ -109,11 +117,11 @@ impl Sessions {
         self.conversations.len()
     }
 
-    pub fn home(&self, conversation: SessionId) -> Option<WorkerId> {
+    pub fn home(&self, conversation: ConversationId) -> Option<WorkerId> {
         self.conversations.peek(&conversation).map(|known| known.home.worker)
     }
 
-    pub fn home_mut(&mut self, conversation: SessionId) -> Option<&mut Home> {
+    pub fn home_mut(&mut self, conversation: ConversationId) -> Option<&mut Home> {
         self.conversations.peek_mut(&conversation).map(|known| &mut known.home)
     }
 
@@ -123,26 +131,26 @@ impl Sessions {
     }
 
     /// The latest first.
-    fn under(&self, name: SessionId) -> impl Iterator<Item = (SessionId, &Conversation)> {
+    fn under(&self, name: SessionId) -> impl Iterator<Item = (ConversationId, &Conversation)> {
         let several = self.names.peek(&name);
         let ids = several.into_iter().flatten().rev().copied();
-        let ids = ids.chain(several.is_none().then_some(name));
+        let ids = ids.chain(several.is_none().then_some(first_of(name)));
         ids.filter_map(|id| Some((id, self.conversations.peek(&id)?)))
     }
 
     /// The conversation that a request continues, or else the id of a new one.
-    pub fn identify(&self, request: RequestId, turn: Turn<'_>) -> SessionId {
+    pub fn identify(&self, request: RequestId, turn: Turn<'_>) -> ConversationId {
         let found = self.find(turn);
         if let Some(continued) = found.and_then(|found| self.continued(turn, found)) {
             return continued;
         }
-        let unique = SessionId(hash_pair(turn.hash().unwrap_or(0), request.0));
-        match (turn.name, turn.hash()) {
-            (Some(name), _) if self.under(name).next().is_none() => name,
+        let unique = ConversationId(hash_pair(turn.prefix.hash().unwrap_or(0), request.0));
+        match (turn.name, turn.prefix.hash()) {
+            (Some(name), _) if self.under(name).next().is_none() => first_of(name),
             (Some(name), _) => self.begun_anew(name, turn, found).unwrap_or(unique),
             // Named after its first prompt, so that separate routers agree.
-            (None, Some(hash)) if !self.conversations.contains_key(&SessionId(hash)) => {
-                SessionId(hash)
+            (None, Some(hash)) if !self.conversations.contains_key(&ConversationId(hash)) => {
+                ConversationId(hash)
             }
             (None, _) => unique,
         }
@@ -154,22 +162,24 @@ impl Sessions {
     }
 
     /// The idle conversation whose last prompt this one repeats, extends, or extends but for its tail.
-    fn continued(&self, turn: Turn<'_>, Found { block, anchor }: Found) -> Option<SessionId> {
+    fn continued(&self, turn: Turn<'_>, Found { block, anchor }: Found) -> Option<ConversationId> {
         let Anchor::Of { conversation, history, is_opening } = anchor else { return None };
         let last = self.conversations.peek(&conversation)?;
         let (prefix, shared) = (turn.prefix, turn.prefix.blocks()[block]);
-        let is_longer = prefix.tokens() > last.home.tokens;
+        let is_longer = prefix.nominal_tokens() > last.nominal_tokens;
         // Some agents keep their whole history in one message.
         let may_grow_in_place =
             prefix.messages() == last.messages && (turn.name.is_some() || last.messages == 1);
         let goes_on = if shared.hash == last.last_hash {
-            is_longer || turn.hash() == Some(last.hash)
+            is_longer || turn.prefix.hash() == Some(last.hash)
         } else if prefix.messages() > 0 && last.messages > 0 && !may_grow_in_place {
             // Separate questions after one system prompt have equally many messages.
             prefix.messages() > last.messages && !is_opening
         } else {
             // They also share no more with each other as they go on.
-            is_longer && shared.end >= last.home.tokens / 2 && shared.end > last.kept_tokens
+            is_longer
+                && shared.nominal_end >= last.nominal_tokens / 2
+                && shared.nominal_end > last.kept_tokens
         };
         (goes_on && last.turns_in_flight == 0 && last.history == history).then_some(conversation)
     }
@@ -180,16 +190,16 @@ impl Sessions {
         name: SessionId,
         turn: Turn<'_>,
         found: Option<Found>,
-    ) -> Option<SessionId> {
+    ) -> Option<ConversationId> {
         let Turn { prefix, .. } = turn;
         let owner = found.and_then(|found| match found.anchor {
             Anchor::Of { conversation, history, .. } => Some((conversation, history)),
             Anchor::Shared => None,
         });
-        let is_replaced = |&(id, last): &(SessionId, &Conversation)| {
+        let is_replaced = |&(id, last): &(ConversationId, &Conversation)| {
             // With a new cache salt, or as the sequel to a stored response, it can share nothing.
             let is_incomparable = prefix.cache_scope() != last.cache_scope;
-            let is_trivial = prefix.tokens().max(last.home.tokens) < TRIVIAL_TOKENS;
+            let is_trivial = prefix.nominal_tokens().max(last.nominal_tokens) < TRIVIAL_TOKENS;
             // Sub-agents that start together also open alike, but have had only one turn each.
             let opens_alike = owner == Some((id, last.history)) && last.home.has_returned;
             prefix.tokens() == 0
@@ -204,7 +214,7 @@ impl Sessions {
     /// must not be empty.
     pub fn begin_turn(
         &mut self,
-        conversation: SessionId,
+        conversation: ConversationId,
         turn: Turn<'_>,
         worker: WorkerId,
         hit: u32,
@@ -213,22 +223,27 @@ impl Sessions {
         let before = self.conversations.peek(&conversation).copied();
         let kept = found.filter(|&found| self.continued(turn, found) == Some(conversation));
         let history = before.map_or(0, |before| before.history.wrapping_add(kept.is_none().into()));
+        let is_retry =
+            |before: Conversation| !before.was_served && Some(before.hash) == prefix.hash();
         let home = Home {
             worker,
             tokens: prefix.tokens(),
             shared_tokens: before.map_or(hit, |before| before.home.shared_tokens),
-            has_returned: before.is_some(),
+            has_returned: before
+                .is_some_and(|before| before.home.has_returned || !is_retry(before)),
             idle: None,
         };
         let now = Conversation {
             home,
             turns_in_flight: before.map_or(0, |before| before.turns_in_flight) + 1,
+            was_served: false,
             history,
-            hash: turn.hash().unwrap_or(0),
+            hash: turn.prefix.hash().unwrap_or(0),
             last_hash: prefix.blocks()[turn.last_block()].hash,
+            nominal_tokens: prefix.nominal_tokens(),
             messages: prefix.messages(),
             cache_scope: prefix.cache_scope(),
-            kept_tokens: kept.map_or(0, |found| prefix.blocks()[found.block].end),
+            kept_tokens: kept.map_or(0, |found| prefix.blocks()[found.block].nominal_end),
         };
         self.conversations.insert(conversation, now);
         self.leave_anchors(conversation, history, turn, found);
@@ -240,7 +255,7 @@ impl Sessions {
 
     fn leave_anchors(
         &mut self,
-        conversation: SessionId,
+        conversation: ConversationId,
         history: u32,
         turn: Turn<'_>,
         found: Option<Found>,
@@ -270,24 +285,25 @@ impl Sessions {
         }
     }
 
-    fn list_under(&mut self, name: SessionId, conversation: SessionId) {
+    fn list_under(&mut self, name: SessionId, conversation: ConversationId) {
         if let Some(ids) = self.names.get_mut(&name) {
             ids.retain(|&id| id != conversation && self.conversations.contains_key(&id));
             ids.drain(..(ids.len() + 1).saturating_sub(MOST_PER_NAME));
             ids.push(conversation);
-        } else if conversation != name {
-            self.names.insert(name, vec![name, conversation]);
+        } else if conversation != first_of(name) {
+            self.names.insert(name, vec![first_of(name), conversation]);
         }
     }
 
-    pub fn end_turn(&mut self, conversation: SessionId) {
+    pub fn end_turn(&mut self, conversation: ConversationId, was_served: bool) {
         if let Some(known) = self.conversations.peek_mut(&conversation) {
             known.turns_in_flight = known.turns_in_flight.saturating_sub(1);
+            known.was_served = was_served;
         }
     }
 
     /// Forgets the conversations under a name, and returns them with their homes.
-    pub fn finish(&mut self, name: SessionId) -> SmallVec<[(SessionId, Home); 1]> {
+    pub fn finish(&mut self, name: SessionId) -> SmallVec<[(ConversationId, Home); 1]> {
         let ended: SmallVec<_> = self.under(name).map(|(id, known)| (id, known.home)).collect();
         self.names.remove(&name);
         for (id, _) in &ended {

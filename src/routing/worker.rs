@@ -9,7 +9,7 @@ use super::queueing::Queueing;
 use super::slow_start::SlowStart;
 use super::unseen::Unseen;
 use super::working_set::WorkingSet;
-use super::{Class, PoolId, Standing, Usage, WorkerId};
+use super::{PoolId, Usage, WorkerId};
 
 /// A prefill that has overrun its estimate is still taken to need this share of it.
 const LEAST_SHARE_LEFT: f64 = 0.05;
@@ -28,7 +28,6 @@ pub struct Worker {
     pub(super) pool: PoolId,
     pub(super) kv_tokens: u32,
     pub(super) offload_tokens: u32,
-    pub(super) standing: Standing,
     pub(super) slow_start: Option<SlowStart>,
     pub(super) unseen: Unseen,
     pub(super) working_set: WorkingSet,
@@ -59,14 +58,13 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub(super) fn new(id: WorkerId, slot: usize, kv_tokens: u32) -> Self {
+    pub(super) fn new(id: WorkerId, slot: usize) -> Self {
         Self {
             id,
             slot,
             pool: PoolId::default(),
-            kv_tokens,
+            kv_tokens: 0,
             offload_tokens: 0,
-            standing: Standing::Serving,
             slow_start: None,
             unseen: Unseen::default(),
             working_set: WorkingSet::default(),
@@ -170,11 +168,6 @@ impl Worker {
                 self.by_priority.remove(&priority);
             }
         }
-    }
-
-    pub(super) fn reclassify(&mut self, booking: &mut Booking, class: Class) {
-        self.count_priority(std::mem::replace(&mut booking.class, class).priority, -1);
-        self.count_priority(class.priority, 1);
     }
 
     /// Requests that its engine reports beyond those, which add to no count of tokens.

@@ -16,6 +16,12 @@ pub(crate) struct RequestError {
 }
 
 impl RequestError {
+    /// An error that a server gave with a status or, once that had been sent, as an event.
+    pub fn reported(status: Option<u16>, message: String) -> Self {
+        let cause = status.map_or_else(|| "error_event".to_owned(), |code| format!("http_{code}"));
+        Self { cause, message }
+    }
+
     pub fn timeout(waited: Duration) -> Self {
         Self {
             cause: "timeout".to_owned(),

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use crate::dispatch::Arrival;
 use crate::prefix::hash_pair;
-use crate::routing::{Arrival, RequestId, SessionId, Usage};
+use crate::routing::{RequestId, SessionId, Usage};
 use crate::run::{Withheld, Workload};
 
 /// How far a count of tokens can be from the truth when it is estimated from a text's bytes.
@@ -30,10 +31,16 @@ impl Clients {
         }
     }
 
-    pub fn arrival(&self, Workload { trace, tree, .. }: &Workload, index: usize) -> Arrival {
-        let prefix = match self.send_token_ids {
-            true => tree.router_prefix(index),
-            false => tree.estimated_prefix(index, |session| self.length_scale(session)),
+    /// `bytes_per_token` is what the router has learned so far.
+    pub fn arrival(&self, workload: &Workload, index: usize, bytes_per_token: f32) -> Arrival {
+        let Workload { trace, tree, .. } = workload;
+        let prefix = if self.send_token_ids {
+            tree.router_prefix(index)
+        } else {
+            // Each turn after the first adds a reply and a new message.
+            let messages = trace.requests[index].turn.saturating_mul(2).saturating_sub(1).max(1);
+            let text = tree.estimated_prefix(index, |session| self.length_scale(session));
+            text.into_text(messages, bytes_per_token)
         };
         let session = (self.name_sessions && trace.has_sessions)
             .then(|| SessionId(hash_pair(!self.seed, trace.requests[index].session as u64)));
@@ -92,7 +99,7 @@ mod tests {
     fn an_arrival_lacks_only_what_is_withheld() {
         let workload = Workload::new(String::new(), synthesize(3, 1));
         let told = |withheld: &[Withheld]| {
-            let arrival = withholding(withheld).arrival(&workload, 0);
+            let arrival = withholding(withheld).arrival(&workload, 0, 4.0);
             let is_exact = arrival.prefix.tokens() == workload.trace.requests[0].input_tokens;
             [arrival.streamed, arrival.session.is_some(), is_exact]
         };
@@ -109,7 +116,7 @@ mod tests {
         let (mut ends, mut errors) = (HashMap::default(), Vec::new());
         for (index, request) in workload.trace.requests.iter().enumerate() {
             let (estimated, exact) =
-                (clients.arrival(&workload, index).prefix, workload.tree.router_prefix(index));
+                (clients.arrival(&workload, index, 4.0).prefix, workload.tree.router_prefix(index));
             assert_eq!(estimated.whole_blocks().len(), exact.whole_blocks().len());
             for (block, true_block) in estimated.blocks().iter().zip(exact.blocks()) {
                 assert_eq!(block.hash, true_block.hash);

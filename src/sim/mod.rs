@@ -1,44 +1,55 @@
-//! The schedule, the routing core and a fleet of engines, driven in virtual time.
+//! The schedule, the dispatcher and a fleet of engines, driven in virtual time.
 
+mod agenda;
 mod clients;
+mod flights;
 mod routers;
 #[cfg(test)]
 mod tests;
-mod timeouts;
+mod workers;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use foldhash::HashMap;
 use tokio_util::sync::CancellationToken;
 
+use self::agenda::{Agenda, Step, Timer};
 use self::clients::Clients;
+use self::flights::Flight;
 pub(crate) use self::routers::Routers;
-use self::timeouts::TokenTimeouts;
-use crate::engine::{Engine, Event, Output, Profile, Sequence};
-use crate::prefix::hash_pair;
-use crate::routing::{Answer, Fact, Outcome, RequestId, TenantId, Usage, WorkerId};
-use crate::run::{Record, RequestError, Withheld, Workload, millis, seconds};
-use crate::trace::{Schedule, Tags};
+use self::workers::SimulatedWorker;
+use crate::dispatch::Probes;
+use crate::engine::{Event, Profile};
+use crate::routing::WorkerId;
+use crate::run::{Record, Withheld, Workload};
+use crate::scenario::{Change, Scenario};
+use crate::trace::Schedule;
 
-/// The stop signal is looked at once in this many events.
-const EVENTS_BETWEEN_CHECKS: u64 = 4096;
+/// The stop signal is looked at once in this many steps.
+const STEPS_BETWEEN_CHECKS: u64 = 4096;
 
 pub(crate) struct Simulation<'a> {
     workload: &'a Workload,
     schedule: Schedule<'a>,
     clients: Clients,
     tenant_weights: BTreeMap<String, f64>,
-    timeouts: TokenTimeouts,
+    /// How long a client waits for a token.
+    patience: Duration,
     routers: Routers,
     profiles: &'a [Profile],
-    engines: Vec<Engine>,
-    /// Each engine's entry in `wakes`.
-    wake_of: Vec<Option<Duration>>,
-    wakes: BTreeSet<(Duration, usize)>,
+    workers: Vec<SimulatedWorker>,
     index_of: HashMap<WorkerId, usize>,
-    in_flight: HashMap<usize, Record>,
+    /// What the scenario has still to do.
+    changes: VecDeque<(Duration, usize, Change)>,
+    /// There is a scenario, so workers are probed and their silences are timed.
+    workers_fail: bool,
+    now: Duration,
+    agenda: Agenda,
+    flights: HashMap<usize, Flight>,
     finished: Vec<Record>,
+    /// Kept only for its allocation.
+    engine_events: Vec<Event>,
 }
 
 impl<'a> Simulation<'a> {
@@ -47,35 +58,31 @@ impl<'a> Simulation<'a> {
     pub fn new(
         workload: &'a Workload,
         schedule: Schedule<'a>,
-        mut routers: Routers,
+        routers: Routers,
         profiles: &'a [Profile],
         order: &[usize],
     ) -> Self {
-        let mut index_of = HashMap::default();
-        for &index in order {
-            let worker = WorkerId(hash_pair(routers.seed, index as u64));
-            let Profile { kv_tokens, offload_tokens: tokens, .. } =
-                profiles[index % profiles.len()];
-            routers.tell_all(Duration::ZERO, &Fact::WorkerAdded { worker, kv_tokens });
-            routers.tell_all(Duration::ZERO, &Fact::WorkerOffload { worker, tokens });
-            index_of.insert(worker, index);
-        }
-        let engines = profiles.iter().cycle().take(order.len()).cloned().map(Engine::new).collect();
-        Self {
+        let mut simulation = Self {
             workload,
             schedule,
             clients: Clients::new(&BTreeSet::new(), routers.seed),
             tenant_weights: BTreeMap::new(),
-            timeouts: TokenTimeouts::new(Duration::MAX),
+            patience: Duration::MAX,
             routers,
             profiles,
-            engines,
-            wake_of: vec![None; order.len()],
-            wakes: BTreeSet::new(),
-            index_of,
-            in_flight: HashMap::default(),
+            workers: Vec::new(),
+            index_of: HashMap::default(),
+            changes: VecDeque::new(),
+            workers_fail: false,
+            now: Duration::ZERO,
+            agenda: Agenda::default(),
+            flights: HashMap::default(),
             finished: Vec::with_capacity(workload.trace.requests.len()),
-        }
+            engine_events: Vec::new(),
+        };
+        order.iter().for_each(|_| simulation.start_worker());
+        order.iter().for_each(|&worker| simulation.announce_worker(worker, Duration::ZERO));
+        simulation
     }
 
     pub fn withholding(self, withheld: &BTreeSet<Withheld>) -> Self {
@@ -87,8 +94,14 @@ impl<'a> Simulation<'a> {
     }
 
     /// Clients give up on a request that waits this long for a token, its first or a later one.
-    pub fn with_token_timeout(self, limit: Duration) -> Self {
-        Self { timeouts: TokenTimeouts::new(limit), ..self }
+    pub fn with_token_timeout(self, patience: Duration) -> Self {
+        Self { patience, ..self }
+    }
+
+    /// The scenario must have been checked against the number of workers.
+    pub fn with_scenario(self, scenario: Option<&Scenario>) -> Self {
+        let changes = scenario.map(Scenario::changes).unwrap_or_default().into();
+        Self { changes, workers_fail: scenario.is_some(), ..self }
     }
 
     /// Runs to the end or until stopped, and returns the records in the order that they ended.
@@ -102,161 +115,61 @@ impl<'a> Simulation<'a> {
         stop: &CancellationToken,
         mut goes_on: impl FnMut(&Record) -> bool,
     ) -> Vec<Record> {
-        let (mut now, mut seen) = (Duration::ZERO, 0);
-        let mut events = Vec::new();
-        for step in 0_u64.. {
-            if !self.finished[std::mem::replace(&mut seen, self.finished.len())..]
-                .iter()
-                .all(&mut goes_on)
-            {
+        let mut timers: [Timer; 5] = Default::default();
+        let mut next_probes = self.workers_fail.then_some(Probes::TICK);
+        for steps in 0_u64.. {
+            let next_arrival = self.schedule.next_due();
+            let is_over = self.flights.is_empty() && next_arrival.is_none();
+            if is_over || steps.is_multiple_of(STEPS_BETWEEN_CHECKS) && stop.is_cancelled() {
                 break;
             }
-            let engine_wake = self.wakes.first().map(|&(wake, _)| wake);
-            let router_wake = self.routers.next_wake();
-            let timeout = self.timeouts.next();
-            let wakes = [engine_wake, timeout, router_wake, self.schedule.next_due()];
-            let Some(next) = wakes.into_iter().flatten().min() else { break };
-            if step.is_multiple_of(EVENTS_BETWEEN_CHECKS) && stop.is_cancelled() {
+            // Any step can move these, so they are asked for again after each.
+            let due = [
+                (Step::Exchange, self.routers.next_exchange()),
+                (Step::Change, self.changes.front().map(|&(at, ..)| at)),
+                (Step::Probes, next_probes),
+                (Step::Poll, self.routers.next_wake().map(|wake| wake.max(self.now))),
+                (Step::Arrival, next_arrival),
+            ];
+            for (timer, (step, time)) in timers.iter_mut().zip(due) {
+                self.agenda.set(timer, step, time);
+            }
+            let Some((time, step)) = self.agenda.next() else { break };
+            self.now = self.now.max(time);
+            if step == Step::Probes {
+                next_probes = Some(self.now + Probes::TICK);
+            }
+            let seen = self.finished.len();
+            self.take(step);
+            if !self.finished[seen..].iter().all(&mut goes_on) {
                 break;
-            }
-            if let Some(exchange) = self.routers.next_exchange().filter(|&due| due <= next) {
-                now = now.max(exchange);
-                self.routers.exchange(now);
-                continue;
-            }
-            now = now.max(next);
-            // At one instant, the router hears what has happened before it decides anything.
-            if let Some(&(wake, worker)) = self.wakes.first()
-                && wake == next
-            {
-                self.advance_engine(now, worker, &mut events);
-            } else if timeout == Some(next) {
-                self.check_timeout(now, &mut events);
-            } else if router_wake == Some(next) {
-                for (request, answer) in self.routers.poll(now) {
-                    self.dispatch(now, request, answer);
-                }
-            } else if let Some((due, index)) = self.schedule.pop_due(now) {
-                self.arrive(now, due, index);
             }
         }
         self.finished
     }
 
-    fn arrive(&mut self, now: Duration, due: Duration, index: usize) {
-        let blank = self.workload.blank_record(index, self.profiles);
-        self.in_flight.insert(index, Record { due_s: seconds(due), sent_s: seconds(now), ..blank });
-        self.timeouts.start(index, now);
-        let mut arrival = self.clients.arrival(self.workload, index);
-        let Tags { tenant, priority, .. } = self.workload.trace.requests[index].tags();
-        arrival.class.priority = *priority;
-        if let Some(tenant) = tenant.as_deref() {
-            arrival.class.tenant = TenantId::named(tenant);
-            arrival.class.weight = self.tenant_weights.get(tenant).map_or(1.0, |&own| own as f32);
-        }
-        let request = arrival.request;
-        let answer = self.routers.of(request).arrive(now, arrival);
-        self.dispatch(now, request, answer);
-    }
-
-    fn dispatch(&mut self, now: Duration, request: RequestId, answer: Answer) {
-        let index = request.0 as usize;
-        let (Answer::Send(dispatch), Some(record)) = (answer, self.in_flight.get_mut(&index))
-        else {
-            return;
-        };
-        let worker = self.index_of[&dispatch.worker];
-        (record.worker, record.decision, record.held_ms) =
-            (Some(worker), Some(dispatch.decision.into()), millis(dispatch.held_for));
-        let prefix = self
-            .workload
-            .tree
-            .engine_prefix(index, self.profiles[worker % self.profiles.len()].page_tokens);
-        let output_tokens = self.workload.trace.requests[index].output_tokens;
-        let sequence = Sequence::new(request.0, prefix, output_tokens);
-        self.engines[worker].submit(now, sequence.with_priority(record.priority));
-        self.reschedule(worker);
-    }
-
-    fn advance_engine(&mut self, now: Duration, worker: usize, events: &mut Vec<Event>) {
-        self.engines[worker].advance(now, events);
-        self.reschedule(worker);
-        for event in events.drain(..) {
-            match event {
-                Event::FirstToken { request, at, cached_tokens } => {
-                    if let Some(record) = self.in_flight.get_mut(&(request as usize)) {
-                        (record.first_token_s, record.cached_tokens) =
-                            (Some(seconds(at)), Some(cached_tokens));
-                    }
-                    if self.clients.stream {
-                        let request = RequestId(request);
-                        self.routers.of(request).apply(now, Fact::FirstToken { request });
-                    }
+    fn take(&mut self, step: Step) {
+        match step {
+            Step::Exchange => self.routers.exchange(self.now),
+            Step::Engine(worker) => self.advance_engine(worker),
+            Step::Change => {
+                if let Some((_, worker, change)) = self.changes.pop_front() {
+                    self.change(worker, change);
                 }
-                Event::Finished { request, at } => self.finish(now, request as usize, at),
+            }
+            Step::Probes => self.probe(),
+            Step::Silence(index) => self.check_silence(index),
+            Step::Patience(index) => self.check_patience(index),
+            Step::Poll => {
+                for (request, answer) in self.routers.poll(self.now) {
+                    self.answer(request.0 as usize, answer);
+                }
+            }
+            Step::Arrival => {
+                if let Some((due, index)) = self.schedule.pop_due(self.now) {
+                    self.arrive(due, index);
+                }
             }
         }
-    }
-
-    fn finish(&mut self, now: Duration, index: usize, at: Duration) {
-        let Some(record) = self.in_flight.remove(&index) else { return };
-        let request = &self.workload.trace.requests[index];
-        let (prompt_tokens, output_tokens) =
-            (Some(request.input_tokens), Some(request.output_tokens));
-        let truth = Usage { prompt_tokens, cached_tokens: record.cached_tokens, output_tokens };
-        let usage = self.clients.usage(truth);
-        let (request, outcome) = (RequestId(index as u64), Outcome::Completed);
-        self.routers.of(request).apply(now, Fact::Ended { request, outcome, usage });
-        let last_token_s = Some(seconds(at));
-        self.close(at, Record { last_token_s, prompt_tokens, output_tokens, ..record });
-    }
-
-    /// Gives up on the request whose deadline is next, unless it has had a token meanwhile.
-    fn check_timeout(&mut self, now: Duration, events: &mut Vec<Event>) {
-        let Some(index) = self.timeouts.pop() else { return };
-        let mut output = None;
-        if let Some(worker) = self.in_flight.get(&index).and_then(|record| record.worker) {
-            self.advance_engine(now, worker, events);
-            output = self.engines[worker].output_of(index as u64);
-        }
-        match output {
-            Some(output) if now.saturating_sub(output.last_at) < self.timeouts.limit() => {
-                self.timeouts.start(index, output.last_at);
-            }
-            _ => self.abandon(now, index, output),
-        }
-        self.timeouts.skip_ended(|index| self.in_flight.contains_key(&index));
-    }
-
-    fn abandon(&mut self, now: Duration, index: usize, output: Option<Output>) {
-        let Some(mut record) = self.in_flight.remove(&index) else { return };
-        let request = RequestId(index as u64);
-        if let Some(worker) = record.worker {
-            self.engines[worker].abort(request.0);
-            self.reschedule(worker);
-            let usage = self.clients.counted(output.map_or(0, |output| output.tokens));
-            let ended = Fact::Ended { request, outcome: Outcome::Cancelled, usage };
-            self.routers.of(request).apply(now, ended);
-        } else {
-            self.routers.of(request).withdraw(request);
-            record.held_ms = millis(self.timeouts.limit());
-        }
-        let last_token_s = output.map(|output| seconds(output.last_at));
-        let error = Some(RequestError::timeout(self.timeouts.limit()));
-        self.close(now, Record { last_token_s, error, ..record });
-    }
-
-    fn close(&mut self, at: Duration, record: Record) {
-        self.schedule.finished(record.index, at);
-        self.finished.push(Record { end_s: seconds(at), ..record });
-        self.timeouts.skip_ended(|index| self.in_flight.contains_key(&index));
-    }
-
-    fn reschedule(&mut self, worker: usize) {
-        let wake = self.engines[worker].next_wake();
-        if let Some(old) = std::mem::replace(&mut self.wake_of[worker], wake) {
-            self.wakes.remove(&(old, worker));
-        }
-        self.wakes.extend(wake.map(|wake| (wake, worker)));
     }
 }

@@ -220,14 +220,11 @@ impl PromptTree {
             let last_page = self.nodes[node].end / page_tokens * page_tokens;
             while end < last_page {
                 end = (end + 1).next_multiple_of(stride).min(last_page);
-                blocks.push(Block { hash: hash_pair(node as u64, end.into()), end });
+                blocks.push(Block::exact(hash_pair(node as u64, end.into()), end));
             }
         }
         if end < tokens {
-            blocks.push(Block {
-                hash: hash_pair(self.ends[request] as u64, tokens.into()),
-                end: tokens,
-            });
+            blocks.push(Block::exact(hash_pair(self.ends[request] as u64, tokens.into()), tokens));
         }
         Prefix::from_blocks(blocks)
     }

@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 const MAX_MESSAGE_CHARS: usize = 2000;
+const LONGEST_SUBJECT: usize = 24;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Fault {
@@ -33,7 +34,34 @@ impl Fault {
 
     /// Whether it is vLLM's answer between `/pause` and `/resume`, which has no code of its own.
     pub fn says_paused(&self) -> bool {
-        self.message.contains("is paused")
+        self.opens_with("is paused")
+    }
+
+    /// Whether it is vLLM's or SGLang's answer at its limit on queued requests.
+    pub fn says_full(&self) -> bool {
+        self.opens_with("is currently busy") || self.opens_with("queue is full")
+    }
+
+    /// Whether it is what vLLM tells its requests when its engine's process has gone.
+    pub fn says_engine_died(&self) -> bool {
+        self.message.starts_with("EngineCore encountered an issue")
+    }
+
+    /// Whether it is a web framework's answer to an unknown path, or an engine's to an API that its
+    /// model lacks.
+    pub fn says_no_route(&self) -> bool {
+        matches!(&*self.message, "Not Found" | "File Not Found" | "Method Not Allowed")
+            || self.message.starts_with("This server does not support")
+            || self.message.starts_with("The model does not support")
+                && self.message.ends_with("API")
+    }
+
+    /// Whether a phrase follows a short subject. Further on, a message may quote the client, who
+    /// could then have a worker taken for paused or full.
+    fn opens_with(&self, phrase: &str) -> bool {
+        let subject = self.message.split_once(phrase).map(|(subject, _)| subject);
+        let is_words = |text: &str| text.chars().all(|c| c.is_ascii_alphabetic() || c == ' ');
+        subject.is_some_and(|subject| subject.len() <= LONGEST_SUBJECT && is_words(subject))
     }
 
     /// Whether it is about the model's context, in the words of vLLM, SGLang or llama.cpp.
@@ -72,6 +100,19 @@ fn status_of(code: &Value) -> Option<u16> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_engines_own_words_are_known_and_a_clients_quoted_ones_are_not() {
+        let said = |message: &str| {
+            let fault = Fault { code: None, message: message.to_owned() };
+            [fault.says_paused(), fault.says_full(), fault.says_no_route()]
+        };
+        assert_eq!(said("Generation is paused. Try again."), [true, false, false]);
+        assert_eq!(said("The engine is currently busy and cannot accept"), [false, true, false]);
+        assert_eq!(said("The request queue is full."), [false, true, false]);
+        assert_eq!(said("The model does not support Rerank (Score) API"), [false, false, true]);
+        assert_eq!(said("Unknown role: 'is paused, queue is full, Not Found'"), [false; 3]);
+    }
 
     #[test]
     fn a_code_comes_first_and_a_type_stands_in_for_one() {

@@ -11,9 +11,10 @@ use super::discovery::DiscoveryFlags;
 use super::kv_events::KvEventFlags;
 use crate::cli::server_flags::GpuFlags;
 use crate::cli::values::{self, count, in_seconds, seconds, within};
+use crate::dispatch::{DispatchSettings, Failover, Probes, QueueLimits, Timeouts};
 use crate::engine::Profile;
-use crate::proxy::{ExtraRoute, Failover, Limits, Probes, Settings, Timeouts};
-use crate::routing::{PolicySpec, RouterSettings};
+use crate::proxy::{ExtraRoute, HealthCheck, Limits, Settings};
+use crate::routing::PolicySpec;
 use crate::transport::Address;
 
 const MOST: u64 = Limits::MOST as u64;
@@ -131,11 +132,11 @@ pub(super) struct RoutingFlags {
     /// Also pass on POSTs to this path, such as an RL framework's own route. It can be repeated
     #[arg(long, value_name = "PATH", num_args = 1.., value_delimiter = ',')]
     pub extra_route: Vec<ExtraRoute>,
-    /// The longest that a policy may keep a request waiting in the router; 0 turns that off
-    #[arg(long, value_name = "SECS", value_parser = within(0.0..=1e6), default_value_t = RouterSettings::default().max_hold.as_secs_f64())]
+    /// The longest that a request is held, by the policy or for a worker to return; 0 turns that off
+    #[arg(long, value_name = "SECS", value_parser = within(0.0..=1e6), default_value_t = QueueLimits::DEFAULT.max_hold.as_secs_f64())]
     pub max_hold_secs: f64,
     /// Sessions remembered; the least recently used is forgotten first
-    #[arg(long, value_name = "N", value_parser = count::<usize>(1..=MOST), default_value_t = RouterSettings::default().max_sessions)]
+    #[arg(long, value_name = "N", value_parser = count::<usize>(1..=MOST), default_value_t = DispatchSettings::default().max_sessions)]
     pub max_sessions: usize,
     /// For cache_aware: the share of a prompt that must match
     #[arg(long, value_name = "SHARE", value_parser = within(0.0..=1.0))]
@@ -219,13 +220,13 @@ pub(super) struct FailureFlags {
     #[arg(long)]
     pub disable_circuit_breaker: bool,
     /// The path for health checks
-    #[arg(long, value_name = "PATH", value_parser = route, default_value_t = Probes::DEFAULT.path)]
+    #[arg(long, value_name = "PATH", value_parser = route, default_value_t = HealthCheck::DEFAULT.path)]
     pub health_check_endpoint: PathAndQuery,
     /// The time between health checks
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Probes::INTERVAL))]
     pub health_check_interval_secs: Duration,
     /// The time allowed for a health check
-    #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Probes::DEFAULT.timeout))]
+    #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(HealthCheck::DEFAULT.timeout))]
     pub health_check_timeout_secs: Duration,
     /// Consecutive failed health checks that mark a worker down
     #[arg(long, value_name = "N", value_parser = count::<u32>(1..=MOST), default_value_t = Probes::DEFAULT.down_after)]
@@ -238,15 +239,18 @@ pub(super) struct FailureFlags {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Overload")]
 pub(super) struct LimitFlags {
-    /// The most requests in flight, held ones included
-    #[arg(long, value_name = "N", value_parser = count::<usize>(1..=MOST), default_value_t = Limits::DEFAULT.requests)]
+    /// The most requests on workers at once
+    #[arg(long, value_name = "N", value_parser = count::<usize>(1..=MOST), default_value_t = QueueLimits::DEFAULT.max_in_flight)]
     pub max_concurrent_requests: usize,
     /// The most requests that may queue once --max-concurrent-requests is reached
-    #[arg(long, value_name = "N", value_parser = count::<usize>(0..=MOST), default_value_t = Limits::DEFAULT.queue)]
+    #[arg(long, value_name = "N", value_parser = count::<usize>(0..=MOST), default_value_t = QueueLimits::DEFAULT.max_queued)]
     pub queue_size: usize,
     /// How long a request may wait in that queue
-    #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Limits::DEFAULT.queue_wait))]
+    #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(QueueLimits::DEFAULT.queue_timeout))]
     pub queue_timeout_secs: Duration,
+    /// The most requests that may be held
+    #[arg(long, value_name = "N", value_parser = count::<usize>(1..=MOST), default_value_t = QueueLimits::DEFAULT.max_held)]
+    pub max_held_requests: usize,
     /// The largest request body
     #[arg(long, value_name = "BYTES", value_parser = count::<usize>(1..=MOST_BYTES), default_value_t = Limits::DEFAULT.body_bytes)]
     pub max_payload_size: usize,

@@ -65,6 +65,7 @@ impl Flags {
             ("--max-concurrent-requests", &limits.max_concurrent_requests),
             ("--queue-size", &limits.queue_size),
             ("--queue-timeout-secs", &limits.queue_timeout_secs),
+            ("--max-held-requests", &limits.max_held_requests),
             ("--max-payload-size", &limits.max_payload_size),
             ("--max-buffered-bytes", &limits.max_buffered_bytes),
             ("--max-json-depth", &limits.max_json_depth),

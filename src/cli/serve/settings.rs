@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use super::flags::{Flags, RoutingFlags};
 use crate::cli::values::secret;
+use crate::dispatch::{DispatchSettings, Failover, Probes, QueueLimits, Timeouts};
 use crate::failure::Failure;
-use crate::proxy::{Failover, Keys, Limits, Probes, Settings, Tenant, Timeouts, WorkerSpec};
-use crate::routing::{PolicySpec, RouterSettings};
+use crate::proxy::{HealthCheck, Keys, Limits, Settings, Tenant, WorkerSpec};
+use crate::routing::PolicySpec;
 use crate::run::{FileError, read_text};
 use crate::transport::{ClientSettings, client_tls};
 
@@ -23,12 +24,7 @@ impl Flags {
             discovery,
             ranks: routing.intra_node_data_parallel_size,
             policy: self.policy()?,
-            router: RouterSettings {
-                seed: rand::random(),
-                max_sessions: routing.max_sessions,
-                max_hold: Duration::from_secs_f64(routing.max_hold_secs),
-                ..RouterSettings::default()
-            },
+            dispatch: self.dispatch_settings(),
             kv_tokens: routing.kv_tokens,
             kv_events: self.kv_events.settings(routing.intra_node_data_parallel_size)?,
             forwards_unknown_models: routing.forward_unknown_models,
@@ -38,34 +34,15 @@ impl Flags {
                 tls: client_tls(security.ca_cert.as_deref())?,
             },
             limits: Limits {
-                requests: limits.max_concurrent_requests,
-                queue: limits.queue_size,
-                queue_wait: limits.queue_timeout_secs,
                 body_bytes: limits.max_payload_size,
                 json_depth: limits.max_json_depth,
                 buffered_bytes: limits.max_buffered_bytes,
                 upload: limits.upload_timeout_secs,
                 send: limits.send_timeout_secs,
             },
-            timeouts: Timeouts {
-                first_token: timeouts.first_token_timeout_secs,
-                idle: timeouts.idle_timeout_secs,
-                request: timeouts.request_timeout_secs,
-                retry_window: Duration::from_secs_f64(timeouts.retry_window_secs),
-            },
-            failover: Failover {
-                retries: if failure.disable_retries { 0 } else { failure.retry_max_retries },
-                eject_after: (!failure.disable_circuit_breaker)
-                    .then_some(failure.cb_failure_threshold),
-                ejection: failure.cb_timeout_duration_secs,
-                ..Failover::DEFAULT
-            },
-            probes: Probes {
-                interval: Some(failure.health_check_interval_secs),
-                timeout: failure.health_check_timeout_secs,
+            health_check: HealthCheck {
                 path: failure.health_check_endpoint.clone(),
-                down_after: failure.health_failure_threshold,
-                up_after: failure.health_success_threshold,
+                timeout: failure.health_check_timeout_secs,
             },
             keys: self.keys()?,
             // Parsed here, since clap would repeat a wrong one, password and all.
@@ -82,6 +59,40 @@ impl Flags {
             tracing::warn!("--kv-event-source: {url} is not among the --worker-urls");
         }
         Ok(settings)
+    }
+
+    fn dispatch_settings(&self) -> DispatchSettings {
+        let Self { routing, timeouts, failure, limits, .. } = self;
+        DispatchSettings {
+            seed: rand::random(),
+            draw_ties: false,
+            max_sessions: routing.max_sessions,
+            queue: QueueLimits {
+                max_in_flight: limits.max_concurrent_requests,
+                max_queued: limits.queue_size,
+                queue_timeout: limits.queue_timeout_secs,
+                max_held: limits.max_held_requests,
+                max_hold: Duration::from_secs_f64(routing.max_hold_secs),
+            },
+            timeouts: Timeouts {
+                first_token: timeouts.first_token_timeout_secs,
+                idle: timeouts.idle_timeout_secs,
+                request: timeouts.request_timeout_secs,
+                retry_window: Duration::from_secs_f64(timeouts.retry_window_secs),
+            },
+            failover: Failover {
+                retries: if failure.disable_retries { 0 } else { failure.retry_max_retries },
+                eject_after: (!failure.disable_circuit_breaker)
+                    .then_some(failure.cb_failure_threshold),
+                ejection: failure.cb_timeout_duration_secs,
+                ..Failover::DEFAULT
+            },
+            probes: Probes {
+                interval: Some(failure.health_check_interval_secs),
+                down_after: failure.health_failure_threshold,
+                up_after: failure.health_success_threshold,
+            },
+        }
     }
 
     /// The files of the chain and of its key.

@@ -11,7 +11,7 @@ fn attempt_ended(attempt: &Attempt, record: &RequestRecord) {
         let is_workers_failure = RequestOutcome::from(outcome).is_workers_failure();
         if record.is_committed() && is_workers_failure {
             tracing::warn!(request_id, %worker, "the reply broke off: {error}");
-        } else if is_workers_failure || error.is_retryable() {
+        } else if is_workers_failure {
             tracing::warn!(request_id, %worker, "attempt failed: {error}");
         }
     }
@@ -34,7 +34,7 @@ impl Observer for Logs {
                 tracing::debug!(request_id, stage = <&str>::from(record.stage), "abandoned");
             }
             Milestone::Ended(_) if let Some(refusal) = &record.refusal => {
-                tracing::debug!(request_id, "refused: {}", <&str>::from(refusal));
+                tracing::debug!(request_id, "refused: {}", refusal.cause());
             }
             _ => {}
         }

@@ -4,22 +4,21 @@ use std::sync::Arc;
 
 use dashmap::DashMap;
 use metrics::{Counter, Histogram};
-use strum::{VariantArray, VariantNames};
+use strum::VariantArray;
 
-use crate::proxy::fleet::AttemptOutcome;
+use crate::dispatch::AttemptOutcome;
 use crate::proxy::request::{
     Attempt, Milestone, Observer, Refusal, RequestOutcome, RequestRecord, Stage,
 };
 use crate::proxy::series::{Family, Series, label};
-use crate::routing::{HoldReason, Waited};
+use crate::routing::{WaitReason, Waited};
 
 const TTFT: Family =
     ("warmlane_ttft_seconds", "Time from a streamed request's arrival to its first token.");
 const TPOT: Family = ("warmlane_tpot_seconds", "Mean time between a streamed request's tokens.");
 const E2E: Family =
     ("warmlane_e2e_seconds", "Time from a successful request's arrival to its end.");
-const HOLDS: Family =
-    ("warmlane_hold_seconds", "Time for which the policy held the requests that it held.");
+const HOLDS: Family = ("warmlane_hold_seconds", "Time for which held requests were held.");
 const WAITS: Family =
     ("warmlane_wait_seconds", "Time for which held requests waited, by what for.");
 const DECISIONS: Family = ("warmlane_decisions_total", "Dispatches, by the policy's reason.");
@@ -41,8 +40,7 @@ pub(super) struct RequestMetrics {
     tpot: Histogram,
     e2e: Histogram,
     holds: Histogram,
-    room_waits: Histogram,
-    prefill_waits: Histogram,
+    waits: [(WaitReason, Histogram); WaitReason::OF_HOLDS.len()],
     decisions: DashMap<&'static str, Counter, foldhash::fast::RandomState>,
     moves: Counter,
     retries: Counter,
@@ -54,7 +52,7 @@ pub(super) struct RequestMetrics {
 
 impl RequestMetrics {
     pub fn new(series: Arc<Series>) -> Self {
-        for &cause in Refusal::VARIANTS {
+        for cause in Refusal::causes() {
             series.counter(REFUSALS, &label("cause", cause)).increment(0);
         }
         let outcome =
@@ -65,8 +63,8 @@ impl RequestMetrics {
             tpot: series.histogram(TPOT, &[]),
             e2e: series.histogram(E2E, &[]),
             holds: series.histogram(HOLDS, &[]),
-            room_waits: series.histogram(WAITS, &label("reason", HoldReason::Room)),
-            prefill_waits: series.histogram(WAITS, &label("reason", HoldReason::Prefill)),
+            waits: WaitReason::OF_HOLDS
+                .map(|reason| (reason, series.histogram(WAITS, &label("reason", reason)))),
             decisions: DashMap::default(),
             moves: series.counter(MOVES, &[]),
             retries: series.counter(RETRIES, &[]),
@@ -77,11 +75,12 @@ impl RequestMetrics {
         }
     }
 
-    fn held(&self, hold: &Waited) {
-        self.holds.record(hold.in_all);
-        let parts = [(&self.room_waits, hold.for_room), (&self.prefill_waits, hold.for_prefill)];
-        for (histogram, wait) in parts.into_iter().filter(|(_, wait)| !wait.is_zero()) {
-            histogram.record(wait);
+    fn waited(&self, waited: &Waited) {
+        let parts = self.waits.iter().map(|(reason, histogram)| (histogram, waited.of(*reason)));
+        for (histogram, time) in parts.chain([(&self.holds, waited.held())]) {
+            if !time.is_zero() {
+                histogram.record(time);
+            }
         }
     }
 
@@ -114,7 +113,7 @@ impl RequestMetrics {
     fn ended(&self, outcome: RequestOutcome, record: &RequestRecord) {
         self.outcomes[outcome as usize].increment(1);
         if let Some(refusal) = &record.refusal {
-            self.series.counter(REFUSALS, &label("cause", refusal)).increment(1);
+            self.series.counter(REFUSALS, &label("cause", refusal.cause())).increment(1);
         } else if outcome == RequestOutcome::Abandoned {
             self.abandoned[record.stage as usize].increment(1);
         } else if outcome.is_workers_failure() {
@@ -126,7 +125,7 @@ impl RequestMetrics {
 impl Observer for RequestMetrics {
     fn observe(&self, milestone: Milestone<'_>, record: &RequestRecord) {
         match milestone {
-            Milestone::WaitEnded(_) if let Some(hold) = record.holds.last() => self.held(hold),
+            Milestone::WaitEnded(_, waited) => self.waited(waited),
             Milestone::Dispatched(attempt) => self.dispatched(attempt, record),
             Milestone::FirstToken(attempt) if let Some(first) = attempt.first_token() => {
                 self.ttft.record(first.saturating_sub(record.arrived));

@@ -2,7 +2,6 @@
 
 mod access_log;
 mod append_file;
-mod blame;
 mod logs;
 mod metrics;
 mod recent;
@@ -15,7 +14,6 @@ use std::sync::Arc;
 
 use self::access_log::AccessLog;
 pub(crate) use self::access_log::AccessLogFile;
-use self::blame::HealthKeeper;
 use self::logs::Logs;
 use self::metrics::RequestMetrics;
 pub(crate) use self::recent::{Recent, SlowRequest, Waiter};
@@ -66,7 +64,6 @@ impl Accounting {
         let recent = Arc::new(Recent::default());
         let mut all: Vec<Arc<dyn Observer>> = vec![
             Arc::new(Logs),
-            Arc::new(HealthKeeper(fleet.clone())),
             Arc::new(RequestMetrics::new(series.clone())),
             Arc::new(TenantMetrics::new(series.clone(), &fleet.settings.load().keys.tenants)),
             recent.clone(),

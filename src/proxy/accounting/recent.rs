@@ -9,7 +9,7 @@ use serde_json::value::{RawValue, to_raw_value};
 use strum::VariantArray;
 
 use super::summary::Summary;
-use crate::proxy::request::{Milestone, Observer, RequestOutcome, RequestRecord, Stage, shortened};
+use crate::proxy::request::{Milestone, Observer, RequestOutcome, RequestRecord, shortened};
 use crate::routing::RequestId;
 
 /// A request that is queued or held.
@@ -20,7 +20,6 @@ pub(crate) struct Waiter {
     pub model: Option<String>,
     pub tokens: u32,
     pub arrived: Duration,
-    pub stage: Stage,
 }
 
 #[derive(Debug)]
@@ -91,11 +90,10 @@ impl Observer for Recent {
                     model: record.model.as_deref().map(|model| shortened(model).to_owned()),
                     tokens: record.estimated_tokens.unwrap_or(0),
                     arrived: record.arrived,
-                    stage: record.stage,
                 };
                 self.waiting.insert(request, waiter);
             }
-            Milestone::WaitEnded(request) => drop(self.waiting.remove(&request)),
+            Milestone::WaitEnded(request, _) => drop(self.waiting.remove(&request)),
             Milestone::Ended(outcome) => {
                 self.outcomes[outcome as usize].fetch_add(1, Relaxed);
                 self.note_if_slow(record);

@@ -4,9 +4,11 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use serde::{Serialize, Serializer};
+use strum::VariantArray;
 
-use crate::proxy::request::{Attempt, AttemptError, RequestOutcome, RequestRecord, shortened};
-use crate::routing::SessionId;
+use crate::dispatch::AttemptError;
+use crate::proxy::request::{Attempt, RequestOutcome, RequestRecord, shortened};
+use crate::routing::{ConversationId, WaitReason};
 
 /// To a tenth.
 pub(crate) fn millis(time: Duration) -> f64 {
@@ -52,7 +54,7 @@ fn as_text<S: Serializer>(value: &impl Display, serializer: S) -> Result<S::Ok, 
     serializer.collect_str(value)
 }
 
-struct SessionHash(SessionId);
+struct SessionHash(ConversationId);
 
 impl Serialize for SessionHash {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -69,12 +71,12 @@ enum Cause<'a> {
 
 impl<'a> Summary<'a> {
     pub fn of(record: &'a RequestRecord) -> Self {
-        let (attempt, held) = (record.deciding_attempt(), record.held());
+        let (attempt, waited) = (record.deciding_attempt(), record.waited);
         let usage = attempt.map(|attempt| attempt.usage).unwrap_or_default();
         let since_arrival = |time: Duration| millis(time.saturating_sub(record.arrived));
         let outcome = record.ended.map(|(_, outcome)| outcome);
         let cause = match (&record.refusal, outcome) {
-            (Some(refusal), _) => Some(Cause::Word(refusal.into())),
+            (Some(refusal), _) => Some(Cause::Word(refusal.cause())),
             (_, Some(RequestOutcome::Abandoned)) => Some(Cause::Word(record.stage.into())),
             _ => attempt.and_then(|attempt| attempt.error.as_ref()).map(Cause::Error),
         };
@@ -83,7 +85,7 @@ impl<'a> Summary<'a> {
             request_id: &record.id,
             route: &record.route,
             model: record.model.as_deref().map(shortened),
-            session: record.session.map(SessionHash),
+            session: record.conversation.map(SessionHash),
             tenant: record.tenant.as_deref(),
             priority: record.priority,
             streamed: record.streamed,
@@ -96,10 +98,10 @@ impl<'a> Summary<'a> {
             attempts: record.attempts.len(),
             moved: attempt.map(|attempt| attempt.dispatch.moved),
             waited_for: longest_wait(record),
-            queued_ms: millis(record.queued.unwrap_or_default()),
-            held_ms: millis(held.in_all),
-            held_for_room_ms: millis(held.for_room),
-            held_for_prefill_ms: millis(held.for_prefill),
+            queued_ms: millis(waited.of(WaitReason::Slot)),
+            held_ms: millis(waited.held()),
+            held_for_room_ms: millis(waited.of(WaitReason::Room)),
+            held_for_prefill_ms: millis(waited.of(WaitReason::Prefill)),
             dispatched_ms: attempt.map(|attempt| since_arrival(attempt.dispatched)),
             ttft_ms: attempt.and_then(Attempt::first_token).map(since_arrival),
             e2e_ms: record.ended.map(|(ended, _)| since_arrival(ended)),
@@ -113,12 +115,6 @@ impl<'a> Summary<'a> {
 }
 
 fn longest_wait(record: &RequestRecord) -> Option<&'static str> {
-    let held = record.held();
-    let waits = [
-        (record.queued.unwrap_or_default(), "queue"),
-        (held.for_room, "room"),
-        (held.for_prefill, "prefill"),
-        (held.in_all.saturating_sub(held.for_room + held.for_prefill), "other"),
-    ];
-    waits.into_iter().filter(|(time, _)| !time.is_zero()).max().map(|(_, reason)| reason)
+    let waits = WaitReason::VARIANTS.iter().map(|&reason| (record.waited.of(reason), reason));
+    waits.filter(|(time, _)| !time.is_zero()).max().map(|(_, reason)| reason.into())
 }

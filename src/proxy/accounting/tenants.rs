@@ -72,7 +72,7 @@ impl Observer for TenantMetrics {
         let (Milestone::Ended(outcome), Some(name)) = (milestone, &record.tenant) else { return };
         let handles = self.handles(name);
         handles.requests[outcome as usize].increment(1);
-        handles.waits.record(record.queued.unwrap_or_default() + record.held().in_all);
+        handles.waits.record(record.waited.total());
         let Some(attempt) = record.deciding_attempt() else { return };
         handles.output_tokens.increment(attempt.usage.output_tokens.unwrap_or(0).into());
         if let Some(first) = attempt.first_token() {

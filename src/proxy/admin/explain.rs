@@ -7,13 +7,14 @@ use http::{HeaderMap, StatusCode};
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::json;
 
-use super::rejection::{Answer, Rejection, bad_request};
+use super::rejection::{JsonResult, Rejection, bad_request};
 use super::state::Shared;
+use crate::dispatch::Denial;
 use crate::proxy::frontend::{Route, read_facts};
 use crate::proxy::picker::arrival_of;
 use crate::proxy::request::Refusal;
 use crate::proxy::settings::Settings;
-use crate::routing::{Choice, Explanation, Score, Term, WorkerId};
+use crate::routing::{Appraisal, Choice, Explanation, Score, Term, WorkerId};
 
 #[derive(Deserialize)]
 pub(super) struct ExplainQuery {
@@ -62,11 +63,9 @@ fn by_name<S: Serializer>(terms: &[Term], serializer: S) -> Result<S::Ok, S::Err
     serializer.collect_map(terms.iter().copied())
 }
 
-fn copied(
-    Explanation { choice, scores, terms, has_room, .. }: Explanation<'_>,
-) -> (Choice, Vec<Scored>) {
-    let all = scores.into_iter().zip(terms).zip(has_room);
-    let scored = all.map(|(((candidate, score), terms), has_room)| Scored {
+fn copied(Explanation { choice, appraisals }: Explanation<'_>) -> (Choice, Vec<Scored>) {
+    let all = appraisals.into_iter();
+    let scored = all.map(|(candidate, Appraisal { score, terms, has_room })| Scored {
         id: candidate.worker.id(),
         index: candidate.worker.index(),
         url: None,
@@ -87,17 +86,17 @@ pub(super) async fn explain(
     Query(query): Query<ExplainQuery>,
     headers: HeaderMap,
     body: Bytes,
-) -> Answer {
+) -> JsonResult {
     let fleet = &admin.fleet;
     let route = route_of(query.route.as_deref(), &body, &fleet.settings.load())?;
     let mut facts = read_facts(&route, None, &headers, &body, fleet).map_err(bad_request)?;
-    let arrival = arrival_of(&mut facts, fleet).map_err(bad_request)?;
-    let explained = fleet.router.with(|router, now| {
-        router.catch_up(now);
-        router.explain(now, &arrival).map(copied)
-    });
-    let (choice, mut workers) = explained
-        .ok_or_else(|| Rejection(StatusCode::SERVICE_UNAVAILABLE, Refusal::NoWorker.to_string()))?;
+    let arrival = arrival_of(&mut facts, fleet);
+    let prompt_tokens = arrival.prefix.tokens();
+    let explained = fleet.dispatcher.with(|all, now| all.explain(now, arrival).map(copied));
+    let (choice, mut workers) = explained.map_err(|denial| match denial {
+        Denial::UnknownModel => bad_request(Refusal::of(denial, facts.view.model.as_deref())),
+        _ => Rejection(StatusCode::SERVICE_UNAVAILABLE, denial.to_string()),
+    })?;
     for scored in &mut workers {
         scored.url = fleet.registry.get(scored.id).map(|worker| worker.url.clone());
     }
@@ -107,7 +106,7 @@ pub(super) async fn explain(
     };
     Ok(Json(json!({
         "policy": fleet.settings.load().policy.name(),
-        "prompt_tokens": arrival.prefix.tokens(),
+        "prompt_tokens": prompt_tokens,
         "worker": workers.iter().find(|scored| Some(scored.id) == chosen).map(|scored| scored.index),
         "decision": decision,
         "waits_for": waits_for,

@@ -5,19 +5,21 @@ use axum::response::IntoResponse;
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
 use metrics::Label;
-use strum::VariantArray;
 
 use super::state::{Admin, Shared};
 use super::worker_status::WorkerStatus;
+use crate::dispatch::WorkerState;
 use crate::proxy::series::{Family, Series, label};
-use crate::routing::{HoldReason, Standing};
+use crate::routing::WaitReason;
 
 const INFO: Family = ("warmlane_info", "The version and the policy in force.");
-const ADMITTED: Family =
-    ("warmlane_admitted_requests", "Requests that count towards --max-concurrent-requests.");
+const ADMITTED: Family = (
+    "warmlane_admitted_requests",
+    "Requests on workers, which count towards --max-concurrent-requests.",
+);
 const QUEUED: Family =
     ("warmlane_queued_requests", "Requests waiting for a place under --max-concurrent-requests.");
-const HELD: Family = ("warmlane_held_requests", "Requests that the policy is holding.");
+const HELD: Family = ("warmlane_held_requests", "Requests that wait for anything but a slot.");
 const WAITING: Family = ("warmlane_waiting_requests", "Held requests, by what they wait for.");
 const BUFFERED: Family = ("warmlane_buffered_bytes", "Request bodies in memory.");
 const SESSIONS: Family = ("warmlane_sessions", "Sessions remembered.");
@@ -42,19 +44,21 @@ pub(super) async fn scrape(State(admin): Shared) -> Result<impl IntoResponse, St
 fn render(admin: &Admin) -> String {
     let (page, Admin { fleet, limiter, .. }) = (Series::new(), admin);
     WorkerStatus::of_all(fleet).iter().for_each(|status| render_worker(&page, status));
-    let (held, sessions) = fleet.router.with(|router, _| (router.held(), router.sessions()));
-    for (family, value) in [
-        (ADMITTED, limiter.in_flight()),
-        (QUEUED, limiter.queued()),
-        (BUFFERED, limiter.buffered_bytes()),
-        (HELD, held),
-        (SESSIONS, sessions),
-    ] {
+    let (totals, waiting) = fleet.dispatcher.with(|dispatcher, _| {
+        let totals = [
+            (ADMITTED, dispatcher.in_flight()),
+            (QUEUED, dispatcher.waiting_for(WaitReason::Slot)),
+            (BUFFERED, limiter.buffered_bytes()),
+            (HELD, dispatcher.held()),
+            (SESSIONS, dispatcher.router().conversations()),
+        ];
+        (totals, WaitReason::OF_HOLDS.map(|reason| (reason, dispatcher.waiting_for(reason))))
+    });
+    for (family, value) in totals {
         page.gauge(family, &[], value as f64);
     }
-    for &reason in HoldReason::VARIANTS {
-        let waiting = fleet.router.with(|router, _| router.held_for(reason));
-        page.gauge(WAITING, &label("reason", reason), waiting as f64);
+    for (reason, requests) in waiting {
+        page.gauge(WAITING, &label("reason", reason), requests as f64);
     }
     let policy = Label::new("policy", fleet.settings.load().policy.name().to_owned());
     page.gauge(INFO, &[Label::new("version", env!("CARGO_PKG_VERSION")), policy], 1.0);
@@ -76,7 +80,7 @@ fn render_worker(page: &Series, status: &WorkerStatus) {
     for (family, value) in [
         (
             ("warmlane_worker_serving", "1 if the worker is given requests, 0 in any other state."),
-            Some(f64::from(status.standing == Standing::Serving)),
+            Some(f64::from(status.state == WorkerState::Serving)),
         ),
         (
             ("warmlane_in_flight_requests", "Requests booked on the worker."),

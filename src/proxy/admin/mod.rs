@@ -18,31 +18,38 @@ use axum::routing::{delete, get, post};
 use http::StatusCode;
 use http::header::ORIGIN;
 use tokio::runtime::Handle;
+use tower::limit::GlobalConcurrencyLimitLayer;
 
 use self::rejection::Rejection;
 pub(crate) use self::state::Admin;
 use self::status::LatestStatus;
 use self::workers::set_draining;
+use crate::dispatch::Denial;
 use crate::proxy::frontend::{is_authorized, refusal_response};
 use crate::proxy::request::Refusal;
 use crate::proxy::supervisor::Supervisor;
 use crate::wire::Api;
 
+/// A scrape or an explanation visits every worker under the dispatcher's lock, and an explanation
+/// holds a whole body. Further calls wait their turn.
+const MOST_COSTLY_CALLS: usize = 4;
+
 /// Also starts sampling for `/status`, on the current runtime.
 pub(crate) fn app(admin: Arc<Admin>, is_local: bool, supervisor: &Supervisor) -> Router {
     let status = LatestStatus::start(admin.clone(), supervisor);
     let body_limit = DefaultBodyLimit::max(admin.fleet.settings.load().limits.body_bytes);
+    let in_turn = || GlobalConcurrencyLimitLayer::new(MOST_COSTLY_CALLS);
     Router::new()
         .route("/workers", get(workers::list).post(workers::add))
         .route("/workers/{worker}", delete(workers::remove))
         .route("/workers/{worker}/drain", post(|admin, worker| set_draining(admin, worker, true)))
         .route("/workers/{worker}/resume", post(|admin, worker| set_draining(admin, worker, false)))
-        .route("/explain", post(explain::explain).layer(body_limit))
+        .route("/explain", post(explain::explain).layer((body_limit, in_turn())))
         .route("/reload", post(workers::reload))
         .route("/status", get(async move || status.response()))
         .route_layer(middleware::from_fn_with_state((admin.clone(), is_local), guard))
         .route("/", get(status::page))
-        .route("/metrics", get(metrics::scrape))
+        .route("/metrics", get(metrics::scrape).layer(in_turn()))
         .fallback(async || refusal_response(&Refusal::UnknownRoute, Api::Other))
         .method_not_allowed_fallback(async || refusal_response(&Refusal::WrongMethod, Api::Other))
         .with_state(admin)
@@ -55,7 +62,9 @@ pub(crate) fn public_worker_routes(admin: Arc<Admin>) -> Router {
     let on_control_thread = move |request: Request, next: Next| {
         let answering = control.spawn(next.run(request));
         async {
-            answering.await.unwrap_or_else(|_| refusal_response(&Refusal::ShuttingDown, Api::Other))
+            answering
+                .await
+                .unwrap_or_else(|_| refusal_response(&Denial::ShuttingDown.into(), Api::Other))
         }
     };
     Router::new()

@@ -9,7 +9,7 @@ use crate::proxy::fleet::RosterError;
 use crate::proxy::frontend::error_response;
 use crate::wire::{Api, ApiError};
 
-pub(super) type Answer = Result<Json<Value>, Rejection>;
+pub(super) type JsonResult = Result<Json<Value>, Rejection>;
 
 pub(super) struct Rejection(pub StatusCode, pub String);
 

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use crate::dispatch::{Dispatcher, WorkerState};
 use crate::gpu::Reading;
-use crate::proxy::fleet::{Fleet, HitCounts, Worker};
-use crate::routing::Standing;
+use crate::proxy::fleet::{Fleet, HitCounts, Upstream};
 
 /// Unlike its index, it follows from the worker's URL and is never given to another.
-pub(super) fn id_of(worker: &Worker) -> String {
+pub(super) fn id_of(worker: &Upstream) -> String {
     format!("w{:016x}", worker.id.0)
 }
 
@@ -18,7 +18,7 @@ pub(super) struct WorkerStatus {
     pub index: usize,
     pub id: String,
     pub url: String,
-    pub state: &'static str,
+    pub state: WorkerState,
     pub trouble: Option<String>,
     pub models: Option<Vec<String>>,
     pub in_flight_requests: u32,
@@ -34,34 +34,31 @@ pub(super) struct WorkerStatus {
     #[serde(skip)]
     pub ejections: u64,
     #[serde(skip)]
-    pub standing: Standing,
-    #[serde(skip)]
     pub gpu: Reading,
     #[serde(skip)]
-    pub worker: Arc<Worker>,
+    pub worker: Arc<Upstream>,
 }
 
 impl WorkerStatus {
     /// In index order. The routing lock is taken for one worker at a time.
     pub fn of_all(fleet: &Fleet) -> Vec<Self> {
-        fleet.router.with(|router, now| router.catch_up(now));
+        fleet.dispatcher.with(Dispatcher::catch_up);
         fleet.registry.all().iter().filter_map(|worker| Self::of(worker, fleet)).collect()
     }
 
-    fn of(worker: &Arc<Worker>, fleet: &Fleet) -> Option<Self> {
-        let state = worker.state.lock();
-        let (standing, word) = state.health().standing(fleet.clock.now());
-        let (id, url, trouble) = (id_of(worker), worker.url.clone(), state.explanation(word));
+    fn of(worker: &Arc<Upstream>, fleet: &Fleet) -> Option<Self> {
+        let readings = worker.readings.lock();
+        let (id, url) = (id_of(worker), worker.url.clone());
         let models =
-            state.models.as_ref().map(|all| all.iter().map(|one| one.id.clone()).collect());
-        fleet.router.with(|router, now| {
-            let load = router.worker(worker.id)?;
+            readings.models.as_ref().map(|all| all.iter().map(|one| one.id.clone()).collect());
+        fleet.dispatcher.with(|dispatcher, now| {
+            let (load, router) = (dispatcher.worker(worker.id)?, dispatcher.router());
             Some(Self {
                 index: worker.index,
                 id,
                 url,
-                state: word,
-                trouble,
+                state: dispatcher.state_of(worker.id)?,
+                trouble: dispatcher.trouble_of(worker.id),
                 models,
                 in_flight_requests: load.booked_requests(),
                 unseen_requests: load.unseen_requests(),
@@ -70,11 +67,10 @@ impl WorkerStatus {
                 indexed_tokens: router.cached_tokens(load),
                 working_set_tokens: router.working_set_tokens(now, load),
                 kv_tokens: load.kv_tokens(),
-                engine_kv_usage_ratio: state.engine.kv_usage,
-                engine_hits: state.engine_hits(),
-                ejections: state.health().breaker.ejections,
-                standing,
-                gpu: if state.gpus.is_some() { state.gpu } else { Reading::default() },
+                engine_kv_usage_ratio: readings.engine.kv_usage,
+                engine_hits: readings.engine_hits(),
+                ejections: dispatcher.ejections_of(worker.id),
+                gpu: if readings.gpus.is_some() { readings.gpu } else { Reading::default() },
                 worker: worker.clone(),
             })
         })

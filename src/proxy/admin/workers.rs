@@ -9,14 +9,14 @@ use http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::rejection::{Answer, Rejection, bad_request};
+use super::rejection::{JsonResult, Rejection, bad_request};
 use super::state::Shared;
 use super::worker_status::{WorkerStatus, id_of};
-use crate::proxy::fleet::{Fleet, Worker};
+use crate::proxy::fleet::{Fleet, Upstream};
 use crate::transport::Address;
 
 /// The worker with this index or id, or those at this URL.
-fn named(name: &str, fleet: &Fleet) -> Result<Vec<Arc<Worker>>, Rejection> {
+fn named(name: &str, fleet: &Fleet) -> Result<Vec<Arc<Upstream>>, Rejection> {
     let address = name.parse::<Address>().ok().map(|address| address.to_string());
     let mut workers = fleet.registry.all();
     workers.retain(|worker| {
@@ -41,7 +41,7 @@ pub(super) async fn list(State(admin): Shared) -> Json<Value> {
     listing(&admin.fleet)
 }
 
-pub(super) async fn add(State(admin): Shared, body: Bytes) -> Answer {
+pub(super) async fn add(State(admin): Shared, body: Bytes) -> JsonResult {
     #[derive(Deserialize)]
     #[serde(deny_unknown_fields)]
     struct NewWorker {
@@ -56,7 +56,7 @@ pub(super) async fn add(State(admin): Shared, body: Bytes) -> Answer {
 }
 
 /// SGLang's clients also send fields such as `worker_type`.
-pub(super) async fn add_leniently(admin: Shared, body: Bytes) -> Answer {
+pub(super) async fn add_leniently(admin: Shared, body: Bytes) -> JsonResult {
     let fields: Value = serde_json::from_slice(&body).unwrap_or_default();
     if matches!(fields["worker_type"].as_str(), Some("prefill" | "decode")) {
         return Err(bad_request("prefill and decode can't be on separate workers"));
@@ -64,7 +64,7 @@ pub(super) async fn add_leniently(admin: Shared, body: Bytes) -> Answer {
     add(admin, json!({"url": fields["url"]}).to_string().into()).await
 }
 
-pub(super) async fn remove(State(admin): Shared, Path(name): Path<String>) -> Answer {
+pub(super) async fn remove(State(admin): Shared, Path(name): Path<String>) -> JsonResult {
     let fleet = &admin.fleet;
     fleet.roster.take_away(&fleet.registry, &named(&name, fleet)?)?;
     Ok(listing(fleet))
@@ -74,14 +74,14 @@ pub(super) async fn set_draining(
     State(admin): Shared,
     Path(name): Path<String>,
     draining: bool,
-) -> Answer {
+) -> JsonResult {
     for worker in named(&name, &admin.fleet)? {
-        admin.fleet.registry.update_health(&worker, |health, _| health.draining = draining);
+        admin.fleet.registry.tell(&worker, |all, now| all.set_draining(now, worker.id, draining));
     }
     Ok(listing(&admin.fleet))
 }
 
-pub(super) async fn reload(State(admin): Shared) -> Answer {
+pub(super) async fn reload(State(admin): Shared) -> JsonResult {
     let outcome = admin.control.reloads.reload().await;
     outcome.map_err(|cause| bad_request(format!("the old settings stay in force: {cause}")))?;
     Ok(listing(&admin.fleet))

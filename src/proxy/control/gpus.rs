@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use crate::gpu::{Gpus, Sampler};
-use crate::proxy::fleet::{Fleet, Worker};
+use crate::proxy::fleet::{Fleet, Upstream};
 use crate::proxy::supervisor::Supervisor;
 
 /// It goes on until the sampler is dropped.
@@ -14,13 +14,13 @@ pub(crate) fn sample_gpus(
     supervisor: &Supervisor,
 ) -> io::Result<Sampler> {
     let guard = supervisor.guard("GPU sampling");
-    let with_gpus = |worker: Arc<Worker>| {
-        let group = worker.state.lock().gpus.clone();
+    let with_gpus = |worker: Arc<Upstream>| {
+        let group = worker.readings.lock().gpus.clone();
         Some((worker, group?))
     };
     let workers = move || {
         let _kept_by_the_thread = &guard;
         fleet.registry.all().into_iter().filter_map(with_gpus).collect()
     };
-    Sampler::start(Arc::new(gpus), workers, |worker, reading| worker.state.lock().gpu = reading)
+    Sampler::start(Arc::new(gpus), workers, |worker, reading| worker.readings.lock().gpu = reading)
 }

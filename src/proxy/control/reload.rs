@@ -12,7 +12,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::blocking::BlockingCall;
 use super::discovery::WatchedSources;
 use super::probe::{FirstProbes, Prober};
-use crate::proxy::fleet::{Fleet, Worker};
+use crate::proxy::fleet::{Fleet, Upstream};
 use crate::proxy::series::{Family, Series, label};
 use crate::proxy::settings::Settings;
 use crate::transport::Renewal;
@@ -78,7 +78,7 @@ impl Configuration {
         Self { fleet, prober, sources, reloader, reading: BlockingCall::new(), successes, failures }
     }
 
-    pub async fn add_first_workers(&mut self) -> Vec<Arc<Worker>> {
+    pub async fn add_first_workers(&mut self) -> Vec<Arc<Upstream>> {
         let settings = self.fleet.settings.load_full();
         self.sources.refresh(&settings).await;
         self.fleet.roster.replace(&self.fleet.registry, &settings, self.sources.workers())
@@ -127,8 +127,8 @@ impl Configuration {
     }
 
     /// Returns the workers that it added.
-    fn put_in_force(&self, Reloaded { mut settings, certificate }: Reloaded) -> Vec<Arc<Worker>> {
-        let Fleet { router, roster, registry, .. } = &*self.fleet;
+    fn put_in_force(&self, Reloaded { mut settings, certificate }: Reloaded) -> Vec<Arc<Upstream>> {
+        let Fleet { dispatcher, roster, registry, .. } = &*self.fleet;
         let old = self.fleet.settings.load_full();
         // The bounds in force were sized at the start.
         settings.limits = old.limits.clone();
@@ -141,8 +141,9 @@ impl Configuration {
         }
         if settings.policy.definition() != old.policy.definition() {
             let policy = settings.policy.build();
-            router.with(|router, now| router.set_policy(now, policy));
+            dispatcher.with(|dispatcher, now| dispatcher.set_policy(now, policy));
         }
+        dispatcher.with(|dispatcher, _| dispatcher.set_rules(&settings.dispatch));
         let added = roster.replace(registry, &settings, self.sources.workers());
         let policy = settings.policy.name().to_owned();
         self.fleet.settings.store(Arc::new(settings));

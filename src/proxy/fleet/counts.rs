@@ -8,19 +8,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use metrics::Label;
 use strum::VariantArray;
 
+use crate::dispatch::AttemptOutcome;
 use crate::proxy::series::{Series, label};
 use crate::routing::Usage;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::IntoStaticStr, strum::VariantArray)]
-#[strum(serialize_all = "snake_case")]
-pub(crate) enum AttemptOutcome {
-    Ok,
-    ClientError,
-    WorkerError,
-    Unreachable,
-    Timeout,
-    Cancelled,
-}
 
 /// Prompt tokens, and those of them that were cached.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]

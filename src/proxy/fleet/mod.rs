@@ -1,24 +1,21 @@
-//! The workers, and the routing core's picture of them.
+//! The workers, and the dispatcher that sends requests to them.
 
-mod breaker;
 mod catalog;
 mod counts;
-mod health;
 mod kv_counts;
 mod registry;
 mod relisting;
 mod responses;
 mod roster;
-mod shared_router;
-mod worker;
+mod shared_dispatcher;
+mod ticket;
+mod upstream;
 
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 
-pub(crate) use self::catalog::pool_serving;
-pub(crate) use self::counts::{AttemptOutcome, HitCounts};
-pub(crate) use self::health::{Health, Pause};
+pub(crate) use self::counts::HitCounts;
 pub(crate) use self::kv_counts::{KvCount, KvCounts};
 use self::registry::Registry;
 use self::relisting::Relisting;
@@ -26,9 +23,10 @@ pub(crate) use self::responses::ResponseOwner;
 use self::responses::ResponseOwners;
 use self::roster::Roster;
 pub(crate) use self::roster::RosterError;
-use self::shared_router::SharedRouter;
-pub(crate) use self::shared_router::{BookingGuard, Hold, Routed};
-pub(crate) use self::worker::Worker;
+use self::shared_dispatcher::SharedDispatcher;
+pub(crate) use self::ticket::Ticket;
+pub(crate) use self::upstream::Upstream;
+use self::upstream::Upstreams;
 use crate::clock::Clock;
 use crate::proxy::settings::Settings;
 
@@ -36,7 +34,7 @@ use crate::proxy::settings::Settings;
 pub(crate) struct Fleet {
     pub settings: ArcSwap<Settings>,
     pub clock: Clock,
-    pub router: Arc<SharedRouter>,
+    pub dispatcher: Arc<SharedDispatcher>,
     pub registry: Registry,
     pub roster: Roster,
     pub relisting: Relisting,
@@ -46,11 +44,12 @@ pub(crate) struct Fleet {
 impl Fleet {
     /// It has no workers yet.
     pub fn new(settings: Settings, clock: Clock) -> Arc<Self> {
-        let router = SharedRouter::new(&settings, clock);
+        let workers = Arc::<Upstreams>::default();
+        let dispatcher = SharedDispatcher::new(&settings, clock, workers.clone());
         Arc::new(Self {
             clock,
-            registry: Registry::new(router.clone()),
-            router,
+            registry: Registry::new(workers, dispatcher.clone()),
+            dispatcher,
             roster: Roster::default(),
             relisting: Relisting::default(),
             responses: ResponseOwners::new(settings.redis.is_some()),

@@ -10,7 +10,7 @@ const MAX_RESPONSES: usize = 100_000;
 const MAX_UNSENT: usize = 4096;
 
 /// The worker that has a response, and the session that it was part of.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub(crate) struct ResponseOwner {
     /// The hash of the response's id.
     pub response: u64,

@@ -11,7 +11,8 @@ use indexmap::IndexMap;
 use parking_lot::Mutex;
 
 use super::registry::Registry;
-use super::worker::Worker;
+use super::upstream::Upstream;
+use crate::dispatch::WorkerState;
 use crate::proxy::settings::{Settings, WorkerSpec};
 use crate::routing::WorkerId;
 use crate::transport::Address;
@@ -52,7 +53,7 @@ impl Roster {
         registry: &Registry,
         settings: &Settings,
         found: impl Iterator<Item = &'a WorkerSpec>,
-    ) -> Vec<Arc<Worker>> {
+    ) -> Vec<Arc<Upstream>> {
         let mut lists = self.0.lock();
         let given_before = std::mem::replace(&mut lists.given, list_of(&settings.workers));
         lists.found = list_of(found);
@@ -67,11 +68,12 @@ impl Roster {
         registry: &Registry,
         settings: &Settings,
         found: impl Iterator<Item = &'a WorkerSpec>,
-    ) -> Vec<Arc<Worker>> {
+    ) -> Vec<Arc<Upstream>> {
         let mut lists = self.0.lock();
         lists.found = list_of(found);
-        let is_done = |worker: &Arc<Worker>| {
-            let was_leaving = worker.state.lock().health().leaving;
+        let is_done = |worker: &Arc<Upstream>| {
+            let state = registry.tell(worker, |dispatcher, _| dispatcher.state_of(worker.id));
+            let was_leaving = state.flatten() == Some(WorkerState::Leaving);
             was_leaving && lists.spec(worker.id).is_none() && registry.is_idle(worker)
         };
         let done: Vec<_> = registry.all().into_iter().filter(is_done).collect();
@@ -85,7 +87,7 @@ impl Roster {
         registry: &Registry,
         settings: &Settings,
         address: &Address,
-    ) -> Result<Vec<Arc<Worker>>, RosterError> {
+    ) -> Result<Vec<Arc<Upstream>>, RosterError> {
         let mut lists = self.0.lock();
         let specs = WorkerSpec::ranks_of(address, settings.ranks).map(|spec| (spec.id(), spec));
         let specs: List = specs.filter(|(id, _)| !lists.given.contains_key(id)).collect();
@@ -103,7 +105,7 @@ impl Roster {
     pub fn take_away(
         &self,
         registry: &Registry,
-        workers: &[Arc<Worker>],
+        workers: &[Arc<Upstream>],
     ) -> Result<(), RosterError> {
         let mut lists = self.0.lock();
         if let Some(found) = workers.iter().find_map(|worker| lists.found.get(&worker.id)) {
@@ -121,10 +123,10 @@ impl Lists {
     }
 
     /// Adds the listed workers, and drains the rest.
-    fn apply(&mut self, registry: &Registry, settings: &Settings) -> Vec<Arc<Worker>> {
+    fn apply(&mut self, registry: &Registry, settings: &Settings) -> Vec<Arc<Upstream>> {
         let slow_start = if self.running { settings.discovery.slow_start } else { Duration::ZERO };
         // One that is now found by another name must show that name's certificate.
-        let is_renamed = |worker: &Arc<Worker>| {
+        let is_renamed = |worker: &Arc<Upstream>| {
             let name = worker.spec.address.tls_name();
             self.spec(worker.id).is_some_and(|spec| spec.address.tls_name() != name)
         };
@@ -142,9 +144,10 @@ impl Lists {
             let leaving = specs == [None, None];
             if !leaving {
                 let gpus = specs.into_iter().flatten().find_map(|spec| spec.gpus.clone());
-                worker.state.lock().gpus = gpus;
+                worker.readings.lock().gpus = gpus;
             }
-            registry.update_health(&worker, |health, _| health.leaving = leaving);
+            registry
+                .tell(&worker, |dispatcher, now| dispatcher.set_leaving(now, worker.id, leaving));
         }
         added
     }

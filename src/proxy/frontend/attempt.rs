@@ -10,8 +10,8 @@ use http::{Response, request, response};
 use super::headers;
 use super::limiter::BufferedBytes;
 use super::worker_reply::WorkerReply;
+use crate::dispatch::AttemptError;
 use crate::proxy::picker::Lease;
-use crate::proxy::request::AttemptError;
 use crate::routing::Usage;
 use crate::transport::{Call, Client, ReplyBody, SendError};
 
@@ -40,9 +40,10 @@ pub(super) async fn attempt(
         Box::pin(reply.note_refusal(&head, lease)).await;
     } else if !window.is_zero() {
         let reading = reply.read_opening(lease);
-        match inbound.is_kept_alive {
-            true => reading.await.ok()?,
-            false => tokio::time::timeout(window, reading).await.unwrap_or(Ok(())).ok()?,
+        if inbound.is_kept_alive {
+            reading.await.ok()?;
+        } else {
+            tokio::time::timeout(window, reading).await.unwrap_or(Ok(())).ok()?;
         }
     }
     Some((head, reply))

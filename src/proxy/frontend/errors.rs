@@ -5,7 +5,8 @@ use axum::response::{IntoResponse, Response};
 use http::header::{CONNECTION, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderValue, StatusCode};
 
-use crate::proxy::request::{AttemptError, OpenRecord, Refusal};
+use crate::dispatch::{AttemptError, Denial};
+use crate::proxy::request::{OpenRecord, Refusal};
 use crate::wire::{Api, ApiError};
 
 pub(super) fn of_refusal(refusal: &Refusal) -> ApiError {
@@ -20,29 +21,22 @@ pub(super) fn of_refusal(refusal: &Refusal) -> ApiError {
             (StatusCode::BAD_REQUEST, "invalid_request_error")
         }
         SlowUpload(_) => (StatusCode::REQUEST_TIMEOUT, "timeout_error"),
-        QueueFull(..) | QueueTimeout(_) => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_error"),
-        BufferFull(_) | NoWorker | ShuttingDown => {
-            (StatusCode::SERVICE_UNAVAILABLE, "overloaded_error")
-        }
+        BufferFull(_) => (StatusCode::SERVICE_UNAVAILABLE, "overloaded_error"),
+        Denied(denial) => return with_status(denial.status(), denial.to_string()),
     };
     ApiError::new(status, kind, refusal.to_string())
 }
 
 /// `what_happened` begins the message.
 pub(super) fn of_attempt(error: &AttemptError, what_happened: &str) -> ApiError {
-    let message = format!("{what_happened}: {error}");
-    let unavailable =
-        |message| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "overloaded_error", message);
     match error {
-        AttemptError::OutOfFiles(_) => unavailable(error.to_string()),
-        AttemptError::NotListening | AttemptError::Unreachable(_) | AttemptError::Paused => {
-            unavailable(message)
-        }
-        AttemptError::Silent(_) => {
-            ApiError::new(StatusCode::GATEWAY_TIMEOUT, "timeout_error", message)
-        }
-        _ => ApiError::new(StatusCode::BAD_GATEWAY, "api_error", message),
+        AttemptError::OutOfFiles(_) => with_status(error.status(), error.to_string()),
+        _ => with_status(error.status(), format!("{what_happened}: {error}")),
     }
+}
+
+fn with_status((status, kind): (u16, &'static str), message: String) -> ApiError {
+    ApiError::new(StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY), kind, message)
 }
 
 /// Ends a request's record, and answers it.
@@ -55,7 +49,7 @@ pub(super) fn refuse(mut record: OpenRecord, refusal: Refusal) -> Response {
 pub(crate) fn refusal_response(refusal: &Refusal, api: Api) -> Response {
     let mut response = error_response(&of_refusal(refusal), api);
     // On the same connection, a client's retry would only come back to this router.
-    if *refusal == Refusal::ShuttingDown {
+    if *refusal == Refusal::Denied(Denial::ShuttingDown) {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }
     response

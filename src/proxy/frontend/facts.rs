@@ -1,12 +1,15 @@
 //! Reads what the picker needs from a request's headers and body.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::HeaderMap;
 use http::header::CONTENT_TYPE;
 
 use super::headers;
 use super::route::{Route, SGLANG_GENERATE};
+use crate::dispatch::RouteId;
+use crate::prefix::hash_bytes;
 use crate::proxy::fleet::Fleet;
 use crate::proxy::picker::RequestFacts;
 use crate::proxy::request::Refusal;
@@ -36,6 +39,9 @@ pub(crate) fn read_facts(
         session: headers::session(headers),
         tenant,
         needs_sglang: route.path == SGLANG_GENERATE,
+        route: RouteId(hash_bytes(0, route.path.as_bytes())),
+        key: None,
+        status_due: Duration::MAX,
     })
 }
 

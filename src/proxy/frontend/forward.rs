@@ -1,14 +1,14 @@
-//! Takes a request to the workers that the picker gives, until one answers or none is left.
+//! Takes a request to the workers that the dispatcher gives, until one answers or none is left.
 
 use std::sync::Arc;
 
-use super::answer::Answer;
 use super::attempt::{Inbound, attempt};
+use super::conclusion::Conclusion;
 use super::limiter::Accepted;
 use super::relay::Relay;
 use super::state::Frontend;
 use super::worker_reply::WorkerReply;
-use crate::proxy::fleet::AttemptOutcome;
+use crate::dispatch::{AttemptError, AttemptOutcome, Denial};
 use crate::proxy::picker::PendingRequest;
 use crate::proxy::request::Refusal;
 
@@ -23,37 +23,37 @@ pub(super) async fn forward(
     inbound: Inbound,
     accepted: Accepted,
     mut request: PendingRequest,
-) -> Answer {
-    let permit = match frontend.limiter.enter(accepted, &mut request).await {
-        Ok(permit) => permit,
-        Err(refusal) => return Answer::Refusal(refusal, request.record),
-    };
+) -> Conclusion {
     let mut last_resort = None::<Box<LastResort>>;
-    let mut record = loop {
-        let mut lease = match frontend.picker.pick(request).await {
+    let (denial, mut record) = loop {
+        let mut lease = match request.lease().await {
             Ok(lease) => lease,
-            Err(request) => break request.record,
+            Err((denial, record)) => break (denial.unwrap_or(Denial::NoWorker), record),
         };
         let reply = attempt(&frontend.client, &inbound, &mut lease).await;
         if !lease.is_worth_retrying()
             && let Some((head, reply)) = reply
         {
-            return Answer::Reply(head, Relay::new(reply, lease, permit));
+            return Conclusion::Reply(head, Relay::new(reply, lease, accepted));
         }
-        // What a worker said tells the client more than that another was not there.
-        if last_resort.is_none() || lease.attempt().outcome() != Some(AttemptOutcome::Unreachable) {
+        // What a worker said tells the client more than that another was not there or was no use.
+        let is_beside_the_point = lease.attempt().outcome() == Some(AttemptOutcome::Unreachable)
+            || matches!(lease.attempt().error, Some(AttemptError::NoRoute { .. }));
+        if last_resort.is_none() || !is_beside_the_point {
             let attempt = lease.record().attempts.len() - 1;
             let reply = reply.filter(|(_, reply)| reply.is_worth_passing_on(&lease));
             last_resort = Some(Box::new(LastResort { attempt, reply }));
         }
         request = lease.into_request();
     };
-    let Some(last_resort) = last_resort else { return Answer::Refusal(Refusal::NoWorker, record) };
+    let Some(last_resort) = last_resort.filter(|_| denial == Denial::NoWorker) else {
+        return Conclusion::Refusal(Refusal::of(denial, record.model.as_deref()), record);
+    };
     record.answered_by = Some(last_resort.attempt);
     match last_resort.reply {
         Some((head, mut reply)) => {
-            Answer::ErrorReply(head, Box::pin(reply.read_error()).await, record)
+            Conclusion::ErrorReply(head, Box::pin(reply.read_error()).await, record)
         }
-        None => Answer::Failure(record),
+        None => Conclusion::Failure(record),
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use http::header::{self, AUTHORIZATION, CONNECTION, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue};
 
+use crate::dispatch::ClientKey;
 use crate::prefix::hash_bytes;
 use crate::proxy::request::Refusal;
 use crate::proxy::settings::{Keys, Tenant};
@@ -90,6 +91,12 @@ pub(super) fn prepare_for_workers(headers: &mut HeaderMap, keys: &Keys, request_
     // We must be able to read the reply. With no such header, any coding would be allowed.
     headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     headers.insert(REQUEST_ID, request_id);
+}
+
+/// The client's own key, if the headers that were prepared for workers have one.
+pub(super) fn passed_on_key(headers: &HeaderMap, keys: &Keys) -> Option<ClientKey> {
+    let key = headers.get(AUTHORIZATION).or_else(|| headers.get(API_KEY))?;
+    keys.worker.is_none().then(|| ClientKey(hash_bytes(0, key.as_bytes())))
 }
 
 /// True if no key is asked for, or the request has one of them.

@@ -16,7 +16,7 @@ use super::limiter::Accepted;
 use super::route::Route;
 use super::state::Frontend;
 use super::{errors, headers, upload, waiting};
-use crate::proxy::picker::{PendingRequest, RequestFacts};
+use crate::proxy::picker::RequestFacts;
 use crate::proxy::request::{OpenRecord, Refusal};
 use crate::proxy::settings::Settings;
 use crate::wire::Api;
@@ -29,26 +29,24 @@ pub(super) async fn inference(frontend: Arc<Frontend>, route: Route, request: Re
     let (head, mut body) = request.into_parts();
     let api = route.api.unwrap_or(Api::Other);
     let (mut record, id) = frontend.open_record(route.path.clone(), api, &head.headers);
-    let (fleet, settings) = (frontend.fleet.clone(), frontend.fleet.settings.load_full());
+    let settings = frontend.fleet.settings.load_full();
     let receiving = receive(&frontend, &settings, route, head, &mut body, (&mut record, &id));
-    let received = match receiving.await {
+    let mut response = match receiving.await {
         Ok((inbound, accepted, facts)) => {
             if !inbound.head.headers.contains_key(UNRECORDED) {
                 record.offer_body(&inbound.body);
             }
-            PendingRequest::new(facts, record, fleet, settings).map(|new| (inbound, accepted, new))
+            let status_due = facts.status_due;
+            let mut request = frontend.picker.arrive(facts, record, settings);
+            if inbound.is_kept_alive {
+                let wait =
+                    waiting::Wait::of(&mut request, frontend.fleet.clock.instant(status_due));
+                wait.respond(Box::pin(forward(frontend, inbound, accepted, request))).await
+            } else {
+                Box::pin(forward(frontend, inbound, accepted, request)).await.into_response()
+            }
         }
-        Err(refusal) => Err((refusal, record)),
-    };
-    let mut response = match received {
-        Ok((inbound, accepted, mut request)) if inbound.is_kept_alive => {
-            let wait = waiting::Wait::of(&mut request, frontend.fleet.clock);
-            wait.respond(Box::pin(forward(frontend, inbound, accepted, request))).await
-        }
-        Ok((inbound, accepted, request)) => {
-            Box::pin(forward(frontend, inbound, accepted, request)).await.into_response()
-        }
-        Err((refusal, record)) => {
+        Err(refusal) => {
             if !matches!(refusal, Refusal::SlowUpload(_)) {
                 upload::discard(body);
             }
@@ -69,25 +67,31 @@ async fn receive(
 ) -> Result<(Inbound, Accepted, RequestFacts), Refusal> {
     let tenant = headers::tenant(&head.headers, &settings.keys)?;
     record.tenant = tenant.as_ref().map(|tenant| tenant.name.clone());
-    let accepted =
-        frontend.limiter.accept(headers::class(&head.headers, None, tenant.as_deref()))?;
+    let (fleet, accepted) = (&frontend.fleet, frontend.limiter.accept()?);
+    // It is refused now, by what its headers say, if it would be once its body had been read.
+    let class = headers::class(&head.headers, None, tenant.as_deref());
+    fleet.dispatcher.with(|dispatcher, _| dispatcher.check_queue(class))?;
     if body.size_hint().upper().is_none_or(|bytes| bytes > SHARES_ITS_HEADS_BUFFER) {
         headers::detach_head(&mut head);
     }
     let mut buffered = frontend.limiter.buffer();
     let body = upload::read(body, &settings.limits, &mut buffered).await?;
-    let fleet = &frontend.fleet;
     let mut facts = read_facts(&route, tenant, &head.headers, &body, fleet)?;
     record.api = facts.api;
-    if fleet.registry.catalog.load().serving(facts.view.model.as_deref()).is_none() {
+    if facts.view.model.as_ref().is_some_and(|name| !fleet.registry.catalog.load().may_serve(name))
+    {
         Box::pin(fleet.relisting.ask()).await;
     }
     facts.view.previous_response = facts.view.previous_response.or(route.stored_response);
     headers::prepare_for_workers(&mut head.headers, &settings.keys, id.clone());
+    facts.key = headers::passed_on_key(&head.headers, &settings.keys);
     if facts.tenant.is_some() {
         // The engine would otherwise schedule by what the client asked for.
         head.headers.insert(PRIORITY, facts.class.priority.into());
     }
     let is_kept_alive = facts.view.stream && facts.api.generates() && route.streams_events;
+    if is_kept_alive {
+        facts.status_due = record.arrived + settings.dispatch.timeouts.to_send_headers();
+    }
     Ok((Inbound { head, body, is_kept_alive, _buffered: buffered }, accepted, facts))
 }

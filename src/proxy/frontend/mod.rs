@@ -1,11 +1,11 @@
 //! The clients' port: HTTP on both sides of the picker.
 //!
 //! A request comes in by [`routes`], and [`inference`] reads its body and its [`facts`]. Then
-//! [`forward`] makes an [`attempt`] at each worker that the picker gives, until it has an [`answer`].
+//! [`forward`] makes an [`attempt`] at each worker that the dispatcher gives, until it has a [`conclusion`].
 //! A reply is passed on by a [`relay`]. A stream whose answer is slow to come is a [`waiting`] one.
 
-mod answer;
 mod attempt;
+mod conclusion;
 mod errors;
 mod facts;
 mod forward;
@@ -17,7 +17,6 @@ mod relay;
 mod route;
 mod routes;
 mod sessions;
-mod slots;
 mod state;
 mod upload;
 mod waiting;

@@ -8,10 +8,10 @@ use http_body::{Body, Frame};
 
 use super::errors;
 use super::keep_alive::KeepAlive;
-use super::limiter::Permit;
+use super::limiter::Accepted;
 use super::worker_reply::WorkerReply;
+use crate::dispatch::AttemptError;
 use crate::proxy::picker::Lease;
-use crate::proxy::request::AttemptError;
 
 /// It owns the lease, so however the response ends, the worker's load is released.
 pub(super) struct Relay {
@@ -20,14 +20,14 @@ pub(super) struct Relay {
     keep_alive: KeepAlive,
     /// What will cut the response off, once the bytes before it have gone out.
     fatal: Option<AttemptError>,
-    _permit: Permit,
+    _accepted: Accepted,
 }
 
 impl Relay {
-    pub fn new(reply: WorkerReply, mut lease: Lease, permit: Permit) -> Self {
+    pub fn new(reply: WorkerReply, mut lease: Lease, accepted: Accepted) -> Self {
         lease.record().commit();
         let keep_alive = KeepAlive::every(lease.timeouts().between_keep_alives());
-        Self { reply, lease, keep_alive, fatal: None, _permit: permit }
+        Self { reply, lease, keep_alive, fatal: None, _accepted: accepted }
     }
 
     /// Only a stream of no stated length can take bytes of our own.

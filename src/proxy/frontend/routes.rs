@@ -17,7 +17,7 @@ use super::route::Route;
 use super::sessions::{self, FINISH_SESSION};
 use super::state::Frontend;
 use super::upload;
-use crate::proxy::fleet::Health;
+use crate::dispatch::Denial;
 use crate::proxy::request::{Refusal, RequestOutcome, shortened};
 use crate::wire::Api;
 use crate::wire::header::REQUEST_ID;
@@ -75,10 +75,10 @@ fn refuse(frontend: &Frontend, refusal: Refusal, request: Request) -> Response {
 
 async fn readiness(State(frontend): Shared) -> Response {
     if frontend.limiter.accepted.is_closed() {
-        return refusal_response(&Refusal::ShuttingDown, Api::Other);
+        return refusal_response(&Denial::ShuttingDown.into(), Api::Other);
     }
-    match frontend.fleet.registry.whose_health(Health::is_ready).len() {
-        0 => refusal_response(&Refusal::NoWorker, Api::Other),
+    match frontend.fleet.dispatcher.with(|dispatcher, now| dispatcher.ready_workers(now)) {
+        0 => refusal_response(&Denial::NoWorker.into(), Api::Other),
         ready => Json(json!({"status": "ready", "ready_workers": ready})).into_response(),
     }
 }

@@ -16,9 +16,8 @@ use http::StatusCode;
 use http_body::Frame;
 use tokio::time::Instant;
 
-use super::answer::Answer;
+use super::conclusion::Conclusion;
 use super::keep_alive::KeepAlive;
-use crate::clock::Clock;
 use crate::proxy::picker::PendingRequest;
 use crate::wire::KEEP_ALIVE;
 
@@ -37,16 +36,15 @@ pub(super) struct Wait {
 }
 
 impl Wait {
-    pub fn of(request: &mut PendingRequest, clock: Clock) -> Self {
-        let timeouts = &request.settings.timeouts;
+    pub fn of(request: &mut PendingRequest, headers_due: Instant) -> Self {
         Self {
-            headers_due: clock.instant(request.record.arrived) + timeouts.to_send_headers(),
-            between_keep_alives: timeouts.between_keep_alives(),
+            headers_due,
+            between_keep_alives: request.settings.dispatch.timeouts.between_keep_alives(),
             status: request.record.early_status(),
         }
     }
 
-    pub async fn respond(self, mut answer: BoxFuture<'static, Answer>) -> Response {
+    pub async fn respond(self, mut answer: BoxFuture<'static, Conclusion>) -> Response {
         if let Ok(answer) = tokio::time::timeout_at(self.headers_due, &mut answer).await {
             return answer.into_response();
         }
@@ -97,7 +95,7 @@ mod tests {
     use http_body_util::BodyExt;
 
     use super::*;
-    use crate::proxy::settings::Timeouts;
+    use crate::dispatch::Timeouts;
 
     /// When the headers and the first keep-alives come, in seconds, for a stream that is never answered.
     async fn heard_from(retry_window: Duration) -> Vec<f64> {

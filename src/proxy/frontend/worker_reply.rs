@@ -15,8 +15,8 @@ use tokio::time::timeout;
 
 use super::headers;
 use super::whole_events::WholeEvents;
+use crate::dispatch::AttemptError;
 use crate::proxy::picker::Lease;
-use crate::proxy::request::AttemptError;
 use crate::routing::Usage;
 use crate::transport::{ReplyBody, root_cause};
 use crate::wire::{Api, MAX_EVENT_BYTES, Phase, ReplyWatcher, fault_in};
@@ -89,7 +89,8 @@ impl WorkerReply {
     pub async fn note_refusal(&mut self, head: &Parts, lease: &mut Lease) {
         let (code, retry_after) = (head.status.as_u16(), headers::retry_after(&head.headers));
         // Only with these can the worker's words change what is done.
-        let words = if matches!(code, 400 | 503) { self.read_error().await } else { Bytes::new() };
+        let is_telling = matches!(code, 400 | 404 | 405 | 500 | 501 | 503);
+        let words = if is_telling { self.read_error().await } else { Bytes::new() };
         let error = AttemptError::Status { code, retry_after };
         lease.fail_as_told(error, &fault_in(&words), Usage::default());
         lease.note_output();

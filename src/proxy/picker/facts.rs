@@ -1,12 +1,13 @@
-//! Turns what a request says into the question that the routing core is asked.
+//! Turns what a request says into the question that the dispatcher is asked.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use crate::dispatch::{Arrival, ClientKey, ModelId, Needs, RouteId};
 use crate::prefix::{hash_bytes, hash_pair};
 use crate::proxy::fleet::Fleet;
-use crate::proxy::request::{Refusal, shortened};
 use crate::proxy::settings::Tenant;
-use crate::routing::{Allowed, Arrival, Class, Fact, SessionId};
+use crate::routing::{Class, Fact, SessionId};
 use crate::wire::{Api, RequestView};
 
 /// A count from text may be out by this factor, either way.
@@ -25,6 +26,10 @@ pub(crate) struct RequestFacts {
     pub class: Class,
     /// It came by a route that only SGLang has.
     pub needs_sglang: bool,
+    pub route: RouteId,
+    pub key: Option<ClientKey>,
+    /// When its client is sent a status, whether or not a worker has answered.
+    pub status_due: Duration,
 }
 
 /// The least that a request's longest prompt may be, and the context that it should have.
@@ -49,50 +54,49 @@ pub(crate) fn finish_session(named: SessionId, tenant: Option<&Tenant>, fleet: &
     let catalog = fleet.registry.catalog.load();
     let models = catalog.names().chain([""]);
     let sessions = Vec::from_iter(models.map(|model| scoped(named, tenant, model)));
-    fleet.router.with(|router, now| {
+    fleet.dispatcher.with(|dispatcher, now| {
         for session in sessions {
-            if router.knows_session(session) {
-                router.apply(now, Fact::SessionEnded { session });
+            if dispatcher.router().knows_session(session) {
+                dispatcher.apply(now, Fact::SessionEnded { session });
             }
         }
     });
 }
 
 /// Takes the facts' prefix.
-pub(crate) fn arrival_of(facts: &mut RequestFacts, fleet: &Fleet) -> Result<Arrival, Refusal> {
+pub(crate) fn arrival_of(facts: &mut RequestFacts, fleet: &Fleet) -> Arrival {
     let (view, catalog) = (&mut facts.view, fleet.registry.catalog.load());
-    let model = view.model.as_deref().unwrap_or_default();
-    let forwarded =
-        || if fleet.settings.load().forwards_unknown_models { catalog.serving(None) } else { None };
-    let serving = catalog.serving(view.model.as_deref()).or_else(forwarded);
-    let serving = serving.ok_or_else(|| Refusal::UnknownModel(shortened(model).to_owned()))?;
-    let (least_prompt, context) = context_needed(view);
-    let mut only = serving.fitting(context);
-    if facts.needs_sglang || catalog.is_sglangs_name(model) {
-        only = catalog.sglang_among(only);
-    }
+    let name = view.model.as_deref();
+    let sglangs_base = name.and_then(|name| catalog.sglangs_base_of(name));
+    let is_forwarded =
+        |name: &&str| !catalog.may_serve(name) && fleet.settings.load().forwards_unknown_models;
+    let owner = view.previous_response.as_ref().and_then(|id| fleet.responses.find(id));
+    let (prompt_tokens, context) = context_needed(view);
+    let needs = Needs {
+        model: sglangs_base.or(name).filter(|name| !is_forwarded(name)).map(ModelId::named),
+        context,
+        only: owner.map(|owner| owner.worker),
+        sglang: facts.needs_sglang || sglangs_base.is_some(),
+        route: facts.route,
+        prompt_tokens,
+    };
     let in_body = || view.session.as_ref().map(|name| SessionId::named(name.as_bytes()));
     // With no lists, `finish_session` could not know the model's name.
-    let first_name = if catalog.names().next().is_some() { catalog.first_name(model) } else { "" };
+    let is_listed = catalog.names().next().is_some();
+    let first_name = name.filter(|_| is_listed).map_or("", |name| catalog.first_name(name));
     let named = facts.session.or_else(in_body);
-    let mut session = named.map(|named| scoped(named, facts.tenant.as_deref(), first_name));
-    if let Some(owner) = view.previous_response.as_ref().and_then(|id| fleet.responses.find(id))
-        && fleet.registry.get(owner.worker).is_some()
-    {
-        only = Some(Arc::new([owner.worker].into_iter().collect()));
-        session = session.or(Some(owner.session));
-    }
-    let sequences = view.sequences();
-    let prefix = Arc::new(std::mem::take(&mut view.prefix));
-    Ok(Arrival {
-        session,
+    let session = named.map(|named| scoped(named, facts.tenant.as_deref(), first_name));
+    Arrival {
+        request: fleet.dispatcher.new_request(),
+        session: session.or(owner.map(|owner| owner.session)),
+        streamed: view.stream,
+        needs,
         class: facts.class,
-        // A batch's first token comes before most of its prefills.
-        streamed: view.stream && prefix.prompts() == 1,
-        // Pooling has no decodes to be spaced out for, and what no worker can take is refused soonest.
-        may_be_held: facts.api.generates() && least_prompt < serving.longest_context(),
-        sequences: if facts.api.generates() { sequences } else { 1 },
-        allowed: Allowed { only, except: Vec::new() },
-        ..Arrival::new(fleet.router.new_request(), prefix)
-    })
+        sequences: if facts.api.generates() { view.sequences() } else { 1 },
+        generates: facts.api.generates(),
+        uses_engine: facts.api != Api::Other,
+        key: facts.key,
+        status_due: facts.status_due,
+        prefix: Arc::new(std::mem::take(&mut view.prefix)),
+    }
 }

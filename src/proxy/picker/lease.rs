@@ -6,16 +6,15 @@ use std::task::{Context, Poll};
 use super::pending::PendingRequest;
 use super::plausible::Expected;
 use super::silence::Silence;
-use crate::proxy::fleet::{AttemptOutcome, BookingGuard, Health, Worker};
-use crate::proxy::request::{Attempt, AttemptError, OpenRecord};
-use crate::proxy::settings::Timeouts;
-use crate::routing::{Outcome, Usage};
+use crate::dispatch::{AttemptEnd, AttemptError, AttemptOutcome, Dispatch, Next, Timeouts};
+use crate::proxy::fleet::Upstream;
+use crate::proxy::request::{Attempt, OpenRecord};
+use crate::routing::Usage;
 use crate::wire::{Api, Fault};
 
 /// Dropping it frees the worker's load, and counts as the client's having gone.
 pub(crate) struct Lease {
-    booking: BookingGuard,
-    pub worker: Arc<Worker>,
+    pub worker: Arc<Upstream>,
     request: PendingRequest,
     silence: Silence,
     /// The longest sequence's share of the output.
@@ -25,15 +24,15 @@ pub(crate) struct Lease {
 impl Lease {
     pub(super) fn new(
         mut request: PendingRequest,
-        worker: Arc<Worker>,
-        booking: BookingGuard,
+        worker: Arc<Upstream>,
+        dispatch: Dispatch,
     ) -> Self {
-        request.record.begin_attempt(worker.clone(), booking.dispatch);
+        let PendingRequest { record, settings, .. } = &mut request;
+        let dispatched = record.begin_attempt(worker.clone(), dispatch);
         Self {
-            booking,
             worker,
-            silence: Silence::begin(request.settings.timeouts.to_begin(request.record.streamed)),
-            longest_share: f64::from(request.arrival.sequences).recip(),
+            silence: Silence::begin(dispatched, settings.dispatch.timeouts, record.streamed),
+            longest_share: f64::from(record.sequences).recip(),
             request,
         }
     }
@@ -42,8 +41,8 @@ impl Lease {
         &mut self.request.record
     }
 
-    pub fn timeouts(&self) -> &Timeouts {
-        &self.request.settings.timeouts
+    pub fn timeouts(&self) -> Timeouts {
+        self.request.settings.dispatch.timeouts
     }
 
     pub fn attempt(&self) -> &Attempt {
@@ -56,12 +55,13 @@ impl Lease {
 
     /// Notes part of the reply itself, which a keep-alive or an announcement is not.
     pub fn note_output(&mut self) {
-        self.silence.note_output(&self.request.settings.timeouts);
+        self.silence.note_output();
     }
 
     pub fn note_token(&mut self) {
-        if self.record().note_token() && self.request.arrival.streamed {
-            self.booking.first_token();
+        let PendingRequest { ticket, record, fleet, .. } = &mut self.request;
+        if record.note_token() && record.streamed {
+            fleet.dispatcher.with(|dispatcher, now| dispatcher.first_token(now, ticket.request));
         }
     }
 
@@ -73,7 +73,7 @@ impl Lease {
     /// Notes that the worker has stored a response, so that requests which name it go there.
     pub fn note_response(&self, id: &str) {
         if self.request.record.api == Api::Responses {
-            let session = self.booking.dispatch.session;
+            let session = self.attempt().dispatch.session;
             self.request.fleet.responses.remember(id, self.worker.id, session);
         }
     }
@@ -81,86 +81,78 @@ impl Lease {
     /// Poll it while waiting for the worker. Silence after output counts from the first such poll,
     /// so a slow client is never taken for a slow worker.
     pub fn poll_timeout(&mut self, context: &mut Context<'_>) -> Poll<AttemptError> {
-        let PendingRequest { fleet, settings, arrival, record, .. } = &self.request;
-        let may_move = || {
-            !record.is_committed()
-                && record.attempts.len() <= settings.failover.retries as usize
-                && fleet
-                    .registry
-                    .whose_health(Health::is_serving)
-                    .iter()
-                    .any(|&id| arrival.allowed.admits(id))
-        };
-        self.silence.poll(context, (fleet, &self.worker), &settings.timeouts, may_move)
+        let idle = self.timeouts().idle;
+        let PendingRequest { fleet, ticket, record, .. } = &self.request;
+        self.silence.poll(context, (fleet, ticket.request), idle, !record.is_committed())
     }
 
     pub fn complete(&mut self, usage: Usage) {
-        self.end(AttemptOutcome::Ok, None, usage);
+        self.end(AttemptEnd::Completed, usage);
     }
 
     pub fn fail(&mut self, error: AttemptError, usage: Usage) {
-        self.end(error.outcome(), Some(error), usage);
+        if self.request.record.is_committed() {
+            self.end(AttemptEnd::BrokeOff(error), usage);
+        } else {
+            self.end(AttemptEnd::Failed(error), usage);
+        }
     }
 
-    /// As [`fail`](Self::fail), where the worker's words may show that it isn't to blame.
+    /// As [`fail`](Self::fail), where the worker's words may say more than its code.
     pub fn fail_as_told(&mut self, error: AttemptError, fault: &Fault, usage: Usage) {
-        let error = match error.code() {
-            Some(500..) if fault.says_paused() => AttemptError::Paused,
-            Some(code @ 400..500)
-                if fault.says_too_long() && self.request.keep_to_longer_than(self.worker.id) =>
-            {
-                AttemptError::TooLong { code }
-            }
+        let (AttemptError::Status { code, .. } | AttemptError::InReply { code }) = error else {
+            return self.fail(error, usage);
+        };
+        let error = match code {
+            500.. if fault.says_paused() => AttemptError::Paused,
+            500.. if fault.says_engine_died() => AttemptError::EngineDied,
+            503 if fault.says_full() => AttemptError::Full,
+            400 | 404 | 405 | 501 if fault.says_no_route() => AttemptError::NoRoute { code },
+            400..500 if fault.says_too_long() => AttemptError::TooLong { code },
             _ => error,
         };
         self.fail(error, usage);
     }
 
     pub fn cancel(&mut self, usage: Usage) {
-        self.end(AttemptOutcome::Cancelled, None, usage);
+        self.end(AttemptEnd::Cancelled, usage);
     }
 
-    fn end(&mut self, outcome: AttemptOutcome, error: Option<AttemptError>, usage: Usage) {
-        let PendingRequest { fleet, arrival, text_bytes, .. } = &self.request;
-        let is_counted = text_bytes.is_some() || arrival.prefix.is_token_ids();
+    /// Only the first call counts.
+    fn end(&mut self, end: AttemptEnd, usage: Usage) {
+        if self.has_ended() {
+            return;
+        }
+        let dispatched = self.attempt().dispatched;
+        let PendingRequest { ticket, record, fleet, text_bytes, is_counted, .. } =
+            &mut self.request;
         let expected = Expected {
-            prompt_tokens: Some(arrival.prefix.tokens()).filter(|&tokens| is_counted && tokens > 0),
-            sequences: arrival.sequences,
-            elapsed: fleet.clock.now().saturating_sub(self.attempt().dispatched),
+            prompt_tokens: record.estimated_tokens.filter(|&tokens| *is_counted && tokens > 0),
+            sequences: record.sequences,
+            elapsed: fleet.clock.now().saturating_sub(dispatched),
         };
         let usage = expected.plausible(usage);
         let steps =
             usage.output_tokens.map(|all| (f64::from(all) * self.longest_share).round() as u32);
-        let booked = match outcome {
-            // Its times say nothing of what work costs.
-            AttemptOutcome::Ok if self.attempt().met_a_pause() => Outcome::Cancelled,
-            AttemptOutcome::Ok => Outcome::Completed,
-            AttemptOutcome::Cancelled => Outcome::Cancelled,
-            _ => Outcome::Failed,
+        let (outcome, error) = match &end {
+            AttemptEnd::Completed => (AttemptOutcome::Ok, None),
+            AttemptEnd::Cancelled => (AttemptOutcome::Cancelled, None),
+            AttemptEnd::Failed(error) | AttemptEnd::BrokeOff(error) => {
+                (error.outcome(), Some(error.clone()))
+            }
         };
-        if let (Outcome::Completed, Some(bytes), Some(tokens)) =
-            (booked, *text_bytes, usage.prompt_tokens)
+        if let (AttemptOutcome::Ok, Some(bytes), Some(tokens)) =
+            (outcome, *text_bytes, usage.prompt_tokens)
         {
             fleet.registry.catalog.load().observe_text(self.worker.id, bytes, tokens);
         }
-        self.booking.end(booked, Usage { output_tokens: steps, ..usage });
-        self.record().end_attempt(outcome, error, usage, steps);
+        ticket.end_attempt(end, Usage { output_tokens: steps, ..usage });
+        record.end_attempt(outcome, error, usage, steps);
     }
 
-    /// Whether the attempt has failed, and another worker might not repeat that.
+    /// Whether the attempt has failed in a way that another worker might not repeat.
     pub fn is_worth_retrying(&self) -> bool {
-        let Some(error) = &self.attempt().error else { return false };
-        // An error that looks like the client's gets one second opinion, if the worker gives many.
-        let is_doubtful = || {
-            let attempts = &self.request.record.attempts;
-            let is_final =
-                |attempt: &&Attempt| attempt.error.as_ref().is_some_and(|e| !e.is_retryable());
-            error.code().is_some()
-                && self.request.record.api != Api::Other
-                && attempts.iter().filter(is_final).count() == 1
-                && self.worker.state.lock().health().breaker.is_outlier()
-        };
-        error.is_retryable() || is_doubtful()
+        self.has_ended() && self.request.ticket.next != Next::Done
     }
 
     /// For another attempt, after this one has failed.

@@ -1,82 +1,51 @@
-//! How long a worker may send nothing.
+//! Has the dispatcher look at a worker's silence whenever it may have lasted too long.
 
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use tokio::time::Instant;
-
-use crate::clock::{Clock, SlidingTimer};
-use crate::proxy::fleet::{Fleet, Health, Worker};
-use crate::proxy::request::AttemptError;
-use crate::proxy::settings::{Timeout, Timeouts};
-
-/// How often a request that has had nothing looks whether its worker has been found asleep.
-const BETWEEN_LOOKS: Duration = Duration::from_secs(2);
+use crate::clock::SlidingTimer;
+use crate::dispatch::{AttemptError, Dispatcher, Timeouts};
+use crate::proxy::fleet::Fleet;
+use crate::routing::RequestId;
 
 pub(super) struct Silence {
-    timeout: Timeout,
-    has_output: bool,
-    /// Since when it has been waited out.
-    since: Option<Instant>,
-    next_look: Instant,
+    /// `None` before any output.
+    since: Option<Duration>,
+    /// `None` if there has been output since the last poll.
+    next_look: Option<Duration>,
     timer: SlidingTimer,
 }
 
 impl Silence {
     /// That before a reply begins.
-    pub fn begin(timeout: Timeout) -> Self {
-        let now = Instant::now();
-        let next_look = now + BETWEEN_LOOKS.min(timeout.limit);
-        Self {
-            timeout,
-            has_output: false,
-            since: Some(now),
-            next_look,
-            timer: SlidingTimer::default(),
-        }
+    pub fn begin(dispatched: Duration, timeouts: Timeouts, streamed: bool) -> Self {
+        let next_look = Some(dispatched + Dispatcher::first_look(timeouts, streamed));
+        Self { since: None, next_look, timer: SlidingTimer::default() }
     }
 
-    pub fn note_output(&mut self, timeouts: &Timeouts) {
-        (self.timeout, self.has_output, self.since) = (timeouts.between_bytes(), true, None);
+    pub fn note_output(&mut self) {
+        self.next_look = None;
     }
 
-    /// `may_move` says whether another worker could take the request.
+    /// `may_move` says that the client has been sent nothing of this attempt.
     pub fn poll(
         &mut self,
         context: &mut Context<'_>,
-        (fleet, worker): (&Fleet, &Worker),
-        timeouts: &Timeouts,
-        may_move: impl Fn() -> bool,
+        (fleet, request): (&Fleet, RequestId),
+        idle: Duration,
+        may_move: bool,
     ) -> Poll<AttemptError> {
-        let since = *self.since.get_or_insert_with(|| {
-            let now = Instant::now();
-            self.next_look = now + self.timeout.limit;
-            now
-        });
+        let next_look =
+            self.next_look.get_or_insert_with(|| *self.since.insert(fleet.clock.now()) + idle);
         loop {
-            ready!(self.timer.poll_until(self.next_look, context));
-            let (now, mut deadline) = (Instant::now(), since + self.timeout.limit);
-            if self.has_output {
-                let longest = since + timeouts.request.max(self.timeout.limit);
-                let excused = last_excuse(worker, fleet.clock).map(|at| at + self.timeout.limit);
-                deadline = excused.unwrap_or(deadline).clamp(deadline, longest);
-                if now >= longest && timeouts.request > self.timeout.limit {
-                    return Poll::Ready(AttemptError::Silent(timeouts.to_begin(false)));
-                }
-            } else if Health::is_asleep(worker.state.lock().health()) && may_move() {
-                return Poll::Ready(AttemptError::Paused);
+            ready!(self.timer.poll_until(fleet.clock.instant(*next_look), context));
+            let checked = fleet.dispatcher.with(|dispatcher, now| {
+                dispatcher.check_silence(now, request, self.since, may_move)
+            });
+            match checked {
+                Ok(later) => *next_look = later,
+                Err(error) => return Poll::Ready(error),
             }
-            if now >= deadline {
-                return Poll::Ready(AttemptError::Silent(self.timeout));
-            }
-            self.next_look =
-                if self.has_output { deadline } else { deadline.min(now + BETWEEN_LOOKS) };
         }
     }
-}
-
-/// When the engine was last seen generating, perhaps tokens that it keeps back, or paused.
-fn last_excuse(worker: &Worker, clock: Clock) -> Option<Instant> {
-    let state = worker.state.lock();
-    state.last_seen_generating.max(state.health().last_seen_paused()).map(|at| clock.instant(at))
 }

@@ -5,7 +5,7 @@ mod observers;
 mod record;
 mod refusal;
 
-pub(crate) use self::attempt::{Attempt, AttemptError};
+pub(crate) use self::attempt::Attempt;
 pub(crate) use self::observers::{Milestone, Observer, Observers, OpenRecord};
-pub(crate) use self::record::{RequestOutcome, RequestRecord, Stage, shortened};
-pub(crate) use self::refusal::Refusal;
+pub(crate) use self::record::{RequestOutcome, RequestRecord, Stage};
+pub(crate) use self::refusal::{Refusal, shortened};

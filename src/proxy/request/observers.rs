@@ -3,26 +3,27 @@
 use std::borrow::Cow;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::attempt::{Attempt, AttemptError};
+use super::attempt::Attempt;
 use super::record::{RequestOutcome, RequestRecord, Stage};
 use super::refusal::Refusal;
 use crate::clock::Clock;
-use crate::proxy::fleet::{AttemptOutcome, Worker};
-use crate::routing::{Dispatch, RequestId, Usage, Waited};
+use crate::dispatch::{AttemptError, AttemptOutcome, Dispatch, Waiting};
+use crate::proxy::fleet::Upstream;
+use crate::routing::{RequestId, Usage, WaitReason, Waited};
 use crate::wire::Api;
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Milestone<'a> {
-    /// It was queued or held, under this name in the routing core.
+    /// It was queued or held, under this name in the dispatcher.
     WaitBegan(RequestId),
-    WaitEnded(RequestId),
+    /// It comes with the time of this wait alone.
+    WaitEnded(RequestId, &'a Waited),
     Dispatched(&'a Attempt),
     FirstToken(&'a Attempt),
-    /// This attempt's reply is the one that goes to the client.
-    Committed(&'a Attempt),
     AttemptEnded(&'a Attempt),
     /// It comes once for every request, and last.
     Ended(RequestOutcome),
@@ -94,25 +95,35 @@ impl OpenRecord {
         self.early_status.get_or_insert_default().clone()
     }
 
-    pub fn begin_wait(&mut self, stage: Stage, request: RequestId) {
-        (self.stage, self.wait) = (stage, Some((request, self.observers.clock.now())));
+    /// There is no `waiting` if the dispatcher has answered already.
+    pub fn begin_wait(&mut self, request: RequestId, waiting: Option<Waiting>) {
+        let reason = waiting.map_or(WaitReason::Worker, |waiting| waiting.reason);
+        self.wait = Some((request, self.observers.clock.now(), reason));
+        self.stage = Stage::of_wait(reason);
+        self.conversation = waiting.map(|waiting| waiting.conversation).or(self.conversation);
         self.tell(Milestone::WaitBegan(request));
     }
 
-    /// `reasons` has the parts of a hold, as far as they are known.
-    pub fn end_wait(&mut self, reasons: Waited) {
-        let Some((request, since)) = self.wait.take() else { return };
-        let in_all = self.observers.clock.now().saturating_sub(since);
-        match self.stage {
-            Stage::Queue => self.queued = Some(in_all),
-            _ => self.holds.push(Waited { in_all, ..reasons }),
-        }
-        self.tell(Milestone::WaitEnded(request));
+    /// For a client that has left. There is no `waiting` if the dispatcher had just answered.
+    pub fn leave_wait(&mut self, waiting: Option<Waiting>) {
+        self.stage = waiting.map_or(self.stage, |waiting| Stage::of_wait(waiting.reason));
+        self.end_wait(waiting.map(|waiting| waiting.waited));
     }
 
-    pub fn begin_attempt(&mut self, worker: Arc<Worker>, dispatch: Dispatch) {
+    /// `in_all` is the dispatcher's count of all the request's waits, if that is to be had.
+    pub fn end_wait(&mut self, in_all: Option<Waited>) {
+        let Some((request, since, reason)) = self.wait.take() else { return };
+        let before = self.waited;
+        let by_our_clock = || before.and(reason, self.observers.clock.now().saturating_sub(since));
+        self.waited = in_all.unwrap_or_else(by_our_clock);
+        self.tell(Milestone::WaitEnded(request, &(self.waited - before)));
+    }
+
+    /// Returns the time.
+    pub fn begin_attempt(&mut self, worker: Arc<Upstream>, dispatch: Dispatch) -> Duration {
         let dispatched = self.observers.clock.now();
-        (self.stage, self.session) = (Stage::Worker, Some(dispatch.conversation));
+        self.stage = Stage::Worker;
+        self.conversation = Some(dispatch.conversation);
         self.attempts.push(Attempt {
             worker,
             dispatch,
@@ -124,6 +135,7 @@ impl OpenRecord {
             decode_steps: None,
         });
         self.tell_of_attempt(Milestone::Dispatched);
+        dispatched
     }
 
     /// Says whether it was the attempt's first.
@@ -140,9 +152,9 @@ impl OpenRecord {
         true
     }
 
+    /// Notes that the latest attempt's reply is the one that goes to the client.
     pub fn commit(&mut self) {
         self.answered_by = self.attempts.len().checked_sub(1);
-        self.tell_of_attempt(Milestone::Committed);
     }
 
     /// Only the first call for an attempt counts.
@@ -177,7 +189,6 @@ impl OpenRecord {
     /// Only the first call counts.
     pub fn close_as(&mut self, outcome: RequestOutcome) {
         if self.ended.is_none() {
-            self.end_wait(Waited::default());
             let early_status = self.early_status.as_ref().and_then(|status| status.get());
             self.status = early_status.copied().or(self.status);
             self.ended = Some((self.observers.clock.now(), outcome));

@@ -9,16 +9,9 @@ use smallvec::SmallVec;
 
 use super::attempt::Attempt;
 use super::refusal::Refusal;
-use crate::proxy::fleet::AttemptOutcome;
-use crate::routing::{RequestId, SessionId, Waited};
+use crate::dispatch::AttemptOutcome;
+use crate::routing::{ConversationId, RequestId, WaitReason, Waited};
 use crate::wire::Api;
-
-/// The most of a client's own text, such as a model's name, that is ever shown.
-const MOST_SHOWN_BYTES: usize = 200;
-
-pub(crate) fn shortened(text: &str) -> &str {
-    &text[..text.floor_char_boundary(MOST_SHOWN_BYTES)]
-}
 
 /// How far a request has got.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::IntoStaticStr, strum::VariantArray)]
@@ -27,11 +20,17 @@ pub(crate) enum Stage {
     Upload,
     /// It waits under the limit on requests in flight.
     Queue,
-    /// The policy is holding it.
+    /// It waits for anything else.
     Hold,
     /// A worker has it, and has sent no token.
     Worker,
     Stream,
+}
+
+impl Stage {
+    pub fn of_wait(reason: WaitReason) -> Self {
+        if reason == WaitReason::Slot { Self::Queue } else { Self::Hold }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, strum::IntoStaticStr, strum::VariantArray)]
@@ -77,8 +76,8 @@ pub(crate) struct RequestRecord {
 
     // Known once its body has been read.
     pub model: Option<String>,
-    /// Its conversation, as soon as the routing core has said which that is.
-    pub session: Option<SessionId>,
+    /// Its conversation, as soon as the dispatcher has said which that is.
+    pub conversation: Option<ConversationId>,
     pub priority: Option<i32>,
     pub streamed: bool,
     pub estimated_tokens: Option<u32>,
@@ -88,11 +87,9 @@ pub(crate) struct RequestRecord {
     pub body: Option<Bytes>,
 
     pub stage: Stage,
-    /// While it is queued or held: its name in the routing core, and since when.
-    pub wait: Option<(RequestId, Duration)>,
-    pub queued: Option<Duration>,
-    /// One for each time that the policy held it.
-    pub holds: Vec<Waited>,
+    /// While it waits: its name in the dispatcher, since when, and what for at first.
+    pub wait: Option<(RequestId, Duration, WaitReason)>,
+    pub waited: Waited,
     pub attempts: SmallVec<[Attempt; 1]>,
     /// The attempt whose reply, or failure, the client gets.
     pub answered_by: Option<usize>,
@@ -111,7 +108,7 @@ impl RequestRecord {
             arrived,
             tenant: None,
             model: None,
-            session: None,
+            conversation: None,
             priority: None,
             streamed: false,
             estimated_tokens: None,
@@ -119,8 +116,7 @@ impl RequestRecord {
             body: None,
             stage: Stage::Upload,
             wait: None,
-            queued: None,
-            holds: Vec::new(),
+            waited: Waited::default(),
             attempts: SmallVec::new(),
             answered_by: None,
             refusal: None,
@@ -137,14 +133,5 @@ impl RequestRecord {
     /// Whether its latest attempt can no longer be replaced by another.
     pub fn is_committed(&self) -> bool {
         self.answered_by.is_some()
-    }
-
-    /// All its holds together.
-    pub fn held(&self) -> Waited {
-        self.holds.iter().fold(Waited::default(), |sum, hold| Waited {
-            in_all: sum.in_all + hold.in_all,
-            for_room: sum.for_room + hold.for_room,
-            for_prefill: sum.for_prefill + hold.for_prefill,
-        })
     }
 }

@@ -2,9 +2,19 @@
 
 use std::time::Duration;
 
+use strum::VariantNames;
+
+use crate::dispatch::Denial;
 use crate::wire::MAX_VALUES;
 
-#[derive(Debug, Clone, PartialEq, thiserror::Error, strum::IntoStaticStr, strum::VariantNames)]
+/// The most of a client's own text, such as a model's name, that is ever shown.
+const MOST_SHOWN_BYTES: usize = 200;
+
+pub(crate) fn shortened(text: &str) -> &str {
+    &text[..text.floor_char_boundary(MOST_SHOWN_BYTES)]
+}
+
+#[derive(Debug, Clone, PartialEq, thiserror::Error, strum::IntoStaticStr, VariantNames)]
 #[strum(serialize_all = "snake_case")]
 pub(crate) enum Refusal {
     #[error("a valid API key is needed, as a bearer token or in x-api-key")]
@@ -36,16 +46,29 @@ pub(crate) enum Refusal {
     BrokenUpload,
     #[error("request bodies in memory are at the limit of {0} bytes (--max-buffered-bytes)")]
     BufferFull(usize),
-    #[error(
-        "{0} requests are in flight (--max-concurrent-requests) and {1} are queued (--queue-size), which are the limits"
-    )]
-    QueueFull(usize, usize),
-    #[error(
-        "it was queued for the limit of {0:?} (--queue-timeout-secs, --max-concurrent-requests)"
-    )]
-    QueueTimeout(Duration),
-    #[error("no worker that could serve this request is available")]
-    NoWorker,
-    #[error("the router is shutting down")]
-    ShuttingDown,
+    #[error(transparent)]
+    Denied(#[from] Denial),
+}
+
+impl Refusal {
+    /// The dispatcher knows a model only by its hash, and the client should see its name.
+    pub fn of(denial: Denial, model: Option<&str>) -> Self {
+        match (denial, model) {
+            (Denial::UnknownModel, Some(model)) => Self::UnknownModel(shortened(model).to_owned()),
+            _ => Self::Denied(denial),
+        }
+    }
+
+    /// Its word in the metrics and the logs.
+    pub fn cause(&self) -> &'static str {
+        match self {
+            Self::Denied(denial) => denial.into(),
+            own => own.into(),
+        }
+    }
+
+    pub fn causes() -> impl Iterator<Item = &'static str> {
+        let own = Self::VARIANTS.iter().filter(|&&cause| cause != "denied");
+        own.chain(Denial::VARIANTS).copied()
+    }
 }

@@ -10,6 +10,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::worker_spec::WorkerSpec;
+use crate::dispatch::DispatchSettings;
 use crate::transport::Address;
 use crate::version;
 
@@ -28,7 +29,7 @@ impl Discovery {
     pub const DEFAULT: Self = Self {
         sources: Vec::new(),
         interval: Duration::from_secs(5),
-        slow_start: Duration::from_secs(30),
+        slow_start: DispatchSettings::SLOW_START,
     };
 }
 

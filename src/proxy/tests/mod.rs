@@ -1,12 +1,8 @@
 //! The proxy from within. The picker and the consumers of records run under paused time.
 
 mod admin_port;
-mod blame;
 mod catalog;
-mod outliers;
-mod pauses;
 mod records;
-mod retries;
 mod timeouts;
 
 use std::future::poll_fn;
@@ -16,13 +12,14 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::accounting::{Accounting, Outputs};
-use super::fleet::{Fleet, Pause};
+use super::fleet::Fleet;
 use super::picker::{Lease, PendingRequest, Picker, RequestFacts};
-use super::request::{AttemptError, Milestone, Observer, Observers, RequestOutcome, RequestRecord};
+use super::request::{Milestone, Observer, Observers, RequestOutcome, RequestRecord};
 use super::series::Series;
-use super::settings::{Failover, Probes, Settings, Timeouts, WorkerSpec};
+use super::settings::{Settings, WorkerSpec};
 use super::supervisor::Supervisor;
 use crate::clock::Clock;
+use crate::dispatch::{AttemptError, DispatchSettings, EngineReading, ProbeResult, RouteId};
 use crate::prefix::Prefix;
 use crate::routing::{PolicySpec, Usage};
 use crate::transport::{ClientSettings, client_tls};
@@ -59,28 +56,18 @@ struct Rig {
 
 impl Rig {
     fn new(workers: usize, policy: &str) -> Self {
-        Self::with(workers, policy, Failover::DEFAULT)
-    }
-
-    fn with(workers: usize, policy: &str, failover: Failover) -> Self {
         let urls = Vec::from_iter((0..workers).map(|n| format!("http://w{n}").parse().unwrap()));
         let client = ClientSettings { connect_timeout: seconds(1), tls: client_tls(None).unwrap() };
         let specs = WorkerSpec::list(&urls, 1, &[]).unwrap();
-        let settings = Settings {
-            timeouts: Timeouts::DEFAULT,
-            probes: Probes::DEFAULT,
-            failover,
-            kv_tokens: KV_TOKENS,
-            ..Settings::for_experiment(specs, PolicySpec::preset(policy).unwrap(), client)
-        };
+        let (policy, dispatch) = (PolicySpec::preset(policy).unwrap(), DispatchSettings::default());
+        let settings = Settings::for_experiment(specs, policy, dispatch, client);
+        let settings = Settings { kv_tokens: KV_TOKENS, ..settings };
         let fleet = Fleet::new(settings.clone(), Clock::start(1.0));
         for worker in fleet.roster.replace(&fleet.registry, &settings, [].iter()) {
-            fleet
-                .registry
-                .update_health(&worker, |health, now| health.probed(now, true, &settings.probes));
+            fleet.dispatcher.with(|all, now| all.probed(now, worker.id, ProbeResult::Passed));
         }
         fleet.registry.refresh_catalog();
-        tokio::spawn(fleet.router.clone().keep_releasing());
+        tokio::spawn(fleet.dispatcher.clone().keep_answering());
         let (series, ended) = (Arc::new(Series::new()), Arc::<EndedRecords>::default());
         let accounting =
             Accounting::start(Outputs::default(), &fleet, &series, &Supervisor::default());
@@ -92,7 +79,7 @@ impl Rig {
 
     /// Its prompt shares nothing with another's.
     fn request(&self, tokens: usize, stream: bool) -> PendingRequest {
-        let ids = vec![self.fleet.router.new_request().0 as u32; tokens];
+        let ids = vec![self.fleet.dispatcher.new_request().0 as u32; tokens];
         let view =
             RequestView { prefix: Prefix::from_token_ids(&ids), stream, ..Default::default() };
         let facts = RequestFacts {
@@ -102,52 +89,20 @@ impl Rig {
             tenant: None,
             class: Default::default(),
             needs_sglang: false,
+            route: RouteId::default(),
+            key: None,
+            status_due: Duration::MAX,
         };
         let record = self.observers.open("id".to_owned(), "/route".into(), facts.api);
-        let request =
-            PendingRequest::new(facts, record, self.fleet.clone(), self.fleet.settings.load_full());
-        request.map_err(|(refusal, _)| refusal).unwrap()
+        self.picker.arrive(facts, record, self.fleet.settings.load_full())
     }
 
     async fn lease(&self, request: PendingRequest) -> Lease {
-        self.picker.pick(request).await.ok().expect("no worker was given")
+        request.lease().await.ok().expect("no worker was given")
     }
 
     async fn stream(&self) -> Lease {
         self.lease(self.request(100, true)).await
-    }
-
-    /// Carries a request as the frontend does. Returns the workers that it was tried on.
-    async fn carry(&self, error_of: impl Fn(usize) -> Option<AttemptError>) -> Vec<usize> {
-        // As the prober does, so that standings which have run out are noticed.
-        for worker in self.fleet.registry.all() {
-            self.fleet.registry.update_health(&worker, |_, _| ());
-        }
-        let (mut request, mut tried) = (self.request(100, true), Vec::new());
-        while let Ok(mut lease) = self.picker.pick(request).await {
-            tried.push(lease.worker.index);
-            let error = error_of(lease.worker.index);
-            error.inspect(|error| lease.fail(error.clone(), Usage::default()));
-            if !lease.is_worth_retrying() {
-                lease.record().commit();
-                lease.complete(Usage::default());
-                break;
-            }
-            request = lease.into_request();
-        }
-        tried
-    }
-
-    /// As a probe that finds it so.
-    fn set_pause(&self, worker: usize, pause: Option<Pause>) {
-        let registry = &self.fleet.registry;
-        registry
-            .update_health(&registry.all()[worker], |health, now| health.note_pause(now, pause));
-    }
-
-    fn states(&self) -> Vec<&'static str> {
-        let (now, workers) = (self.fleet.clock.now(), self.fleet.registry.all());
-        workers.iter().map(|worker| worker.state.lock().health().standing(now).1).collect()
     }
 
     fn outcomes(&self) -> Vec<RequestOutcome> {

@@ -4,18 +4,22 @@ use tokio::time::{sleep, timeout};
 
 use super::*;
 use crate::proxy::request::Stage;
+use crate::routing::WaitReason;
 
 #[tokio::test(start_paused = true)]
 async fn a_request_that_is_left_while_held_says_how_long_it_waited_and_for_what() {
     let rig = Rig::new(1, "leastdelay");
     let _filling = rig.lease(rig.request(90_000, true)).await;
-    assert!(timeout(seconds(7), rig.picker.pick(rig.request(90_000, true))).await.is_err());
+    assert!(timeout(seconds(7), rig.request(90_000, true).lease()).await.is_err());
     assert_eq!(rig.outcomes(), [RequestOutcome::Abandoned]);
     let record = rig.ended.0.lock()[0].clone();
     assert_eq!((record.stage, record.attempts.len()), (Stage::Hold, 0));
-    assert_eq!((record.held().in_all, record.held().for_room), (seconds(7), seconds(7)));
-    assert!(record.session.is_some());
-    assert_eq!(rig.fleet.router.with(|router, _| router.held()), 0);
+    assert_eq!(
+        (record.waited.total(), record.waited.of(WaitReason::Room)),
+        (seconds(7), seconds(7))
+    );
+    assert!(record.conversation.is_some());
+    assert_eq!(rig.fleet.dispatcher.with(|dispatcher, _| dispatcher.held()), 0);
 }
 
 #[tokio::test(start_paused = true)]

@@ -40,11 +40,12 @@ async fn a_silent_stream_is_kept_while_its_engine_generates_but_not_for_ever() {
         let rig = Rig::new(1, "round_robin");
         let mut lease = rig.stream().await;
         lease.note_output();
-        let (worker, clock) = (lease.worker.clone(), rig.fleet.clock);
+        let (worker, fleet) = (lease.worker.id, rig.fleet.clone());
+        let reading = EngineReading { is_generating: true, ..EngineReading::default() };
         tokio::spawn(async move {
             for _ in 0..generating_for / 5 {
                 sleep(seconds(5)).await;
-                worker.state.lock().last_seen_generating = Some(clock.now());
+                fleet.dispatcher.with(|all, now| all.engine_read(now, worker, reading));
             }
         });
         assert_eq!(rig.wait_out(&mut lease).await, expected);
@@ -65,6 +66,6 @@ async fn a_hold_takes_nothing_from_the_workers_time() {
     let rig = Rig::new(1, "leastdelay");
     let _filling = rig.lease(rig.request(90_000, true)).await;
     let mut held = rig.lease(rig.request(90_000, true)).await;
-    assert!(held.record().held().in_all > seconds(10));
+    assert!(held.record().waited.held() > seconds(10));
     assert_eq!(rig.wait_out(&mut held).await.0, seconds(600));
 }

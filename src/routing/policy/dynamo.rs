@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::routing::{Candidate, Policy, Scene, Score, Term};
+use crate::routing::{Appraisal, Candidate, Policy, Scene, Score, Term};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -22,8 +22,8 @@ impl Policy for Dynamo {
         cost(self.scale, candidate)
     }
 
-    fn terms(&self, _: &Scene<'_>, candidate: &Candidate<'_>) -> Vec<Term> {
-        terms(self.scale, candidate).into()
+    fn appraise(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Appraisal {
+        Appraisal::new(self.score(scene, candidate), terms(self.scale, candidate))
     }
 }
 

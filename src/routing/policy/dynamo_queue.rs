@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::dynamo;
-use crate::routing::{Candidate, Choice, HoldReason, Policy, Scene, Score, Term};
+use crate::routing::{Appraisal, Candidate, Choice, HoldReason, Policy, Scene, Score};
 
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -38,8 +38,8 @@ impl Policy for DynamoQueue {
         dynamo::cost(self.scale, candidate)
     }
 
-    fn terms(&self, _: &Scene<'_>, candidate: &Candidate<'_>) -> Vec<Term> {
-        dynamo::terms(self.scale, candidate).into()
+    fn appraise(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Appraisal {
+        Appraisal::new(self.score(scene, candidate), dynamo::terms(self.scale, candidate))
     }
 
     fn choose(&self, scene: &Scene<'_>) -> Choice {

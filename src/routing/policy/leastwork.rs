@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::routing::{Candidate, Policy, Scene, Score, Term};
+use crate::routing::{Appraisal, Candidate, Policy, Scene, Score};
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -17,12 +17,13 @@ impl Policy for LeastWork {
         Score::new(candidate.prefill_left() * slowdown).then(candidate.worker.requests())
     }
 
-    fn terms(&self, _: &Scene<'_>, candidate: &Candidate<'_>) -> Vec<Term> {
+    fn appraise(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Appraisal {
         let decoding = self.kappa * candidate.worker.decoding_tokens() as f64;
-        vec![
+        let terms = [
             ("pending_prefill", candidate.worker.pending_prefill() as f64),
             ("uncached", candidate.uncached.into()),
             ("decoding", candidate.prefill_left() * decoding),
-        ]
+        ];
+        Appraisal::new(self.score(scene, candidate), terms)
     }
 }

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::routing::{Candidate, Policy, Scene, Score, Term};
+use crate::routing::{Appraisal, Candidate, Policy, Scene, Score, Term};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -39,7 +39,7 @@ impl Policy for Llmd {
         Score::sum_of(self.merits(scene, candidate))
     }
 
-    fn terms(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Vec<Term> {
-        self.merits(scene, candidate).into()
+    fn appraise(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Appraisal {
+        Appraisal::new(self.score(scene, candidate), self.merits(scene, candidate))
     }
 }

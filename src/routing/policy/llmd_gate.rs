@@ -12,7 +12,7 @@ use serde::Deserialize;
 use super::program::Program;
 use super::{MAX_SESSIONS, duration};
 use crate::routing::{
-    Booking, Candidate, Choice, HoldReason, Milestone, Policy, Scene, Score, SessionId, WorkerId,
+    Candidate, Choice, Event, HoldReason, Policy, Scene, Score, SessionId, WorkerId,
 };
 
 /// Held requests are looked at no more often than this for sessions that have become spare.
@@ -90,6 +90,25 @@ impl LlmdGate {
         self.sessions.insert(session, program);
     }
 
+    fn expire(&mut self, now: Duration) {
+        while let Some((&session, &spare_at)) = self.resting.front()
+            && spare_at <= now
+        {
+            self.resting.pop_front();
+            if let Some(program) = self.sessions.get(&session)
+                && let Some(admitted) = self.workers.get_mut(&program.worker)
+            {
+                admitted.spare.insert(session);
+                admitted.spare_tokens += program.tokens();
+            }
+        }
+        while self.sessions.len() > MAX_SESSIONS
+            && let Some((&oldest, _)) = self.sessions.front()
+        {
+            self.take(oldest);
+        }
+    }
+
     fn pause_spare_beyond(&mut self, worker: WorkerId, pool_tokens: u32) {
         while let Some(admitted) = self.workers.get(&worker)
             && admitted.tokens > pool_tokens.into()
@@ -134,17 +153,17 @@ impl Policy for LlmdGate {
         }
     }
 
-    fn observe(&mut self, now: Duration, milestone: Milestone, booking: &Booking) {
-        let session = booking.session();
-        match milestone {
-            _ if booking.tokens() == 0 => {}
-            Milestone::Dispatched => {
+    fn on_event(&mut self, now: Duration, event: Event<'_>) {
+        match event {
+            Event::Tick => self.expire(now),
+            Event::Dispatched(booking) if booking.tokens() > 0 => {
+                let session = booking.session();
                 let program = self.take(session).unwrap_or_else(|| Program::on(booking.worker()));
                 self.admit(session, program.begin(booking));
                 self.pause_spare_beyond(booking.worker(), booking.kv_tokens);
             }
-            Milestone::FirstToken => {}
-            Milestone::Ended(_, usage) => {
+            Event::Ended(booking, _, usage) if booking.tokens() > 0 => {
+                let session = booking.session();
                 let Some(program) = self.take(session) else { return };
                 let program = program.end(now, booking, usage);
                 self.admit(session, program);
@@ -152,34 +171,12 @@ impl Policy for LlmdGate {
                     self.resting.insert(session, now + duration(self.spare_after_secs));
                 }
             }
-        }
-    }
-
-    fn advance(&mut self, now: Duration) {
-        while let Some((&session, &spare_at)) = self.resting.front()
-            && spare_at <= now
-        {
-            self.resting.pop_front();
-            if let Some(program) = self.sessions.get(&session)
-                && let Some(admitted) = self.workers.get_mut(&program.worker)
-            {
-                admitted.spare.insert(session);
-                admitted.spare_tokens += program.tokens();
+            Event::SessionEnded(session) => _ = self.take(session),
+            Event::CacheLost(worker) => {
+                self.workers.remove(&worker);
+                self.sessions.retain(|_, program| program.worker != worker);
             }
+            _ => {}
         }
-        while self.sessions.len() > MAX_SESSIONS
-            && let Some((&oldest, _)) = self.sessions.front()
-        {
-            self.take(oldest);
-        }
-    }
-
-    fn forget_session(&mut self, session: SessionId) {
-        self.take(session);
-    }
-
-    fn forget(&mut self, worker: WorkerId) {
-        self.workers.remove(&worker);
-        self.sessions.retain(|_, program| program.worker != worker);
     }
 }

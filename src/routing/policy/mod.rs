@@ -26,7 +26,9 @@ use std::time::Duration;
 
 pub use spec::{PolicyError, PolicySpec};
 
-use super::{Booking, Candidate, Milestone, Scene, SessionId, WorkerId};
+use super::{
+    Booking, Candidate, ConversationId, Outcome, PoolId, Scene, SessionId, Usage, WorkerId,
+};
 
 /// The most sessions that a policy keeps in a table of its own.
 const MAX_SESSIONS: usize = 25_000;
@@ -48,60 +50,70 @@ pub trait Policy: Send {
         Choice::send(scene.lowest(|candidate| self.score(scene, candidate)), "lowest_score")
     }
 
-    /// The parts that add up to the score, for an explanation. By default there are none.
-    fn terms(&self, _scene: &Scene<'_>, _candidate: &Candidate<'_>) -> Vec<Term> {
-        Vec::new()
+    /// The score with its reasons, for an explanation. By default it gives no reasons.
+    fn appraise(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Appraisal {
+        Appraisal::new(self.score(scene, candidate), [])
     }
 
-    /// Whether the candidate has room for the request, for an explanation. By default it doesn't say.
-    fn has_room(&self, _scene: &Scene<'_>, _candidate: &Candidate<'_>) -> Option<bool> {
-        None
-    }
-
-    /// Told of each step in each booked request's life, for a policy that keeps its own state.
-    fn observe(&mut self, _now: Duration, _milestone: Milestone, _booking: &Booking) {}
-
-    /// Told each time that it has held a request of this session.
-    fn observe_hold(&mut self, _now: Duration, _session: SessionId) {}
-
-    /// Told each time that it has held a request, and of that request. By default it tells
-    /// [`observe_hold`](Self::observe_hold).
-    fn observe_held(&mut self, scene: &Scene<'_>, _hold: Choice) {
-        self.observe_hold(scene.now(), scene.session());
-    }
-
-    /// Told the time before each decision and each milestone, for a policy that acts on a timer.
-    fn advance(&mut self, _now: Duration) {}
+    /// Told of each thing that happens, for a policy that keeps its own state.
+    fn on_event(&mut self, _now: Duration, _event: Event<'_>) {}
 
     /// Whether its picture of each cache should keep the prompts in flight and evict only idle ones,
     /// as an engine does. The published rules' pictures evict by last use alone.
     fn pins_prompts_in_flight(&self) -> bool {
         false
     }
+}
 
-    /// Told that a session, or one of its conversations, has said that it has ended.
-    fn forget_session(&mut self, _session: SessionId) {}
-
-    /// Told that a worker has left or has lost its cache.
-    fn forget(&mut self, _worker: WorkerId) {}
+/// What a policy is told of.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// Time has passed. It comes before every decision and every other event.
+    Tick,
+    /// The policy has held a request, with this choice.
+    Held(&'a Scene<'a>, Choice),
+    /// A request was sent to a worker, by this router or by a replica.
+    Dispatched(&'a Booking),
+    /// Its prefill is over: seen in a stream, or estimated for a reply that isn't streamed.
+    FirstToken(&'a Booking),
+    /// It has left its worker.
+    Ended(&'a Booking, Outcome, Usage),
+    /// A session has said that it will send no more.
+    SessionEnded(SessionId),
+    /// This conversation belonged to such a session.
+    ConversationEnded(ConversationId),
+    /// A worker has restarted or left.
+    CacheLost(WorkerId),
+    /// A pool has long had no workers, so what was learned of it should go.
+    PoolForgotten(PoolId),
 }
 
 /// A part of a score, with its name.
 pub type Term = (&'static str, f64);
 
-/// What a held request waits for. Each reason has a queue of its own.
-#[derive(
-    Debug,
-    Clone,
-    Copy,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    strum::IntoStaticStr,
-    strum::VariantArray,
-)]
+/// A policy's view of one candidate.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Appraisal {
+    /// As [`Policy::score`] gives it.
+    pub score: Score,
+    /// The parts that add up to the score.
+    pub terms: Vec<Term>,
+    /// Whether the candidate has room for the request, if the policy asks that.
+    pub has_room: Option<bool>,
+}
+
+impl Appraisal {
+    /// One that says nothing of room.
+    pub fn new(score: Score, terms: impl Into<Vec<Term>>) -> Self {
+        Self { score, terms: terms.into(), has_room: None }
+    }
+}
+
+/// What a policy holds a request for. Requests that wait for one never block those that wait for
+/// the other.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum HoldReason {
@@ -109,8 +121,6 @@ pub enum HoldReason {
     Room,
     /// Other requests' prefills, or a pause between them.
     Prefill,
-    /// The policy hasn't said.
-    Other,
 }
 
 /// What a policy wants done with a request.
@@ -147,11 +157,6 @@ impl Choice {
     }
 
     /// Keeps the request until a time at the latest, in the place that `rank` gives it.
-    pub fn hold(until: Duration, rank: Duration) -> Self {
-        Self::hold_for(HoldReason::Other, until, rank)
-    }
-
-    /// The same, saying what it waits for.
     pub fn hold_for(reason: HoldReason, until: Duration, rank: Duration) -> Self {
         Self::Hold { until, rank, reason, worker: None }
     }

@@ -7,9 +7,7 @@ use hashlink::LinkedHashMap;
 use serde::Deserialize;
 
 use super::MAX_SESSIONS;
-use crate::routing::{
-    Booking, Candidate, Choice, Milestone, Policy, Scene, Score, SessionId, WorkerId,
-};
+use crate::routing::{Candidate, Choice, Event, Policy, Scene, Score, SessionId, WorkerId};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -34,6 +32,15 @@ impl Default for StickyLeastLoaded {
 }
 
 impl StickyLeastLoaded {
+    fn expire(&mut self, now: Duration) {
+        while let Some((&session, &(_, seen))) = self.sessions.front()
+            && (self.sessions.len() > MAX_SESSIONS
+                || now.saturating_sub(seen).as_secs_f64() > self.session_timeout_secs)
+        {
+            self.end(session);
+        }
+    }
+
     fn end(&mut self, session: SessionId) {
         if let Some((worker, _)) = self.sessions.remove(&session)
             && let Some(count) = self.counts.get_mut(&worker)
@@ -60,24 +67,16 @@ impl Policy for StickyLeastLoaded {
         }
     }
 
-    fn observe(&mut self, now: Duration, milestone: Milestone, booking: &Booking) {
-        if milestone == Milestone::Dispatched && booking.tokens() > 0 {
-            self.end(booking.session());
-            self.sessions.insert(booking.session(), (booking.worker(), now));
-            *self.counts.entry(booking.worker()).or_default() += 1;
-        }
-    }
-
-    fn forget_session(&mut self, session: SessionId) {
-        self.end(session);
-    }
-
-    fn advance(&mut self, now: Duration) {
-        while let Some((&session, &(_, seen))) = self.sessions.front()
-            && (self.sessions.len() > MAX_SESSIONS
-                || now.saturating_sub(seen).as_secs_f64() > self.session_timeout_secs)
-        {
-            self.end(session);
+    fn on_event(&mut self, now: Duration, event: Event<'_>) {
+        match event {
+            Event::Tick => self.expire(now),
+            Event::Dispatched(booking) if booking.tokens() > 0 => {
+                self.end(booking.session());
+                self.sessions.insert(booking.session(), (booking.worker(), now));
+                *self.counts.entry(booking.worker()).or_default() += 1;
+            }
+            Event::SessionEnded(session) => self.end(session),
+            _ => {}
         }
     }
 }

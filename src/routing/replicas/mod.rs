@@ -11,12 +11,12 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-pub(crate) use self::delta::{Holding, InFlight, ReplicaId, StateDelta};
+use self::delta::{Holding, InFlight};
+pub(crate) use self::delta::{ReplicaId, StateDelta};
 use self::peer::Peer;
-pub(super) use self::peer::Picture;
-use super::fleet::Fleet;
-use super::held::HeldRequests;
-use super::{Fact, RequestId};
+pub(super) use self::peer::Update;
+use super::picture::Picture;
+use super::{Fact, Queue, RequestId, WaitReason};
 
 const SNAPSHOT_INTERVAL: Duration = Duration::from_secs(2);
 /// A peer that is silent for this long is taken to be dead, and later is forgotten.
@@ -64,9 +64,7 @@ impl Replicas {
     pub fn note(&mut self, now: Duration, fact: &Fact) {
         let is_news = match fact {
             Fact::Dispatched { request, .. } => self.in_flight.insert(*request),
-            Fact::Classified { request, .. } | Fact::FirstToken { request } => {
-                self.in_flight.contains(request)
-            }
+            Fact::FirstToken { request } => self.in_flight.contains(request),
             Fact::SessionEnded { .. } => true,
             Fact::Ended { request, .. } => self.in_flight.remove(request),
             _ => false,
@@ -79,44 +77,41 @@ impl Replicas {
         }
     }
 
-    pub fn next_delta(&self, held: &HeldRequests) -> Duration {
-        let is_announced = self.announced_first == held.first().map(|(_, request)| request);
+    pub fn next_delta(&self, queue: &Queue) -> Duration {
+        let is_announced = self.announced_first
+            == queue.first(WaitReason::is_the_policys).map(|(_, request)| request);
         if self.unsent.is_empty() && is_announced { self.next_snapshot } else { Duration::ZERO }
     }
 
-    pub fn delta(&mut self, now: Duration, fleet: &Fleet, held: &HeldRequests) -> StateDelta {
+    pub fn delta(&mut self, now: Duration, picture: &Picture, queue: &Queue) -> StateDelta {
         let dated = self.unsent.front().map_or(now, |&(at, _)| at);
         let is_late = now.saturating_sub(dated) > LATE;
         let snapshot = (is_late || now >= self.next_snapshot).then(|| {
             self.next_snapshot = now + SNAPSHOT_INTERVAL;
             let count = |&request| {
-                let is_decoding = fleet.bookings.get(&request)?.decode.is_some();
+                let is_decoding = picture.bookings.get(&request)?.decode.is_some();
                 Some(InFlight { request, is_decoding })
             };
             self.in_flight.iter().filter_map(count).collect()
         });
-        self.announced_first = held.first().map(|(_, request)| request);
+        let first = queue.first(WaitReason::is_the_policys);
+        self.announced_first = first.map(|(_, request)| request);
         StateDelta {
             from: self.id,
             dated,
             facts: self.unsent.drain(..).map(|(_, fact)| fact).collect(),
             is_late,
             snapshot,
-            holding: held.first().map(|(rank, _)| Holding {
-                requests: u32::try_from(held.len()).unwrap_or(u32::MAX),
+            holding: first.map(|(rank, _)| Holding {
+                requests: u32::try_from(queue.held_by_policy()).unwrap_or(u32::MAX),
                 first_rank: rank.as_secs_f64() - now.as_secs_f64(),
             }),
         }
     }
 
     /// Says whether the fleet may have changed.
-    pub fn hear(
-        &mut self,
-        delta: &StateDelta,
-        is_current: bool,
-        picture: &mut Picture<'_>,
-    ) -> bool {
-        let (from, now) = (delta.from, picture.now);
+    pub fn hear(&mut self, delta: &StateDelta, is_current: bool, update: &mut Update<'_>) -> bool {
+        let (from, now) = (delta.from, update.now);
         if from == self.id {
             if is_current && !delta.is_late {
                 self.trip = now.saturating_sub(delta.dated).max(self.trip * 9 / 10);
@@ -135,21 +130,21 @@ impl Replicas {
             // A newcomer needs to know what is running here.
             self.next_snapshot = self.next_snapshot.min(now);
         }
-        peer.hear(delta, is_current, picture);
+        peer.hear(delta, is_current, update);
         !delta.facts.is_empty() || delta.snapshot.is_some()
     }
 
     /// Lets the load of dead peers go. Says whether there were any.
-    pub fn expire(&mut self, picture: &mut Picture<'_>) -> bool {
-        if picture.now < self.next_roll_call {
+    pub fn expire(&mut self, update: &mut Update<'_>) -> bool {
+        if update.now < self.next_roll_call {
             return false;
         }
-        self.next_roll_call = picture.now + ROLL_CALL_INTERVAL;
+        self.next_roll_call = update.now + ROLL_CALL_INTERVAL;
         let mut any = false;
         self.peers.retain(|_, peer| {
-            let silence = picture.now.saturating_sub(peer.heard_at);
+            let silence = update.now.saturating_sub(peer.heard_at);
             if peer.is_live && silence >= SILENCE {
-                peer.fall_silent(picture);
+                peer.fall_silent(update);
                 any = true;
             }
             silence < FORGOTTEN

@@ -1,15 +1,14 @@
 //! Another replica's requests, kept in step with this router's picture of the fleet.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
 
 use super::delta::{Holding, InFlight, ReplicaId, StateDelta};
-use crate::prefix::{Prefix, hash_pair};
-use crate::routing::fleet::Fleet;
-use crate::routing::{Fact, Outcome, Policy, RequestId, SessionId, Usage, WorkerId};
+use crate::prefix::hash_pair;
+use crate::routing::picture::Picture;
+use crate::routing::{Fact, Outcome, Policy, RequestId, Shape, Usage, WorkerId};
 
 const MAX_CLAIMS: usize = 100_000;
 /// A delta that took this much longer than the quickest would distort the timings in it.
@@ -26,10 +25,10 @@ enum Age {
     Past,
 }
 
-/// The router's picture, at one instant.
-pub(in crate::routing) struct Picture<'a> {
+/// A change to the router's picture, at one instant.
+pub(in crate::routing) struct Update<'a> {
     pub now: Duration,
-    pub fleet: &'a mut Fleet,
+    pub picture: &'a mut Picture,
     pub policy: &'a mut dyn Policy,
 }
 
@@ -37,9 +36,7 @@ pub(in crate::routing) struct Picture<'a> {
 #[derive(Debug)]
 struct Claim {
     worker: WorkerId,
-    prefix: Arc<Prefix>,
-    session: Option<SessionId>,
-    streamed: bool,
+    shape: Shape,
 }
 
 #[derive(Debug)]
@@ -72,26 +69,24 @@ impl Peer {
     }
 
     /// A delta that isn't `current` was sent before this router was listening.
-    pub fn hear(&mut self, delta: &StateDelta, is_current: bool, picture: &mut Picture<'_>) {
-        let age = match is_current && !delta.is_late {
-            true => self.age_of_current(delta, picture.now),
-            false => Age::Past,
-        };
+    pub fn hear(&mut self, delta: &StateDelta, is_current: bool, update: &mut Update<'_>) {
+        let is_news = is_current && !delta.is_late;
+        let age = if is_news { self.age_of_current(delta, update.now) } else { Age::Past };
         for fact in &delta.facts {
-            self.take(fact, age, picture);
+            self.take(fact, age, update);
         }
         if is_current {
-            (self.heard_at, self.is_live, self.holding) = (picture.now, true, delta.holding);
+            (self.heard_at, self.is_live, self.holding) = (update.now, true, delta.holding);
         }
         if let Some(snapshot) = &delta.snapshot {
-            self.reconcile(snapshot, is_current, picture);
+            self.reconcile(snapshot, is_current, update);
         }
     }
 
     /// Stops counting its requests. A snapshot brings them back, if it was only out of reach.
-    pub fn fall_silent(&mut self, picture: &mut Picture<'_>) {
+    pub fn fall_silent(&mut self, update: &mut Update<'_>) {
         (self.is_live, self.holding) = (false, None);
-        self.claims.keys().for_each(|&request| picture.cancel(request));
+        self.claims.keys().for_each(|&request| update.cancel(request));
     }
 
     fn age_of_current(&mut self, delta: &StateDelta, now: Duration) -> Age {
@@ -100,87 +95,84 @@ impl Peer {
         if taken - self.quickest < DELAYED_SECONDS { Age::Fresh } else { Age::Delayed }
     }
 
-    fn take(&mut self, fact: &Fact, age: Age, picture: &mut Picture<'_>) {
+    fn take(&mut self, fact: &Fact, age: Age, update: &mut Update<'_>) {
         match *fact {
-            Fact::Dispatched { request, worker, ref prefix, session, streamed }
-                if self.claims.len() < MAX_CLAIMS =>
-            {
+            Fact::Dispatched { request, worker, ref shape } if self.claims.len() < MAX_CLAIMS => {
                 let request = self.our_name_for(request);
-                let claim = Claim { worker, prefix: prefix.clone(), session, streamed };
+                let claim = Claim { worker, shape: shape.clone() };
+                // This is a retry, and the end of the attempt before it was lost on the way.
+                if self.claims.contains_key(&request) {
+                    update.cancel(request);
+                }
                 match age {
-                    Age::Past => picture.remember(request, &claim),
-                    _ => picture.book(request, age, &claim),
+                    Age::Past => update.remember(request, &claim),
+                    _ => update.book(request, age, &claim),
                 }
                 self.claims.insert(request, claim);
             }
-            Fact::Classified { request, class } => {
-                let request = self.our_name_for(request);
-                picture.apply(request, age, Fact::Classified { request, class });
-            }
             Fact::SessionEnded { .. } => {
-                picture.fleet.apply(picture.now, fact.clone(), picture.policy)
+                update.picture.apply(update.now, fact.clone(), update.policy)
             }
             Fact::FirstToken { request } => {
                 let request = self.our_name_for(request);
-                picture.apply(request, age, Fact::FirstToken { request });
+                update.apply(request, age, Fact::FirstToken { request });
             }
             Fact::Ended { request, outcome, usage } => {
                 let request = self.our_name_for(request);
                 if let Some(claim) = self.claims.remove(&request)
                     && outcome == Outcome::Failed
-                    && !picture.is_booked(request)
+                    && !update.is_booked(request)
                 {
-                    picture.retract(&claim);
+                    update.retract(&claim);
                 }
-                picture.apply(request, age, Fact::Ended { request, outcome, usage });
+                update.apply(request, age, Fact::Ended { request, outcome, usage });
             }
             _ => {}
         }
     }
 
-    fn reconcile(&mut self, snapshot: &[InFlight], is_current: bool, picture: &mut Picture<'_>) {
+    fn reconcile(&mut self, snapshot: &[InFlight], is_current: bool, update: &mut Update<'_>) {
         let listed: HashMap<RequestId, bool> =
             snapshot.iter().map(|one| (self.our_name_for(one.request), one.is_decoding)).collect();
         self.claims.retain(|&request, claim| {
             let Some(&is_decoding) = listed.get(&request) else {
-                picture.cancel(request);
+                update.cancel(request);
                 return false;
             };
-            if is_current && !picture.is_booked(request) {
-                picture.book(request, Age::Delayed, claim);
+            if is_current && !update.is_booked(request) {
+                update.book(request, Age::Delayed, claim);
             }
-            if is_decoding && picture.is_prefilling(request) {
-                picture.apply(request, Age::Delayed, Fact::FirstToken { request });
+            if is_decoding && update.is_prefilling(request) {
+                update.apply(request, Age::Delayed, Fact::FirstToken { request });
             }
             true
         });
     }
 }
 
-impl Picture<'_> {
+impl Update<'_> {
     fn is_booked(&self, request: RequestId) -> bool {
-        self.fleet.bookings.contains_key(&request)
+        self.picture.bookings.contains_key(&request)
     }
 
     fn is_prefilling(&self, request: RequestId) -> bool {
-        self.fleet.bookings.get(&request).is_some_and(|booking| booking.decode.is_none())
+        self.picture.bookings.get(&request).is_some_and(|booking| booking.decode.is_none())
     }
 
     fn distrust_timing(&mut self, request: RequestId, age: Age) {
-        if let Some(booking) = self.fleet.bookings.get_mut(&request) {
+        if let Some(booking) = self.picture.bookings.get_mut(&request) {
             booking.was_heard_late |= age != Age::Fresh;
         }
     }
 
     fn apply(&mut self, request: RequestId, age: Age, fact: Fact) {
         self.distrust_timing(request, age);
-        self.fleet.apply(self.now, fact, self.policy);
+        self.picture.apply(self.now, fact, self.policy);
     }
 
     fn book(&mut self, request: RequestId, age: Age, claim: &Claim) {
-        let Claim { worker, ref prefix, session, streamed } = *claim;
-        let fact = Fact::Dispatched { request, worker, prefix: prefix.clone(), session, streamed };
-        self.fleet.apply(self.now, fact, self.policy);
+        let fact = Fact::Dispatched { request, worker: claim.worker, shape: claim.shape.clone() };
+        self.picture.apply(self.now, fact, self.policy);
         self.distrust_timing(request, age);
     }
 
@@ -190,12 +182,12 @@ impl Picture<'_> {
     }
 
     fn retract(&mut self, claim: &Claim) {
-        if let Some(&slot) = self.fleet.slots.get(&claim.worker) {
-            self.fleet.index.retract(slot, &claim.prefix);
+        if let Some(&slot) = self.picture.slots.get(&claim.worker) {
+            self.picture.index.retract(slot, &claim.shape.prefix);
         }
     }
 
     fn remember(&mut self, request: RequestId, claim: &Claim) {
-        self.fleet.remember(request, claim.worker, &claim.prefix, claim.session);
+        self.picture.remember(request, claim.worker, &claim.shape);
     }
 }

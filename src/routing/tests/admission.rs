@@ -19,8 +19,8 @@ impl Rig {
 
     fn waits_for_room(&mut self, session: u64, prefix: Prefix) -> bool {
         let (request, _) = self.ask(session, prefix);
-        let waits = self.router.held_for(HoldReason::Room) == 1;
-        self.router.withdraw(request);
+        let waits = self.dispatcher.waiting_for(WaitReason::Room) == 1;
+        self.dispatcher.withdraw(self.now, request);
         waits
     }
 }
@@ -60,8 +60,11 @@ fn a_session_waits_until_the_others_stay_away_and_says_that_it_did() {
     let mut rig = full_of_agents();
     rig.ask(9, prompt(9, 30_000));
     let (_, dispatch) = rig.next_release();
-    assert_eq!((dispatch.decision, dispatch.held_for_room), ("waited_for_room", dispatch.held_for));
-    assert!((2.0..6.0).contains(&dispatch.held_for.as_secs_f64()), "{dispatch:?}");
+    assert_eq!(
+        (dispatch.decision, dispatch.waited.of(WaitReason::Room)),
+        ("waited_for_room", dispatch.waited.held())
+    );
+    assert!((2.0..6.0).contains(&dispatch.waited.held().as_secs_f64()), "{dispatch:?}");
 }
 
 #[test]
@@ -84,13 +87,13 @@ fn while_the_others_keep_returning_the_oldest_is_let_in_before_its_longest_hold(
     let released = loop {
         rig.pass(2.0);
         rig.agents_turn_on(0);
-        if let Some(&released) = rig.router.poll(rig.now).first() {
+        if let Some(&released) = rig.dispatcher.poll(rig.now).first() {
             break released;
         }
     };
     let (request, Answer::Send(dispatch)) = released else { panic!("{released:?}") };
     assert_eq!((request, dispatch.decision), (oldest, "waited_for_room"));
-    assert!((100..300).contains(&dispatch.held_for.as_secs()), "{dispatch:?}");
+    assert!((100..300).contains(&dispatch.waited.held().as_secs()), "{dispatch:?}");
 }
 
 /// The cache's size after sessions of 10,240 tokens have taken turns on a worker that, as its usage
@@ -103,7 +106,7 @@ fn capacity_after(policy: &str, sessions: u64, kept: u64) -> u32 {
         let usage = Usage { prompt_tokens: Some(10_240), cached_tokens, output_tokens: None };
         rig.apply(Fact::Ended { request, outcome: Outcome::Completed, usage });
     }
-    rig.router.fleet.index.capacity(0)
+    rig.dispatcher.router().view.picture.index.capacity(0)
 }
 
 #[test]

@@ -22,9 +22,9 @@ fn an_unstreamed_prefill_is_booked_only_for_as_long_as_it_should_take() {
     let arrival = Arrival { streamed: false, ..rig.arrival(prompt(1, 20_000)) };
     rig.send(arrival);
     let expected = Duration::from_secs_f64(rig.worker(0).costs().prefill_seconds(20_000, 0));
-    rig.router.catch_up(expected / 2);
+    rig.dispatcher.catch_up(expected / 2);
     assert_eq!(rig.load(0), (1, 20_000, 0));
-    rig.router.catch_up(expected * 2);
+    rig.dispatcher.catch_up(expected * 2);
     assert_eq!(rig.load(0), (1, 0, 20_000));
 }
 
@@ -51,23 +51,11 @@ fn a_restarted_worker_is_cold_and_keeps_its_counts() {
 fn a_worker_that_comes_back_is_not_charged_for_its_old_requests() {
     let mut rig = Rig::new("leastwork", 1);
     let old = rig.decoding(0, 1, prompt(1, 4096));
-    rig.apply(Fact::WorkerRemoved { worker: WorkerId(0) });
-    rig.apply(Fact::WorkerAdded { worker: WorkerId(0), kv_tokens: KV_TOKENS });
+    rig.dispatcher.remove_worker(rig.now, WorkerId(0));
+    rig.add_worker(0, WorkerInfo::with_kv_tokens(KV_TOKENS));
     rig.decoding(0, 2, prompt(2, 100));
     rig.end(old, Outcome::Completed);
     assert_eq!(rig.load(0), (1, 0, 100));
-}
-
-#[test]
-fn suspect_workers_are_a_last_resort_and_draining_ones_are_none() {
-    let mut rig = Rig::new("round_robin", 2);
-    rig.apply(Fact::WorkerStanding { worker: WorkerId(0), standing: Standing::Suspect });
-    assert_eq!([rig.route(1, prompt(1, 10)).0, rig.route(2, prompt(2, 10)).0], [1, 1]);
-    rig.apply(Fact::WorkerStanding { worker: WorkerId(1), standing: Standing::Draining });
-    assert_eq!(rig.route(3, prompt(3, 10)).0, 0);
-    let mut arrival = rig.arrival(prompt(4, 10));
-    arrival.allowed = Allowed::only([0, 1].map(WorkerId)).except(WorkerId(0));
-    assert_eq!(rig.router.arrive(rig.now, arrival), Answer::NoWorker);
 }
 
 #[test]
@@ -75,8 +63,8 @@ fn explaining_changes_nothing_and_agrees_with_the_decision() {
     let mut rig = Rig::new("leastwork", 4);
     for family in 0..10 {
         let arrival = rig.arrival(prompt(family, 1000));
-        let explained = rig.router.explain(rig.now, &arrival).unwrap().choice;
-        assert_eq!(rig.router.explain(rig.now, &arrival).unwrap().choice, explained);
+        let explained = rig.dispatcher.explain(rig.now, arrival.clone()).unwrap().choice;
+        assert_eq!(rig.dispatcher.explain(rig.now, arrival.clone()).unwrap().choice, explained);
         let (_, Dispatch { worker, decision, .. }) = rig.send(arrival);
         assert_eq!(explained, Choice::Send { worker, decision });
     }
@@ -99,7 +87,7 @@ fn a_refused_prompt_gives_back_the_room_that_it_took_unless_the_cache_was_lost_m
 
 #[test]
 fn refused_prompts_leave_the_cache_as_it_was_whatever_passed_meanwhile() {
-    let tiny_blocks = (1..5000).map(|n| Block { hash: n.into(), end: 4 * n });
+    let tiny_blocks = (1..5000).map(|n| Block::exact(n.into(), 4 * n));
     let tiny_blocks = Prefix::from_blocks(tiny_blocks.collect());
     for policy in ["leastwork", "leastdelay"] {
         for bad in [prompt(9, 60_000), prompt(9, 900_000), tiny_blocks.clone()] {
@@ -117,8 +105,9 @@ fn refused_prompts_leave_the_cache_as_it_was_whatever_passed_meanwhile() {
 #[test]
 fn the_working_set_is_what_is_in_flight_and_what_has_returned_and_is_lately_idle() {
     let mut rig = Rig::new("leastwork", 2);
-    let working_sets =
-        |rig: &Rig| [0, 1].map(|n| rig.router.working_set_tokens(rig.now, rig.worker(n)));
+    let working_sets = |rig: &Rig| {
+        [0, 1].map(|n| rig.dispatcher.router().working_set_tokens(rig.now, rig.worker(n)))
+    };
     let context = |session, tokens| branch(0, 2048, session, tokens);
     (1..=3).for_each(|session| rig.served(0, session, context(session, 50_000)));
     assert_eq!(working_sets(&rig), [0, 0], "none has returned");
@@ -138,8 +127,8 @@ fn a_policys_terms_add_up_to_its_score() {
         rig.decoding(0, 1, prompt(1, 40_000));
         rig.prefilling(0, 2, prompt(2, 40_000));
         let arrival = rig.arrival(prompt(1, 70_000));
-        let Explanation { scores, terms, .. } = rig.router.explain(rig.now, &arrival).unwrap();
-        for ((_, score), terms) in scores.iter().zip(terms) {
+        let explanation = rig.dispatcher.explain(rig.now, arrival).unwrap();
+        for (_, Appraisal { score, terms, .. }) in explanation.appraisals {
             let sum: f64 = terms.iter().map(|(_, value)| value).sum();
             assert!(terms.len() > 1 && (sum / score.keys()[0] - 1.0).abs() < 1e-9, "{policy}");
         }

@@ -14,7 +14,7 @@ fn load_that_bypasses_the_router_counts_from_its_second_reading_until_readings_s
     rig.decoding(0, 1, prompt(1, 100));
     assert_eq!([9, 1, 9, 7].map(|requests| rig.report(0, requests)), [0, 0, 0, 6]);
     assert_eq!((rig.worker(0).requests(), rig.worker(0).booked_requests()), (7, 1));
-    rig.router.catch_up(rig.now + Duration::from_secs(31));
+    rig.dispatcher.catch_up(rig.now + Duration::from_secs(31));
     assert_eq!(rig.worker(0).requests(), 1);
 }
 
@@ -24,7 +24,7 @@ fn readings_a_minute_apart_count_too() {
     for expected in [0, 4, 4] {
         assert_eq!(rig.report(0, 4), expected);
         rig.now += Duration::from_secs(55);
-        rig.router.catch_up(rig.now);
+        rig.dispatcher.catch_up(rig.now);
         assert_eq!(rig.worker(0).unseen_requests(), expected);
     }
 }
@@ -57,7 +57,7 @@ fn a_new_workers_share_of_the_load_grows_with_time() {
     for session in 0..40 {
         rig.decoding(session % 2, session, prompt(session, 100));
     }
-    rig.apply(Fact::WorkerEasing { worker: WorkerId(2), over: Duration::from_secs(60) });
+    rig.apply(Fact::SlowStart { worker: WorkerId(2), over: Duration::from_secs(60) });
     let loads = [0, 30, 60].map(|seconds| {
         rig.now = Duration::from_secs(seconds);
         (0..15).for_each(|n| _ = rig.route(100 * (seconds + 1) + n, prompt(n, 100)));
@@ -69,7 +69,7 @@ fn a_new_workers_share_of_the_load_grows_with_time() {
 #[test]
 fn workers_that_are_all_new_take_whatever_comes() {
     let mut rig = Rig::new("least_requests", 1);
-    rig.apply(Fact::WorkerEasing { worker: WorkerId(0), over: Duration::from_secs(60) });
+    rig.apply(Fact::SlowStart { worker: WorkerId(0), over: Duration::from_secs(60) });
     (0..5).for_each(|n| _ = rig.route(n, prompt(n, 100)));
     assert_eq!(rig.worker(0).requests(), 5);
 }

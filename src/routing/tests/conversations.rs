@@ -4,8 +4,12 @@ use super::*;
 use crate::prefix::PrefixBuilder;
 
 /// Each message is a letter, repeated to a thousand tokens.
-fn chat(messages: &str) -> Prefix {
-    let mut builder = PrefixBuilder::new(4.0);
+pub(super) fn chat(messages: &str) -> Prefix {
+    chat_at(4.0, messages)
+}
+
+fn chat_at(bytes_per_token: f32, messages: &str) -> Prefix {
+    let mut builder = PrefixBuilder::new(bytes_per_token);
     for letter in messages.bytes() {
         builder.text(&[letter; 4000]);
         builder.end_message();
@@ -20,7 +24,7 @@ impl Rig {
     }
 
     /// Serves the prompts one after another, and numbers their conversations.
-    fn conversations(
+    pub(super) fn conversations(
         &mut self,
         name: Option<u64>,
         prompts: impl IntoIterator<Item = Prefix>,
@@ -40,7 +44,25 @@ fn growing_prompts_are_one_conversation_and_questions_after_one_system_prompt_ar
     let mut rig = Rig::new("sticky", 2);
     let prompts = ["sa", "sb", "sc", "saxy", "sbxy", "saxyzw"].map(chat);
     assert_eq!(rig.conversations(None, prompts), [0, 1, 2, 0, 1, 0]);
-    assert_eq!(rig.router.sessions(), 3);
+    assert_eq!(rig.dispatcher.router().conversations(), 3);
+}
+
+#[test]
+fn a_conversation_goes_on_however_the_estimate_of_its_tokens_moves() {
+    for estimates in [[3.0, 5.0, 8.0, 12.0], [12.0, 4.0, 1.0, 6.0]] {
+        let chats = ["sabcdefg", "sabcdefgh", "sabcdefghi", "sabcdefghij"];
+        let prompts = estimates.into_iter().zip(chats).map(|(size, chat)| chat_at(size, chat));
+        assert_eq!(Rig::new("sticky", 2).conversations(None, prompts), [0; 4]);
+    }
+}
+
+#[test]
+fn a_retry_is_no_return_to_the_working_set() {
+    let mut rig = Rig::new("leastdelay", 1);
+    let (request, _) = rig.begin(Some(7), chat("sa"));
+    rig.end(request, Outcome::Cancelled);
+    rig.conversations(Some(7), [chat("sa")]);
+    assert_eq!(rig.dispatcher.router().working_set_tokens(rig.now, rig.worker(0)), 0);
 }
 
 #[test]
@@ -58,7 +80,10 @@ fn agents_under_one_name_are_separate_conversations_of_one_session() {
     firsts.iter().for_each(|&(request, _)| rig.end(request, Outcome::Completed));
     let seconds = ["saxy", "sbxy", "scxy"].map(|messages| rig.begin(Some(7), chat(messages)).1);
     assert_eq!(seconds.map(|turn| turn.conversation), firsts.map(|(_, turn)| turn.conversation));
-    assert_eq!((rig.router.sessions(), seconds.map(|turn| turn.session)), (3, [SessionId(7); 3]));
+    assert_eq!(
+        (rig.dispatcher.router().conversations(), seconds.map(|turn| turn.session)),
+        (3, [SessionId(7); 3])
+    );
 }
 
 #[test]
@@ -71,8 +96,9 @@ fn a_named_conversation_goes_on_after_its_history_is_compacted() {
 fn a_finished_session_leaves_the_working_set_at_once() {
     let mut rig = Rig::new("leastdelay", 1);
     rig.conversations(Some(7), ["sa", "sabc"].map(chat));
-    let working_set = |rig: &Rig| rig.router.working_set_tokens(rig.now, rig.worker(0));
+    let working_set =
+        |rig: &Rig| rig.dispatcher.router().working_set_tokens(rig.now, rig.worker(0));
     assert!(working_set(&rig) > 3000);
     rig.apply(Fact::SessionEnded { session: SessionId(7) });
-    assert_eq!((working_set(&rig), rig.router.sessions()), (0, 0));
+    assert_eq!((working_set(&rig), rig.dispatcher.router().conversations()), (0, 0));
 }

@@ -76,37 +76,37 @@ fn homes(sent: &[Sent]) -> usize {
 
 /// Eight new chats per second.
 fn chats(seconds: u32) -> Scripted {
-    let mut fleet = Scripted::new();
+    let mut picture = Scripted::new();
     for chat in 0..8 * seconds {
-        fleet.at(f64::from(chat) / 8.0, Event::Ask { session: chat.into(), tokens: 1000 });
+        picture.at(f64::from(chat) / 8.0, Event::Ask { session: chat.into(), tokens: 1000 });
     }
-    fleet
+    picture
 }
 
 fn agents(count: u32) -> Scripted {
-    let mut fleet = Scripted::new();
+    let mut picture = Scripted::new();
     for agent in 0..count {
-        fleet.at(f64::from(agent) * 0.05, Event::Ask { session: agent.into(), tokens: 2000 });
+        picture.at(f64::from(agent) * 0.05, Event::Ask { session: agent.into(), tokens: 2000 });
     }
-    fleet
+    picture
 }
 
 #[test]
 fn one_quick_reply_does_not_draw_a_burst() {
-    let mut fleet = Scripted::new();
+    let mut picture = Scripted::new();
     for (session, at) in (0..).zip([0.0, 1.0].into_iter().chain([5.0; 40])) {
-        fleet.at(at, Event::Ask { session, tokens: 1000 });
+        picture.at(at, Event::Ask { session, tokens: 1000 });
     }
-    let sent = fleet.run(0.0, |now, _| if now < 0.5 { (0.001, 0.001) } else { (0.1, 1.4) });
+    let sent = picture.run(0.0, |now, _| if now < 0.5 { (0.001, 0.001) } else { (0.1, 1.4) });
     let burst = counts(&sent, 4.0..6.0);
     assert!(burst.iter().all(|count| (8..=12).contains(count)), "{burst:?}");
 }
 
 #[test]
 fn a_worker_that_is_truly_faster_gets_more_but_not_all_of_a_burst() {
-    let mut fleet = chats(30);
-    (1000..1100).for_each(|session| fleet.at(31.0, Event::Ask { session, tokens: 1000 }));
-    let sent = fleet.run(0.0, |_, worker| if worker == 0 { (0.005, 0.05) } else { (0.05, 0.5) });
+    let mut picture = chats(30);
+    (1000..1100).for_each(|session| picture.at(31.0, Event::Ask { session, tokens: 1000 }));
+    let sent = picture.run(0.0, |_, worker| if worker == 0 { (0.005, 0.05) } else { (0.05, 0.5) });
     let (steady, burst) = (counts(&sent, 20.0..30.0), counts(&sent, 31.0..32.0));
     assert!(steady[0] > 60 && (25..50).contains(&burst[0]), "{steady:?} {burst:?}");
 }

@@ -41,7 +41,7 @@ fn held_prefills_go_shortest_first_and_wait_for_the_last_ones_reply() {
     let (longer, shorter) = (rig.hold(prompt(2, 50_000)), rig.hold(prompt(3, 30_000)));
     rig.now = Duration::from_secs(3);
     rig.apply(Fact::FirstToken { request: first });
-    assert_eq!(rig.router.poll(rig.now), []);
+    assert_eq!(rig.dispatcher.poll(rig.now), []);
     rig.end(first, Outcome::Cancelled);
     assert_eq!([rig.next_release().0, rig.next_release().0], [shorter, longer]);
 }
@@ -56,7 +56,9 @@ fn a_worker_that_is_always_decoding_delays_a_long_prefill_by_a_bounded_time() {
     rig.hold(prompt(501, 40_000));
     let prefill = rig.worker(0).costs().prefill_seconds(40_000, 0);
     let (_, dispatch) = rig.next_release();
-    assert!(dispatch.decision == "long_prefill" && dispatch.held_for.as_secs_f64() < 5.0 * prefill);
+    assert!(
+        dispatch.decision == "long_prefill" && dispatch.waited.held().as_secs_f64() < 5.0 * prefill
+    );
 }
 
 #[test]
@@ -68,7 +70,7 @@ fn a_worker_that_has_not_been_tried_is_not_taken_to_be_faster_than_one_that_has(
     rig.now += Duration::from_secs(1);
     let usage = Usage { output_tokens: Some(10), ..Usage::default() };
     rig.apply(Fact::Ended { request, outcome: Outcome::Completed, usage });
-    rig.apply(Fact::WorkerAdded { worker: WorkerId(2), kv_tokens: KV_TOKENS });
+    rig.add_worker(2, WorkerInfo::with_kv_tokens(KV_TOKENS));
     assert_eq!(rig.route(1, prompt(1, 320)).0, 0);
 }
 
@@ -135,7 +137,7 @@ fn neither_a_refused_prompt_nor_an_empty_one_changes_who_is_thought_to_live_on_a
         rig.served(0, 1, prompt(1, 30_000));
         event(&mut rig);
         let arrival = rig.arrival(prompt(9, 60_000));
-        rig.router.explain(rig.now, &arrival).unwrap().scores[0].1
+        rig.dispatcher.explain(rig.now, arrival.clone()).unwrap().appraisals[0].1.score
     };
     let refusal = |rig: &mut Rig| {
         let request = rig.prefilling(0, 2, prompt(2, 60_000));
@@ -143,15 +145,4 @@ fn neither_a_refused_prompt_nor_an_empty_one_changes_who_is_thought_to_live_on_a
     };
     assert_eq!(score_after(refusal), score_after(|_| {}));
     assert_eq!(score_after(|rig| rig.served(0, 1, Prefix::default())), score_after(|_| {}));
-}
-
-#[test]
-fn time_held_in_earlier_attempts_counts_towards_the_longest_hold() {
-    let mut rig = Rig::new("leastdelay", 1);
-    rig.now = Duration::from_secs(1000);
-    rig.prefilling(0, 1, prompt(1, 40_000));
-    let held_before = RouterSettings::default().max_hold;
-    let arrival = Arrival { held_before, ..rig.arrival(prompt(2, 40_000)) };
-    let (_, dispatch) = rig.send(arrival);
-    assert_eq!((dispatch.decision, dispatch.held_for), ("hold_limit", held_before));
 }

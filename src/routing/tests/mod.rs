@@ -1,4 +1,4 @@
-//! The router driven by hand, on a clock that the tests move.
+//! Policies and the picture of the fleet, driven by hand on a clock that the tests move.
 
 mod admission;
 mod bookkeeping;
@@ -6,7 +6,6 @@ mod changing_fleet;
 mod conversations;
 mod corrections;
 mod doubts;
-mod holding;
 mod leastdelay;
 mod policies;
 mod pools;
@@ -19,6 +18,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::*;
+use crate::dispatch::*;
 use crate::prefix::{Prefix, hash_pair};
 
 /// The first `tokens` of an endless prompt. Different families share nothing.
@@ -36,27 +36,39 @@ pub fn branch(stem: u64, shared: u32, twig: u64, tokens: u32) -> Prefix {
 const KV_TOKENS: u32 = 100_000;
 
 struct Rig {
-    router: Router,
+    dispatcher: Dispatcher,
     now: Duration,
     next_request: u64,
 }
 
 impl Rig {
     fn new(policy: &str, workers: u64) -> Self {
-        Self::with(PolicySpec::preset(policy).unwrap().build(), RouterSettings::default(), workers)
+        Self::with(
+            PolicySpec::preset(policy).unwrap().build(),
+            DispatchSettings::default(),
+            workers,
+        )
     }
 
-    fn with(policy: Box<dyn Policy>, settings: RouterSettings, workers: u64) -> Self {
-        let mut rig =
-            Self { router: Router::new(policy, settings), now: Duration::ZERO, next_request: 0 };
+    fn with(policy: Box<dyn Policy>, settings: DispatchSettings, workers: u64) -> Self {
+        let mut rig = Self {
+            dispatcher: Dispatcher::new(policy, settings),
+            now: Duration::ZERO,
+            next_request: 0,
+        };
         for worker in 0..workers {
-            rig.apply(Fact::WorkerAdded { worker: WorkerId(worker), kv_tokens: KV_TOKENS });
+            rig.add_worker(worker, WorkerInfo::with_kv_tokens(KV_TOKENS));
         }
         rig
     }
 
+    fn add_worker(&mut self, worker: u64, info: WorkerInfo) {
+        self.dispatcher.add_worker(self.now, WorkerId(worker), info);
+        self.dispatcher.probed(self.now, WorkerId(worker), ProbeResult::Passed);
+    }
+
     fn apply(&mut self, fact: Fact) {
-        self.router.apply(self.now, fact);
+        self.dispatcher.apply(self.now, fact);
     }
 
     fn arrival(&mut self, prefix: Prefix) -> Arrival {
@@ -66,7 +78,7 @@ impl Rig {
 
     fn send(&mut self, arrival: Arrival) -> (RequestId, Dispatch) {
         let request = arrival.request;
-        match self.router.arrive(self.now, arrival) {
+        match self.dispatcher.arrive(self.now, arrival) {
             Answer::Send(dispatch) => (request, dispatch),
             answer => panic!("not sent: {answer:?}"),
         }
@@ -81,9 +93,9 @@ impl Rig {
 
     /// Puts a request on a worker without asking the policy, and leaves it prefilling.
     fn prefilling(&mut self, worker: u64, session: u64, prefix: Prefix) -> RequestId {
-        let Arrival { request, prefix, .. } = self.arrival(prefix);
-        let (worker, session) = (WorkerId(worker), Some(SessionId(session)));
-        self.apply(Fact::Dispatched { request, worker, prefix, session, streamed: true });
+        let arrival = Arrival { session: Some(SessionId(session)), ..self.arrival(prefix) };
+        let request = arrival.request;
+        self.apply(Fact::Dispatched { request, worker: WorkerId(worker), shape: arrival.shape() });
         request
     }
 
@@ -105,8 +117,9 @@ impl Rig {
     /// Lets time pass until the router releases something.
     fn next_release(&mut self) -> (RequestId, Dispatch) {
         loop {
-            self.now = self.now.max(self.router.next_wake().unwrap());
-            if let Some(&(request, Answer::Send(dispatch))) = self.router.poll(self.now).first() {
+            self.now = self.now.max(self.dispatcher.next_wake().unwrap());
+            if let Some(&(request, Answer::Send(dispatch))) = self.dispatcher.poll(self.now).first()
+            {
                 return (request, dispatch);
             }
         }
@@ -115,23 +128,23 @@ impl Rig {
     fn hold(&mut self, prefix: Prefix) -> RequestId {
         let arrival = self.arrival(prefix);
         let request = arrival.request;
-        assert_eq!(self.router.arrive(self.now, arrival), Answer::Held);
+        assert_eq!(self.dispatcher.arrive(self.now, arrival), Answer::Wait);
         request
     }
 
     /// A session's turn, with what the router says to it.
     fn ask(&mut self, session: u64, prefix: Prefix) -> (RequestId, Answer) {
         let arrival = Arrival { session: Some(SessionId(session)), ..self.arrival(prefix) };
-        (arrival.request, self.router.arrive(self.now, arrival))
+        (arrival.request, self.dispatcher.arrive(self.now, arrival))
     }
 
     fn pass(&mut self, seconds: f64) {
         self.now += Duration::from_secs_f64(seconds);
-        self.router.catch_up(self.now);
+        self.dispatcher.catch_up(self.now);
     }
 
     fn worker(&self, worker: u64) -> &Worker {
-        self.router.worker(WorkerId(worker)).unwrap()
+        self.dispatcher.worker(WorkerId(worker)).unwrap()
     }
 
     /// Requests, pending prefill and decoding tokens.
@@ -142,13 +155,13 @@ impl Rig {
 
     fn hits(&mut self, prefix: Prefix) -> Vec<u32> {
         let arrival = self.arrival(prefix);
-        let explanation = self.router.explain(self.now, &arrival).unwrap();
-        explanation.scores.iter().map(|(candidate, _)| candidate.hit).collect()
+        let explanation = self.dispatcher.explain(self.now, arrival).unwrap();
+        explanation.appraisals.iter().map(|(candidate, _)| candidate.hit).collect()
     }
 }
 
 /// Holds every request until some worker is idle, shortest prompt first.
-struct WaitForIdle;
+pub struct WaitForIdle;
 
 impl Policy for WaitForIdle {
     fn score(&self, _: &Scene<'_>, candidate: &Candidate<'_>) -> Score {
@@ -158,7 +171,11 @@ impl Policy for WaitForIdle {
     fn choose(&self, scene: &Scene<'_>) -> Choice {
         match scene.lowest(|candidate| self.score(scene, candidate)) {
             idle if idle.worker.requests() == 0 => Choice::send(idle, "idle"),
-            _ => Choice::hold(Duration::MAX, Duration::from_millis(scene.tokens().into())),
+            _ => Choice::hold_for(
+                HoldReason::Room,
+                Duration::MAX,
+                Duration::from_millis(scene.tokens().into()),
+            ),
         }
     }
 }

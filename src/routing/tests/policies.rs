@@ -50,7 +50,7 @@ fn sticky_never_moves_a_session_while_its_worker_can_be_used() {
     for family in 2..6 {
         assert_eq!(rig.route(1, prompt(family, 100)), (1, "affinity"));
     }
-    rig.apply(Fact::WorkerStanding { worker: WorkerId(1), standing: Standing::Draining });
+    rig.dispatcher.set_draining(rig.now, WorkerId(1), true);
     assert_eq!(rig.route(1, prompt(1, 100)), (0, "new_session"));
 }
 
@@ -75,10 +75,13 @@ fn unified_stays_only_while_warm_and_within_its_overload_factor() {
 #[test]
 fn round_robin_stays_fair_when_two_models_alternate() {
     let mut rig = Rig::new("round_robin", 4);
-    let chosen = [0, 2, 0, 2, 0, 2].map(|first| {
+    for worker in 0..4 {
+        let models = Some([(ModelId(worker / 2), None)].into_iter().collect());
+        rig.add_worker(worker, WorkerInfo { models, ..WorkerInfo::with_kv_tokens(KV_TOKENS) });
+    }
+    let chosen = [0, 1, 0, 1, 0, 1].map(|model| {
         let mut arrival = rig.arrival(prompt(1, 10));
-        arrival.allowed.only =
-            Some(Arc::new([first, first + 1].map(WorkerId).into_iter().collect()));
+        arrival.needs.model = Some(ModelId(model));
         rig.send(arrival).1.worker.0
     });
     assert_eq!(chosen, [0, 2, 1, 3, 0, 2]);

@@ -6,11 +6,13 @@ const WORKERS: u64 = 4;
 
 #[derive(Debug, Clone)]
 enum Step {
-    Arrive { family: u64, tokens: u32, session: Option<u64>, streamed: bool, avoid: u64 },
+    Arrive { family: u64, tokens: u32, session: Option<u64>, streamed: bool },
     FirstToken(u64),
-    End(u64, Outcome, Usage),
+    End(u64, AttemptEnd, Usage),
     Withdraw(u64),
-    Fleet(Fact),
+    Describe(u64, WorkerInfo),
+    Probe(WorkerId, ProbeResult),
+    Remove(WorkerId),
     Wait(u64),
 }
 
@@ -22,49 +24,48 @@ fn step() -> impl Strategy<Value = Step> {
         (count(), count(), count()).prop_map(|(prompt_tokens, cached_tokens, output_tokens)| {
             Usage { prompt_tokens, cached_tokens, output_tokens }
         });
-    let outcome =
-        proptest::sample::select(&[Outcome::Completed, Outcome::Cancelled, Outcome::Failed][..]);
-    let standing =
-        proptest::sample::select(&[Standing::Serving, Standing::Suspect, Standing::Draining][..]);
+    let outcome = proptest::sample::select(vec![
+        AttemptEnd::Completed,
+        AttemptEnd::Cancelled,
+        AttemptEnd::Failed(AttemptError::Empty),
+    ]);
     prop_oneof![
-        8 => (0..12_u64, 0..60_000_u32, proptest::option::of(0..20_u64), any::<bool>(), 0..8_u64).prop_map(
-            |(family, tokens, session, streamed, avoid)| Step::Arrive { family, tokens, session, streamed, avoid }
+        8 => (0..12_u64, 0..60_000_u32, proptest::option::of(0..20_u64), any::<bool>()).prop_map(
+            |(family, tokens, session, streamed)| Step::Arrive { family, tokens, session, streamed }
         ),
         4 => request().prop_map(Step::FirstToken),
         5 => (request(), outcome, usage).prop_map(|(request, outcome, usage)| Step::End(request, outcome, usage)),
         1 => request().prop_map(Step::Withdraw),
         3 => (0..20_000_u64).prop_map(Step::Wait),
         2 => prop_oneof![
-            (worker(), 0..KV_TOKENS).prop_map(|(worker, kv_tokens)| Fact::WorkerAdded { worker, kv_tokens }),
-            (worker(), standing).prop_map(|(worker, standing)| Fact::WorkerStanding { worker, standing }),
-            (worker(), 0..2_u64).prop_map(|(worker, pool)| Fact::WorkerPool { worker, pool: PoolId(pool) }),
-            worker().prop_map(|worker| Fact::CacheCleared { worker }),
-            worker().prop_map(|worker| Fact::WorkerRemoved { worker }),
-        ].prop_map(Step::Fleet),
+            (0..WORKERS, 0..KV_TOKENS, 0..2_u64).prop_map(|(worker, kv_tokens, pool)| {
+                Step::Describe(worker, WorkerInfo { pool: PoolId(pool), ..WorkerInfo::with_kv_tokens(kv_tokens) })
+            }),
+            worker().prop_map(|worker| Step::Probe(worker, ProbeResult::Refused(String::new()))),
+            worker().prop_map(Step::Remove),
+        ],
     ]
 }
 
 fn take(rig: &mut Rig, step: Step) {
     match step {
-        Step::Arrive { family, tokens, session, streamed, avoid } => {
+        Step::Arrive { family, tokens, session, streamed } => {
             let arrival = rig.arrival(branch(0, 1024, family, tokens));
-            let mut arrival = Arrival { session: session.map(SessionId), streamed, ..arrival };
-            arrival.allowed.except.push(WorkerId(avoid));
-            if let Answer::Send(dispatch) = rig.router.arrive(rig.now, arrival) {
-                assert_ne!(dispatch.worker.0, avoid);
-                assert_ne!(rig.worker(dispatch.worker.0).standing, Standing::Draining);
-            }
+            let arrival = Arrival { session: session.map(SessionId), streamed, ..arrival };
+            rig.dispatcher.arrive(rig.now, arrival);
         }
-        Step::FirstToken(request) => rig.apply(Fact::FirstToken { request: RequestId(request) }),
-        Step::End(request, outcome, usage) => {
-            rig.apply(Fact::Ended { request: RequestId(request), outcome, usage })
+        Step::FirstToken(request) => rig.dispatcher.first_token(rig.now, RequestId(request)),
+        Step::End(request, end, usage) => {
+            rig.dispatcher.attempt_ended(rig.now, RequestId(request), end, usage);
         }
-        Step::Withdraw(request) => drop(rig.router.withdraw(RequestId(request))),
-        Step::Fleet(fact) => rig.apply(fact),
+        Step::Withdraw(request) => _ = rig.dispatcher.withdraw(rig.now, RequestId(request)),
+        Step::Describe(worker, info) => rig.add_worker(worker, info),
+        Step::Probe(worker, result) => rig.dispatcher.probed(rig.now, worker, result),
+        Step::Remove(worker) => rig.dispatcher.remove_worker(rig.now, worker),
         Step::Wait(millis) => rig.now += Duration::from_millis(millis),
     }
-    while rig.router.next_wake().is_some_and(|wake| wake <= rig.now) {
-        rig.router.poll(rig.now);
+    while rig.dispatcher.next_wake().is_some_and(|wake| wake <= rig.now) {
+        rig.dispatcher.poll(rig.now);
     }
 }
 
@@ -77,31 +78,31 @@ proptest! {
         steps in proptest::collection::vec(step(), 0..120),
     ) {
         let policy = policy.map_or_else(|| Box::new(WaitForIdle) as _, |name| PolicySpec::preset(name).unwrap().build());
-        let settings = RouterSettings { max_sessions: 8, max_held: 5, ..RouterSettings::default() };
+        let settings = DispatchSettings { max_sessions: 8, ..DispatchSettings::default() };
         let mut rig = Rig::with(policy, settings, WORKERS);
         for step in steps {
             take(&mut rig, step);
-            prop_assert!(rig.router.sessions() <= 8 && rig.router.held() <= 5);
-            for worker in rig.router.workers() {
-                let index = &rig.router.fleet.index;
+            prop_assert!(rig.dispatcher.router().conversations() <= 8);
+            for worker in rig.dispatcher.workers() {
+                let index = &rig.dispatcher.router().view.picture.index;
                 let (occupancy, capacity) = (index.occupancy(worker.slot), index.capacity(worker.slot));
                 prop_assert!(occupancy.idle <= u64::from(capacity).saturating_sub(occupancy.in_use));
                 prop_assert!(capacity <= 4 * worker.kv_tokens());
                 prop_assert!(worker.costs().prefill_seconds(1000, 0).is_finite());
             }
         }
-        while let Some(wake) = rig.router.next_wake() {
+        while let Some(wake) = rig.dispatcher.next_wake() {
             rig.now = rig.now.max(wake);
-            rig.router.poll(rig.now);
+            rig.dispatcher.poll(rig.now);
         }
         for request in 0..=rig.next_request {
-            rig.end(RequestId(request), Outcome::Cancelled);
+            rig.dispatcher.withdraw(rig.now, RequestId(request));
         }
-        prop_assert_eq!(rig.router.held(), 0);
-        for worker in rig.router.workers() {
+        prop_assert_eq!(rig.dispatcher.held(), 0);
+        for worker in rig.dispatcher.workers() {
             let tokens = [worker.pending_prefill(), worker.decoding_tokens(), worker.live_tokens()];
             prop_assert_eq!((worker.requests(), worker.prefilling(), tokens), (0, 0, [0; 3]));
-            prop_assert_eq!(rig.router.fleet.index.occupancy(worker.slot).in_use, 0);
+            prop_assert_eq!(rig.dispatcher.router().view.picture.index.occupancy(worker.slot).in_use, 0);
             prop_assert_eq!(worker.backlog_seconds(rig.now), 0.0);
         }
     }

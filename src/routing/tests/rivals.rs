@@ -1,7 +1,11 @@
 use super::*;
 
 fn from_toml(text: &str, workers: u64) -> Rig {
-    Rig::with(PolicySpec::from_toml("p", text).unwrap().build(), RouterSettings::default(), workers)
+    Rig::with(
+        PolicySpec::from_toml("p", text).unwrap().build(),
+        DispatchSettings::default(),
+        workers,
+    )
 }
 
 #[test]
@@ -46,7 +50,7 @@ fn consistent_hash_moves_only_the_sessions_of_a_worker_that_leaves() {
     let homes =
         |rig: &mut Rig| -> Vec<u64> { (0..200).map(|s| rig.route(s, prompt(s, 10)).0).collect() };
     let before = homes(&mut rig);
-    rig.apply(Fact::WorkerRemoved { worker: WorkerId(2) });
+    rig.dispatcher.remove_worker(rig.now, WorkerId(2));
     assert!((0..4).all(|worker| before.iter().filter(|&&home| home == worker).count() > 30));
     assert!(before.iter().zip(homes(&mut rig)).all(|(&old, new)| (old == 2) != (old == new)));
 }
@@ -82,7 +86,7 @@ fn llmd_affinity_keeps_a_warm_prompt_until_its_worker_is_eighteen_seconds_behind
         (10_500, 1, (1, "least_loaded")),
     ] {
         let mut rig = Rig::new("llmd_affinity", 2);
-        rig.apply(Fact::WorkerAdded { worker: WorkerId(0), kv_tokens: 1_000_000 });
+        rig.add_worker(0, WorkerInfo::with_kv_tokens(1_000_000));
         rig.served(0, 1, prompt(1, 8192));
         for other in 10..10 + pending {
             rig.prefilling(0, other, prompt(other, 95_000));
@@ -116,6 +120,8 @@ fn dynamo_queue_holds_while_every_worker_is_busy_and_releases_in_the_order_set()
             rig.hold(prompt(tokens.into(), tokens))
         });
         rig.apply(Fact::FirstToken { request: running });
-        assert!(matches!(rig.router.poll(rig.now)[..], [(request, _)] if request == held[first]));
+        assert!(
+            matches!(rig.dispatcher.poll(rig.now)[..], [(request, _)] if request == held[first])
+        );
     }
 }

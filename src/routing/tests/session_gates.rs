@@ -15,16 +15,16 @@ fn llmd_gate_gives_a_new_session_the_most_room_and_never_holds_an_admitted_one()
 fn llmd_gate_pauses_a_session_that_has_idled_and_resumes_it_only_on_its_own_worker() {
     let mut rig = Rig::new("llmd_gate", 1);
     rig.served(0, 1, prompt(1, 60_000));
-    assert_eq!(rig.ask(2, prompt(2, 60_000)).1, Answer::Held);
+    assert_eq!(rig.ask(2, prompt(2, 60_000)).1, Answer::Wait);
     let (second, dispatch) = rig.next_release();
-    assert_eq!((dispatch.decision, dispatch.held_for.as_secs()), ("new_session", 30));
+    assert_eq!((dispatch.decision, dispatch.waited.held().as_secs()), ("new_session", 30));
 
-    rig.apply(Fact::WorkerAdded { worker: WorkerId(1), kv_tokens: KV_TOKENS });
-    assert_eq!(rig.ask(1, prompt(1, 61_000)).1, Answer::Held);
+    rig.add_worker(1, WorkerInfo::with_kv_tokens(KV_TOKENS));
+    assert_eq!(rig.ask(1, prompt(1, 61_000)).1, Answer::Wait);
     rig.end(second, Outcome::Completed);
     let (_, dispatch) = rig.next_release();
     assert_eq!(
-        (dispatch.worker.0, dispatch.decision, dispatch.held_for.as_secs()),
+        (dispatch.worker.0, dispatch.decision, dispatch.waited.held().as_secs()),
         (0, "resumed", 30)
     );
 }
@@ -38,7 +38,10 @@ fn llmd_gate_lets_the_smallest_in_first_and_forces_the_rest_after_five_minutes()
         [45_000, 20_000].map(|tokens| rig.ask(tokens.into(), prompt(tokens.into(), tokens)).0);
     assert_eq!(rig.next_release().0, small);
     let (request, dispatch) = rig.next_release();
-    assert_eq!((request, dispatch.decision, dispatch.held_for.as_secs()), (large, "forced", 300));
+    assert_eq!(
+        (request, dispatch.decision, dispatch.waited.held().as_secs()),
+        (large, "forced", 300)
+    );
 }
 
 #[test]
@@ -51,7 +54,7 @@ fn thunderagent_pauses_the_smallest_idle_sessions_and_resumes_them_where_there_i
     rig.pass(5.0);
     assert_eq!(rig.route(2, prompt(2, 31_000)), (0, "affinity"));
     let (paused, _) = rig.ask(3, prompt(3, 21_000));
-    assert_eq!(rig.ask(4, prompt(4, 100)).1, Answer::Held, "a new one queues behind it");
+    assert_eq!(rig.ask(4, prompt(4, 100)).1, Answer::Wait, "a new one queues behind it");
     let (request, dispatch) = rig.next_release();
     assert_eq!((request, dispatch.worker.0, dispatch.decision), (paused, 1, "resumed"));
     assert_eq!(rig.now.as_secs(), 10);
@@ -64,7 +67,7 @@ fn thunderagent_pauses_a_running_session_only_after_its_reply() {
     rig.decoding(0, 2, prompt(2, 49_000));
     rig.pass(5.0);
     rig.end(first, Outcome::Completed);
-    assert_eq!(rig.ask(1, prompt(1, 50_000)).1, Answer::Held);
+    assert_eq!(rig.ask(1, prompt(1, 50_000)).1, Answer::Wait);
     assert_eq!(rig.next_release().1.decision, "hold_limit");
 }
 
@@ -72,6 +75,6 @@ fn thunderagent_pauses_a_running_session_only_after_its_reply() {
 fn thunderagent_resumes_into_the_room_of_a_session_that_has_idled() {
     let mut rig = Rig::new("thunderagent", 1);
     rig.served(0, 1, prompt(1, 70_000));
-    assert_eq!(rig.ask(2, prompt(2, 70_000)).1, Answer::Held);
-    assert_eq!(rig.next_release().1.held_for.as_secs(), 5);
+    assert_eq!(rig.ask(2, prompt(2, 70_000)).1, Answer::Wait);
+    assert_eq!(rig.next_release().1.waited.held().as_secs(), 5);
 }

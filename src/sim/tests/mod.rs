@@ -2,9 +2,11 @@
 
 mod classes;
 mod overload;
+mod scenarios;
 
 use super::*;
-use crate::routing::{PolicySpec, RouterSettings};
+use crate::dispatch::{DispatchSettings, WorkerInfo};
+use crate::routing::PolicySpec;
 use crate::run::Replication;
 use crate::trace::{DispatchMode, synthesize};
 
@@ -21,7 +23,7 @@ fn simulate_on(
 ) -> Vec<Record> {
     let schedule = Schedule::new(&workload.trace, DispatchMode::Thinktime, 1.0, None);
     let policy = PolicySpec::preset(policy).unwrap();
-    let routers = Routers::new(&policy, RouterSettings::default(), replication);
+    let routers = Routers::new(&policy, DispatchSettings::for_experiment(false), replication);
     let (profiles, order) = ([profile.clone()], Vec::from_iter(0..workers));
     Simulation::new(workload, schedule, routers, &profiles, &order).run(&CancellationToken::new())
 }
@@ -115,7 +117,8 @@ fn simulate_with_timeout(policy: &str, workload: &Workload, timeout_secs: f64) -
     let profiles = [Profile { step: 0.1, prefill_per_token: 0.001, ..untimed }];
     let schedule = Schedule::new(&workload.trace, DispatchMode::Thinktime, 1.0, None);
     let policy = PolicySpec::preset(policy).unwrap();
-    let routers = Routers::new(&policy, RouterSettings::default(), Replication::default());
+    let routers =
+        Routers::new(&policy, DispatchSettings::for_experiment(false), Replication::default());
     let mut records = Simulation::new(workload, schedule, routers, &profiles, &[0])
         .with_token_timeout(Duration::from_secs_f64(timeout_secs))
         .run(&CancellationToken::new());

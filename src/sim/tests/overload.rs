@@ -75,12 +75,13 @@ fn rollouts_keep_their_hits_though_the_pool_is_not_the_size_stated_and_replies_h
     let run = |policy: &str, stated_share: f64| {
         let (profiles, policy) = ([h100()], PolicySpec::preset(policy).unwrap());
         let schedule = Schedule::new(&workload.trace, DispatchMode::Thinktime, 1.0, None);
-        let routers = Routers::new(&policy, RouterSettings::default(), ONE_ROUTER);
+        let routers = Routers::new(&policy, DispatchSettings::for_experiment(false), ONE_ROUTER);
         let mut simulation = Simulation::new(&workload, schedule, routers, &profiles, &[0, 1])
             .withholding(&[Withheld::Usage, Withheld::Sessions].into());
         let kv_tokens = (stated_share * f64::from(profiles[0].kv_tokens)) as u32;
         for &worker in simulation.index_of.keys() {
-            simulation.routers.tell_all(Duration::ZERO, &Fact::WorkerAdded { worker, kv_tokens });
+            let dispatcher = &mut simulation.routers.replicas[0].dispatcher;
+            dispatcher.add_worker(Duration::ZERO, worker, WorkerInfo::with_kv_tokens(kv_tokens));
         }
         mean_e2e(&simulation.run(&CancellationToken::new()))
     };

@@ -1,5 +1,4 @@
 use std::process::Stdio;
-use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -170,10 +169,10 @@ fn an_interrupt_leaves_a_report_of_what_finished() {
     );
     let mut process = Process(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
     let records = here.path("out/runs/tracets/leastdelay/0/requests.jsonl");
-    while std::fs::read_to_string(&records).unwrap_or_default().lines().count() < 2 {
+    crate::rig::until("two records", || {
         assert_eq!(process.0.try_wait().unwrap(), None);
-        std::thread::sleep(Duration::from_millis(10));
-    }
+        std::fs::read_to_string(&records).unwrap_or_default().lines().count() >= 2
+    });
     kill_process(Pid::from_child(&process.0), Signal::INT).unwrap();
     assert_eq!(process.0.wait().unwrap().code(), Some(130));
     let report = &here.json("out/tracets.json")["leastdelay"];

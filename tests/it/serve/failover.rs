@@ -77,17 +77,47 @@ fn a_worker_that_hangs_while_its_probes_pass_is_taken_out() {
 }
 
 #[test]
-fn a_hung_worker_is_taken_out_even_if_every_client_gives_up_before_our_timeout() {
-    let fleet = Fleet::silent(1);
-    let router = Router::over(&fleet, &format!("{FIRST_SERVING} --first-token-timeout-secs 2"));
-    until("its ejection", || {
-        let client = router.open(&stream("hi"));
-        let call = fleet[0].next_call();
-        std::thread::sleep(std::time::Duration::from_millis(100));
-        drop(client);
-        call.sees_close();
-        router.each("state") == ["ejected"]
+fn an_engines_full_queue_is_back_pressure() {
+    let fleet = Fleet::of(2);
+    let busy =
+        r#"{"error": {"message": "The engine is currently busy and cannot accept new requests."}}"#;
+    fleet[0].script(move |call| call.reply(503, "", busy));
+    let router = Router::over(&fleet, &format!("{FIRST_SERVING} --cb-failure-threshold 1"));
+    assert_eq!(router.served_by(&chat("hi").session("a")), 1);
+    fleet[0].script(Call::succeed);
+    let mut sessions = 0..;
+    until("its return", || router.served_by(&chat("hi").session(sessions.next().unwrap())) == 0);
+    assert_eq!(router.metrics().sum("ejections_total"), 0.0);
+}
+
+#[test]
+fn a_429_for_one_clients_key_keeps_no_other_client_from_the_worker() {
+    let fleet = Fleet::of(2);
+    fleet[0].script(|call| match call.header("authorization") {
+        Some("Bearer spent") => call.reply(429, "retry-after: 120\r\n", "{}"),
+        _ => call.succeed(),
     });
+    let router = Router::over(&fleet, FIRST_SERVING);
+    let served = [("spent", 1), ("spent", 2), ("fine", 3)]
+        .map(|(key, session)| router.served_by(&chat("hi").bearer(key).session(session)));
+    assert_eq!((served, fleet.counts()), ([1, 1, 0], vec![2, 2]));
+}
+
+#[test]
+fn a_request_with_no_model_finds_the_worker_that_has_its_route() {
+    let fleet = Fleet::of(3);
+    fleet[2].serve_models(&["ranker"]);
+    fleet[2].script(|call| call.reply(200, "", r#"{"results": []}"#));
+    for worker in &fleet[..2] {
+        worker.script(|call| call.reply(404, "", r#"{"detail": "Not Found"}"#));
+    }
+    let router = Router::over(&fleet, "");
+    for number in 0..20 {
+        let body = serde_json::json!({"query": text(number, 10), "documents": ["a"]});
+        assert_eq!(router.served_by(&post("/v1/rerank", body)), 2);
+    }
+    assert!(fleet.counts()[..2].iter().all(|&tries| tries <= 1));
+    assert_eq!(router.each("state"), ["serving"; 3]);
 }
 
 #[test]
@@ -151,15 +181,19 @@ fn a_request_is_not_sent_again_to_a_worker_that_began_to_answer_it() {
 }
 
 #[test]
-fn a_request_that_kills_its_workers_reaches_no_more_than_its_retries_allow() {
+fn a_request_that_kills_its_workers_reaches_two_of_them_however_often_it_is_sent() {
     let fleet = Fleet::of(4);
-    let flags = format!("--threads 1 --policy round_robin --retry-max-retries 1 {NO_PROBES}");
+    let flags = format!("--threads 1 --policy round_robin {NO_PROBES}");
     let router = Router::over(&fleet, &flags);
     fleet.iter().for_each(|_| _ = router.served_by(&chat("hi")));
     fleet.iter().for_each(Fake::fall_silent);
     let client = router.open(&chat("poison"));
     (0..2).for_each(|_| fleet[fleet.next_call().0].stop());
     client.reply().refused(502, "the connection broke");
+    until("both to be probed", || {
+        router.each("trouble").iter().filter(|it| it.is_string()).count() == 2
+    });
+    router.send(&chat("poison")).refused(502, "two workers have just died");
     assert_eq!(fleet.counts().iter().sum::<usize>(), 4 + 2);
 }
 

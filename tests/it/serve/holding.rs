@@ -37,11 +37,28 @@ fn a_held_request_goes_when_there_is_room_and_says_how_long_it_waited_and_for_wh
 }
 
 #[test]
-fn a_held_request_is_refused_when_its_last_worker_is_removed() {
-    let fleet = Fleet::silent(1);
+fn a_held_request_outlasts_its_last_worker_while_a_new_one_gets_503() {
+    let (fleet, other, successor) = (Fleet::silent(1), Fake::new(), Fake::new());
+    other.serve_models(&["other"]);
     let (router, _first, second) = holding_one(&fleet);
+    router.admin(&post("/workers", serde_json::json!({"url": other.url}))).ok();
     router.admin(&Request::new("DELETE", "/workers/0", "")).ok();
-    second.reply().refused(503, "no worker");
+    router.await_metric("waiting_requests reason=worker", 1.0);
+    router.send(&chat("hi")).refused(503, "no worker");
+    router.admin(&post("/workers", serde_json::json!({"url": successor.url}))).ok();
+    second.reply().ok();
+    assert_eq!((successor.count(), other.count()), (1, 0));
+}
+
+#[test]
+fn past_the_limit_on_held_requests_a_newcomer_is_refused() {
+    let fleet = Fleet::silent(1);
+    let router = Router::over(&fleet, "--kv-tokens 100000 --max-held-requests 1");
+    let _running = (router.open(&stream(&text(0, 90_000))), fleet[0].next_call());
+    let _held = router.open(&stream(&text(1, 90_000)));
+    router.await_metric("held_requests", 1.0);
+    router.send(&stream(&text(2, 90_000))).refused(429, "--max-held-requests");
+    assert_eq!(router.metrics().sum("refusals_total cause=hold_full"), 1.0);
 }
 
 #[test]

@@ -20,15 +20,17 @@ fn choices_decode_side_by_side_in_the_time_per_token() {
     let mut reply = client.reply();
     // One choice goes on alone, so the mean length would be too short.
     for _ in 0..2 {
-        std::thread::sleep(std::time::Duration::from_millis(50));
+        reply.piece().unwrap();
+        router.metrics();
         call.send(&step(1));
     }
     call.end("data: [DONE]\n\n");
     reply.text();
     let metrics = router.metrics();
     assert_eq!(metrics.sum("output_tokens_total"), 6.0);
+    let decoding = metrics.sum("e2e_seconds_sum") - metrics.sum("ttft_seconds_sum");
     let tpot = metrics.sum("tpot_seconds_sum");
-    assert!(0.05 <= tpot && tpot <= metrics.sum("e2e_seconds_sum") / 2.0, "{tpot}");
+    assert!(0.0 < tpot && tpot <= decoding / 2.0, "{tpot} of {decoding}");
 }
 
 #[test]

@@ -11,7 +11,7 @@ fn terminate(router: &Router) {
 }
 
 #[test]
-fn open_streams_and_queued_requests_finish_and_the_exit_is_clean() {
+fn open_streams_finish_and_queued_requests_are_sent_away_at_once_and_the_exit_is_clean() {
     let fleet = Fleet::silent(2);
     let mut router = Router::over(&fleet, "--policy leastwork --max-concurrent-requests 10");
     let streams: Vec<_> = (0..10).map(|_| begin(&router, &fleet, &stream("hi"))).collect();
@@ -23,12 +23,25 @@ fn open_streams_and_queued_requests_finish_and_the_exit_is_clean() {
     router.send(&get("/health")).ok();
     let refused = router.send(&chat("late")).refused(503, "shutting down");
     assert_eq!(refused.header("connection"), Some("close"));
-    fleet.iter().for_each(|worker| worker.script(Call::succeed));
+    queued.reply().refused(503, "shutting down");
     for (call, mut reply) in streams {
         call.end(DONE);
         assert_eq!(reply.text(), DONE);
     }
-    queued.reply().ok();
+    assert_eq!(router.exit_status(), Some(0));
+}
+
+#[test]
+fn a_held_stream_that_has_had_its_status_is_sent_on() {
+    let fleet = Fleet::silent(1);
+    let mut router = Router::over(&fleet, "--kv-tokens 100000 --retry-window-secs 0.05");
+    let (first, mut first_reply) = begin(&router, &fleet, &stream(&text(0, 90_000)));
+    let mut held = router.send(&stream(&text(1, 90_000)));
+    fleet[0].script(Call::succeed);
+    terminate(&router);
+    assert!(held.text().ends_with(DONE));
+    first.end(DONE);
+    first_reply.text();
     assert_eq!(router.exit_status(), Some(0));
 }
 

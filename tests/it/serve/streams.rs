@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -59,15 +58,28 @@ fn no_worker_is_asked_to_compress() {
     }
 }
 
+/// Repeats a step until the router's own clock has run for `--upload-timeout-secs`.
+fn for_an_upload_timeout(router: &Router, mut step: impl FnMut()) {
+    let _unfinished = Connection::to(&router.address).write(&chat(&text(0, 1000)).bytes()[..1000]);
+    until("an upload to time out", || {
+        step();
+        router.metrics().sum("refusals_total cause=slow_upload") > 0.0
+    });
+}
+
 #[test]
 fn a_silent_stream_is_cut_only_once_its_engine_has_stopped_generating() {
     let fleet = Fleet::silent(1);
-    let router = Router::over(&fleet, &format!("--idle-timeout-secs 2 {QUICK_PROBES}"));
+    let router = Router::over(
+        &fleet,
+        &format!("--idle-timeout-secs 2 --upload-timeout-secs 4 {QUICK_PROBES}"),
+    );
     let (call, mut reply) = begin(&router, &fleet, &stream("hi"));
-    for tokens in 0..100 {
+    let mut tokens = 0;
+    for_an_upload_timeout(&router, || {
+        tokens += 1;
         fleet[0].page("/metrics", 200, &format!("vllm:generation_tokens_total {tokens}\n"));
-        std::thread::sleep(Duration::from_millis(50));
-    }
+    });
     call.send(TOKEN);
     assert_eq!(reply.piece().unwrap(), TOKEN);
     assert_eq!(first_event(&reply.text())["error"]["code"], 504);
@@ -106,25 +118,24 @@ fn a_client_that_reads_nothing_blocks_the_worker_and_is_cut_off_in_the_end() {
 }
 
 #[test]
-fn a_steady_stream_outlives_every_timeout_many_times_over() {
+fn a_steady_stream_outlives_every_timeout() {
     let fleet = Fleet::silent(1);
     let flags = "--idle-timeout-secs 1 --first-token-timeout-secs 3 --request-timeout-secs 3 \
-        --upload-timeout-secs 3 --send-timeout-secs 1";
+        --upload-timeout-secs 4 --send-timeout-secs 1";
     let router = Router::over(&fleet, flags);
     let known = begin(&router, &fleet, &stream("hi"));
     let (client, call) = (router.open(&stream("hi")), fleet[0].next_call());
     let strange = "data: {\"choices\":[{\"delta\":{\"content\":[\"a\"]}}]}\n\n";
     call.open_stream().send(strange);
     let mut streams = [(known, TOKEN), ((call, client.reply()), strange)];
-    for _ in 0..200 {
-        std::thread::sleep(Duration::from_millis(50));
-        for ((call, _), event) in &streams {
-            call.send(event);
-        }
-    }
+    let mut sent = 0;
+    for_an_upload_timeout(&router, || {
+        streams.iter().for_each(|((call, _), event)| _ = call.send(event));
+        sent += 1;
+    });
     for ((call, reply), event) in &mut streams {
         call.end(DONE);
-        assert!(reply.text().ends_with(&(event.repeat(200) + DONE)));
+        assert!(reply.text().ends_with(&(event.repeat(sent) + DONE)));
     }
 }
 
@@ -158,9 +169,7 @@ fn keep_alive_comments_do_not_put_off_the_first_token_timeout() {
     let fleet = Fleet::of(1);
     fleet[0].script(|call| {
         call.open_stream();
-        while call.try_send(": keep-alive\n\n").is_ok() {
-            std::thread::sleep(Duration::from_millis(20));
-        }
+        until("the router to hang up", || call.try_send(": keep-alive\n\n").is_err());
     });
     let router = Router::over(&fleet, "--first-token-timeout-secs 0.5 --retry-window-secs 0");
     assert!(router.send(&stream("hi")).text().contains("--first-token-timeout-secs"));
@@ -200,14 +209,17 @@ fn a_plain_reply_that_breaks_is_never_passed_off_as_whole() {
 }
 
 #[test]
-fn a_worker_that_ends_its_streams_in_errors_is_passed_on_and_taken_out() {
-    let fleet = Fleet::silent(1);
-    let router = Router::over(&fleet, "--cb-failure-threshold 2 --cb-timeout-duration-secs 1000");
-    for (code, state) in [(400, "serving"), (400, "serving"), (500, "serving"), (500, "ejected")] {
+fn an_error_in_a_stream_is_passed_on_and_counts_once_another_worker_serves_the_request() {
+    let fleet = Fleet::silent(2);
+    let router = Router::over(&fleet, "--policy sticky --cb-failure-threshold 1");
+    for code in [400, 500] {
         let (call, mut reply) = begin(&router, &fleet, &stream("hi"));
         let error = format!("data: {{\"error\": {{\"code\": {code}}}}}\n\ndata: [DONE]\n\n");
         call.end(&error);
-        assert_eq!(reply.text(), error);
-        assert_eq!(router.each("state"), [state]);
+        assert_eq!((reply.worker(), reply.text()), (0, error));
+        assert_eq!(router.each("state"), ["serving"; 2]);
     }
+    fleet[1].script(Call::succeed);
+    assert_eq!(router.served_by(&stream("hi")), 1);
+    router.await_log("worker is ejected");
 }

@@ -12,7 +12,7 @@ use siphasher::sip::SipHasher24;
 
 use crate::prefix::{BytesPerToken, Prefix, PrefixBuilder, hash_pair};
 use crate::proxy::request::{RequestRecord, shortened};
-use crate::routing::{SessionId, Usage};
+use crate::routing::{ConversationId, Usage};
 use crate::trace::{Label, RECORDED, Row, Tags};
 use crate::wire::{Api, RequestView, prompts_of_batch};
 
@@ -28,7 +28,7 @@ const ID_BITS: u32 = 48;
 pub(super) struct PendingRow {
     api: Api,
     body: Bytes,
-    session: SessionId,
+    session: ConversationId,
     tags: Tags,
     arrived: Duration,
     ended: Duration,
@@ -42,7 +42,7 @@ impl PendingRow {
         Some(Self {
             api: record.api,
             body: record.body.clone()?,
-            session: record.session?,
+            session: record.conversation?,
             tags: Tags {
                 model: record.model.as_deref().map(|model| shortened(model).into()),
                 tenant: record.tenant.clone(),
@@ -70,7 +70,7 @@ pub(super) struct RowMaker {
     since_1970: Duration,
     next_chat_id: u64,
     /// Each session's last turn, and the one that it followed.
-    sessions: LruCache<SessionId, (Turn, Option<Turn>)>,
+    sessions: LruCache<ConversationId, (Turn, Option<Turn>)>,
     /// Where each piece of text was taken to end, in tokens, when it was first seen.
     positions: LruCache<u64, u32>,
 }
@@ -115,7 +115,7 @@ impl RowMaker {
             // They run side by side, so each but the first is a session of its own.
             let session = match index {
                 0 => pending.session,
-                _ => SessionId(hash_pair(pending.session.0, index as u64)),
+                _ => ConversationId(hash_pair(pending.session.0, index as u64)),
             };
             let tokens = (f64::from(prefix.tokens()) * tokens_per_ours).round() as u32;
             self.row(pending, session, prefix, [tokens, output_tokens])
@@ -126,7 +126,7 @@ impl RowMaker {
     fn row(
         &mut self,
         pending: &PendingRow,
-        session: SessionId,
+        session: ConversationId,
         prefix: &Prefix,
         [tokens, output_tokens]: [u32; 2],
     ) -> Option<Row> {

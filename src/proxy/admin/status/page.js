@@ -10,7 +10,7 @@ const REASONS = {
   room: "KV room",
   prefill: "other prefills",
   queue: "the request limit",
-  other: "the policy",
+  worker: "a worker",
 };
 const PARTS = { hold: "hold", prefill: "prefill", decode: "decode", unsplit: "on the worker" };
 const FAILURES = ["worker_error", "unreachable", "timeout"];

@@ -11,12 +11,13 @@ use serde_json::value::RawValue;
 use strum::VariantArray;
 
 use super::history::{Columns, History, MINUTE, Point, SPAN, STEP, Totals, rounded};
+use crate::dispatch::{AttemptOutcome, WorkerState};
 use crate::proxy::accounting::{Recent, SlowRequest, Waiter, millis};
 use crate::proxy::admin::state::Admin;
 use crate::proxy::admin::worker_status::WorkerStatus;
-use crate::proxy::fleet::{AttemptOutcome, HitCounts};
-use crate::proxy::request::{RequestOutcome, Stage};
-use crate::routing::{HoldReason, Standing, WorkerId};
+use crate::proxy::fleet::HitCounts;
+use crate::proxy::request::RequestOutcome;
+use crate::routing::{WaitReason, WorkerId};
 
 /// Only this many workers have their history given, which is most of the document.
 const MOST_CHARTED: usize = 200;
@@ -92,7 +93,7 @@ impl Sampler {
         let (running_requests, working_set_tokens) =
             (sum(|one| one.in_flight_requests.into()), sum(|one| one.working_set_tokens));
         let kv_tokens =
-            sum(|one| u64::from(one.standing == Standing::Serving) * u64::from(one.kv_tokens));
+            sum(|one| u64::from(one.state == WorkerState::Serving) * u64::from(one.kv_tokens));
         let hit_rate =
             workers.iter().map(|row| row.hits).reduce(HitCounts::plus).and_then(HitCounts::rate);
         let gpus: Vec<f64> = workers.iter().filter_map(|row| row.gpu_utilization_ratio).collect();
@@ -142,29 +143,23 @@ impl Sampler {
     }
 
     fn waiting_counts(&self) -> Counts {
-        let router = &self.admin.fleet.router;
-        let held =
-            |&reason: &HoldReason| (reason.into(), router.with(|all, _| all.held_for(reason)));
-        let counts = HoldReason::VARIANTS.iter().map(held);
-        let counts = counts.chain([(Stage::Queue.into(), self.admin.limiter.queued())]);
-        counts.map(|(reason, count)| (reason, count as u64)).collect()
+        self.admin.fleet.dispatcher.with(|dispatcher, _| {
+            let count =
+                |&reason: &WaitReason| (reason.into(), dispatcher.waiting_for(reason) as u64);
+            WaitReason::VARIANTS.iter().map(count).collect()
+        })
     }
 
     /// `None` if it has just been released.
     fn waiting_row(&self, waiter: Waiter) -> Option<WaitingRow> {
         let fleet = &self.admin.fleet;
-        let waits_for = match waiter.stage {
-            Stage::Hold => {
-                fleet.router.with(|all, now| all.waiting(now, waiter.request))?.reason.into()
-            }
-            stage => stage.into(),
-        };
+        let waiting = fleet.dispatcher.with(|all, now| all.waiting(now, waiter.request))?;
         Some(WaitingRow {
             request_id: waiter.id,
             model: waiter.model,
             estimated_prompt_tokens: waiter.tokens,
             waited_ms: millis(fleet.clock.now().saturating_sub(waiter.arrived)),
-            waits_for,
+            waits_for: waiting.reason.into(),
         })
     }
 

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::mirror::Mirror;
 use super::sockets::{Replay, SocketError, Subscription};
 use super::stream::{BadMessage, EventSequencer, Order};
-use crate::proxy::fleet::{Fleet, KvCount, Worker};
+use crate::proxy::fleet::{Fleet, KvCount, Upstream};
 use crate::proxy::settings::EventSource;
 use crate::transport::Client;
 use crate::wire::kv::{Endpoint, Message, parse_sources};
@@ -51,7 +51,7 @@ enum Trouble {
 pub(super) struct Follower {
     fleet: Arc<Fleet>,
     client: Client,
-    worker: Arc<Worker>,
+    worker: Arc<Upstream>,
     source: Option<EventSource>,
     stream: EventSequencer,
     /// What was last logged, so that a lasting fault is logged once.
@@ -59,7 +59,7 @@ pub(super) struct Follower {
 }
 
 impl Follower {
-    pub fn new(fleet: Arc<Fleet>, client: Client, worker: Arc<Worker>, plan: Plan) -> Self {
+    pub fn new(fleet: Arc<Fleet>, client: Client, worker: Arc<Upstream>, plan: Plan) -> Self {
         let mirror = Mirror::new(plan.model_names, plan.kv_tokens as usize * POOLS_A_MIRROR);
         let stream = EventSequencer::new(worker.id, plan.rank, mirror, worker.kv_counts.clone());
         Self { fleet, client, worker, source: plan.source, stream, complaint: None }
@@ -118,8 +118,10 @@ impl Follower {
         }
         let (settings, spec) = (self.fleet.settings.load_full(), &self.worker.spec);
         let (path, key) = (PathAndQuery::from_static("/kv_event_sources"), &settings.keys.worker);
-        let page =
-            self.client.fetch(&spec.address, &path, key.as_ref(), settings.probes.timeout).await;
+        let page = self
+            .client
+            .fetch(&spec.address, &path, key.as_ref(), settings.health_check.timeout)
+            .await;
         let page = page.map_err(|error| error.to_string())?;
         EventSource::among(&parse_sources(&page).map_err(|error| error.to_string())?, spec)
     }
@@ -189,7 +191,9 @@ impl Follower {
     }
 
     fn tell_router(&mut self) {
-        self.stream.facts().for_each(|fact| self.fleet.registry.tell_router(&self.worker, fact));
+        for fact in self.stream.facts() {
+            self.fleet.registry.tell(&self.worker, |dispatcher, now| dispatcher.apply(now, fact));
+        }
     }
 
     fn complain(&mut self, complaint: String) {

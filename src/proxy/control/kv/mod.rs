@@ -19,7 +19,7 @@ use indexmap::IndexSet;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::follower::{Follower, Plan};
-use crate::proxy::fleet::{Fleet, Worker};
+use crate::proxy::fleet::{Fleet, Upstream};
 use crate::proxy::supervisor::Supervisor;
 use crate::routing::WorkerId;
 use crate::transport::Client;
@@ -31,7 +31,7 @@ const TICK: Duration = Duration::from_millis(200);
 const MAX_MODEL_NAMES: usize = 3;
 
 struct Following {
-    worker: Arc<Worker>,
+    worker: Arc<Upstream>,
     plan: Plan,
     task: AbortOnDropHandle<Infallible>,
 }
@@ -67,14 +67,14 @@ pub(super) async fn keep_following(
 }
 
 /// `None` if the worker's events aren't wanted, or it has yet to say what it serves.
-fn plan_for(fleet: &Fleet, worker: &Worker) -> Option<Plan> {
+fn plan_for(fleet: &Fleet, worker: &Upstream) -> Option<Plan> {
     let settings = fleet.settings.load();
     let source = settings.kv_events.listed_for(&worker.spec).cloned();
     let wanted = settings.kv_events.ask || source.is_some();
     worker.kv_counts.wanted.store(wanted, Ordering::Relaxed);
     wanted.then_some(())?;
     let (models, first_rank) = {
-        let state = worker.state.lock();
+        let state = worker.readings.lock();
         (state.models.clone()?, state.engine.first_rank)
     };
     let catalog = fleet.registry.catalog.load();
@@ -82,6 +82,6 @@ fn plan_for(fleet: &Fleet, worker: &Worker) -> Option<Plan> {
     let names = IndexSet::<_>::from_iter(names.map(|name| catalog.first_name(name)));
     let model_names = names.into_iter().take(MAX_MODEL_NAMES).map(str::to_owned).collect();
     let rank = worker.spec.rank.map(|rank| first_rank.saturating_add(rank));
-    let kv_tokens = fleet.router.with(|router, _| Some(router.worker(worker.id)?.kv_tokens()))?;
+    let kv_tokens = worker.readings.lock().kv_tokens;
     Some(Plan { source, model_names, rank, kv_tokens })
 }

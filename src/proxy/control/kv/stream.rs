@@ -162,14 +162,15 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
+    use crate::dispatch::{Arrival, DispatchSettings, Dispatcher, WorkerInfo};
     use crate::prefix::PrefixBuilder;
-    use crate::routing::{Arrival, PolicySpec, RequestId, Router, RouterSettings};
+    use crate::routing::{PolicySpec, RequestId};
     use crate::wire::kv::captured_messages;
     use crate::wire::{Api, RequestView};
 
     const WORKER: WorkerId = WorkerId(0);
 
-    struct Rig(EventSequencer, Router);
+    struct Rig(EventSequencer, Dispatcher);
 
     fn arrival(ids: std::ops::Range<u32>) -> Arrival {
         let body = format!("{{\"prompt\": {:?}}}", Vec::from_iter(ids));
@@ -182,8 +183,8 @@ mod tests {
         /// The router has sent a prompt that no event mentions.
         fn new(rank: Option<u32>) -> Self {
             let policy = PolicySpec::preset("leastwork").unwrap().build();
-            let mut router = Router::new(policy, RouterSettings::default());
-            router.apply(Duration::ZERO, Fact::WorkerAdded { worker: WORKER, kv_tokens: 4096 });
+            let mut router = Dispatcher::new(policy, DispatchSettings::default());
+            router.add_worker(Duration::ZERO, WORKER, WorkerInfo::with_kv_tokens(4096));
             router.arrive(Duration::ZERO, arrival(0..64));
             Self(
                 EventSequencer::new(WORKER, rank, Mirror::new(Vec::new(), 4096), Arc::default()),
@@ -204,8 +205,9 @@ mod tests {
         /// For the prompt that the router sent, and the first and last in the capture.
         fn hits(&mut self) -> [u32; 3] {
             self.0.facts().for_each(|fact| self.1.apply(Duration::ZERO, fact));
-            [0..64, 1000..1068, 5000..5253]
-                .map(|ids| self.1.explain(Duration::ZERO, &arrival(ids)).unwrap().scores[0].0.hit)
+            [0..64, 1000..1068, 5000..5253].map(|ids| {
+                self.1.explain(Duration::ZERO, arrival(ids)).unwrap().appraisals[0].0.hit
+            })
         }
     }
 

@@ -2,7 +2,6 @@
 //!
 //! No request waits on any of this. With Redis slow or gone, the router goes on from what it knows.
 
-mod entry;
 mod stream;
 
 use std::convert::Infallible;
@@ -14,12 +13,11 @@ use parking_lot::Mutex;
 use redis::{RedisError, RedisResult};
 use tokio_util::sync::CancellationToken;
 
-use self::entry::Entry;
-use self::stream::{Position, Stream};
-use crate::proxy::fleet::Fleet;
+use self::stream::{Entry, Position, Stream};
+use crate::proxy::fleet::{Fleet, ResponseOwner};
 use crate::proxy::series::{Family, Series};
 use crate::proxy::settings::RedisUrl;
-use crate::routing::ReplicaId;
+use crate::routing::{ReplicaId, StateDelta};
 
 const UP: Family =
     ("warmlane_sharing_up", "1 while this replica's facts pass through Redis within a second.");
@@ -28,6 +26,10 @@ const DELAY: Family =
 const ERRORS: Family =
     ("warmlane_sharing_errors_total", "Failed calls to Redis, and entries that can't be read.");
 const PEERS: Family = ("warmlane_sharing_peers", "Other replicas that were heard from lately.");
+const OTHER_RELEASE: Family = (
+    "warmlane_sharing_other_release",
+    "1 while a replica of another release is heard, with which nothing can be shared.",
+);
 
 /// After a delta, facts gather for at least this long.
 const GATHERING: Duration = Duration::from_millis(2);
@@ -50,10 +52,16 @@ pub(crate) struct Sharing {
     /// What has been logged since sharing last worked.
     complaints: Mutex<Vec<String>>,
     errors: AtomicU64,
+    /// When a replica of another release was last heard.
+    other_release: Mutex<Option<Duration>>,
     /// The size of `MEAN_OF_ENTRIES` typical entries.
     recent_bytes: AtomicUsize,
     /// Set once the history has been read, or can't be.
     pub(super) caught_up: CancellationToken,
+}
+
+fn is_recent(heard: Option<Duration>, now: Duration) -> bool {
+    heard.is_some_and(|at| now.saturating_sub(at) < LONGEST_SILENCE)
 }
 
 impl Sharing {
@@ -65,15 +73,16 @@ impl Sharing {
             echo: Mutex::default(),
             complaints: Mutex::default(),
             errors: AtomicU64::new(0),
+            other_release: Mutex::default(),
             recent_bytes: AtomicUsize::new(MEAN_OF_ENTRIES * ENTRY_OVERHEAD_BYTES),
             caught_up: CancellationToken::new(),
         }
     }
 
     pub fn render(&self, page: &Series) {
-        let (now, peers) = self.fleet.router.with(|router, now| {
-            router.catch_up(now);
-            (now, router.live_peers())
+        let (now, peers) = self.fleet.dispatcher.with(|dispatcher, now| {
+            dispatcher.catch_up(now);
+            (now, dispatcher.router().live_peers())
         });
         let echo = self.echo.lock().filter(|&(at, _)| now.saturating_sub(at) < LONGEST_SILENCE);
         let delay = echo.map(|(_, trip)| trip);
@@ -81,10 +90,11 @@ impl Sharing {
         page.gauge(DELAY, &[], delay.map(|delay| delay.as_secs_f64()));
         page.counter(ERRORS, &[]).absolute(self.errors.load(Relaxed));
         page.gauge(PEERS, &[], peers as f64);
+        page.gauge(OTHER_RELEASE, &[], f64::from(is_recent(*self.other_release.lock(), now)));
     }
 
     pub(super) async fn keep_sharing(self: Arc<Self>) -> Infallible {
-        self.fleet.router.with(|router, _| router.share_as(self.id));
+        self.fleet.dispatcher.with(|dispatcher, _| dispatcher.share_as(self.id));
         let sending = async {
             // What is sent before the end of the history is known would be taken for part of it.
             self.caught_up.cancelled().await;
@@ -108,18 +118,26 @@ impl Sharing {
     }
 
     /// `unsent` is the delta that was on its way when the last connection failed.
-    async fn send(&self, unsent: &mut Option<Entry>) -> RedisResult<Infallible> {
+    async fn send(
+        &self,
+        unsent: &mut Option<(StateDelta, Vec<ResponseOwner>)>,
+    ) -> RedisResult<Infallible> {
         let mut stream = Stream::connect(&self.url).await?;
         loop {
-            let entry = match unsent.take() {
-                Some(entry) => entry.made_late(),
+            let (delta, responses) = match unsent.take() {
+                Some((delta, responses)) => (delta.made_late(), responses),
                 None => {
-                    let delta = self.fleet.router.next_delta().await;
-                    Entry::of(&delta, &self.fleet.responses.take_unsent())
+                    (self.fleet.dispatcher.next_delta().await, self.fleet.responses.take_unsent())
                 }
             };
+            let entry = Entry {
+                delta: delta.encode(),
+                responses: rmp_serde::to_vec(&responses)
+                    .expect("plain data can be written to memory"),
+            };
+            *unsent = Some((delta, responses));
             let mean_bytes = self.recent_bytes.load(Relaxed) / MEAN_OF_ENTRIES;
-            stream.add(&unsent.insert(entry).encode(), HISTORY_BYTES / mean_bytes.max(1)).await?;
+            stream.add(&entry, HISTORY_BYTES / mean_bytes.max(1)).await?;
             *unsent = None;
             tokio::time::sleep(GATHERING).await;
         }
@@ -141,20 +159,35 @@ impl Sharing {
             }
             for (position, entry) in entries {
                 *read = position;
-                self.take(&entry, position > end_of_history);
+                match (entry, position > end_of_history) {
+                    (Some(entry), is_current) => self.take(&entry, is_current),
+                    (None, true) => self.notice_other_release(),
+                    (None, false) => {}
+                }
             }
         }
     }
 
-    fn take(&self, entry: &[u8], is_current: bool) {
+    fn notice_other_release(&self) {
+        let now = self.fleet.clock.now();
+        if !is_recent(self.other_release.lock().replace(now), now) {
+            tracing::warn!(
+                redis = %self.url,
+                "a replica of another release is running: both serve, but they share nothing"
+            );
+        }
+    }
+
+    fn take(&self, entry: &Entry, is_current: bool) {
         let recent = self.recent_bytes.load(Relaxed);
-        let added = entry.len() + ENTRY_OVERHEAD_BYTES;
+        let added = entry.delta.len() + entry.responses.len() + ENTRY_OVERHEAD_BYTES;
         self.recent_bytes.store(recent - recent / MEAN_OF_ENTRIES + added, Relaxed);
-        let Some((delta, responses)) = entry::decode(entry) else {
+        let responses = rmp_serde::from_slice(&entry.responses).ok();
+        let Some((delta, responses)) = StateDelta::decode(&entry.delta).zip(responses) else {
             self.errors.fetch_add(1, Relaxed);
             return;
         };
-        self.fleet.router.with(|router, now| router.hear(now, &delta, is_current));
+        self.fleet.dispatcher.with(|dispatcher, now| dispatcher.hear(now, &delta, is_current));
         if delta.from != self.id {
             self.fleet.responses.learn(responses);
         } else if is_current {

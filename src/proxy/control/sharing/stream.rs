@@ -7,10 +7,11 @@ use redis::streams::{StreamId, StreamRangeReply, StreamReadReply};
 use redis::{AsyncConnectionConfig, RedisResult};
 
 use crate::proxy::settings::RedisUrl;
+use crate::routing::StateDelta;
 
 const KEY: &str = "warmlane:facts";
-/// An entry's field names its format, so a replica passes over those that it can't read.
-const FIELD: &str = "v1";
+/// An entry's delta is in a field that names its format, and this one goes beside it.
+const RESPONSES: &str = "responses";
 /// A stream that no replica adds to is dropped after this long.
 const KEPT_SECONDS: u64 = 24 * 3600;
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -28,6 +29,20 @@ impl Position {
     }
 }
 
+/// A delta and the stored responses that go with it, as bytes.
+#[derive(Debug)]
+pub(super) struct Entry {
+    pub delta: Vec<u8>,
+    pub responses: Vec<u8>,
+}
+
+impl Entry {
+    /// `None` if it is in another release's format.
+    fn of(entry: &StreamId) -> Option<Self> {
+        Some(Self { delta: entry.get(StateDelta::FORMAT)?, responses: entry.get(RESPONSES)? })
+    }
+}
+
 pub(super) struct Stream(MultiplexedConnection);
 
 impl Stream {
@@ -39,9 +54,10 @@ impl Stream {
     }
 
     /// Adds an entry, and drops the oldest down to about `most_entries`.
-    pub async fn add(&mut self, entry: &[u8], most_entries: usize) -> RedisResult<()> {
+    pub async fn add(&mut self, entry: &Entry, most_entries: usize) -> RedisResult<()> {
         let mut commands = redis::pipe();
-        commands.cmd("XADD").arg((KEY, "MAXLEN", "~", most_entries, "*", FIELD, entry));
+        let fields = (StateDelta::FORMAT, &entry.delta[..], RESPONSES, &entry.responses[..]);
+        commands.cmd("XADD").arg((KEY, "MAXLEN", "~", most_entries, "*")).arg(fields);
         commands.cmd("EXPIRE").arg((KEY, KEPT_SECONDS)).exec_async(&mut self.0).await
     }
 
@@ -52,15 +68,16 @@ impl Stream {
         Ok(last.ids.first().map(Position::of).unwrap_or_default())
     }
 
-    /// The next entries, or none if none comes soon. One in another format is empty.
-    pub async fn read_after(&mut self, after: Position) -> RedisResult<Vec<(Position, Vec<u8>)>> {
+    /// The next entries, or none if none comes soon.
+    pub async fn read_after(
+        &mut self,
+        after: Position,
+    ) -> RedisResult<Vec<(Position, Option<Entry>)>> {
         let mut command = redis::cmd("XREAD");
         command.arg(("COUNT", ENTRIES_A_READ, "BLOCK", LONGEST_READ_MS, "STREAMS", KEY));
         let reply: Option<StreamReadReply> =
             command.arg(format!("{}-{}", after.0, after.1)).query_async(&mut self.0).await?;
         let entries = reply.into_iter().flat_map(|reply| reply.keys).flat_map(|stream| stream.ids);
-        Ok(entries
-            .map(|entry| (Position::of(&entry), entry.get(FIELD).unwrap_or_default()))
-            .collect())
+        Ok(entries.map(|entry| (Position::of(&entry), Entry::of(&entry))).collect())
     }
 }

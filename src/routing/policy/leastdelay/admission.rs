@@ -106,16 +106,16 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::routing::SessionId;
+    use crate::routing::ConversationId;
 
     /// Of 400 sessions, `returning` in each four come back after three seconds.
     fn learned(returning: u64) -> Returns {
         let mut returns = Returns::default();
         for session in 0..400 {
             let ended = Duration::from_secs(session * 10);
-            returns.rest(ended, SessionId(session));
+            returns.rest(ended, ConversationId(session));
             if session % 4 < returning {
-                returns.wake(ended + Duration::from_secs(3), SessionId(session));
+                returns.wake(ended + Duration::from_secs(3), ConversationId(session));
             }
         }
         returns

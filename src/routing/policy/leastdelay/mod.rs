@@ -19,11 +19,10 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use self::outlook::Knowledge;
-use self::placement::{Placement, Search};
+use self::placement::{Quote, Search};
 use super::duration;
 use crate::routing::{
-    Booking, Candidate, Choice, HoldReason, Milestone, Policy, Scene, Score, SessionId, Term,
-    WorkerId,
+    Appraisal, Candidate, Choice, Event, HoldReason, Policy, Scene, Score, WaitReason,
 };
 
 /// Claims on room lapse with no event to say so. A request that waits for room is looked at again
@@ -46,7 +45,7 @@ fn wait_for_room(scene: &Scene<'_>) -> Choice {
 }
 
 fn send(scene: &Scene<'_>, candidate: &Candidate<'_>, by_length: &'static str) -> Choice {
-    let decision = if !scene.waited.for_room.is_zero() {
+    let decision = if !scene.waited.of(WaitReason::Room).is_zero() {
         "waited_for_room"
     } else if !candidate.is_home && scene.home().is_some_and(Candidate::is_warm_home) {
         "moved"
@@ -61,12 +60,10 @@ impl Policy for LeastDelay {
         Score::new(Search::new(scene, &self.knowledge).weigh(candidate).cost())
     }
 
-    fn terms(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Vec<Term> {
-        Search::new(scene, &self.knowledge).weigh(candidate).terms()
-    }
-
-    fn has_room(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Option<bool> {
-        Some(admission::has_room(scene, candidate, self.knowledge.outlook(candidate)))
+    fn appraise(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Appraisal {
+        let quote = Search::new(scene, &self.knowledge).weigh(candidate);
+        let has_room = Some(admission::has_room(scene, candidate, quote.outlook));
+        Appraisal { has_room, ..Appraisal::new(Score::new(quote.cost()), quote.terms()) }
     }
 
     fn choose(&self, scene: &Scene<'_>) -> Choice {
@@ -74,7 +71,7 @@ impl Policy for LeastDelay {
         let Some(mut best) = search.best(None) else {
             return wait_for_room(scene);
         };
-        let Placement { delay, outlook, .. } = best;
+        let Quote { delay, outlook, .. } = best;
         if !outlook
             .traffic
             .is_long(delay.prefill, delay.costs.step_seconds(1, scene.tokens().into()))
@@ -89,26 +86,11 @@ impl Policy for LeastDelay {
             .unwrap_or_else(|| send(scene, best.candidate, "long_prefill"))
     }
 
-    fn observe_held(&mut self, scene: &Scene<'_>, hold: Choice) {
-        self.knowledge.observe_held(scene, hold);
-    }
-
-    fn observe(&mut self, now: Duration, milestone: Milestone, booking: &Booking) {
-        // With no prompt it is no turn of its session.
-        if booking.tokens() > 0 {
-            self.knowledge.observe(now, milestone, booking);
-        }
+    fn on_event(&mut self, now: Duration, event: Event<'_>) {
+        self.knowledge.learn(now, event);
     }
 
     fn pins_prompts_in_flight(&self) -> bool {
         true
-    }
-
-    fn forget_session(&mut self, session: SessionId) {
-        self.knowledge.forget_session(session);
-    }
-
-    fn forget(&mut self, worker: WorkerId) {
-        self.knowledge.forget(worker);
     }
 }

@@ -7,13 +7,13 @@ use foldhash::HashMap;
 use super::residents::{Residents, State};
 use super::traffic::Traffic;
 use crate::routing::{
-    Booking, Candidate, Choice, Milestone, Outcome, PoolId, Scene, SessionId, WorkerId,
+    Booking, Candidate, Choice, ConversationId, Event, Outcome, PoolId, Scene, Usage, WorkerId,
 };
 
 /// A held prefill for which a worker is being left to finish its replies.
 #[derive(Debug, Clone, Copy)]
 struct Reservation {
-    session: SessionId,
+    session: ConversationId,
     until: Duration,
     prefill_seconds: f64,
 }
@@ -44,6 +44,7 @@ impl Outlook<'_> {
 
 #[derive(Debug, Clone, Default)]
 pub(super) struct Knowledge {
+    /// The router says when to forget a pool or a worker, which bounds both tables.
     pools: HashMap<PoolId, Traffic>,
     workers: HashMap<WorkerId, WorkerHistory>,
     /// These stand in for a pool and a worker that have had no request.
@@ -59,7 +60,23 @@ impl Knowledge {
         }
     }
 
-    pub fn observe_held(&mut self, scene: &Scene<'_>, hold: Choice) {
+    pub fn learn(&mut self, now: Duration, event: Event<'_>) {
+        match event {
+            Event::Held(scene, hold) => self.held(scene, hold),
+            // A request with no prompt is no turn of its session.
+            Event::Dispatched(booking) if booking.tokens() > 0 => self.dispatched(now, booking),
+            Event::FirstToken(booking) if booking.tokens() > 0 => self.prefilled(now, booking),
+            Event::Ended(booking, outcome, usage) if booking.tokens() > 0 => {
+                self.ended(now, booking, outcome, usage);
+            }
+            Event::ConversationEnded(conversation) => self.forget(conversation),
+            Event::CacheLost(worker) => _ = self.workers.remove(&worker),
+            Event::PoolForgotten(pool) => _ = self.pools.remove(&pool),
+            _ => {}
+        }
+    }
+
+    fn held(&mut self, scene: &Scene<'_>, hold: Choice) {
         let Choice::Hold { reason, worker, until, .. } = hold else { return };
         let (now, session) = (scene.now(), scene.conversation());
         let returns = &mut self.pools.entry(scene.pool).or_default().returns;
@@ -74,39 +91,48 @@ impl Knowledge {
         }
     }
 
-    pub fn observe(&mut self, now: Duration, milestone: Milestone, booking: &Booking) {
+    fn dispatched(&mut self, now: Duration, booking: &Booking) {
         let session = booking.conversation();
         let traffic = self.pools.entry(booking.pool).or_default();
         let worker = self.workers.entry(booking.worker()).or_default();
-        match milestone {
-            Milestone::Dispatched => {
-                worker.reservation.take_if(|held| held.session == session);
-                booking.reused.iter().for_each(|&run| worker.residents.reuse(run));
-                traffic.returns.wake(now, session);
-                if traffic.is_long(booking.cold_compute_seconds, booking.step_seconds) {
-                    traffic.note_long_prompt(traffic.returns.came_back_soon(session));
-                }
-                let before = traffic.returns.set_home(session, booking.worker());
-                if let Some(home) = before.and_then(|home| self.workers.get_mut(&home)) {
-                    home.residents.abandon(session);
-                }
-            }
-            Milestone::FirstToken => {
-                if traffic.is_long(booking.compute_seconds, booking.step_seconds) {
-                    worker.long_prefill_ended = Some(now);
-                }
-            }
-            Milestone::Ended(outcome, usage) => {
-                // Replies that are cut short end first, and would make every prefill look long.
-                if let (Outcome::Completed, Some(tokens @ 1..)) = (outcome, usage.output_tokens) {
-                    traffic.note_reply(tokens);
-                }
-                worker.residents.add(now, booking, outcome, traffic.returns.rest(now, session));
-            }
+        worker.reservation.take_if(|held| held.session == session);
+        booking.reused.iter().for_each(|&run| worker.residents.reuse(run));
+        traffic.returns.wake(now, session);
+        if traffic.is_long(booking.cold_compute_seconds, booking.step_seconds) {
+            traffic.note_long_prompt(traffic.returns.came_back_soon(session));
+        }
+        let before = traffic.returns.set_home(session, booking.worker());
+        if let Some(home) = before.and_then(|home| self.workers.get_mut(&home)) {
+            home.residents.abandon(session);
         }
     }
 
-    pub fn forget_session(&mut self, session: SessionId) {
+    fn prefilled(&mut self, now: Duration, booking: &Booking) {
+        let traffic = self.pools.get(&booking.pool).unwrap_or(&self.no_traffic);
+        if traffic.is_long(booking.compute_seconds, booking.step_seconds) {
+            self.workers.entry(booking.worker()).or_default().long_prefill_ended = Some(now);
+        }
+    }
+
+    fn ended(&mut self, now: Duration, booking: &Booking, outcome: Outcome, usage: Usage) {
+        // A request can outlast its pool, which must stay forgotten.
+        let Some(traffic) = self.pools.get_mut(&booking.pool) else { return };
+        let kind = if outcome == Outcome::Completed {
+            usage.output_tokens.filter(|&n| n > 0).into_iter().for_each(|n| traffic.note_reply(n));
+            traffic.returns.rest(now, booking.conversation())
+        } else {
+            // A reply that was cut short would make every prefill look long, and what follows it
+            // is a retry, which would make every session look quick to return.
+            traffic.returns.kind_of(booking.conversation())
+        };
+        self.workers
+            .entry(booking.worker())
+            .or_default()
+            .residents
+            .add(now, booking, outcome, kind);
+    }
+
+    fn forget(&mut self, session: ConversationId) {
         for traffic in self.pools.values_mut() {
             if let Some(home) =
                 traffic.returns.forget(session).and_then(|home| self.workers.get_mut(&home))
@@ -114,9 +140,5 @@ impl Knowledge {
                 home.residents.abandon(session);
             }
         }
-    }
-
-    pub fn forget(&mut self, worker: WorkerId) {
-        self.workers.remove(&worker);
     }
 }

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::placement::Placement;
+use super::placement::Quote;
 use super::precedence;
 use crate::routing::policy::duration;
-use crate::routing::{Choice, HoldReason, Scene};
+use crate::routing::{Choice, HoldReason, Scene, WaitReason};
 
 /// A long prefill is sent when the worker has this much prefill left, so that it never runs dry.
 pub(super) const SLACK_SECONDS: f64 = 0.2;
@@ -35,7 +35,7 @@ const HELD_FOR_AN_URGENT_TEST: f64 = 8.0;
 const SECONDS_LATER: f64 = 8.0;
 
 /// The most seconds for which a request is held for others' prefills and replies.
-pub(super) fn patience(Placement { delay, outlook, .. }: Placement<'_>) -> f64 {
+pub(super) fn patience(Quote { delay, outlook, .. }: Quote<'_>) -> f64 {
     let for_sessions =
         PATIENCE_FOR_SESSIONS * outlook.traffic.agent_share.powi(2) * delay.harm_to_sessions();
     (PATIENCE * delay.prefill).min(MOST_PATIENCE_SECONDS)
@@ -43,18 +43,18 @@ pub(super) fn patience(Placement { delay, outlook, .. }: Placement<'_>) -> f64 {
 }
 
 /// `None` if the request should go now.
-pub(super) fn hold(scene: &Scene<'_>, placement: Placement<'_>, patience: f64) -> Option<Choice> {
-    let waited = scene.waited.for_prefill;
+pub(super) fn hold(scene: &Scene<'_>, quote: Quote<'_>, patience: f64) -> Option<Choice> {
+    let waited = scene.waited.of(WaitReason::Prefill);
     let patience_left = patience - waited.as_secs_f64();
     let held_each = scene.held_for(HoldReason::Prefill) / scene.candidates().len() as f64;
     if patience_left <= 0.0
-        || precedence::outranks_most(scene, placement.candidate)
-        || !is_known_to_queue(placement, held_each)
+        || precedence::outranks_most(scene, quote.candidate)
+        || !is_known_to_queue(quote, held_each)
     {
         return None;
     }
-    let delay = placement.delay;
-    let left = pause_left(scene, placement, held_each).max(delay.queue - SLACK_SECONDS);
+    let delay = quote.delay;
+    let left = pause_left(scene, quote, held_each).max(delay.queue - SLACK_SECONDS);
     if left > 0.0 {
         // Resting sessions grow less likely to return with no event to say so. Looking less often
         // at a request that has waited long keeps a large backlog cheap.
@@ -62,30 +62,26 @@ pub(super) fn hold(scene: &Scene<'_>, placement: Placement<'_>, patience: f64) -
         let rank = scene.arrived() + duration(SECONDS_LATER * delay.prefill);
         return Some(Choice::hold_for(HoldReason::Prefill, scene.now() + look_again, rank));
     }
-    is_worth_draining(scene, placement, waited).then(|| Choice::Hold {
+    is_worth_draining(scene, quote, waited).then(|| Choice::Hold {
         until: scene.now() + duration((delay.decode / 4.0).min(patience_left)),
         rank: scene.arrived(),
         reason: HoldReason::Prefill,
-        worker: Some(placement.candidate.worker.id()),
+        worker: Some(quote.candidate.worker.id()),
     })
 }
 
 /// Time taken for prefill may be time that requests can share, and then holding only starves the
 /// worker. Holding would also hide that, so a backlog is now and then put to the test, which only
 /// a worker that is in a prefill can take.
-fn is_known_to_queue(placement: Placement<'_>, held_each: f64) -> bool {
-    let worker = placement.candidate.worker;
+fn is_known_to_queue(quote: Quote<'_>, held_each: f64) -> bool {
+    let worker = quote.candidate.worker;
     let is_a_test = held_each >= HELD_FOR_A_TEST
         && worker.queueing().wants_a_test(held_each >= HELD_FOR_AN_URGENT_TEST)
         && (1..TEST_QUEUE).contains(&worker.prefilling());
     worker.queueing().is_serial() && !is_a_test
 }
 
-fn pause_left(
-    scene: &Scene<'_>,
-    Placement { delay, outlook, .. }: Placement<'_>,
-    held_each: f64,
-) -> f64 {
+fn pause_left(scene: &Scene<'_>, Quote { delay, outlook, .. }: Quote<'_>, held_each: f64) -> f64 {
     let Some(last) = outlook.worker.long_prefill_ended else { return 0.0 };
     // A pause delays every held request, so it shrinks as they pile up.
     let pause = PAUSE_FOR_RUNNING * delay.stalled / (1.0 + held_each)
@@ -94,8 +90,8 @@ fn pause_left(
 }
 
 /// Whether to send the worker nothing new for a while, so that the prefill stalls nobody.
-fn is_worth_draining(scene: &Scene<'_>, placement: Placement<'_>, waited: Duration) -> bool {
-    let Placement { candidate, delay, .. } = placement;
+fn is_worth_draining(scene: &Scene<'_>, quote: Quote<'_>, waited: Duration) -> bool {
+    let Quote { candidate, delay, .. } = quote;
     let mut others = scene.candidates().iter().filter(|c| c.worker.id() != candidate.worker.id());
     delay.prefill > LEAST_DRAINED_PREFILL * delay.decode
         && delay.blocked < MOST_BLOCKED_IN_A_DRAIN * delay.stalled

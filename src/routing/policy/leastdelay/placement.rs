@@ -4,7 +4,7 @@ use super::admission::has_room;
 use super::delay::Delay;
 use super::outlook::{Knowledge, Outlook};
 use super::traffic::SHORT_SECONDS;
-use crate::routing::{Candidate, Scene, Term};
+use crate::routing::{Candidate, Scene, Term, WaitReason};
 
 /// In a larger fleet, workers are weighed in full this many at a time, the most promising first.
 const SHORTLIST: usize = 64;
@@ -21,8 +21,9 @@ const IMPATIENCE: f64 = 6.0;
 const MOST_SHARE: f64 = 2.0;
 const SHARE_SLACK: f64 = 4.0;
 
+/// What sending the request to one candidate would cost.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Placement<'a> {
+pub(super) struct Quote<'a> {
     pub candidate: &'a Candidate<'a>,
     pub outlook: Outlook<'a>,
     pub delay: Delay<'a>,
@@ -30,7 +31,7 @@ pub(super) struct Placement<'a> {
     bias: f64,
 }
 
-impl Placement<'_> {
+impl Quote<'_> {
     pub fn cost(&self) -> f64 {
         self.delay.total() + self.bias
     }
@@ -60,7 +61,7 @@ enum Speeds {
 }
 
 /// What has been worked out so far about one candidate.
-struct Appraisal<'a> {
+struct Estimate<'a> {
     candidate: &'a Candidate<'a>,
     outlook: Outlook<'a>,
     delay: Delay<'a>,
@@ -68,14 +69,14 @@ struct Appraisal<'a> {
     has_room: Option<bool>,
 }
 
-impl<'a> Appraisal<'a> {
+impl<'a> Estimate<'a> {
     /// `None` if it has no room.
-    fn in_full(&mut self, scene: &Scene<'_>, bias: f64) -> Option<Placement<'a>> {
+    fn in_full(&mut self, scene: &Scene<'_>, bias: f64) -> Option<Quote<'a>> {
         let Self { candidate, outlook, .. } = *self;
         if self.has_room.is_none() && *self.has_room.insert(has_room(scene, candidate, outlook)) {
             self.delay = self.delay.with_harm_to_sessions(scene, candidate, outlook);
         }
-        self.has_room?.then_some(Placement { candidate, outlook, delay: self.delay, bias })
+        self.has_room?.then_some(Quote { candidate, outlook, delay: self.delay, bias })
     }
 
     fn bias(&self, scene: &Scene<'_>, patience: Option<f64>) -> f64 {
@@ -86,7 +87,7 @@ impl<'a> Appraisal<'a> {
         }
         if let Some(patience) = patience {
             let extra = |wait: f64| IMPATIENCE * wait * (wait / patience).powi(2);
-            let waited = scene.waited.for_prefill.as_secs_f64();
+            let waited = scene.waited.of(WaitReason::Prefill).as_secs_f64();
             bias += extra(waited + delay.queue) - extra(waited);
         } else if delay.queue > SHORT_SECONDS
             && candidate.worker.pool_costs().compute_seconds_of(&scene.prefix, 0) < SHORT_SECONDS
@@ -103,18 +104,18 @@ pub(super) struct Search<'a> {
     knowledge: &'a Knowledge,
     has_warm_home: bool,
     /// By [`Speeds`], each made when it is first needed.
-    appraisals: [Option<Vec<Appraisal<'a>>>; 2],
+    estimates: [Option<Vec<Estimate<'a>>>; 2],
 }
 
 impl<'a> Search<'a> {
     pub fn new(scene: &'a Scene<'a>, knowledge: &'a Knowledge) -> Self {
         let has_warm_home = scene.home().is_some_and(Candidate::is_warm_home);
-        Self { scene, knowledge, has_warm_home, appraisals: [None, None] }
+        Self { scene, knowledge, has_warm_home, estimates: [None, None] }
     }
 
     /// `None` if no worker has room. Beyond `patience` seconds of waiting for prefills, the
     /// request's own wait outweighs others' delay.
-    pub fn best(&mut self, patience: Option<f64>) -> Option<Placement<'a>> {
+    pub fn best(&mut self, patience: Option<f64>) -> Option<Quote<'a>> {
         let best = self.least_cost(Speeds::Own, patience)?;
         if self.is_over_its_share(best.candidate) {
             return self.least_cost(Speeds::Pools, patience);
@@ -123,22 +124,22 @@ impl<'a> Search<'a> {
     }
 
     /// One candidate in full, whether or not it has room.
-    pub fn weigh(&self, candidate: &'a Candidate<'a>) -> Placement<'a> {
-        let appraisal @ Appraisal { outlook, delay, .. } = self.appraise(candidate, Speeds::Own);
+    pub fn weigh(&self, candidate: &'a Candidate<'a>) -> Quote<'a> {
+        let estimate @ Estimate { outlook, delay, .. } = self.estimate_for(candidate, Speeds::Own);
         let delay = delay.with_harm_to_sessions(self.scene, candidate, outlook);
-        Placement { candidate, outlook, delay, bias: appraisal.bias(self.scene, None) }
+        Quote { candidate, outlook, delay, bias: estimate.bias(self.scene, None) }
     }
 
-    fn least_cost(&mut self, speeds: Speeds, patience: Option<f64>) -> Option<Placement<'a>> {
-        let mut appraisals = self.appraisals[speeds as usize].take().unwrap_or_else(|| {
-            self.scene.candidates().iter().map(|each| self.appraise(each, speeds)).collect()
+    fn least_cost(&mut self, speeds: Speeds, patience: Option<f64>) -> Option<Quote<'a>> {
+        let mut estimates = self.estimates[speeds as usize].take().unwrap_or_else(|| {
+            self.scene.candidates().iter().map(|each| self.estimate_for(each, speeds)).collect()
         });
-        let best = cheapest(self.scene, &mut appraisals, patience);
-        self.appraisals[speeds as usize] = Some(appraisals);
+        let best = cheapest(self.scene, &mut estimates, patience);
+        self.estimates[speeds as usize] = Some(estimates);
         best
     }
 
-    fn appraise(&self, candidate: &'a Candidate<'a>, speeds: Speeds) -> Appraisal<'a> {
+    fn estimate_for(&self, candidate: &'a Candidate<'a>, speeds: Speeds) -> Estimate<'a> {
         let costs = match speeds {
             // A session gives up a hit to leave a slow worker, but never to try one out.
             Speeds::Own if self.has_warm_home && !candidate.is_home => {
@@ -149,7 +150,7 @@ impl<'a> Search<'a> {
         };
         let outlook = self.knowledge.outlook(candidate);
         let delay = Delay::direct(self.scene, candidate, outlook, costs);
-        Appraisal { candidate, outlook, delay, has_room: None }
+        Estimate { candidate, outlook, delay, has_room: None }
     }
 
     fn is_over_its_share(&self, candidate: &Candidate<'_>) -> bool {
@@ -167,25 +168,25 @@ impl<'a> Search<'a> {
 /// direct cost, until that alone rules the rest out.
 fn cheapest<'a>(
     scene: &Scene<'_>,
-    appraisals: &mut [Appraisal<'a>],
+    estimates: &mut [Estimate<'a>],
     patience: Option<f64>,
-) -> Option<Placement<'a>> {
+) -> Option<Quote<'a>> {
     struct Ranked {
         direct_cost: f64,
         /// Drawing among equals keeps a large fleet's shortlist from always being the same.
         draw: f64,
         index: usize,
     }
-    let ranked = |(index, appraisal): (usize, &Appraisal<'_>)| Ranked {
-        direct_cost: appraisal.delay.direct_total() + appraisal.bias(scene, patience),
-        draw: scene.random(appraisal.candidate),
+    let ranked = |(index, estimate): (usize, &Estimate<'_>)| Ranked {
+        direct_cost: estimate.delay.direct_total() + estimate.bias(scene, patience),
+        draw: scene.random(estimate.candidate),
         index,
     };
     let order = |a: &Ranked, b: &Ranked| {
         a.direct_cost.total_cmp(&b.direct_cost).then_with(|| a.draw.total_cmp(&b.draw))
     };
-    let mut all: Vec<_> = appraisals.iter().enumerate().map(ranked).collect();
-    let (mut left, mut best) = (&mut all[..], None::<Placement<'a>>);
+    let mut all: Vec<_> = estimates.iter().enumerate().map(ranked).collect();
+    let (mut left, mut best) = (&mut all[..], None::<Quote<'a>>);
     while best.is_none() && !left.is_empty() {
         if left.len() > SHORTLIST {
             left.select_nth_unstable_by(SHORTLIST, order);
@@ -193,12 +194,12 @@ fn cheapest<'a>(
         let (shortlist, rest) = left.split_at_mut(left.len().min(SHORTLIST));
         shortlist.sort_unstable_by(order);
         for &Ranked { direct_cost, index, .. } in &*shortlist {
-            let to_beat = best.as_ref().map(Placement::cost);
+            let to_beat = best.as_ref().map(Quote::cost);
             if to_beat.is_some_and(|cost| direct_cost >= cost) {
                 break;
             }
-            let appraisal = &mut appraisals[index];
-            if let Some(next) = appraisal.in_full(scene, appraisal.bias(scene, patience))
+            let estimate = &mut estimates[index];
+            if let Some(next) = estimate.in_full(scene, estimate.bias(scene, patience))
                 && to_beat.is_none_or(|cost| next.cost() < cost)
             {
                 best = Some(next);

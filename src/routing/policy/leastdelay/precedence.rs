@@ -49,5 +49,5 @@ pub(super) fn claim_weight(scene: &Scene<'_>, owner: Class) -> f64 {
 pub(super) fn gives_way(scene: &Scene<'_>, candidate: &Candidate<'_>) -> bool {
     candidate.hit < candidate.uncached
         && scene.waited() < scene.max_hold.mul_f64(GIVES_WAY_UNTIL)
-        && scene.is_outranked(HoldReason::Room)
+        && scene.is_outranked(HoldReason::Room, candidate)
 }

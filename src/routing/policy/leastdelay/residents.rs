@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::returns::Kind;
 use crate::routing::index::{IdleRun, LastUse};
-use crate::routing::{Booking, Candidate, Class, HoldReason, Outcome, Scene, SessionId};
+use crate::routing::{Booking, Candidate, Class, ConversationId, HoldReason, Outcome, Scene};
 
 /// Bounds a decision's cost. Past it, the two neighbours that are smallest together become one.
 const MAX_RESIDENTS: usize = 16;
@@ -29,7 +29,7 @@ impl State {
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Resident {
     /// `None` for several.
-    session: Option<SessionId>,
+    session: Option<ConversationId>,
     /// The first and the last use that its blocks bear.
     uses: (LastUse, LastUse),
     pub state: State,
@@ -51,7 +51,7 @@ impl Resident {
         (self.uses.0..=self.uses.1).contains(&last_use)
     }
 
-    fn is(&self, session: SessionId) -> bool {
+    fn is(&self, session: ConversationId) -> bool {
         self.session == Some(session)
     }
 
@@ -118,7 +118,7 @@ impl Residents {
         rooms.map(u64::from).sum()
     }
 
-    pub fn set_state(&mut self, session: SessionId, state: State) {
+    pub fn set_state(&mut self, session: ConversationId, state: State) {
         if let Some(resident) = self.list.iter_mut().rfind(|resident| resident.is(session)) {
             resident.state = state;
         }
@@ -136,7 +136,7 @@ impl Residents {
     }
 
     /// Notes that a session has gone on, so that what it still has here is of no use.
-    pub fn abandon(&mut self, session: SessionId) {
+    pub fn abandon(&mut self, session: ConversationId) {
         if let Some(position) = self.list.iter().position(|resident| resident.is(session)) {
             let room = self.list.remove(position).room();
             let next = self.list.get_mut(position);
@@ -208,7 +208,7 @@ pub(super) struct Prospect<'a> {
 #[derive(Debug)]
 pub(super) struct Evictions<'a> {
     residents: std::slice::Iter<'a, Resident>,
-    session: SessionId,
+    session: ConversationId,
     hit: u32,
     hit_last_used: Option<LastUse>,
     /// Of the tokens ahead, those that are evicted already, and those that will be with them.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use hashlink::LruCache;
 
 use crate::routing::policy::MAX_SESSIONS;
-use crate::routing::{SessionId, WorkerId};
+use crate::routing::{ConversationId, WorkerId};
 
 /// A session that is back within this time is taken to have been running all along.
 pub(super) const SOON: Duration = Duration::from_secs(64);
@@ -55,9 +55,9 @@ struct Tally {
 
 #[derive(Debug, Clone)]
 pub(super) struct Returns {
-    sessions: LruCache<SessionId, History>,
+    sessions: LruCache<ConversationId, History>,
     /// The rests that are in each span now, oldest first.
-    watched: [VecDeque<(SessionId, Duration)>; SPANS],
+    watched: [VecDeque<(ConversationId, Duration)>; SPANS],
     tallies: [[Tally; SPANS]; KINDS],
     /// The share of recent rests that were of each kind.
     kinds: [f64; KINDS],
@@ -100,29 +100,33 @@ impl Default for Returns {
 }
 
 impl Returns {
-    fn history(&self, session: SessionId) -> History {
+    fn history(&self, session: ConversationId) -> History {
         self.sessions.peek(&session).copied().unwrap_or_default()
     }
 
     /// Where its last request went.
-    pub fn home(&self, session: SessionId) -> Option<WorkerId> {
+    pub fn home(&self, session: ConversationId) -> Option<WorkerId> {
         self.history(session).home
     }
 
+    pub fn kind_of(&self, session: ConversationId) -> Kind {
+        self.history(session).kind()
+    }
+
     /// Whether its latest request followed a reply within [`SOON`].
-    pub fn came_back_soon(&self, session: SessionId) -> bool {
+    pub fn came_back_soon(&self, session: ConversationId) -> bool {
         self.history(session).came_back_soon
     }
 
     /// Notes where its request went, and returns where the one before did.
-    pub fn set_home(&mut self, session: SessionId, worker: WorkerId) -> Option<WorkerId> {
+    pub fn set_home(&mut self, session: ConversationId, worker: WorkerId) -> Option<WorkerId> {
         let before = self.history(session);
         self.sessions.insert(session, History { home: Some(worker), ..before });
         before.home
     }
 
     /// Notes that a session's reply has ended, and says what kind of session it is by now.
-    pub fn rest(&mut self, now: Duration, session: SessionId) -> Kind {
+    pub fn rest(&mut self, now: Duration, session: ConversationId) -> Kind {
         self.age(now);
         let before = self.history(session);
         let history = History {
@@ -139,7 +143,7 @@ impl Returns {
     }
 
     /// Notes that a session has sent a request.
-    pub fn wake(&mut self, now: Duration, session: SessionId) {
+    pub fn wake(&mut self, now: Duration, session: ConversationId) {
         self.age(now);
         let Some(history) = self.sessions.get_mut(&session) else { return };
         if let Some(since) = history.resting_since.take() {
@@ -150,7 +154,7 @@ impl Returns {
     }
 
     /// Stops watching a session that has ended, and returns where its last request went.
-    pub fn forget(&mut self, session: SessionId) -> Option<WorkerId> {
+    pub fn forget(&mut self, session: ConversationId) -> Option<WorkerId> {
         self.sessions.remove(&session)?.home
     }
 
@@ -167,7 +171,7 @@ impl Returns {
     }
 
     /// A rest that there is no room to watch is dropped whole, or only its return would be counted.
-    fn watch(&mut self, span: usize, rest: (SessionId, Duration)) {
+    fn watch(&mut self, span: usize, rest: (ConversationId, Duration)) {
         let room = (WATCHED_AT_FIRST << span).min(MAX_WATCHED);
         match self.watched.get_mut(span).filter(|watched| watched.len() < room) {
             Some(watched) => watched.push_back(rest),
@@ -225,9 +229,9 @@ mod tests {
         let mut returns = Returns::default();
         for session in 0..400 {
             let ended = Duration::from_secs(session * 10);
-            returns.rest(ended, SessionId(session));
+            returns.rest(ended, ConversationId(session));
             if session % 4 > 0 {
-                returns.wake(ended + Duration::from_secs(5), SessionId(session));
+                returns.wake(ended + Duration::from_secs(5), ConversationId(session));
             }
         }
         let away = [3.0, 9.0, 200.0].map(|seconds| returns.away(Kind(0), seconds));

@@ -10,10 +10,7 @@ use serde::Deserialize;
 
 use self::scheduler::{Marks, Scheduler};
 use super::duration;
-use crate::routing::{
-    Booking, Candidate, Choice, HoldReason, Milestone, Policy, PoolId, Scene, Score, SessionId,
-    WorkerId,
-};
+use crate::routing::{Candidate, Choice, Event, HoldReason, Policy, PoolId, Scene, Score};
 
 const LEAST_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -59,6 +56,26 @@ impl ThunderAgent {
         pool.map_or(0, |pool| pool.used(candidate.worker.id())) as f64
     }
 
+    fn tick_if_due(&mut self, now: Duration) {
+        if now < self.next_tick {
+            return;
+        }
+        let interval = duration(self.interval_secs).max(LEAST_INTERVAL);
+        let marks = Marks {
+            resume_up_to: self.resume_up_to,
+            pause_above: self.pause_above,
+            pause_down_to: self.pause_down_to,
+            idle_half_life_secs: self.idle_half_life_secs,
+            session_timeout: duration(self.session_timeout_secs),
+            interval,
+        };
+        // Of the ticks that passed with no event between them, the last stands for all.
+        let late =
+            Duration::from_nanos_u128((now - self.next_tick).as_nanos() % interval.as_nanos());
+        self.pools.values_mut().for_each(|pool| pool.tick(now - late, marks));
+        self.next_tick = now - late + interval;
+    }
+
     fn has_room(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> bool {
         let needed = Scheduler::room_for(scene.tokens().into()) as f64;
         self.used(candidate) + needed <= f64::from(candidate.worker.kv_tokens())
@@ -102,45 +119,22 @@ impl Policy for ThunderAgent {
         }
     }
 
-    fn observe(&mut self, now: Duration, milestone: Milestone, booking: &Booking) {
-        let pool = self.pools.entry(booking.pool).or_default();
-        match milestone {
-            _ if booking.tokens() == 0 => {}
-            Milestone::Dispatched => pool.begin(now, booking),
-            Milestone::FirstToken => {}
-            Milestone::Ended(_, usage) => pool.end(now, booking, usage),
+    fn on_event(&mut self, now: Duration, event: Event<'_>) {
+        match event {
+            Event::Tick => self.tick_if_due(now),
+            Event::Held(scene, _) => self.pools.entry(scene.pool).or_default().wait(scene),
+            Event::Dispatched(booking) if booking.tokens() > 0 => {
+                self.pools.entry(booking.pool).or_default().begin(now, booking);
+            }
+            Event::Ended(booking, _, usage) if booking.tokens() > 0 => {
+                if let Some(pool) = self.pools.get_mut(&booking.pool) {
+                    pool.end(now, booking, usage);
+                }
+            }
+            Event::SessionEnded(id) => self.pools.values_mut().for_each(|pool| pool.remove(id)),
+            Event::CacheLost(id) => self.pools.values_mut().for_each(|pool| pool.forget(id)),
+            Event::PoolForgotten(pool) => _ = self.pools.remove(&pool),
+            _ => {}
         }
-    }
-
-    fn observe_held(&mut self, scene: &Scene<'_>, _: Choice) {
-        self.pools.entry(scene.pool).or_default().wait(scene);
-    }
-
-    fn advance(&mut self, now: Duration) {
-        if now < self.next_tick {
-            return;
-        }
-        let interval = duration(self.interval_secs).max(LEAST_INTERVAL);
-        let marks = Marks {
-            resume_up_to: self.resume_up_to,
-            pause_above: self.pause_above,
-            pause_down_to: self.pause_down_to,
-            idle_half_life_secs: self.idle_half_life_secs,
-            session_timeout: duration(self.session_timeout_secs),
-            interval,
-        };
-        // Of the ticks that passed with no event between them, the last stands for all.
-        let late =
-            Duration::from_nanos_u128((now - self.next_tick).as_nanos() % interval.as_nanos());
-        self.pools.values_mut().for_each(|pool| pool.tick(now - late, marks));
-        self.next_tick = now - late + interval;
-    }
-
-    fn forget_session(&mut self, session: SessionId) {
-        self.pools.values_mut().for_each(|pool| pool.remove(session));
-    }
-
-    fn forget(&mut self, worker: WorkerId) {
-        self.pools.values_mut().for_each(|pool| pool.forget(worker));
     }
 }

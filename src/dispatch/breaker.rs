@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::proxy::settings::Failover;
+use super::{Failover, WorkerState};
 
 const LONGEST_EJECTION: Duration = Duration::from_secs(300);
 /// Shares of errors and failures are taken over this many attempts.
@@ -13,6 +13,8 @@ const ERRORS_OF_AN_OUTLIER: u32 = 3;
 const FAILURES_OF_AN_OUTLIER: u32 = 4;
 /// A worker that fails at once looks idle, and would draw every request until it is proved wrong.
 const WAIT_FOR_SECOND_OPINION: Duration = Duration::from_secs(1);
+/// With no other worker in use, it takes the next requests to get one, however far apart they come.
+const WAIT_FOR_FIRST_OPINION: Duration = Duration::from_secs(30);
 /// A trial that has streamed for this long lets the next one in.
 const TRIAL_STREAMING: Duration = Duration::from_secs(5);
 
@@ -54,33 +56,43 @@ impl Share {
 
 /// How some workers' last attempts have gone, together.
 #[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct Peers {
+pub(super) struct Peers {
     workers: u32,
     errors: Share,
     failures: Share,
 }
 
+impl<'a> FromIterator<&'a Breaker> for Peers {
+    fn from_iter<I: IntoIterator<Item = &'a Breaker>>(breakers: I) -> Self {
+        let mut peers = Self::default();
+        for peer in breakers {
+            peers.workers += 1;
+            peers.errors.add(peer.errors.share());
+            peers.failures.add(peer.failures.share());
+        }
+        peers
+    }
+}
+
 impl Peers {
-    pub(super) fn add(&mut self, peer: &Breaker) {
-        self.workers += 1;
-        self.errors.add(peer.errors.share());
-        self.failures.add(peer.failures.share());
+    pub fn have_succeeded(self) -> bool {
+        self.errors.attempts > self.errors.wrong
     }
 }
 
 /// An *error* is any attempt that went wrong. A *failure* is one that was the worker's own doing.
 #[derive(Debug, Default)]
-pub(crate) struct Breaker {
+pub(super) struct Breaker {
     errors: Window,
     failures: Window,
     failures_in_a_row: u32,
     is_outlier: bool,
-    doubted_until: Duration,
+    suspect_until: Duration,
     ejected_until: Duration,
     /// Since its record was last good. Each doubles the next.
     ejections_in_a_row: u32,
     pub ejections: u64,
-    pub is_on_probation: bool,
+    is_on_probation: bool,
     /// When its one request on probation was sent, and until when that keeps others away.
     trial: Option<(Duration, Duration)>,
 }
@@ -89,7 +101,7 @@ impl Breaker {
     pub fn succeeded(&mut self, now: Duration) {
         self.errors.push(false);
         self.failures.push(false);
-        (self.failures_in_a_row, self.doubted_until) = (0, Duration::ZERO);
+        (self.failures_in_a_row, self.suspect_until) = (0, Duration::ZERO);
         if now >= self.ejected_until {
             self.is_on_probation = false;
             if self.failures.share().wrong < FAILURES_OF_AN_OUTLIER {
@@ -106,7 +118,7 @@ impl Breaker {
             && peers.workers > 0
             && own.is_far_above(peers.errors);
         if self.is_outlier && self.errors.bits.trailing_ones() >= ERRORS_OF_AN_OUTLIER {
-            self.doubted_until = now + WAIT_FOR_SECOND_OPINION;
+            self.suspect_until = now + WAIT_FOR_SECOND_OPINION;
         }
     }
 
@@ -115,17 +127,26 @@ impl Breaker {
         self.is_outlier
     }
 
-    /// Whether nothing else has happened for so long that it needs no second opinion.
-    pub fn only_errs(&self) -> bool {
-        self.is_outlier && self.errors.bits.trailing_ones() >= WINDOW / 2
+    /// Whether it is an outlier whose last attempts have all gone wrong. If they may be clients'
+    /// errors, it takes more of them.
+    pub fn only_errs(&self, may_be_clients: bool) -> bool {
+        let run = if may_be_clients { WINDOW / 2 } else { ERRORS_OF_AN_OUTLIER };
+        self.is_outlier && self.errors.bits.trailing_ones() >= run
+    }
+
+    /// Keeps requests away for long enough to try peers, if those have had none.
+    pub fn defer_to_untried(&mut self, now: Duration, peers: Peers) {
+        if peers.errors.attempts == 0 {
+            self.suspect_until = now + WAIT_FOR_FIRST_OPINION;
+        }
     }
 
     /// Notes that no other worker did better with a request.
     pub fn excused(&mut self) {
-        self.doubted_until = Duration::ZERO;
+        self.suspect_until = Duration::ZERO;
     }
 
-    pub fn failed(&mut self, now: Duration, failover: &Failover, peers: Peers) {
+    pub fn failed(&mut self, now: Duration, failover: &Failover, peers: Peers, may_eject: bool) {
         self.failures.push(true);
         self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
         let own = self.failures.share();
@@ -133,7 +154,7 @@ impl Breaker {
             && peers.failures.attempts > 0
             && own.is_far_above(peers.failures);
         let is_due = |limit| is_outlier || self.is_on_probation || self.failures_in_a_row >= limit;
-        if now >= self.ejected_until && failover.eject_after.is_some_and(is_due) {
+        if may_eject && !self.is_ejected(now) && failover.eject_after.is_some_and(is_due) {
             let doubled = failover.ejection.saturating_mul(1 << self.ejections_in_a_row.min(16));
             self.ejected_until = now + doubled.min(LONGEST_EJECTION.max(failover.ejection));
             self.ejections_in_a_row += 1;
@@ -163,15 +184,18 @@ impl Breaker {
         self.trial.take_if(|(sent, _)| *sent == dispatched);
     }
 
-    /// The word for why it should get no request now, if it shouldn't.
-    pub fn objection(&self, now: Duration) -> Option<&'static str> {
-        let is_in_trial = self.is_on_probation && self.trial.is_some_and(|(_, until)| now < until);
-        let states = [
-            (now < self.ejected_until, "ejected"),
-            (is_in_trial, "on_trial"),
-            (now < self.doubted_until, "doubted"),
-        ];
-        states.into_iter().find_map(|(applies, word)| applies.then_some(word))
+    pub fn is_ejected(&self, now: Duration) -> bool {
+        now < self.ejected_until
+    }
+
+    /// The states that keep requests away, each with when it lapses, the gravest first.
+    pub fn objections(&self) -> [(WorkerState, Duration); 3] {
+        let trial = self.trial.filter(|_| self.is_on_probation);
+        [
+            (WorkerState::Ejected, self.ejected_until),
+            (WorkerState::OnTrial, trial.map_or(Duration::ZERO, |(_, until)| until)),
+            (WorkerState::Suspect, self.suspect_until),
+        ]
     }
 
     /// For an operator.
@@ -193,9 +217,9 @@ mod tests {
     fn a_worker_that_fails_again_is_out_for_twice_as_long_until_it_succeeds() {
         let mut breaker = Breaker::default();
         let fail = |breaker: &mut Breaker, now| {
-            breaker.failed(at(now), &Failover::DEFAULT, Peers::default())
+            breaker.failed(at(now), &Failover::DEFAULT, Peers::default(), true)
         };
-        let is_out = |breaker: &Breaker, now| breaker.objection(at(now)).is_some();
+        let is_out = |breaker: &Breaker, now| breaker.is_ejected(at(now));
         (0..5).for_each(|_| fail(&mut breaker, 0));
         assert_eq!([is_out(&breaker, 9), is_out(&breaker, 10)], [true, false]);
         fail(&mut breaker, 10);

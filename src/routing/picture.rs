@@ -1,8 +1,6 @@
-//! The half of the router that facts update: workers, their caches, sessions and bookings.
+//! The picture of the fleet that facts update: workers, their caches, sessions and bookings.
 
-use std::collections::BTreeSet;
-use std::collections::hash_map::Entry;
-use std::sync::Arc;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -17,30 +15,31 @@ use super::pool::Pool;
 use super::sessions::{Home, Sessions, Turn};
 use super::slow_start::SlowStart;
 use super::{
-    Booking, Class, Fact, Milestone, Outcome, Policy, PoolId, RequestId, SessionId, Usage, Worker,
-    WorkerId,
+    Booking, ConversationId, Event, Fact, Outcome, Policy, PoolId, RequestId, SessionId, Shape,
+    Usage, Worker, WorkerId,
 };
-use crate::prefix::{Prefix, hash_pair};
+use crate::prefix::hash_pair;
+
+/// What was learned of a pool outlives its last worker, which may only be restarting, until this
+/// many other pools have emptied since.
+const MAX_EMPTY_POOLS: usize = 16;
 
 /// A request about to be booked.
-pub(super) struct Placement {
+pub(super) struct NewBooking {
     pub request: RequestId,
     pub slot: usize,
-    pub prefix: Arc<Prefix>,
-    pub sequences: u32,
+    pub shape: Shape,
     pub hit: u32,
-    pub name: Option<SessionId>,
-    pub conversation: SessionId,
-    pub class: Class,
-    pub streamed: bool,
+    pub conversation: ConversationId,
 }
 
 #[derive(Debug)]
-pub(super) struct Fleet {
+pub(super) struct Picture {
     pub workers: Slab<Worker>,
     pub slots: HashMap<WorkerId, usize>,
-    /// None is empty.
     pools: HashMap<PoolId, Pool>,
+    /// The pools that have no worker, the longest empty first.
+    empty_pools: VecDeque<PoolId>,
     pub index: PrefixIndex,
     pub sessions: Sessions,
     pub ledger: ServiceLedger,
@@ -52,12 +51,13 @@ pub(super) struct Fleet {
     next_expiry: Option<Duration>,
 }
 
-impl Fleet {
+impl Picture {
     pub fn new(max_sessions: usize) -> Self {
         Self {
             workers: Slab::new(),
             slots: HashMap::default(),
             pools: HashMap::default(),
+            empty_pools: VecDeque::new(),
             index: PrefixIndex::default(),
             sessions: Sessions::new(max_sessions),
             ledger: ServiceLedger::default(),
@@ -70,67 +70,34 @@ impl Fleet {
 
     pub fn apply(&mut self, now: Duration, fact: Fact, policy: &mut dyn Policy) {
         match fact {
-            Fact::Dispatched { request, worker, prefix, session, streamed } => {
+            Fact::Dispatched { request, worker, shape } => {
                 let Some(&slot) = self.slots.get(&worker) else { return };
-                let placement = Placement {
-                    request,
-                    slot,
-                    hit: self.index.hits(&prefix)[slot],
-                    name: session,
-                    conversation: self
-                        .sessions
-                        .identify(request, Turn { name: session, prefix: &prefix }),
-                    class: Class::default(),
-                    sequences: 1,
-                    prefix,
-                    streamed,
-                };
-                self.book(now, placement, policy);
+                let hit = self.index.hits(&shape.prefix)[slot];
+                let conversation = self.sessions.identify(request, Turn::of(&shape));
+                self.book(now, NewBooking { request, slot, shape, hit, conversation }, policy);
             }
-            Fact::Classified { request, class } => {
-                if let Some(booking) = self.bookings.get_mut(&request) {
-                    let tokens = f64::from(booking.tokens());
-                    self.ledger.charge(now, booking.pool, booking.class, -tokens);
-                    self.ledger.charge(now, booking.pool, class, tokens);
-                    self.workers[booking.slot].reclassify(booking, class);
-                }
-            }
-            Fact::SessionEnded { session } => self.finish_session(session, policy),
+            Fact::SessionEnded { session } => self.finish_session(now, session, policy),
             Fact::FirstToken { request } => self.first_token(now, request, true, policy),
             Fact::Ended { request, outcome, usage } => {
                 self.end(now, request, outcome, usage, policy)
             }
-            Fact::WorkerAdded { worker, kv_tokens } => {
-                let slot = self.slots.get(&worker).copied().unwrap_or_else(|| {
-                    let added = Worker::new(worker, self.workers.vacant_key(), kv_tokens);
-                    let slot = self.workers.insert(added);
-                    self.slots.insert(worker, slot);
-                    self.join_pool(now, slot, PoolId::default());
-                    slot
+            Fact::WorkerDescribed { worker, pool, kv_tokens, offload_tokens } => {
+                let known = self.slots.get(&worker).copied();
+                let slot = known.unwrap_or_else(|| {
+                    self.workers.insert(Worker::new(worker, self.workers.vacant_key()))
                 });
-                self.workers[slot].kv_tokens = kv_tokens;
-                self.size_cache(slot);
-            }
-            Fact::WorkerOffload { worker, tokens } => {
-                if let Some(&slot) = self.slots.get(&worker) {
-                    self.workers[slot].offload_tokens = tokens;
-                    self.size_cache(slot);
-                }
-            }
-            Fact::WorkerPool { worker, pool } => {
-                if let Some(&slot) = self.slots.get(&worker)
-                    && self.workers[slot].pool != pool
-                {
-                    self.leave_pool(slot);
+                if known.is_none() {
+                    self.slots.insert(worker, slot);
+                    self.join_pool(now, slot, pool);
+                } else if self.workers[slot].pool != pool {
+                    self.leave_pool(now, slot, policy);
                     self.join_pool(now, slot, pool);
                 }
+                self.workers[slot].kv_tokens = kv_tokens;
+                self.workers[slot].offload_tokens = offload_tokens;
+                self.size_cache(slot);
             }
-            Fact::WorkerStanding { worker, standing } => {
-                if let Some(&slot) = self.slots.get(&worker) {
-                    self.workers[slot].standing = standing;
-                }
-            }
-            Fact::WorkerEasing { worker, over } => {
+            Fact::SlowStart { worker, over } => {
                 if let Some(&slot) = self.slots.get(&worker) {
                     self.workers[slot].slow_start = Some(SlowStart { since: now, over });
                 }
@@ -145,7 +112,7 @@ impl Fleet {
             Fact::CacheCleared { worker } => {
                 if let Some(&slot) = self.slots.get(&worker) {
                     self.index.clear(slot);
-                    policy.forget(worker);
+                    policy.on_event(now, Event::CacheLost(worker));
                 }
             }
             Fact::CacheReported { worker, report } => {
@@ -162,36 +129,22 @@ impl Fleet {
 
     /// Notes where a past request left its prompt and its session. The policy isn't told, since
     /// hours of history pass in an instant, and it would learn that.
-    pub fn remember(
-        &mut self,
-        request: RequestId,
-        worker: WorkerId,
-        prefix: &Prefix,
-        named: Option<SessionId>,
-    ) {
+    pub fn remember(&mut self, request: RequestId, worker: WorkerId, shape: &Shape) {
         let Some(&slot) = self.slots.get(&worker) else { return };
-        if prefix.tokens() == 0 {
+        if shape.prefix.tokens() == 0 {
             return;
         }
-        let turn = Turn { name: named, prefix };
+        let turn = Turn::of(shape);
         let conversation = self.sessions.identify(request, turn);
-        self.index.store(slot, prefix);
+        self.index.store(slot, &shape.prefix);
         self.begin_turn(conversation, turn, worker, 0);
-        self.sessions.end_turn(conversation);
+        self.sessions.end_turn(conversation, true);
     }
 
-    pub fn book(&mut self, now: Duration, placement: Placement, policy: &mut dyn Policy) {
-        let Placement {
-            request,
-            slot,
-            prefix,
-            sequences,
-            hit,
-            name,
-            conversation,
-            class,
-            streamed,
-        } = placement;
+    pub fn book(&mut self, now: Duration, new: NewBooking, policy: &mut dyn Policy) {
+        let NewBooking { request, slot, shape, hit, conversation } = new;
+        let session = shape.session_in(conversation);
+        let Shape { prefix, session: name, class, shows_first_token, sequences } = shape;
         if self.bookings.contains_key(&request) {
             return;
         }
@@ -225,7 +178,7 @@ impl Fleet {
             kv_tokens: worker.kv_tokens,
             prefix,
             sequences,
-            session: name.unwrap_or(conversation),
+            session,
             conversation,
             class,
             hit,
@@ -246,17 +199,17 @@ impl Fleet {
             decode: None,
         };
         worker.begin(&mut booking);
-        if !streamed {
+        if !shows_first_token {
             self.unstreamed.insert((booking.expected_first_token(), request));
         }
-        policy.observe(now, Milestone::Dispatched, &booking);
+        policy.on_event(now, Event::Dispatched(&booking));
         self.bookings.insert(request, booking);
     }
 
     /// Notes where a conversation's prompt went, and returns its home before.
     fn begin_turn(
         &mut self,
-        conversation: SessionId,
+        conversation: ConversationId,
         turn: Turn<'_>,
         to: WorkerId,
         hit: u32,
@@ -274,11 +227,11 @@ impl Fleet {
         }
     }
 
-    fn finish_session(&mut self, session: SessionId, policy: &mut dyn Policy) {
-        policy.forget_session(session);
+    fn finish_session(&mut self, now: Duration, session: SessionId, policy: &mut dyn Policy) {
+        policy.on_event(now, Event::SessionEnded(session));
         for (conversation, home) in self.sessions.finish(session) {
             self.leave_working_set(home);
-            policy.forget_session(conversation);
+            policy.on_event(now, Event::ConversationEnded(conversation));
         }
     }
 
@@ -325,7 +278,7 @@ impl Fleet {
     ) {
         if let Some(booking) = self.bookings.get_mut(&request).filter(|b| b.decode.is_none()) {
             self.workers[booking.slot].first_token(now, booking, seen);
-            policy.observe(now, Milestone::FirstToken, booking);
+            policy.on_event(now, Event::FirstToken(booking));
         }
     }
 
@@ -362,9 +315,9 @@ impl Fleet {
             self.rest(now, &booking);
         }
         if booking.tokens() > 0 {
-            self.sessions.end_turn(booking.conversation);
+            self.sessions.end_turn(booking.conversation, outcome == Outcome::Completed);
         }
-        policy.observe(now, Milestone::Ended(outcome, usage), &booking);
+        policy.on_event(now, Event::Ended(&booking, outcome, usage));
     }
 
     fn leave_cache(
@@ -407,18 +360,25 @@ impl Fleet {
     }
 
     fn join_pool(&mut self, now: Duration, slot: usize, id: PoolId) {
+        self.empty_pools.retain(|&empty| empty != id);
         let (pool, worker) = (self.pools.entry(id).or_default(), &mut self.workers[slot]);
         pool.members.insert(slot);
         (worker.pool, worker.slowdown) = (id, Slowdown::default());
         worker.take_costs(now, pool.costs.model());
     }
 
-    fn leave_pool(&mut self, slot: usize) {
-        if let Entry::Occupied(mut pool) = self.pools.entry(self.workers[slot].pool) {
-            pool.get_mut().members.swap_remove(&slot);
-            if pool.get().members.is_empty() {
-                pool.remove();
-            }
+    fn leave_pool(&mut self, now: Duration, slot: usize, policy: &mut dyn Policy) {
+        let id = self.workers[slot].pool;
+        let Some(pool) = self.pools.get_mut(&id) else { return };
+        pool.members.swap_remove(&slot);
+        if pool.members.is_empty() {
+            self.empty_pools.push_back(id);
+        }
+        if self.empty_pools.len() > MAX_EMPTY_POOLS
+            && let Some(oldest) = self.empty_pools.pop_front()
+        {
+            self.pools.remove(&oldest);
+            policy.on_event(now, Event::PoolForgotten(oldest));
         }
     }
 
@@ -430,8 +390,8 @@ impl Fleet {
             self.end(now, request, Outcome::Failed, Usage::default(), policy);
         }
         self.index.clear(slot);
-        self.leave_pool(slot);
+        self.leave_pool(now, slot, policy);
         self.workers.remove(slot);
-        policy.forget(worker);
+        policy.on_event(now, Event::CacheLost(worker));
     }
 }

@@ -9,12 +9,13 @@ use http::{StatusCode, Version};
 
 use super::relay::Relay;
 use super::{errors, headers};
-use crate::proxy::request::{AttemptError, OpenRecord, Refusal, RequestOutcome};
+use crate::dispatch::{AttemptError, Denial};
+use crate::proxy::request::{OpenRecord, Refusal, RequestOutcome};
 use crate::routing::Usage;
 use crate::wire::{ApiError, Placement};
 
 #[expect(clippy::large_enum_variant, reason = "the large one is the usual one")]
-pub(super) enum Answer {
+pub(super) enum Conclusion {
     /// A worker's reply, to be passed on as it comes.
     Reply(Parts, Relay),
     /// A worker's error that no retry bettered.
@@ -29,7 +30,7 @@ fn placement_of(record: &OpenRecord) -> Placement {
     Placement {
         worker: Some(attempt.worker.index),
         decision: Some(attempt.dispatch.decision.into()),
-        held: attempt.dispatch.held_for,
+        held: attempt.dispatch.waited.held(),
         retries: record.attempts.len() as u32 - 1,
     }
 }
@@ -37,7 +38,7 @@ fn placement_of(record: &OpenRecord) -> Placement {
 fn failure_of(record: &OpenRecord) -> ApiError {
     let error = record.deciding_attempt().and_then(|attempt| attempt.error.as_ref());
     let failure = error.map(|error| errors::of_attempt(error, "the worker failed"));
-    failure.unwrap_or_else(|| errors::of_refusal(&Refusal::NoWorker))
+    failure.unwrap_or_else(|| errors::of_refusal(&Denial::NoWorker.into()))
 }
 
 /// Makes a worker's head, or one of our own, the response's.
@@ -50,7 +51,7 @@ fn send_head(head: &mut Parts, record: &mut OpenRecord) {
     record.status = Some(head.status.as_u16());
 }
 
-impl Answer {
+impl Conclusion {
     pub fn into_response(self) -> Response {
         let (head, body) = match self {
             Self::Reply(mut head, mut relay) => {
@@ -101,9 +102,10 @@ impl Answer {
                 ending_in(relay.lease.record(), ApiError::reported(head.status, &body))
             }
             Self::ErrorReply(head, events, record) if head.status.is_success() => {
-                match headers::is_event_stream(&head.headers) {
-                    true => ending_with(&record, &events),
-                    false => ending_in(&record, failure_of(&record)),
+                if headers::is_event_stream(&head.headers) {
+                    ending_with(&record, &events)
+                } else {
+                    ending_in(&record, failure_of(&record))
                 }
             }
             Self::ErrorReply(head, body, record) => {

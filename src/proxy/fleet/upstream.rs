@@ -1,21 +1,25 @@
-//! One worker, as the proxy knows it. Its load and its cache are the routing core's to know.
+//! A worker as the proxy knows it: its address, its pages and its counts.
+//! Its health, load and cache are the dispatcher's to know.
 
 use std::sync::Arc;
-use std::time::Duration;
 
+use dashmap::DashMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use super::catalog::{model_list, pool_serving};
 use super::counts::{HitCounts, WorkerCounts};
-use super::health::Health;
 use super::kv_counts::KvCounts;
+use crate::dispatch::WorkerInfo;
 use crate::gpu::{GpuGroup, Reading};
 use crate::proxy::settings::WorkerSpec;
-use crate::routing::{Standing, WorkerId};
+use crate::routing::WorkerId;
 use crate::wire::{EngineMetrics, Model};
 
+pub(super) type Upstreams = DashMap<WorkerId, Arc<Upstream>, foldhash::fast::RandomState>;
+
 #[derive(Debug)]
-pub(crate) struct Worker {
+pub(crate) struct Upstream {
     pub id: WorkerId,
     pub index: usize,
     pub spec: WorkerSpec,
@@ -25,41 +29,28 @@ pub(crate) struct Worker {
     pub kv_counts: Arc<KvCounts>,
     /// Has the follower of its KV events connect afresh, and tell the router what it then knows.
     pub kv_resync: Notify,
-    pub state: Mutex<WorkerState>,
+    pub readings: Mutex<Readings>,
 }
 
+/// What has been read from a worker's pages and its GPUs.
 #[derive(Debug, Default)]
-pub(crate) struct WorkerState {
-    pub(super) health: Health,
-    /// What the routing core was last told.
-    pub(super) announced: Option<(Standing, &'static str)>,
-    /// The length of its slow start, until it first serves.
-    pub(super) slow_start: Option<Duration>,
+pub(crate) struct Readings {
+    /// The size of its pool, as it last gave it or else as the settings assume.
+    pub kv_tokens: u32,
     pub models: Option<Arc<[Model]>>,
     pub engine: EngineMetrics,
     /// The engine's own counters as last read, and what they have gained since they first were.
     engine_hits: Option<(HitCounts, HitCounts)>,
-    /// When its count of generated tokens was last found to have risen.
-    pub last_seen_generating: Option<Duration>,
     /// It has answered that it has no `/is_paused`.
     pub lacks_pause_route: bool,
     pub warned_of_metrics: bool,
     pub warned_of_models: bool,
-    /// Why it last missed a probe or could not be reached, until it passes one.
-    pub trouble: Option<String>,
-    /// The last error that counted against it.
-    pub last_failure: Option<String>,
-    /// Something has happened that the next probe may explain, so that comes at once.
-    pub wants_probe: bool,
-    /// `None` while a probe is under way.
-    pub next_probe: Option<Duration>,
     pub gpus: Option<GpuGroup>,
     pub gpu: Reading,
 }
 
-impl Worker {
-    pub(super) fn new(spec: WorkerSpec, index: usize, slow_start: Duration) -> Self {
-        let slow_start = (!slow_start.is_zero()).then_some(slow_start);
+impl Upstream {
+    pub(super) fn new(spec: WorkerSpec, index: usize, kv_tokens: u32) -> Self {
         Self {
             id: spec.id(),
             index,
@@ -68,30 +59,26 @@ impl Worker {
             counts: WorkerCounts::default(),
             kv_counts: Arc::default(),
             kv_resync: Notify::new(),
-            state: Mutex::new(WorkerState { slow_start, ..WorkerState::default() }),
+            readings: Mutex::new(Readings { kv_tokens, ..Readings::default() }),
         }
     }
 }
 
-impl WorkerState {
-    pub fn health(&self) -> &Health {
-        &self.health
+impl Readings {
+    pub(super) fn info(&self) -> WorkerInfo {
+        let models = self.models.as_deref().unwrap_or_default();
+        WorkerInfo {
+            pool: pool_serving(models),
+            kv_tokens: self.kv_tokens,
+            offload_tokens: self.engine.offload_tokens.unwrap_or(0),
+            models: model_list(models),
+            is_sglang: self.is_sglang(),
+        }
     }
 
     pub fn is_sglang(&self) -> bool {
         self.engine.is_sglang
             || self.models.iter().flat_map(|all| all.first()).any(Model::is_sglangs)
-    }
-
-    /// Why it gets no requests, where its state alone doesn't say.
-    pub fn explanation(&self, state: &str) -> Option<String> {
-        match (state, &self.last_failure) {
-            ("ejected" | "on_trial", Some(last)) => {
-                Some(format!("{}; the last: {last}", self.health.breaker.record()))
-            }
-            ("ejected" | "on_trial", None) => Some(self.health.breaker.record()),
-            _ => self.trouble.clone(),
-        }
     }
 
     pub fn note_engine_hits(&mut self, read: HitCounts) {

@@ -1,0 +1,204 @@
+//! A request's time on a worker: its first token, its silences, its end and whether it is retried.
+
+use std::time::Duration;
+
+use super::error::Retry;
+use super::members::Fitness;
+use super::request::{Attempt, FailedAttempt, MOST_DEATHS, Request, Stage};
+use super::{AttemptEnd, AttemptError, Dispatcher, Next, Timeouts, WorkerState};
+use crate::routing::{Fact, Outcome, RequestId, Usage};
+
+/// Attempts on which no work was done don't count as retries, up to this many. A request that has
+/// waited gets more, since it may be waiting through a pause that only its attempts can see.
+const FREE_ATTEMPTS: usize = 8;
+const FREE_ATTEMPTS_AFTER_A_WAIT: usize = 64;
+/// How often a request that has had nothing looks whether its worker has been found asleep.
+const BETWEEN_LOOKS: Duration = Duration::from_secs(2);
+
+impl Dispatcher {
+    /// Notes that a request's prefill is over.
+    pub fn first_token(&mut self, now: Duration, id: RequestId) {
+        self.catch_up(now);
+        let Some(request) = self.requests.get_mut(&id) else { return };
+        let Stage::Running(attempt) = &mut request.stage else { return };
+        attempt.has_output = true;
+        let Attempt { worker, dispatched, .. } = *attempt;
+        if request.arrival.shows_first_token() {
+            self.router.apply(now, Fact::FirstToken { request: id });
+        }
+        // This attempt has done better only than those that had no token.
+        let convicted = request.take_open_failures(|failure| !failure.attempt.has_output);
+        let key = request.arrival.key;
+        self.update_health(worker, |health| health.produced(now, dispatched));
+        convicted.iter().for_each(|failure| self.convict(failure, key));
+    }
+
+    /// Notes the end of a request's attempt, with what its reply had counted by then.
+    pub fn attempt_ended(
+        &mut self,
+        now: Duration,
+        id: RequestId,
+        end: AttemptEnd,
+        usage: Usage,
+    ) -> Next {
+        self.catch_up(now);
+        let Some(Stage::Running(attempt)) = self.requests.get(&id).map(|request| request.stage)
+        else {
+            return Next::Done;
+        };
+        let Some(mut request) = self.requests.remove(&id) else { return Next::Done };
+        let outcome = match end {
+            // Its times say nothing of what work costs.
+            AttemptEnd::Completed if self.met_a_pause(attempt) => Outcome::Cancelled,
+            AttemptEnd::Completed => Outcome::Completed,
+            AttemptEnd::Cancelled => Outcome::Cancelled,
+            AttemptEnd::Failed(_) | AttemptEnd::BrokeOff(_) => Outcome::Failed,
+        };
+        self.router.apply(now, Fact::Ended { request: id, outcome, usage });
+        request.stage = Stage::Unplaced;
+        let may_retry = matches!(end, AttemptEnd::Failed(_));
+        match end {
+            AttemptEnd::Completed => {
+                self.credit_success(&mut request, attempt);
+                self.history.forget(&request);
+            }
+            AttemptEnd::Cancelled => {
+                self.judge_departure(&request, attempt);
+                self.history.remember(now, &request);
+            }
+            AttemptEnd::Failed(error) | AttemptEnd::BrokeOff(error) => {
+                let error = self.lengthen_context(&mut request, attempt, error);
+                let pool = self.member(attempt.worker).map(|one| one.info.pool).unwrap_or_default();
+                let mut failure =
+                    FailedAttempt { attempt, pool, ended: now, error, awaits_verdict: false };
+                self.judge_failure(&request, &mut failure, may_retry);
+                request.failures.push(failure);
+                if may_retry {
+                    return self.retry(request);
+                }
+                self.end_unserved(&request);
+            }
+        }
+        Next::Done
+    }
+
+    /// Judges a worker's silence, which has lasted `since` some output or else since the dispatch.
+    /// Returns when to ask again, or the error to end the attempt with. `may_move` says that the
+    /// client has been sent nothing of this attempt.
+    pub fn check_silence(
+        &mut self,
+        now: Duration,
+        id: RequestId,
+        since: Option<Duration>,
+        may_move: bool,
+    ) -> Result<Duration, AttemptError> {
+        self.catch_up(now);
+        let timeouts = self.settings.timeouts;
+        // The rest of an error's body may be awaited after its request has ended.
+        let Some(request @ &Request { stage: Stage::Running(attempt), .. }) =
+            self.requests.get(&id)
+        else {
+            return Err(AttemptError::Silent(timeouts.between_bytes()));
+        };
+        let (streamed, retries) = (request.arrival.streamed, request.failures.len());
+        let member = self.member(attempt.worker);
+        let Some(since) = since else {
+            let is_asleep = member.is_some_and(|one| one.state == WorkerState::Asleep);
+            let may_move = may_move && retries < self.settings.failover.retries as usize;
+            if is_asleep && may_move && self.has_a_serving_worker(id) {
+                return Err(AttemptError::Paused);
+            }
+            let timeout = timeouts.to_begin(streamed);
+            let deadline = attempt.dispatched + timeout.limit;
+            let next_look = deadline.min(now + BETWEEN_LOOKS);
+            return (now < deadline).then_some(next_look).ok_or(AttemptError::Silent(timeout));
+        };
+        // An engine that is paused, or is generating tokens that it keeps back, has an excuse.
+        let excused =
+            member.and_then(|one| one.health.last_seen_generating.max(one.health.last_seen_paused));
+        let longest = since + timeouts.request.max(timeouts.idle);
+        let deadline = (excused.map_or(since, |at| at.max(since)) + timeouts.idle).min(longest);
+        if now >= longest && timeouts.request > timeouts.idle {
+            return Err(AttemptError::Silent(timeouts.to_begin(false)));
+        }
+        (now < deadline).then_some(deadline).ok_or(AttemptError::Silent(timeouts.between_bytes()))
+    }
+
+    /// How long after its dispatch an attempt with no output should first have its silence checked.
+    pub(crate) fn first_look(timeouts: Timeouts, streamed: bool) -> Duration {
+        BETWEEN_LOOKS.min(timeouts.to_begin(streamed).limit)
+    }
+
+    fn has_a_serving_worker(&mut self, id: RequestId) -> bool {
+        let reach = self.requests.get_mut(&id).map(|one| self.members.reach(self.now, one));
+        reach.and_then(|reach| reach.fitness).is_some_and(|fitness| fitness <= Fitness::Avoided)
+    }
+
+    /// Keeps a prompt that was too long to the workers with a longer context. If there are none, the
+    /// error is the client's like any other.
+    fn lengthen_context(
+        &self,
+        request: &mut Request,
+        attempt: Attempt,
+        error: AttemptError,
+    ) -> AttemptError {
+        let AttemptError::TooLong { code } = error else { return error };
+        let model = request.arrival.needs.model;
+        let worker = self.member(attempt.worker);
+        match worker.and_then(|worker| self.members.longer_context(worker, model)) {
+            Some(longer) => {
+                request.least_context = longer;
+                error
+            }
+            None => AttemptError::Status { code, retry_after: None },
+        }
+    }
+
+    fn retry(&mut self, mut request: Request) -> Next {
+        match self.obstacle_to_retry(&request) {
+            Some(next) => {
+                self.end_unserved(&request);
+                next
+            }
+            None => {
+                let id = request.arrival.request;
+                request.conversation = self.router.conversation_of(id, &request.arrival.shape());
+                Next::Retry(self.offer(request, true))
+            }
+        }
+    }
+
+    fn obstacle_to_retry(&mut self, request: &Request) -> Option<Next> {
+        let last = request.failures.last()?;
+        let terms = last.error.retry();
+        let is_doubted = || {
+            request.arrival.uses_engine
+                && request.failures_of_kind(Retry::IfOutlier) == 1
+                && self.member(last.attempt.worker).is_some_and(|it| it.health.breaker.is_outlier())
+        };
+        if terms == Retry::Never || terms == Retry::IfOutlier && !is_doubted() {
+            return Some(Next::Done);
+        }
+        let most_free =
+            if request.has_waited() { FREE_ATTEMPTS_AFTER_A_WAIT } else { FREE_ATTEMPTS };
+        let free = request.failures_of_kind(Retry::Free).min(most_free);
+        let counted = (request.failures.len() - free).max(1);
+        let is_allowed = counted <= self.settings.failover.retries as usize
+            && request.deaths() < MOST_DEATHS
+            && (!matches!(terms, Retry::Budgeted | Retry::IfOutlier) || self.budget.take(self.now));
+        (!is_allowed).then_some(Next::GiveUp)
+    }
+
+    /// Notes that no worker did better with a request than those that failed it.
+    pub(super) fn end_unserved(&mut self, request: &Request) {
+        self.history.remember(self.now, request);
+        let could_have_had_one = self.settings.failover.retries > 0
+            && request.failures.iter().all(|failure| !failure.attempt.has_output);
+        // With no second opinion, a worker that is suspect stays so.
+        if could_have_had_one || request.all_failures().nth(1).is_some() {
+            for failure in request.all_failures() {
+                self.update_health(failure.attempt.worker, |health| health.breaker.excused());
+            }
+        }
+    }
+}

@@ -1,0 +1,268 @@
+//! The workers as the dispatcher knows them, and which of them a request can use.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hashlink::LruCache;
+use smallvec::SmallVec;
+
+use super::breaker::Peers;
+use super::error::Blame;
+use super::health::Health;
+use super::request::{FailedAttempt, Request};
+use super::{ModelId, Needs, WorkerState};
+use crate::routing::{PoolId, WorkerId, WorkerSet};
+
+/// A model whose last worker has left is expected back for this long.
+const MODEL_REMEMBERED_FOR: Duration = Duration::from_secs(3600);
+const MAX_MODELS_REMEMBERED: usize = 4096;
+/// The most workers that one is compared with.
+const MOST_PEERS: usize = 32;
+/// The context of a worker that hasn't stated one.
+const UNSTATED: u32 = u32::MAX;
+
+/// What a worker has said of itself.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct WorkerInfo {
+    /// The workers that serve the same weights.
+    pub pool: PoolId,
+    /// The size of its KV pool.
+    pub kv_tokens: u32,
+    /// The size of its CPU tier, from which it loads what its pool has evicted.
+    pub offload_tokens: u32,
+    /// With none, it may serve anything.
+    pub models: Option<ModelList>,
+    pub(crate) is_sglang: bool,
+}
+
+impl WorkerInfo {
+    /// A worker of the default pool that serves any model.
+    pub fn with_kv_tokens(kv_tokens: u32) -> Self {
+        let pool = PoolId::default();
+        Self { pool, kv_tokens, offload_tokens: 0, models: None, is_sglang: false }
+    }
+
+    /// `None` if it doesn't serve the model.
+    pub(super) fn context_for(&self, model: Option<ModelId>) -> Option<u32> {
+        let Some(list) = &self.models else { return Some(UNSTATED) };
+        let Some(model) = model else { return Some(list.own_context) };
+        let found = list.contexts.binary_search_by_key(&model, |&(id, _)| id).ok()?;
+        Some(list.contexts[found].1)
+    }
+}
+
+/// The models that a worker serves, each with its longest context if that is known.
+#[derive(Debug, Clone, PartialEq)]
+pub struct ModelList {
+    own_context: u32,
+    /// In order of id.
+    contexts: Arc<[(ModelId, u32)]>,
+}
+
+/// The first model is the one that answers a request which names none.
+impl FromIterator<(ModelId, Option<u32>)> for ModelList {
+    fn from_iter<I: IntoIterator<Item = (ModelId, Option<u32>)>>(models: I) -> Self {
+        let models = models.into_iter().map(|(id, context)| (id, context.unwrap_or(UNSTATED)));
+        let mut contexts = Vec::from_iter(models);
+        let own_context = contexts.first().map_or(UNSTATED, |&(_, context)| context);
+        contexts.sort_unstable();
+        Self { own_context, contexts: contexts.into() }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Member {
+    pub id: WorkerId,
+    pub info: WorkerInfo,
+    pub joined: Duration,
+    /// As its health last gave it.
+    pub state: WorkerState,
+    pub health: Box<Health>,
+    /// The length of its slow start, until it first serves.
+    pub slow_start: Option<Duration>,
+}
+
+/// How good a place a worker is for a request. Only the best that there is gets offered.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Fitness {
+    Good,
+    /// It is serving, but has lately failed this request or its like, or refused this client.
+    Avoided,
+    /// It is thought to be failing, though it may well work.
+    Doubtful,
+    /// It has not been heard from. A newcomer tries it, but a request that has waited waits on.
+    Absent,
+    /// It has asked to be left alone.
+    Resting,
+    Paused,
+    /// It would only answer that it has no such route.
+    LacksRoute,
+}
+
+/// The workers that one request can use.
+#[derive(Debug, Default)]
+pub(super) struct Reach {
+    /// Those that meet its needs, whatever state they are in.
+    pub suitable: WorkerSet,
+    /// The indices of the fittest that it has not failed on, and how fit they are.
+    pub best: SmallVec<[usize; 16]>,
+    pub fitness: Option<Fitness>,
+    /// The longest context of any worker of its model, if there is such a worker.
+    pub longest_context: Option<u32>,
+}
+
+#[derive(Debug)]
+pub(super) struct Members {
+    /// By the workers' indices.
+    all: Vec<Option<Member>>,
+    /// When each model's worker last left.
+    departed: LruCache<ModelId, Duration>,
+}
+
+impl Default for Members {
+    fn default() -> Self {
+        Self { all: Vec::new(), departed: LruCache::new(MAX_MODELS_REMEMBERED) }
+    }
+}
+
+impl Members {
+    pub fn iter(&self) -> impl Iterator<Item = (usize, &Member)> {
+        self.all.iter().enumerate().filter_map(|(index, member)| Some((index, member.as_ref()?)))
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Member> {
+        self.all.iter_mut().flatten()
+    }
+
+    pub fn get(&self, index: usize) -> Option<&Member> {
+        self.all.get(index)?.as_ref()
+    }
+
+    pub fn get_mut(&mut self, index: usize) -> Option<&mut Member> {
+        self.all.get_mut(index)?.as_mut()
+    }
+
+    pub fn insert(&mut self, index: usize, member: Member) {
+        self.all.resize_with(self.all.len().max(index + 1), || None);
+        self.all[index] = Some(member);
+    }
+
+    pub fn remove(&mut self, now: Duration, index: usize) {
+        let models = self.all[index].take().and_then(|member| member.info.models);
+        for &(model, _) in models.iter().flat_map(|list| &*list.contexts) {
+            self.departed.insert(model, now);
+        }
+    }
+
+    /// Whether a model that no worker serves is one that a client shouldn't ask for again.
+    pub fn is_unknown(&self, now: Duration, model: ModelId) -> bool {
+        let is_expected_back = |&left: &Duration| now < left + MODEL_REMEMBERED_FOR;
+        self.iter().next().is_some() && !self.departed.peek(&model).is_some_and(is_expected_back)
+    }
+
+    /// The other workers of a worker's pool that aren't on their way out.
+    fn others_in_pool(&self, worker: &Member) -> impl Iterator<Item = &Member> {
+        let all = self.all.iter().flatten().filter(|other| !other.state.is_withdrawn());
+        all.filter(|other| other.info.pool == worker.info.pool && other.id != worker.id)
+    }
+
+    /// How the serving workers of the same pool are faring.
+    pub fn peers_of(&self, worker: &Member) -> Peers {
+        let serving = self.others_in_pool(worker).filter(|peer| peer.state == WorkerState::Serving);
+        serving.take(MOST_PEERS).map(|peer| &peer.health.breaker).collect()
+    }
+
+    /// No more than half of a pool is ever out for errors, since so many failing at once points to
+    /// the requests or to something that the workers share.
+    pub fn may_eject(&self, now: Duration, worker: &Member) -> bool {
+        let is_out = |other: &&Member| other.health.breaker.is_ejected(now);
+        let out = self.others_in_pool(worker).filter(is_out).count();
+        2 * (out + 1) <= self.others_in_pool(worker).count() + 1
+    }
+
+    /// The least context that is longer than this worker's, if another of the model has stated one.
+    pub fn longer_context(&self, worker: &Member, model: Option<ModelId>) -> Option<u32> {
+        let longer = worker.info.context_for(model)?.checked_add(1)?;
+        let mut contexts = self.iter().filter_map(|(_, other)| other.info.context_for(model));
+        contexts.any(|context| (longer..UNSTATED).contains(&context)).then_some(longer)
+    }
+
+    /// Also raises the request's least context as far as it needs and the fleet allows.
+    pub fn reach(&self, now: Duration, request: &mut Request) -> Reach {
+        let Needs { model, context, only, sglang, .. } = request.arrival.needs;
+        let serving = || {
+            self.iter().filter_map(|(index, one)| Some((index, one, one.info.context_for(model)?)))
+        };
+        let mut reach = Reach::default();
+        let (mut longest_stated, mut has_sglang, mut has_only) = (0, false, false);
+        for (_, member, context) in serving() {
+            reach.longest_context = reach.longest_context.max(Some(context));
+            // A worker that hasn't stated a context is no better a last resort than one that has.
+            longest_stated = longest_stated.max(if context == UNSTATED { 0 } else { context });
+            has_sglang |= sglang && member.info.is_sglang;
+            has_only |= only == Some(member.id);
+        }
+        request.least_context = request.least_context.max(context.min(longest_stated));
+        for (index, member, context) in serving() {
+            let is_suitable = if has_only {
+                only == Some(member.id)
+            } else {
+                context >= request.least_context && (member.info.is_sglang || !has_sglang)
+            };
+            if !is_suitable {
+                continue;
+            }
+            reach.suitable.insert(index);
+            let Some(fitness) = member.fitness(now, request) else { continue };
+            if reach.fitness.is_none_or(|best| fitness < best) {
+                reach.fitness = Some(fitness);
+                reach.best.clear();
+            }
+            if reach.fitness == Some(fitness) {
+                reach.best.push(index);
+            }
+        }
+        reach
+    }
+}
+
+impl Member {
+    /// `None` if the request must not go there.
+    fn fitness(&self, now: Duration, request: &Request) -> Option<Fitness> {
+        let health = &*self.health;
+        let is_here = |failure: &&FailedAttempt| failure.attempt.worker == self.id;
+        let still_counts = |failure: &FailedAttempt| match failure.error.blame() {
+            // The worker's own state says for how long it is busy.
+            Blame::Busy => false,
+            _ if failure.never_arrived() => health.last_passed_probe <= failure.ended,
+            _ => true,
+        };
+        if self.state.is_withdrawn() || request.failures.iter().filter(is_here).any(still_counts) {
+            return None;
+        }
+        let is_avoided = || {
+            // Workers of one pool most often have the same routes.
+            let lacked_route = |failure: &FailedAttempt| {
+                failure.error.blame() == Blame::LacksRoute && failure.pool == self.info.pool
+            };
+            request.arrival.key.is_some_and(|key| health.is_limiting(now, key))
+                || request.inherited.iter().flat_map(|it| &it.failures).any(|one| is_here(&one))
+                || request.failures.iter().any(lacked_route)
+                || health.is_failing(now, request.opening())
+        };
+        Some(match self.state {
+            _ if health.lacks_route(now, request.arrival.needs.route) => Fitness::LacksRoute,
+            WorkerState::Serving if is_avoided() => Fitness::Avoided,
+            WorkerState::Serving => Fitness::Good,
+            WorkerState::Down | WorkerState::Starting
+                if request.has_waited() && !health.replied_lately(now) =>
+            {
+                Fitness::Absent
+            }
+            WorkerState::Resting => Fitness::Resting,
+            WorkerState::Paused | WorkerState::Asleep => Fitness::Paused,
+            _ => Fitness::Doubtful,
+        })
+    }
+}

@@ -58,7 +58,9 @@ pub enum Denial {
     QueueTimeout(Duration),
     #[error("it would have to wait, and {0} requests are held already (--max-held-requests)")]
     HoldFull(usize),
-    #[error("two workers have just died while running this request, so no other is given it")]
+    #[error(
+        "two workers have just died or hung up while running this request, so no other is given it"
+    )]
     KillsWorkers,
     #[error("the router is shutting down")]
     ShuttingDown,

@@ -69,6 +69,8 @@ pub struct Arrival {
     pub(crate) uses_engine: bool,
     /// The key that workers are given, if that is the client's own.
     pub(crate) key: Option<ClientKey>,
+    /// Tells two bodies apart where their prompts can't: they are equal, or there are none.
+    pub(crate) body_digest: Option<u64>,
     /// When its client is sent a status, answered or not. After that it can't be sent elsewhere.
     pub(crate) status_due: Duration,
 }
@@ -87,6 +89,7 @@ impl Arrival {
             generates: true,
             uses_engine: true,
             key: None,
+            body_digest: None,
             status_due: Duration::MAX,
         }
     }

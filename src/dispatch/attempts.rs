@@ -27,10 +27,14 @@ impl Dispatcher {
             self.router.apply(now, Fact::FirstToken { request: id });
         }
         // This attempt has done better only than those that had no token.
-        let convicted = request.take_open_failures(|failure| !failure.attempt.has_output);
-        let key = request.arrival.key;
+        let convicted = request.take_open_failures(|FailedAttempt { attempt, .. }| {
+            attempt.worker != worker && !attempt.has_output
+        });
+        let arrival = (!convicted.is_empty()).then(|| request.arrival.clone());
         self.update_health(worker, |health| health.produced(now, dispatched));
-        convicted.iter().for_each(|failure| self.convict(failure, key));
+        if let Some(arrival) = arrival {
+            convicted.iter().for_each(|failure| self.convict(failure, &arrival));
+        }
     }
 
     /// Notes the end of a request's attempt, with what its reply had counted by then.
@@ -67,7 +71,7 @@ impl Dispatcher {
                 self.history.remember(now, &request);
             }
             AttemptEnd::Failed(error) | AttemptEnd::BrokeOff(error) => {
-                let error = self.lengthen_context(&mut request, attempt, error);
+                let error = self.adjust_context(&mut request, attempt, error);
                 let pool = self.member(attempt.worker).map(|one| one.info.pool).unwrap_or_default();
                 let mut failure =
                     FailedAttempt { attempt, pool, ended: now, error, awaits_verdict: false };
@@ -96,7 +100,7 @@ impl Dispatcher {
         let timeouts = self.settings.timeouts;
         // The rest of an error's body may be awaited after its request has ended.
         let Some(request @ &Request { stage: Stage::Running(attempt), .. }) =
-            self.requests.get(&id)
+            self.requests.get(&id).map(Box::as_ref)
         else {
             return Err(AttemptError::Silent(timeouts.between_bytes()));
         };
@@ -136,12 +140,16 @@ impl Dispatcher {
 
     /// Keeps a prompt that was too long to the workers with a longer context. If there are none, the
     /// error is the client's like any other.
-    fn lengthen_context(
+    fn adjust_context(
         &self,
         request: &mut Request,
         attempt: Attempt,
         error: AttemptError,
     ) -> AttemptError {
+        if let AttemptError::NoRoute { .. } = error {
+            // The context that it was held to may be that of workers which are no use to it.
+            request.least_context = 0;
+        }
         let AttemptError::TooLong { code } = error else { return error };
         let model = request.arrival.needs.model;
         let worker = self.member(attempt.worker);
@@ -154,7 +162,7 @@ impl Dispatcher {
         }
     }
 
-    fn retry(&mut self, mut request: Request) -> Next {
+    fn retry(&mut self, mut request: Box<Request>) -> Next {
         match self.obstacle_to_retry(&request) {
             Some(next) => {
                 self.end_unserved(&request);
@@ -182,10 +190,17 @@ impl Dispatcher {
         let most_free =
             if request.has_waited() { FREE_ATTEMPTS_AFTER_A_WAIT } else { FREE_ATTEMPTS };
         let free = request.failures_of_kind(Retry::Free).min(most_free);
-        let counted = (request.failures.len() - free).max(1);
+        // Even with retries off, a request isn't lost to what the router has yet to find out.
+        let is_owed_another = self.settings.probes.interval.is_some()
+            && (request.has_waited()
+                || matches!(last.error, AttemptError::Paused | AttemptError::NoRoute { .. }));
+        let counted = (request.failures.len() - free).max(usize::from(!is_owed_another));
+        // One that has waited is let in at the policy's pace, and so can't swamp anyone.
+        let needs_budget =
+            matches!(terms, Retry::Budgeted | Retry::IfOutlier) && !request.has_waited();
         let is_allowed = counted <= self.settings.failover.retries as usize
             && request.deaths() < MOST_DEATHS
-            && (!matches!(terms, Retry::Budgeted | Retry::IfOutlier) || self.budget.take(self.now));
+            && (!needs_budget || self.budget.take(self.now));
         (!is_allowed).then_some(Next::GiveUp)
     }
 

@@ -1,13 +1,13 @@
 //! Settles which failures count against a worker's health.
 //!
 //! Any error may be the request's doing, and one client must not take a fleet out. So blame needs
-//! evidence: another worker serves the same request, or this one fails several sessions in a
-//! row while its peers succeed, or it is silent to everyone.
+//! evidence: another worker serves the same request, or this one keeps failing different
+//! sessions while its peers succeed, or it is silent to everyone.
 
 use super::error::{Blame, Retry};
 use super::members::Member;
 use super::request::{Attempt, FailedAttempt, Request};
-use super::{AttemptError, AttemptOutcome, ClientKey, Dispatcher};
+use super::{Arrival, AttemptError, AttemptOutcome, Dispatcher};
 
 /// The openings of the requests that have lately been served, each in the place that its hash gives.
 #[derive(Debug)]
@@ -46,12 +46,12 @@ impl Dispatcher {
             health.breaker.ended(attempt.dispatched);
             health.note_route(now, arrival.needs.route, false);
             if arrival.uses_engine {
-                health.succeeded(now);
+                health.succeeded(now, attempt.dispatched);
             }
         });
         let is_elsewhere = |failure: &FailedAttempt| failure.attempt.worker != attempt.worker;
         for failure in request.take_open_failures(is_elsewhere) {
-            self.convict(&failure, request.arrival.key);
+            self.convict(&failure, &request.arrival);
         }
     }
 
@@ -98,10 +98,7 @@ impl Dispatcher {
                 }
             }
             Blame::Busy => self.leave_alone(attempt, error),
-            Blame::LacksRoute => {
-                let route = request.arrival.needs.route;
-                self.update_health(worker, |health| health.note_route(now, route, true));
-            }
+            Blame::LacksRoute => failure.awaits_verdict = true,
             _ if self.met_a_pause(attempt) => {}
             // Engines differ in what they take on the routes that do no inference.
             _ if !request.arrival.uses_engine && error.outcome() == AttemptOutcome::ClientError => {
@@ -112,9 +109,9 @@ impl Dispatcher {
             }
             Blame::Silence | Blame::RateLimit(_) | Blame::Open => {
                 let gets_second_opinion = may_retry && self.settings.failover.retries > 0;
-                let only_errs = self.count_error(failure);
-                if only_errs && !gets_second_opinion && self.adds_to_pattern(request, attempt) {
-                    self.convict(failure, request.arrival.key);
+                let keeps_erring = self.count_error(failure);
+                if keeps_erring && !gets_second_opinion && self.adds_to_pattern(request, attempt) {
+                    self.convict(failure, &request.arrival);
                 } else {
                     failure.awaits_verdict = true;
                 }
@@ -122,7 +119,7 @@ impl Dispatcher {
         }
     }
 
-    /// For a worker that does nothing but err: whether this error is more evidence against it.
+    /// For a worker that keeps erring: whether this error is more evidence against it.
     fn adds_to_pattern(&mut self, request: &Request, attempt: Attempt) -> bool {
         let (now, opening) = (self.now, request.opening());
         let session = request.arrival.session.map_or(request.conversation.0, |name| name.0);
@@ -137,7 +134,7 @@ impl Dispatcher {
             }
             health.is_new_source(source)
         });
-        is_new == Some(true) && peers.have_succeeded()
+        is_new == Some(true) && peers.have_succeeded
     }
 
     /// Whether the worker has been as silent to everyone, and the request has hung no other.
@@ -147,7 +144,7 @@ impl Dispatcher {
         else {
             return false;
         };
-        let last_sign = member.health.last_output.max(member.health.last_seen_generating);
+        let last_sign = member.health.last_sign_of_life();
         last_sign.is_none_or(|sign| sign + timeout.limit <= self.now)
             && request.all_failures().all(|earlier| earlier.error.blame() != Blame::Silence)
     }
@@ -171,33 +168,39 @@ impl Dispatcher {
         }
     }
 
-    /// Notes an error whose blame is open. Says whether the worker does nothing but err, alone.
+    /// Notes an error whose blame is open. Says whether the worker keeps erring, alone.
     fn count_error(&mut self, failure: &FailedAttempt) -> bool {
         let Some(member) = self.member_for(failure.attempt) else { return false };
         if self.settings.failover.eject_after.is_none() && failure.error.blame() == Blame::Open {
             return false;
         }
         let (now, peers) = (self.now, self.members.peers_of(member));
+        let may_suspect = self.members.may_take_out(now, member);
         let may_be_clients = failure.error.retry() == Retry::IfOutlier;
-        let only_errs = self.update_health(failure.attempt.worker, |health| {
-            health.breaker.erred(now, peers);
-            health.breaker.only_errs(may_be_clients)
+        let keeps_erring = self.update_health(failure.attempt.worker, |health| {
+            health.breaker.erred(now, peers, may_be_clients, may_suspect);
+            health.breaker.keeps_erring(may_be_clients)
         });
-        only_errs == Some(true)
+        keeps_erring == Some(true)
     }
 
     /// Holds a failure against its worker, now that there is evidence.
-    pub(super) fn convict(&mut self, failure: &FailedAttempt, key: Option<ClientKey>) {
+    pub(super) fn convict(&mut self, failure: &FailedAttempt, arrival: &Arrival) {
         let FailedAttempt { attempt, ended, ref error, .. } = *failure;
         let now = self.now;
         match error.blame() {
+            Blame::LacksRoute => {
+                self.update_health(attempt.worker, |it| {
+                    it.note_route(now, arrival.needs.route, true)
+                });
+            }
             Blame::RateLimit(_) if !self.settings.failover.rests => {}
             Blame::RateLimit(wanted) => {
                 self.update_health(attempt.worker, |health| {
                     health.breaker.excused();
                     let wanted = wanted.map(|rest| (ended + rest).saturating_sub(now));
                     // A key's quota is that key's alone.
-                    match key {
+                    match arrival.key {
                         Some(key) => health.limit_key(now, key, wanted),
                         None => health.rest(now, wanted, false),
                     }
@@ -220,7 +223,7 @@ impl Dispatcher {
         let Some(member) = self.member_for(attempt) else { return };
         let (now, failover) = (self.now, self.settings.failover);
         let (peers, may_eject) =
-            (self.members.peers_of(member), self.members.may_eject(now, member));
+            (self.members.peers_of(member), self.members.may_take_out(now, member));
         self.update_health(attempt.worker, |health| {
             health.last_failure = Some(error.to_string());
             health.breaker.failed(now, &failover, peers, may_eject);

@@ -1,5 +1,6 @@
 //! Takes a worker out for failing its requests, and lets it back in one request at a time.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use super::{Failover, WorkerState};
@@ -7,7 +8,7 @@ use super::{Failover, WorkerState};
 const LONGEST_EJECTION: Duration = Duration::from_secs(300);
 /// Shares of errors and failures are taken over this many attempts.
 const WINDOW: u32 = 20;
-/// An outlier's share is over this many times that of its peers together.
+/// An outlier's share is over this many times that of the better half of its peers.
 const OUTLIER_FACTOR: u32 = 3;
 const ERRORS_OF_AN_OUTLIER: u32 = 3;
 const FAILURES_OF_AN_OUTLIER: u32 = 4;
@@ -54,29 +55,35 @@ impl Share {
     }
 }
 
-/// How some workers' last attempts have gone, together.
+/// How the last attempts of a worker's peers have gone.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Peers {
-    workers: u32,
+    workers: usize,
+    /// Of the better half alone, or two bad workers would shield each other.
     errors: Share,
     failures: Share,
+    /// Of them all, since clients' errors gather on whichever workers those clients are sent to.
+    errors_of_all: Share,
+    have_been_tried: bool,
+    pub have_succeeded: bool,
 }
 
 impl<'a> FromIterator<&'a Breaker> for Peers {
     fn from_iter<I: IntoIterator<Item = &'a Breaker>>(breakers: I) -> Self {
-        let mut peers = Self::default();
-        for peer in breakers {
-            peers.workers += 1;
+        let mut all = Vec::from_iter(breakers);
+        all.sort_by_key(|peer| (peer.errors.share().wrong, Reverse(peer.errors.attempts)));
+        let mut peers = Self {
+            workers: all.len(),
+            have_been_tried: all.iter().any(|peer| peer.errors.attempts > 0),
+            have_succeeded: all.iter().any(|peer| peer.errors.attempts > peer.errors.share().wrong),
+            ..Self::default()
+        };
+        all.iter().for_each(|peer| peers.errors_of_all.add(peer.errors.share()));
+        for peer in &all[..all.len().div_ceil(2)] {
             peers.errors.add(peer.errors.share());
             peers.failures.add(peer.failures.share());
         }
         peers
-    }
-}
-
-impl Peers {
-    pub fn have_succeeded(self) -> bool {
-        self.errors.attempts > self.errors.wrong
     }
 }
 
@@ -111,13 +118,16 @@ impl Breaker {
     }
 
     /// Notes an error, whoever is to blame for it.
-    pub fn erred(&mut self, now: Duration, peers: Peers) {
+    pub fn erred(&mut self, now: Duration, peers: Peers, may_be_clients: bool, may_suspect: bool) {
         self.errors.push(true);
         let own = self.errors.share();
         self.is_outlier = own.wrong >= ERRORS_OF_AN_OUTLIER
             && peers.workers > 0
-            && own.is_far_above(peers.errors);
-        if self.is_outlier && self.errors.bits.trailing_ones() >= ERRORS_OF_AN_OUTLIER {
+            && own.is_far_above(if may_be_clients { peers.errors_of_all } else { peers.errors });
+        if may_suspect
+            && self.is_outlier
+            && self.errors.bits.trailing_ones() >= ERRORS_OF_AN_OUTLIER
+        {
             self.suspect_until = now + WAIT_FOR_SECOND_OPINION;
         }
     }
@@ -127,16 +137,18 @@ impl Breaker {
         self.is_outlier
     }
 
-    /// Whether it is an outlier whose last attempts have all gone wrong. If they may be clients'
-    /// errors, it takes more of them.
-    pub fn only_errs(&self, may_be_clients: bool) -> bool {
-        let run = if may_be_clients { WINDOW / 2 } else { ERRORS_OF_AN_OUTLIER };
-        self.is_outlier && self.errors.bits.trailing_ones() >= run
+    /// Whether it is an outlier whose errors are so many that they need no second opinion. If they
+    /// may be clients' errors, that takes a long run of them.
+    pub fn keeps_erring(&self, may_be_clients: bool) -> bool {
+        let run = self.errors.bits.trailing_ones();
+        let are_many =
+            run >= ERRORS_OF_AN_OUTLIER || self.errors.share().wrong >= FAILURES_OF_AN_OUTLIER;
+        self.is_outlier && if may_be_clients { run >= WINDOW / 2 } else { are_many }
     }
 
     /// Keeps requests away for long enough to try peers, if those have had none.
     pub fn defer_to_untried(&mut self, now: Duration, peers: Peers) {
-        if peers.errors.attempts == 0 {
+        if !peers.have_been_tried && now < self.suspect_until {
             self.suspect_until = now + WAIT_FOR_FIRST_OPINION;
         }
     }
@@ -151,7 +163,7 @@ impl Breaker {
         self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
         let own = self.failures.share();
         let is_outlier = own.wrong >= FAILURES_OF_AN_OUTLIER
-            && peers.failures.attempts > 0
+            && peers.have_succeeded
             && own.is_far_above(peers.failures);
         let is_due = |limit| is_outlier || self.is_on_probation || self.failures_in_a_row >= limit;
         if may_eject && !self.is_ejected(now) && failover.eject_after.is_some_and(is_due) {
@@ -184,7 +196,12 @@ impl Breaker {
         self.trial.take_if(|(sent, _)| *sent == dispatched);
     }
 
-    pub fn is_ejected(&self, now: Duration) -> bool {
+    /// Whether it is kept from requests for its errors.
+    pub fn is_out(&self, now: Duration) -> bool {
+        self.is_ejected(now) || now < self.suspect_until
+    }
+
+    fn is_ejected(&self, now: Duration) -> bool {
         now < self.ejected_until
     }
 

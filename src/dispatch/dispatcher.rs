@@ -9,9 +9,10 @@ use super::blame::ServedOpenings;
 use super::budget::RetryBudget;
 use super::error::Retry;
 use super::history::History;
-use super::members::Members;
+use super::members::{Member, Members};
 use super::request::{FailedAttempt, MOST_DEATHS, Request, Stage};
-use super::{Answer, Arrival, Denial, DispatchSettings, StateChange, Waiting};
+use super::waiting::LONG_IDLE;
+use super::{Answer, Arrival, AttemptError, Denial, DispatchSettings, StateChange, Waiting};
 use crate::routing::{
     Explanation, Fact, Policy, Question, Queue, ReplicaId, RequestId, Router, Shape, StateDelta,
     WaitReason, Waited, Worker, WorkerId,
@@ -23,7 +24,7 @@ pub struct Dispatcher {
     pub(super) router: Router,
     pub(super) members: Members,
     /// Each is either in the queue or on a worker.
-    pub(super) requests: HashMap<RequestId, Request>,
+    pub(super) requests: HashMap<RequestId, Box<Request>>,
     pub(super) queue: Queue,
     pub(super) history: History,
     pub(super) served_openings: ServedOpenings,
@@ -34,6 +35,8 @@ pub struct Dispatcher {
     pub(super) round: VecDeque<RequestId>,
     /// The workers or the rules have changed, so the next round takes in every waiting request.
     pub(super) offers_all: bool,
+    /// When to look next for a worker that stands idle while requests are held.
+    pub(super) next_sweep: Duration,
     /// The answers that the next poll is to give.
     pub(super) answers: Vec<(RequestId, Answer)>,
     /// The highest rank that has been given a slot in its turn, and how many slots have been given.
@@ -61,6 +64,7 @@ impl Dispatcher {
             now: Duration::ZERO,
             round: VecDeque::new(),
             offers_all: false,
+            next_sweep: Duration::ZERO,
             answers: Vec::new(),
             granted_rank: Duration::ZERO,
             grants: 0,
@@ -125,6 +129,9 @@ impl Dispatcher {
         // A change from before any request waited is no reason to look at one again.
         self.router.has_changed &= !self.queue.is_empty();
         self.offers_all &= !self.queue.is_empty();
+        if self.queue.is_empty() {
+            self.next_sweep = now + LONG_IDLE;
+        }
         self.router.catch_up(now);
         if self.next_lapse <= now {
             self.notice_lapses();
@@ -159,7 +166,7 @@ impl Dispatcher {
     /// `None` unless the request is waiting.
     pub fn waiting(&self, now: Duration, request: RequestId) -> Option<Waiting> {
         let reason = self.queue.place(request)?.line.reason;
-        let Request { conversation, waited, stage, .. } = *self.requests.get(&request)?;
+        let Request { conversation, waited, stage, .. } = **self.requests.get(&request)?;
         let Stage::Waiting { since, .. } = stage else { return None };
         Some(Waiting {
             conversation,
@@ -199,8 +206,8 @@ impl Dispatcher {
         self.router.hear(now, delta, is_current);
     }
 
-    fn new_request(&self, now: Duration, arrival: Arrival) -> Request {
-        Request {
+    fn new_request(&self, now: Duration, arrival: Arrival) -> Box<Request> {
+        Box::new(Request {
             conversation: self.router.conversation_of(arrival.request, &arrival.shape()),
             arrival,
             arrived: now,
@@ -210,15 +217,22 @@ impl Dispatcher {
             stage: Stage::Unplaced,
             failures: Vec::new(),
             inherited: None,
-        }
+        })
     }
 
-    /// A connection also breaks when an engine merely raises an error, so it takes a probe to tell.
+    /// A connection also breaks when an engine merely raises an error, so a worker is cleared by a
+    /// probe that it passes. A hung one passes those too, and is cleared by any output.
     fn was_a_death(&self, failure: &FailedAttempt) -> bool {
-        let member = self.member(failure.attempt.worker);
+        let is_cleared = |member: &Member| match failure.error {
+            _ if member.has_died_since(failure.attempt) => false,
+            AttemptError::Silent(_) => {
+                member.health.last_sign_of_life() > Some(failure.attempt.dispatched)
+            }
+            _ => member.health.last_passed_probe > failure.ended,
+        };
         failure.error.retry() == Retry::Risky
-            && member
-                .is_none_or(|one| one.health.last_seen_dead >= Some(failure.attempt.dispatched))
+            && self.settings.probes.interval.is_some()
+            && !self.member(failure.attempt.worker).is_some_and(is_cleared)
     }
 
     pub(super) fn question<'a>(

@@ -49,7 +49,7 @@ pub(super) enum Blame {
     Absent,
     /// The worker is well, but takes no request for now.
     Busy,
-    /// The worker is well, but is no use for this route.
+    /// If another worker serves the request, this one is no use for its route.
     LacksRoute,
     /// It is the worker's fault if the worker is as silent to everyone.
     Silence,

@@ -109,7 +109,9 @@ pub(super) struct Health {
     missing_routes: Vec<(RouteId, Duration)>,
     last_success: Option<Duration>,
     /// When a request last had its first token or its last.
-    pub last_output: Option<Duration>,
+    last_output: Option<Duration>,
+    /// When the latest request that has had either was sent.
+    pub last_accepted: Option<Duration>,
     /// When its engine's count of generated tokens was last found to have risen.
     pub last_seen_generating: Option<Duration>,
     /// Since its last output: the time for which some client waited on it and then left, and when
@@ -150,7 +152,8 @@ impl Health {
         self.missing_routes.clear();
     }
 
-    pub fn succeeded(&mut self, now: Duration) {
+    pub fn succeeded(&mut self, now: Duration, dispatched: Duration) {
+        self.last_accepted = self.last_accepted.max(Some(dispatched));
         self.last_success = Some(now);
         self.last_output = Some(now);
         self.waited_in_vain = Duration::ZERO;
@@ -164,6 +167,7 @@ impl Health {
 
     /// Notes a first token, which shows that the engine is turning.
     pub fn produced(&mut self, now: Duration, dispatched: Duration) {
+        self.last_accepted = self.last_accepted.max(Some(dispatched));
         self.last_output = Some(now);
         self.waited_in_vain = Duration::ZERO;
         self.breaker.began_to_stream(now, dispatched);
@@ -192,8 +196,8 @@ impl Health {
         self.failing_opening = Some((opening, now + OPENING_AVOIDED_FOR));
     }
 
-    pub fn is_failing(&self, now: Duration, opening: u64) -> bool {
-        self.failing_opening.is_some_and(|(failing, until)| failing == opening && now < until)
+    pub fn is_failing(&self, now: Duration, opening: impl FnOnce() -> u64) -> bool {
+        self.failing_opening.is_some_and(|(failing, until)| now < until && failing == opening())
     }
 
     /// Notes what a probe has shown. Returns true if the cache has been lost since the last.
@@ -263,6 +267,10 @@ impl Health {
 
     pub fn lacks_route(&self, now: Duration, route: RouteId) -> bool {
         self.missing_routes.iter().any(|&(other, until)| other == route && now < until)
+    }
+
+    pub fn last_sign_of_life(&self) -> Option<Duration> {
+        self.last_output.max(self.last_seen_generating)
     }
 
     pub fn replied_lately(&self, now: Duration) -> bool {

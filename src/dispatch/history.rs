@@ -23,6 +23,7 @@ struct Earlier {
     ended: Duration,
     arrived: Duration,
     slot_rank: Option<Duration>,
+    body_digest: Option<u64>,
     inheritance: Inheritance,
 }
 
@@ -35,12 +36,12 @@ impl Default for History {
     }
 }
 
-/// Equal for the same prompt from the same client. A request with no prompt is like no other.
+/// Equal for the same prompt from the same client.
 fn fingerprint(arrival: &Arrival) -> Option<u64> {
     let Arrival { session, class, key, needs, .. } = arrival;
     let client = [session.map(|id| id.0), key.map(|id| id.0), needs.model.map(|id| id.0)];
     let parts = client.into_iter().flatten().chain([class.tenant.0, needs.route.0]);
-    Some(parts.fold(arrival.prefix.hash()?, hash_pair))
+    Some(parts.fold(arrival.prefix.hash().or(arrival.body_digest)?, hash_pair))
 }
 
 impl History {
@@ -55,14 +56,18 @@ impl History {
             return;
         }
         failures.drain(..failures.len().saturating_sub(MAX_FAILURES));
-        // What has failed on several workers is the request's own fault, whatever comes later.
-        if failures.iter().any(|one| one.attempt.worker != failures[0].attempt.worker) {
-            failures.iter_mut().for_each(|failure| failure.awaits_verdict = false);
+        let failed_on_several =
+            failures.iter().any(|one| one.attempt.worker != failures[0].attempt.worker);
+        let mut inheritance = Inheritance { waited: request.waited_in_all(), failures, deaths: 0 };
+        // It is then the request's own fault, whatever comes later.
+        if failed_on_several {
+            inheritance.excuse_workers();
         }
-        let inheritance = Inheritance { waited: request.waited_in_all(), failures, deaths: 0 };
         let Request { arrived, slot_rank, .. } = *request;
         if let Some(key) = fingerprint(&request.arrival) {
-            self.0.insert(key, Earlier { ended: now, arrived, slot_rank, inheritance });
+            let body_digest = request.arrival.body_digest;
+            self.0
+                .insert(key, Earlier { ended: now, arrived, slot_rank, body_digest, inheritance });
         }
     }
 
@@ -77,9 +82,13 @@ impl History {
         {
             request.arrived = earlier.arrived;
             request.slot_rank = earlier.slot_rank;
+            // A client that has changed its request may have mended it, so success would prove nothing.
+            if earlier.body_digest != request.arrival.body_digest {
+                earlier.inheritance.excuse_workers();
+            }
             request.inherited = Some(Box::new(earlier.inheritance.clone()));
             // Several copies of the request may come, and a failure must count only once.
-            earlier.inheritance.failures.iter_mut().for_each(|one| one.awaits_verdict = false);
+            earlier.inheritance.excuse_workers();
         }
     }
 

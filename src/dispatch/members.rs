@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::breaker::Peers;
 use super::error::Blame;
 use super::health::Health;
-use super::request::{FailedAttempt, Request};
+use super::request::{Attempt, FailedAttempt, Request};
 use super::{ModelId, Needs, WorkerState};
 use crate::routing::{PoolId, WorkerId, WorkerSet};
 
@@ -103,9 +103,9 @@ pub(super) enum Fitness {
 /// The workers that one request can use.
 #[derive(Debug, Default)]
 pub(super) struct Reach {
-    /// Those that meet its needs, whatever state they are in.
+    /// Those that meet its needs and haven't failed it, whatever state they are in.
     pub suitable: WorkerSet,
-    /// The indices of the fittest that it has not failed on, and how fit they are.
+    /// The indices of the fittest of those, and how fit they are.
     pub best: SmallVec<[usize; 16]>,
     pub fitness: Option<Fitness>,
     /// The longest context of any worker of its model, if there is such a worker.
@@ -116,7 +116,7 @@ pub(super) struct Reach {
 pub(super) struct Members {
     /// By the workers' indices.
     all: Vec<Option<Member>>,
-    /// When each model's worker last left.
+    /// When each model last left a worker, or its worker left.
     departed: LruCache<ModelId, Duration>,
 }
 
@@ -149,8 +149,14 @@ impl Members {
     }
 
     pub fn remove(&mut self, now: Duration, index: usize) {
-        let models = self.all[index].take().and_then(|member| member.info.models);
-        for &(model, _) in models.iter().flat_map(|list| &*list.contexts) {
+        if let Some(member) = self.all[index].take() {
+            self.note_departure(now, &member.info);
+        }
+    }
+
+    /// Remembers the models on a list that is going out of force.
+    pub fn note_departure(&mut self, now: Duration, old: &WorkerInfo) {
+        for &(model, _) in old.models.iter().flat_map(|list| &*list.contexts) {
             self.departed.insert(model, now);
         }
     }
@@ -175,8 +181,8 @@ impl Members {
 
     /// No more than half of a pool is ever out for errors, since so many failing at once points to
     /// the requests or to something that the workers share.
-    pub fn may_eject(&self, now: Duration, worker: &Member) -> bool {
-        let is_out = |other: &&Member| other.health.breaker.is_ejected(now);
+    pub fn may_take_out(&self, now: Duration, worker: &Member) -> bool {
+        let is_out = |other: &&Member| other.health.breaker.is_out(now);
         let out = self.others_in_pool(worker).filter(is_out).count();
         2 * (out + 1) <= self.others_in_pool(worker).count() + 1
     }
@@ -194,23 +200,28 @@ impl Members {
         let serving = || {
             self.iter().filter_map(|(index, one)| Some((index, one, one.info.context_for(model)?)))
         };
-        let mut reach = Reach::default();
-        let (mut longest_stated, mut has_sglang, mut has_only) = (0, false, false);
-        for (_, member, context) in serving() {
-            reach.longest_context = reach.longest_context.max(Some(context));
+        let has_sglang = sglang && serving().any(|(_, member, _)| member.info.is_sglang);
+        let has_only = only.is_some() && serving().any(|(_, member, _)| only == Some(member.id));
+        for (_, member, stated) in serving() {
+            if request.least_context >= context {
+                break;
+            }
             // A worker that hasn't stated a context is no better a last resort than one that has.
-            longest_stated = longest_stated.max(if context == UNSTATED { 0 } else { context });
-            has_sglang |= sglang && member.info.is_sglang;
-            has_only |= only == Some(member.id);
+            if stated != UNSTATED && !member.may_lack_route(now, request) {
+                request.least_context = request.least_context.max(context.min(stated));
+            }
         }
-        request.least_context = request.least_context.max(context.min(longest_stated));
+        let mut reach = Reach::default();
         for (index, member, context) in serving() {
+            reach.longest_context = reach.longest_context.max(Some(context));
             let is_suitable = if has_only {
                 only == Some(member.id)
             } else {
                 context >= request.least_context && (member.info.is_sglang || !has_sglang)
             };
-            if !is_suitable {
+            if !is_suitable
+                || request.failures.iter().any(|failure| member.is_ruled_out_by(failure))
+            {
                 continue;
             }
             reach.suitable.insert(index);
@@ -228,30 +239,42 @@ impl Members {
 }
 
 impl Member {
-    /// `None` if the request must not go there.
+    /// Whether the process that an attempt was sent to has gone since.
+    pub fn has_died_since(&self, attempt: Attempt) -> bool {
+        self.joined > attempt.dispatched || self.health.last_seen_dead > Some(attempt.dispatched)
+    }
+
+    fn is_ruled_out_by(&self, failure: &FailedAttempt) -> bool {
+        let Health { last_passed_probe, last_seen_dead, .. } = *self.health;
+        let is_back =
+            Some(last_passed_probe) >= last_seen_dead && last_passed_probe > failure.ended;
+        // The worker's own state says for how long it is busy.
+        failure.attempt.worker == self.id
+            && failure.error.blame() != Blame::Busy
+            && !(is_back && (failure.never_arrived() || self.has_died_since(failure.attempt)))
+    }
+
+    /// Workers of one pool most often have the same routes.
+    fn may_lack_route(&self, now: Duration, request: &Request) -> bool {
+        let was_lacking = |failure: &FailedAttempt| {
+            failure.error.blame() == Blame::LacksRoute && failure.pool == self.info.pool
+        };
+        self.health.lacks_route(now, request.arrival.needs.route)
+            || request.failures.iter().any(was_lacking)
+    }
+
+    /// `None` if it takes no new requests.
     fn fitness(&self, now: Duration, request: &Request) -> Option<Fitness> {
         let health = &*self.health;
-        let is_here = |failure: &&FailedAttempt| failure.attempt.worker == self.id;
-        let still_counts = |failure: &FailedAttempt| match failure.error.blame() {
-            // The worker's own state says for how long it is busy.
-            Blame::Busy => false,
-            _ if failure.never_arrived() => health.last_passed_probe <= failure.ended,
-            _ => true,
-        };
-        if self.state.is_withdrawn() || request.failures.iter().filter(is_here).any(still_counts) {
-            return None;
-        }
         let is_avoided = || {
-            // Workers of one pool most often have the same routes.
-            let lacked_route = |failure: &FailedAttempt| {
-                failure.error.blame() == Blame::LacksRoute && failure.pool == self.info.pool
-            };
-            request.arrival.key.is_some_and(|key| health.is_limiting(now, key))
-                || request.inherited.iter().flat_map(|it| &it.failures).any(|one| is_here(&one))
-                || request.failures.iter().any(lacked_route)
-                || health.is_failing(now, request.opening())
+            let mut earlier = request.inherited.iter().flat_map(|earlier| &earlier.failures);
+            earlier.any(|failure| failure.attempt.worker == self.id)
+                || request.arrival.key.is_some_and(|key| health.is_limiting(now, key))
+                || health.is_failing(now, || request.opening())
+                || self.may_lack_route(now, request)
         };
         Some(match self.state {
+            WorkerState::Draining | WorkerState::Leaving => return None,
             _ if health.lacks_route(now, request.arrival.needs.route) => Fitness::LacksRoute,
             WorkerState::Serving if is_avoided() => Fitness::Avoided,
             WorkerState::Serving => Fitness::Good,

@@ -7,11 +7,13 @@ use std::time::Duration;
 use super::error::{Blame, Retry};
 use super::members::{Fitness, Reach};
 use super::request::{Attempt, Request, Stage};
-use super::{Answer, AttemptError, Denial, Dispatch, Dispatcher};
+use super::{Answer, AttemptError, AttemptOutcome, Denial, Dispatch, Dispatcher};
 use crate::routing::{Decision, Line, Place, PoolId, Selection, Shape, WaitReason, WorkerSet};
 
 /// A policy that asks to be woken at once would otherwise spin its driver.
 const SHORTEST_HOLD: Duration = Duration::from_millis(1);
+/// How long a request that has waited stays on after its last worker has failed it.
+const WAIT_FOR_A_SUCCESSOR: Duration = Duration::from_secs(60);
 
 /// What is to become of a request.
 enum Verdict {
@@ -22,7 +24,7 @@ enum Verdict {
 
 impl Dispatcher {
     /// A request that `has_slot` has been given one, or has one from the attempt that just failed.
-    pub(super) fn offer(&mut self, mut request: Request, has_slot: bool) -> Answer {
+    pub(super) fn offer(&mut self, mut request: Box<Request>, has_slot: bool) -> Answer {
         let (id, now) = (request.arrival.request, self.now);
         let before = self.queue.remove(id);
         if let (Some(place), Stage::Waiting { since, .. }) = (&before, request.stage) {
@@ -81,10 +83,9 @@ impl Dispatcher {
             rank,
             until,
         };
-        if may_wait && should_wait_for_a_worker(request, &reach) {
-            let (pool, rank) = (PoolId::default(), request.arrived);
-            return self
-                .wait(place(WaitReason::Worker, pool, reach.suitable, rank, deadline), false);
+        if may_wait && let Some(until) = self.awaits_a_worker_until(request, &reach) {
+            let (pool, rank, until) = (PoolId::default(), request.arrived, until.min(deadline));
+            return self.wait(place(WaitReason::Worker, pool, reach.suitable, rank, until), false);
         }
         // A retry has its error to give, and would only be given another.
         let worst = if request.failures.is_empty() { Fitness::LacksRoute } else { Fitness::Absent };
@@ -118,6 +119,43 @@ impl Dispatcher {
         }
     }
 
+    /// `None` unless the request should wait for a better worker than it can have now.
+    fn awaits_a_worker_until(&self, request: &Request, reach: &Reach) -> Option<Duration> {
+        if reach
+            .fitness
+            .is_some_and(|fitness| !(Fitness::Absent..=Fitness::Paused).contains(&fitness))
+        {
+            return None;
+        }
+        // A newcomer to a fleet that is down is answered at once, so that it can go elsewhere. But a
+        // pause is known to end, and a worker's rest must not let it past those that wait it out.
+        let meets_a_pause = reach.fitness == Some(Fitness::Paused)
+            || request.failures.iter().any(|failure| failure.error == AttemptError::Paused);
+        let is_behind_others = || {
+            let wanted = self.queue.wanted_by(WaitReason::Worker, |_| true);
+            reach.fitness == Some(Fitness::Resting)
+                && reach.best.iter().any(|&at| wanted.contains(at))
+        };
+        if !(request.has_waited()
+            || request.arrival.uses_engine && (meets_a_pause || is_behind_others()))
+        {
+            return None;
+        }
+        let Some(last) = request.failures.last() else { return Some(Duration::MAX) };
+        let member = self.member(last.attempt.worker);
+        match member.filter(|one| !one.has_died_since(last.attempt) && !one.state.is_withdrawn()) {
+            _ if last.error.blame() == Blame::LacksRoute => None,
+            _ if last.error.retry() == Retry::Free => Some(Duration::MAX),
+            _ if last.error.outcome() == AttemptOutcome::ClientError => None,
+            None => Some(Duration::MAX),
+            // An engine that is shutting down fails every new request while it passes its probes.
+            // If it takes another, the fault was this request's.
+            Some(member) => Some(last.ended + WAIT_FOR_A_SUCCESSOR).filter(|&until| {
+                self.now < until && member.health.last_accepted < Some(last.ended)
+            }),
+        }
+    }
+
     fn wait(&self, place: Place, for_turn: bool) -> Verdict {
         if self.is_shutting_down {
             Verdict::Deny(Denial::ShuttingDown)
@@ -147,7 +185,7 @@ impl Dispatcher {
         }
     }
 
-    fn send(&mut self, mut request: Request, shape: &Shape, selection: Selection) -> Dispatch {
+    fn send(&mut self, mut request: Box<Request>, shape: &Shape, selection: Selection) -> Dispatch {
         let (now, conversation) = (self.now, request.conversation);
         self.router.book(now, &self.question(&request, shape, &[]), selection);
         let Selection { worker, decision, hit, moved, .. } = selection;
@@ -159,17 +197,4 @@ impl Dispatcher {
         self.requests.insert(request.arrival.request, request);
         Dispatch { worker, decision, predicted_hit: hit, session, conversation, waited, moved }
     }
-}
-
-/// A newcomer to a fleet that is down is answered at once, so that it can go elsewhere. But a request
-/// that has waited was taken on, and a pause is known to end.
-fn should_wait_for_a_worker(request: &Request, reach: &Reach) -> bool {
-    let last_error = request.failures.last().map(|failure| &failure.error);
-    let has_been_worked_on = last_error
-        .is_some_and(|error| error.retry() != Retry::Free || error.blame() == Blame::LacksRoute);
-    let meets_a_pause = reach.fitness == Some(Fitness::Paused)
-        || request.failures.iter().any(|failure| failure.error == AttemptError::Paused);
-    reach.fitness.is_none_or(|fitness| (Fitness::Absent..=Fitness::Paused).contains(&fitness))
-        && !has_been_worked_on
-        && (request.has_waited() || meets_a_pause && request.arrival.uses_engine)
 }

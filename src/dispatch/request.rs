@@ -73,6 +73,12 @@ pub(super) struct Inheritance {
     pub deaths: usize,
 }
 
+impl Inheritance {
+    pub fn excuse_workers(&mut self) {
+        self.failures.iter_mut().for_each(|failure| failure.awaits_verdict = false);
+    }
+}
+
 impl Request {
     /// Whether it has ever waited, which means that the router has taken it on.
     pub fn has_waited(&self) -> bool {

@@ -6,11 +6,14 @@
 use std::time::Duration;
 
 use super::request::Request;
-use super::{Answer, AttemptEnd, Denial, Dispatcher, QueueLimits, Waiting};
-use crate::routing::{Class, Line, Place, RequestId, Usage, WaitReason};
+use super::{Answer, AttemptEnd, Denial, Dispatcher, QueueLimits, Waiting, WorkerState};
+use crate::routing::{Class, Line, Place, RequestId, Usage, WaitReason, Worker, WorkerSet};
 
 /// One poll makes at most this many offers, so that a driver's lock is never held for long.
 const OFFERS_PER_POLL: usize = 64;
+/// A worker that has stood idle for this long has every request that could use it offered again,
+/// however far back in its line, and as often again while it stays so.
+pub(super) const LONG_IDLE: Duration = Duration::from_secs(1);
 /// Of this many slots, one goes to the oldest request whatever its priority, once it has waited
 /// half of its time.
 const GRANTS_PER_AGED_ONE: u64 = 4;
@@ -26,7 +29,13 @@ impl Dispatcher {
         if has_changed || !self.round.is_empty() || self.can_grant_a_slot() {
             return Some(self.now.min(due));
         }
-        Some(self.router.next_change().map_or(due, |at| at.min(due)).min(self.next_lapse))
+        Some(
+            self.router
+                .next_change()
+                .map_or(due, |at| at.min(due))
+                .min(self.next_lapse)
+                .min(self.next_sweep),
+        )
     }
 
     /// Offers waiting requests again, and returns those that no longer wait.
@@ -35,7 +44,8 @@ impl Dispatcher {
         if self.round.is_empty() {
             let due_by = if std::mem::take(&mut self.offers_all) { Duration::MAX } else { now };
             let with_fronts = std::mem::take(&mut self.router.has_changed);
-            self.round = self.router.to_offer(now, &self.queue, due_by, with_fronts).into();
+            let idle = self.long_idle_workers();
+            self.round = self.router.to_offer(now, &self.queue, due_by, with_fronts, &idle).into();
         }
         for _ in 0..OFFERS_PER_POLL {
             // A held request that could go now takes its place for a slot before any is granted.
@@ -62,10 +72,23 @@ impl Dispatcher {
         Some(waiting)
     }
 
+    /// Empty until a look is due.
+    fn long_idle_workers(&mut self) -> WorkerSet {
+        if self.now < self.next_sweep {
+            return WorkerSet::default();
+        }
+        self.next_sweep = self.now + LONG_IDLE;
+        let is_long_idle = |worker: &&Worker| {
+            worker.idle_since().is_some_and(|since| since + LONG_IDLE <= self.now)
+                && self.state_of(worker.id()) == Some(WorkerState::Serving)
+        };
+        self.router.workers().filter(is_long_idle).map(Worker::index).collect()
+    }
+
     fn leave_queue(&mut self, request: RequestId, waiting: Waiting) {
         self.queue.remove(request);
         if let Some(left) = self.requests.remove(&request) {
-            self.history.remember(self.now, &Request { waited: waiting.waited, ..left });
+            self.history.remember(self.now, &Request { waited: waiting.waited, ..*left });
         }
         // Those behind it may have been giving way to it.
         self.router.has_changed = true;

@@ -57,7 +57,10 @@ impl Dispatcher {
         self.router.apply(now, Fact::WorkerDescribed { worker, pool, kv_tokens, offload_tokens });
         let index = self.router.index_of(worker).expect("a worker that is described is known");
         match self.members.get_mut(index) {
-            Some(member) => member.info = info,
+            Some(member) => {
+                let old = std::mem::replace(&mut member.info, info);
+                self.members.note_departure(now, &old);
+            }
             None => {
                 let (state, health) = (WorkerState::Starting, Box::default());
                 let member =

@@ -124,7 +124,7 @@ impl Queue {
     }
 
     /// The workers that are waited for, for one reason, by some request whose class passes a test.
-    pub(super) fn wanted_by(&self, reason: WaitReason, test: impl Fn(Class) -> bool) -> WorkerSet {
+    pub fn wanted_by(&self, reason: WaitReason, test: impl Fn(Class) -> bool) -> WorkerSet {
         let mut wanted = WorkerSet::default();
         let mut last_added = None::<&Line>;
         for (line, (priority, ..)) in self.heads().filter(|(line, _)| line.reason == reason) {
@@ -147,13 +147,15 @@ impl Queue {
         self.by_due.iter().filter_map(BTreeSet::first).map(|&(until, _)| until).min()
     }
 
-    /// The requests that are due by a time and, `with_fronts`, those at the front of their lines.
-    /// The most urgent come first, then those whose tenant has had the least service, then by rank.
+    /// The requests that are due by a time or could use an `idle` worker and, `with_fronts`, those at
+    /// the front of their lines. The most urgent come first, then those whose tenant has had the least
+    /// service, then by rank.
     pub(super) fn to_offer(
         &self,
         now: Duration,
         due_by: Duration,
         with_fronts: bool,
+        idle: &WorkerSet,
         ledger: &ServiceLedger,
     ) -> Vec<RequestId> {
         let order = |line: &Line, (priority, rank, request): Position| {
@@ -165,6 +167,11 @@ impl Queue {
                 let Place { line, class, rank, .. } = &self.places[&request];
                 order(line, (class.priority, *rank, request))
             }));
+        }
+        if *idle != WorkerSet::default() {
+            for (line, all) in self.lines.iter().filter(|(line, _)| line.workers.intersects(idle)) {
+                offered.extend(all.iter().map(|&position| order(line, position)));
+            }
         }
         if with_fronts {
             let held = self.heads().filter(|(line, _)| line.reason != WaitReason::Slot);

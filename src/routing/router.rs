@@ -7,7 +7,7 @@ use super::replicas::{Replicas, Update};
 use super::sessions::Turn;
 use super::{
     Appraisal, Candidate, Choice, ConversationId, Event, Fact, HoldReason, Policy, PoolId, Queue,
-    RequestId, Scene, SessionId, Shape, Waited, Worker, WorkerId, slow_start,
+    RequestId, Scene, SessionId, Shape, Waited, Worker, WorkerId, WorkerSet, slow_start,
 };
 use crate::prefix::hash_pair;
 
@@ -171,8 +171,9 @@ impl Router {
         queue: &Queue,
         due_by: Duration,
         with_fronts: bool,
+        idle: &WorkerSet,
     ) -> Vec<RequestId> {
-        queue.to_offer(now, due_by, with_fronts, &self.view.picture.ledger)
+        queue.to_offer(now, due_by, with_fronts, idle, &self.view.picture.ledger)
     }
 
     /// In index order.

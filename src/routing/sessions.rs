@@ -140,13 +140,15 @@ impl Sessions {
 
     /// The conversation that a request continues, or else the id of a new one.
     pub fn identify(&self, request: RequestId, turn: Turn<'_>) -> ConversationId {
+        if let Some(name) = turn.name.filter(|&name| self.under(name).next().is_none()) {
+            return first_of(name);
+        }
         let found = self.find(turn);
         if let Some(continued) = found.and_then(|found| self.continued(turn, found)) {
             return continued;
         }
         let unique = ConversationId(hash_pair(turn.prefix.hash().unwrap_or(0), request.0));
         match (turn.name, turn.prefix.hash()) {
-            (Some(name), _) if self.under(name).next().is_none() => first_of(name),
             (Some(name), _) => self.begun_anew(name, turn, found).unwrap_or(unique),
             // Named after its first prompt, so that separate routers agree.
             (None, Some(hash)) if !self.conversations.contains_key(&ConversationId(hash)) => {

@@ -33,6 +33,7 @@ pub struct Worker {
     pub(super) working_set: WorkingSet,
     pub(super) last_dispatch: u64,
     requests: u32,
+    last_end: Duration,
     /// Those of them that have each priority but 0.
     by_priority: BTreeMap<i32, u32>,
     queued: u32,
@@ -70,6 +71,7 @@ impl Worker {
             working_set: WorkingSet::default(),
             last_dispatch: 0,
             requests: 0,
+            last_end: Duration::ZERO,
             by_priority: BTreeMap::new(),
             queued: 0,
             extra_sequences: 0,
@@ -127,6 +129,11 @@ impl Worker {
     /// Requests in flight, unseen ones included.
     pub fn requests(&self) -> u32 {
         self.requests + self.unseen.requests()
+    }
+
+    /// `None` while it has any request.
+    pub(crate) fn idle_since(&self) -> Option<Duration> {
+        (self.requests() == 0).then_some(self.last_end)
     }
 
     /// Its requests, with each choice and each prompt of a batch counted once it decodes.
@@ -281,6 +288,7 @@ impl Worker {
             None => self.leave_queue(booking),
         }
         self.requests -= 1;
+        self.last_end = now;
         self.count_priority(booking.class.priority, -1);
         self.live_tokens -= u64::from(booking.tokens());
         self.working_set.in_flight -= u64::from(booking.own_tokens);

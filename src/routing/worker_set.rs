@@ -13,6 +13,10 @@ impl WorkerSet {
         self.0.get(index / BITS).is_some_and(|word| word >> (index % BITS) & 1 == 1)
     }
 
+    pub fn intersects(&self, others: &Self) -> bool {
+        self.0.iter().zip(&others.0).any(|(ours, theirs)| ours & theirs != 0)
+    }
+
     pub fn insert(&mut self, index: usize) {
         self.grow_to(index / BITS + 1);
         self.0[index / BITS] |= 1 << (index % BITS);

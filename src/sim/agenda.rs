@@ -40,8 +40,9 @@ impl Agenda {
         }
     }
 
-    /// It stays until it is [`set`](Self::set) to another time.
-    pub fn next(&self) -> Option<(Duration, Step)> {
-        self.0.first().copied()
+    /// The first of its own steps and some others. One of its own stays until it is set again.
+    pub fn next(&self, others: [(Step, Option<Duration>); 5]) -> Option<(Duration, Step)> {
+        let others = others.into_iter().filter_map(|(step, time)| Some((time?, step)));
+        others.chain(self.0.first().copied()).min()
     }
 }

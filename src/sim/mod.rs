@@ -14,7 +14,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use tokio_util::sync::CancellationToken;
 
-use self::agenda::{Agenda, Step, Timer};
+use self::agenda::{Agenda, Step};
 use self::clients::Clients;
 use self::flights::Flight;
 pub(crate) use self::routers::Routers;
@@ -115,7 +115,6 @@ impl<'a> Simulation<'a> {
         stop: &CancellationToken,
         mut goes_on: impl FnMut(&Record) -> bool,
     ) -> Vec<Record> {
-        let mut timers: [Timer; 5] = Default::default();
         let mut next_probes = self.workers_fail.then_some(Probes::TICK);
         for steps in 0_u64.. {
             let next_arrival = self.schedule.next_due();
@@ -123,7 +122,7 @@ impl<'a> Simulation<'a> {
             if is_over || steps.is_multiple_of(STEPS_BETWEEN_CHECKS) && stop.is_cancelled() {
                 break;
             }
-            // Any step can move these, so they are asked for again after each.
+            // Any step can move these, so they have no timers.
             let due = [
                 (Step::Exchange, self.routers.next_exchange()),
                 (Step::Change, self.changes.front().map(|&(at, ..)| at)),
@@ -131,10 +130,7 @@ impl<'a> Simulation<'a> {
                 (Step::Poll, self.routers.next_wake().map(|wake| wake.max(self.now))),
                 (Step::Arrival, next_arrival),
             ];
-            for (timer, (step, time)) in timers.iter_mut().zip(due) {
-                self.agenda.set(timer, step, time);
-            }
-            let Some((time, step)) = self.agenda.next() else { break };
+            let Some((time, step)) = self.agenda.next(due) else { break };
             self.now = self.now.max(time);
             if step == Step::Probes {
                 next_probes = Some(self.now + Probes::TICK);

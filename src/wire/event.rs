@@ -71,11 +71,16 @@ impl FinishReason {
         self.0.as_str().or(self.0["type"].as_str()).unwrap_or_default()
     }
 
+    /// SGLang also refuses a bad request with an abort, and one that it has no room for.
+    fn is_a_refusal(&self) -> bool {
+        let code = self.0["status_code"].as_u64();
+        code.is_some_and(|code| code < 500 || Fault::of(&self.0).says_full())
+    }
+
     pub fn note_in(&self, progress: &mut Progress) {
         progress.generation_ended |= !self.word().is_empty();
         match self.word() {
-            // SGLang also refuses a bad request so.
-            "abort" if self.0["status_code"].as_u64().is_some_and(|code| code < 500) => {
+            "abort" if self.is_a_refusal() => {
                 progress.fault.get_or_insert_with(|| Fault::of(&self.0));
             }
             "abort" | "cancelled" | "error" => progress.aborted = true,

@@ -51,7 +51,8 @@ impl Fault {
     /// model lacks.
     pub fn says_no_route(&self) -> bool {
         matches!(&*self.message, "Not Found" | "File Not Found" | "Method Not Allowed")
-            || self.message.starts_with("This server does not support")
+            || self.message.starts_with("This server does not support reranking")
+            || self.message.starts_with("This server does not support embeddings")
             || self.message.starts_with("The model does not support")
                 && self.message.ends_with("API")
     }

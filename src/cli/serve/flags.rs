@@ -207,7 +207,7 @@ pub(super) struct FailureFlags {
     /// The most retries on other workers. A reply that has begun is never retried
     #[arg(long, value_name = "N", value_parser = count::<u32>(0..=100), default_value_t = Failover::DEFAULT.retries)]
     pub retry_max_retries: u32,
-    /// Never try another worker
+    /// Pass a worker's failure on, without trying another
     #[arg(long)]
     pub disable_retries: bool,
     /// Consecutive failed requests that eject a worker

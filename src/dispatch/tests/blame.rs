@@ -153,6 +153,41 @@ fn a_worker_that_alone_breaks_its_streams_is_taken_out() {
 }
 
 #[test]
+fn workers_that_break_streams_are_taken_out_though_there_are_two_or_it_is_every_other_one() {
+    for (faulty, every) in [(2, 1), (1, 2)] {
+        let (mut rig, streams) = (Rig::new(4, "round_robin"), Cell::new(0));
+        for _ in 0..80 {
+            let arrival = rig.arrival(100);
+            rig.stream(&arrival, |worker| {
+                worker < faulty && streams.replace(streams.get() + 1) % every == 0
+            });
+        }
+        assert_eq!(rig.states().matches("ejected").count() as u64, faulty);
+    }
+}
+
+#[test]
+fn a_burst_of_broken_streams_makes_no_more_than_half_of_a_pool_suspect() {
+    let mut rig = Rig::new(4, "sticky");
+    for _ in 0..16 {
+        let (request, _) = rig.send(100);
+        rig.dispatcher.first_token(rig.now, request);
+        rig.end(request, AttemptEnd::BrokeOff(broken()));
+        assert!(rig.states().matches("serving").count() >= 2, "{}", rig.states());
+    }
+}
+
+#[test]
+fn a_client_that_mends_its_request_convicts_nobody() {
+    let mut rig = Rig::with(2, "sticky", |settings| settings.failover.eject_after = Some(1));
+    let arrival = Arrival { body_digest: Some(1), ..rig.arrival(100) };
+    rig.stream(&arrival, |_| true);
+    let mended = Arrival { body_digest: Some(2), ..rig.again(&arrival) };
+    rig.stream(&mended, |_| false);
+    assert_eq!(rig.ejections(), 0);
+}
+
+#[test]
 fn a_clients_retry_of_a_broken_stream_is_the_second_opinion() {
     let mut rig = Rig::with(2, "sticky", |settings| settings.failover.eject_after = Some(1));
     let arrival = rig.arrival(100);

@@ -36,6 +36,11 @@ fn serving(models: &[u64]) -> WorkerInfo {
     WorkerInfo { pool: PoolId(models[0]), models: Some(list), ..any }
 }
 
+fn with_context(model: u64, tokens: u32) -> WorkerInfo {
+    let models = Some([(ModelId(model), Some(tokens))].into_iter().collect());
+    WorkerInfo { models, ..serving(&[model]) }
+}
+
 #[track_caller]
 fn worker_of(answer: Answer) -> u64 {
     let Answer::Send(dispatch) = answer else { panic!("not sent: {answer:?}") };

@@ -44,11 +44,14 @@ fn retries_after_error_replies_run_out_and_come_back() {
 
 #[test]
 fn a_request_under_which_two_workers_have_died_goes_to_no_third_however_often_it_is_sent() {
-    for error in [broken(), AttemptError::EngineDied] {
+    for (error, tokens) in [(broken(), 100), (AttemptError::EngineDied, 0)] {
         let mut rig = Rig::new(6, "round_robin");
-        let poison = rig.arrival(100);
+        // One with no prompt, such as an audio file, is known by its body.
+        let poison = Arrival { body_digest: Some(7), ..rig.arrival(tokens) };
         let (killed, _) = rig.carry_as(&poison, |_| Some(error.clone()));
         assert_eq!(killed.len(), 2);
+        let at_once = rig.again(&poison);
+        assert_eq!(denial_of(rig.ask(&at_once)), Some(Denial::KillsWorkers));
         assert_eq!(
             rig.dispatcher.due_probes(rig.now),
             Vec::from_iter(killed.iter().map(|&n| WorkerId(n)))
@@ -73,6 +76,7 @@ fn deaths_in_mid_reply_count_across_a_clients_retries_but_breaks_with_no_death_d
             let worker = worker_of(rig.ask(&arrival));
             rig.dispatcher.first_token(rig.now, arrival.request);
             rig.end(arrival.request, AttemptEnd::BrokeOff(broken()));
+            rig.pass(seconds(1));
             rig.probe(worker, probe.clone());
             arrival = rig.again(&arrival);
         }
@@ -81,12 +85,31 @@ fn deaths_in_mid_reply_count_across_a_clients_retries_but_breaks_with_no_death_d
 }
 
 #[test]
+fn a_request_that_has_hung_two_workers_goes_to_no_third_though_they_pass_their_probes() {
+    let mut rig = Rig::new(6, "round_robin");
+    let (poison, timeout) = (rig.arrival(100), Timeouts::DEFAULT.to_begin(true));
+    let (hung, _) = rig.carry_as(&poison, |_| Some(AttemptError::Silent(timeout)));
+    rig.pass(seconds(1));
+    hung.iter().for_each(|&worker| rig.probe(worker, ProbeResult::Passed));
+    let retry = rig.again(&poison);
+    assert_eq!((hung.len(), denial_of(rig.ask(&retry))), (2, Some(Denial::KillsWorkers)));
+}
+
+#[test]
+fn a_route_that_every_worker_denies_to_one_request_is_held_against_none() {
+    let mut rig = Rig::new(4, "round_robin");
+    rig.carry(|_| Some(AttemptError::NoRoute { code: 404 }));
+    assert_eq!([(); 4].map(|()| rig.carry(|_| None)[0]), [0, 1, 2, 3]);
+}
+
+#[test]
 fn a_request_with_no_model_finds_the_one_worker_that_has_its_route() {
-    let mut rig = Rig::new(30, "round_robin");
-    rig.add(30, serving(&[1]));
+    let mut rig = Rig::with(0, "round_robin", |settings| settings.failover.retries = 0);
+    (0..30).for_each(|worker| rig.add(worker, with_context(0, 8000)));
+    rig.add(30, with_context(1, 512));
     let no_route = |worker| (worker < 30).then_some(AttemptError::NoRoute { code: 404 });
     let attempts = Vec::from_iter((0..40).map(|_| {
-        let needs = Needs { route: RouteId(1), ..Needs::default() };
+        let needs = Needs { route: RouteId(1), context: 600, ..Needs::default() };
         let rerank = Arrival { needs, ..rig.arrival(100) };
         let (tried, is_served) = rig.carry_as(&rerank, no_route);
         assert!(is_served && tried.len() <= 2);
@@ -101,8 +124,7 @@ fn a_request_with_no_model_finds_the_one_worker_that_has_its_route() {
 fn a_prompt_that_is_too_long_goes_only_to_a_longer_context() {
     let mut rig = Rig::new(0, "sticky");
     for (worker, context) in [(0, 8000), (1, 8000), (2, 32_000)] {
-        let models = Some([(ModelId(0), Some(context))].into_iter().collect());
-        rig.add(worker, WorkerInfo { models, ..serving(&[0]) });
+        rig.add(worker, with_context(0, context));
     }
     assert_eq!(rig.carry(|_| Some(AttemptError::TooLong { code: 400 })), [0, 2]);
 }

@@ -121,7 +121,7 @@ fn a_request_waits_for_a_worker_only_until_its_limit() {
 
 #[test]
 fn a_held_request_that_is_released_to_a_dead_worker_waits_for_its_restart() {
-    let (mut rig, running) = busy(|_| ());
+    let (mut rig, running) = busy(|settings| settings.failover.retries = 0);
     let held = rig.hold(500);
     rig.pass(seconds(1));
     rig.end(running, AttemptEnd::BrokeOff(broken()));
@@ -133,20 +133,72 @@ fn a_held_request_that_is_released_to_a_dead_worker_waits_for_its_restart() {
 }
 
 #[test]
+fn a_held_request_that_its_last_worker_fails_waits_for_a_successor_unless_the_worker_is_well() {
+    for is_shutting_down in [true, false] {
+        let (mut rig, running) = busy(|_| ());
+        let held = rig.hold(500);
+        rig.pass(seconds(1));
+        rig.serve(running);
+        rig.released();
+        assert_eq!(rig.fail(held, status(500)), Next::Retry(Answer::Wait));
+        assert_eq!(rig.pass(seconds(30)), []);
+        if is_shutting_down {
+            rig.probe(0, ProbeResult::Refused(String::new()));
+            assert_eq!(rig.pass(seconds(200)), []);
+            rig.probe(0, ProbeResult::Passed);
+            assert_eq!(rig.released(), [(held, 0)]);
+        } else {
+            rig.carry(|_| None);
+            assert_eq!(denial_of(rig.pass(Duration::ZERO)[0].1), Some(Denial::NoWorker));
+        }
+    }
+}
+
+#[test]
+fn a_newcomer_does_not_pass_a_request_that_waits_for_a_full_worker() {
+    let (mut rig, running) = busy(|_| ());
+    let held = rig.hold(500);
+    rig.pass(seconds(1));
+    rig.serve(running);
+    rig.released();
+    assert_eq!(rig.fail(held, AttemptError::Full), Next::Retry(Answer::Wait));
+    rig.hold(900);
+    assert_eq!(rig.pass(seconds(1))[0].0, held);
+}
+
+#[test]
+fn a_request_far_back_in_its_line_is_not_left_beside_an_idle_worker() {
+    struct OnlyLong;
+    impl Policy for OnlyLong {
+        fn score(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Score {
+            WaitForIdle.score(scene, candidate)
+        }
+
+        fn choose(&self, scene: &Scene<'_>) -> Choice {
+            let for_ever = Choice::hold_for(HoldReason::Room, Duration::MAX, Duration::ZERO);
+            if scene.tokens() < 900 { for_ever } else { WaitForIdle.choose(scene) }
+        }
+    }
+    let (mut rig, running) = busy(|_| ());
+    rig.dispatcher.set_policy(rig.now, Box::new(OnlyLong));
+    (0..10).for_each(|_| _ = rig.hold(100));
+    let long = rig.hold(900);
+    rig.pass(seconds(5));
+    rig.serve(running);
+    assert_eq!(rig.pass(seconds(2))[0].0, long);
+}
+
+#[test]
 fn a_long_prompt_waits_for_a_long_context_that_is_being_replaced() {
-    let with_context = |tokens| {
-        let models = Some([(ModelId(0), Some(tokens))].into_iter().collect());
-        WorkerInfo { models, ..serving(&[0]) }
-    };
     let (mut rig, _) = busy(|_| ());
-    rig.add(0, with_context(64_000));
-    rig.add(1, with_context(8000));
+    rig.add(0, with_context(0, 64_000));
+    rig.add(1, with_context(0, 8000));
     let mut long = rig.arrival(30_000);
     long.needs.context = 30_000;
     assert_eq!(rig.ask(&long), Answer::Wait);
     rig.dispatcher.remove_worker(rig.now, WorkerId(0));
     assert_eq!(rig.pass(seconds(60)), []);
-    rig.add(2, with_context(64_000));
+    rig.add(2, with_context(0, 64_000));
     assert_eq!(rig.released(), [(long.request, 2)]);
 }
 
@@ -162,6 +214,8 @@ fn a_model_that_was_served_lately_is_unavailable_and_not_unknown() {
     };
     assert_eq!(denial(&mut rig, 0), Some(Denial::NoWorker));
     assert_eq!(denial(&mut rig, 2), Some(Denial::UnknownModel));
+    rig.add(1, serving(&[3]));
+    assert_eq!(denial(&mut rig, 1), Some(Denial::NoWorker));
     rig.pass(seconds(3600));
     assert_eq!(denial(&mut rig, 0), Some(Denial::UnknownModel));
 }

@@ -16,6 +16,8 @@ use crate::proxy::request::Refusal;
 use crate::proxy::settings::Tenant;
 use crate::wire::{Api, RequestView, ScanError, multipart_model};
 
+const DIGESTED_BYTES: usize = 256;
+
 pub(crate) fn read_facts(
     route: &Route,
     tenant: Option<Arc<Tenant>>,
@@ -41,8 +43,16 @@ pub(crate) fn read_facts(
         needs_sglang: route.path == SGLANG_GENERATE,
         route: RouteId(hash_bytes(0, route.path.as_bytes())),
         key: None,
+        body_digest: digest(body),
         status_due: Duration::MAX,
     })
+}
+
+/// Its length and a little of its middle are enough to know a body that is sent again. They also
+/// leave out a multipart upload's boundary, which differs each time.
+fn digest(body: &[u8]) -> Option<u64> {
+    let middle = body[body.len() / 2..].chunks(DIGESTED_BYTES).next()?;
+    Some(hash_bytes(body.len() as u64, middle))
 }
 
 fn view_of_json(api: Api, body: &[u8], fleet: &Fleet) -> Result<RequestView, Refusal> {

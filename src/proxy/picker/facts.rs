@@ -28,17 +28,19 @@ pub(crate) struct RequestFacts {
     pub needs_sglang: bool,
     pub route: RouteId,
     pub key: Option<ClientKey>,
+    pub body_digest: Option<u64>,
     /// When its client is sent a status, whether or not a worker has answered.
     pub status_due: Duration,
 }
 
 /// The least that a request's longest prompt may be, and the context that it should have.
-fn context_needed(view: &RequestView) -> (u32, u32) {
+fn context_needed(view: &RequestView, generates: bool) -> (u32, u32) {
     let error = if view.prefix.is_token_ids() { 1.0 } else { TEXT_ERROR };
     let prompt = f64::from(view.prefix.longest_prompt());
     let output = view.max_output_tokens.unwrap_or(MOST_OUTPUT_TO_FIT).min(MOST_OUTPUT_TO_FIT);
     // With no limit on its output, a short prompt needn't keep off a short context.
     let output = if view.max_output_tokens.is_some() { output } else { output.min(prompt as u32) };
+    let output = if generates { output } else { 0 };
     ((prompt / error) as u32, ((prompt * error) as u32).saturating_add(output))
 }
 
@@ -71,7 +73,7 @@ pub(crate) fn arrival_of(facts: &mut RequestFacts, fleet: &Fleet) -> Arrival {
     let is_forwarded =
         |name: &&str| !catalog.may_serve(name) && fleet.settings.load().forwards_unknown_models;
     let owner = view.previous_response.as_ref().and_then(|id| fleet.responses.find(id));
-    let (prompt_tokens, context) = context_needed(view);
+    let (prompt_tokens, context) = context_needed(view, facts.api.generates());
     let needs = Needs {
         model: sglangs_base.or(name).filter(|name| !is_forwarded(name)).map(ModelId::named),
         context,
@@ -96,6 +98,7 @@ pub(crate) fn arrival_of(facts: &mut RequestFacts, fleet: &Fleet) -> Arrival {
         generates: facts.api.generates(),
         uses_engine: facts.api != Api::Other,
         key: facts.key,
+        body_digest: facts.body_digest,
         status_due: facts.status_due,
         prefix: Arc::new(std::mem::take(&mut view.prefix)),
     }

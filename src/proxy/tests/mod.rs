@@ -91,6 +91,7 @@ impl Rig {
             needs_sglang: false,
             route: RouteId::default(),
             key: None,
+            body_digest: None,
             status_due: Duration::MAX,
         };
         let record = self.observers.open("id".to_owned(), "/route".into(), facts.api);

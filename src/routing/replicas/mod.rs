@@ -78,9 +78,9 @@ impl Replicas {
     }
 
     pub fn next_delta(&self, queue: &Queue) -> Duration {
-        let is_announced = self.announced_first
-            == queue.first(WaitReason::is_the_policys).map(|(_, request)| request);
-        if self.unsent.is_empty() && is_announced { self.next_snapshot } else { Duration::ZERO }
+        let first = || queue.first(WaitReason::is_the_policys).map(|(_, request)| request);
+        let is_all_said = self.unsent.is_empty() && self.announced_first == first();
+        if is_all_said { self.next_snapshot } else { Duration::ZERO }
     }
 
     pub fn delta(&mut self, now: Duration, picture: &Picture, queue: &Queue) -> StateDelta {

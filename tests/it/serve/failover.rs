@@ -78,16 +78,27 @@ fn a_worker_that_hangs_while_its_probes_pass_is_taken_out() {
 
 #[test]
 fn an_engines_full_queue_is_back_pressure() {
-    let fleet = Fleet::of(2);
-    let busy =
-        r#"{"error": {"message": "The engine is currently busy and cannot accept new requests."}}"#;
-    fleet[0].script(move |call| call.reply(503, "", busy));
-    let router = Router::over(&fleet, &format!("{FIRST_SERVING} --cb-failure-threshold 1"));
-    assert_eq!(router.served_by(&chat("hi").session("a")), 1);
-    fleet[0].script(Call::succeed);
-    let mut sessions = 0..;
-    until("its return", || router.served_by(&chat("hi").session(sessions.next().unwrap())) == 0);
-    assert_eq!(router.metrics().sum("ejections_total"), 0.0);
+    let as_vllm: fn(&Call) = |call| {
+        call.reply(503, "", r#"{"error": {"message": "The engine is currently busy."}}"#);
+    };
+    let as_sglang: fn(&Call) = |call| {
+        let reason =
+            r#"{"type": "abort", "status_code": 503, "message": "The request queue is full."}"#;
+        call.open_stream()
+            .end(&format!("data: {{\"meta_info\": {{\"finish_reason\": {reason}}}}}\n\n"));
+    };
+    for full in [as_vllm, as_sglang] {
+        let fleet = Fleet::of(2);
+        fleet[0].script(full);
+        let router = Router::over(&fleet, &format!("{FIRST_SERVING} --cb-failure-threshold 1"));
+        assert_eq!(router.served_by(&stream("hi").session("a")), 1);
+        assert_eq!(router.metrics().sum("ejections_total"), 0.0);
+        fleet[0].script(Call::succeed);
+        let mut sessions = 0..;
+        until("its return", || {
+            router.served_by(&chat("hi").session(sessions.next().unwrap())) == 0
+        });
+    }
 }
 
 #[test]

@@ -79,8 +79,8 @@ fn a_responses_announcement_defeats_no_retry_and_a_bad_request_ejects_nobody() {
     }
     let router = Router::over(&fleet, &format!("--policy sticky {LONG_EJECTION}"));
     let asking = |input: &str| post("/v1/responses", json!({"input": input, "stream": true}));
-    for _ in 0..9 {
-        router.send(&asking("schema")).refused(502, "the connection broke");
+    for number in 0..9 {
+        router.send(&asking(&format!("schema {number}"))).refused(502, "the connection broke");
     }
     assert_eq!(router.each("state"), ["serving"; 3]);
     let mut reply = router.send(&asking("unlucky").session("new"));

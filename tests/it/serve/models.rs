@@ -77,7 +77,7 @@ fn an_adapter_is_followed_as_it_is_loaded_and_unloaded() {
     assert_eq!(router.served_by(&asking_for("adapter")), 1);
     fleet[1].serve_models(&["m"]);
     until("the adapter to go", || listed(&router) == ["m"]);
-    router.send(&asking_for("adapter")).refused(404, "`adapter`");
+    router.send(&asking_for("adapter")).refused(503, "no worker");
 }
 
 #[test]

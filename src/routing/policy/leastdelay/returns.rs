@@ -58,6 +58,8 @@ pub(super) struct Returns {
     sessions: LruCache<ConversationId, History>,
     /// The rests that are in each span now, oldest first.
     watched: [VecDeque<(ConversationId, Duration)>; SPANS],
+    /// No later than when the next of those outlasts its span.
+    next_ageing: Duration,
     tallies: [[Tally; SPANS]; KINDS],
     /// The share of recent rests that were of each kind.
     kinds: [f64; KINDS],
@@ -80,6 +82,16 @@ const SPAN_BOUNDS: [(f64, f64); SPANS] = {
     bounds
 };
 
+const SPAN_ENDS: [Duration; SPANS] = {
+    let mut ends = [FIRST_SPAN; SPANS];
+    let mut span = 1;
+    while span < SPANS {
+        ends[span] = FIRST_SPAN.saturating_mul(1 << span);
+        span += 1;
+    }
+    ends
+};
+
 fn span_of(seconds: f64) -> usize {
     ((seconds / FIRST_SPAN.as_secs_f64()) as u32)
         .checked_ilog2()
@@ -91,6 +103,7 @@ impl Default for Returns {
         Self {
             sessions: LruCache::new(MAX_SESSIONS),
             watched: Default::default(),
+            next_ageing: Duration::MAX,
             tallies: Default::default(),
             kinds: Default::default(),
             hazards: [[PRIOR_HAZARD; SPANS]; KINDS],
@@ -174,7 +187,10 @@ impl Returns {
     fn watch(&mut self, span: usize, rest: (ConversationId, Duration)) {
         let room = (WATCHED_AT_FIRST << span).min(MAX_WATCHED);
         match self.watched.get_mut(span).filter(|watched| watched.len() < room) {
-            Some(watched) => watched.push_back(rest),
+            Some(watched) => {
+                watched.push_back(rest);
+                self.next_ageing = self.next_ageing.min(rest.1 + SPAN_ENDS[span]);
+            }
             None => self
                 .sessions
                 .peek_mut(&rest.0)
@@ -185,10 +201,13 @@ impl Returns {
 
     /// Counts the rests that have outlasted their span, and moves them on to the next.
     fn age(&mut self, now: Duration) {
+        if now < self.next_ageing {
+            return;
+        }
+        let mut next_ageing = Duration::MAX;
         for span in 0..SPANS {
-            let end = FIRST_SPAN.as_nanos() << span;
-            let outlasted =
-                |(_, since): &mut (_, Duration)| now.as_nanos() >= since.as_nanos() + end;
+            let length = SPAN_ENDS[span];
+            let outlasted = |(_, since): &mut (_, Duration)| now >= *since + length;
             while let Some((session, since)) = self.watched[span].pop_front_if(outlasted) {
                 if let Some(history) =
                     self.sessions.peek(&session).filter(|h| h.resting_since == Some(since))
@@ -197,7 +216,11 @@ impl Returns {
                     self.watch(span + 1, (session, since));
                 }
             }
+            if let Some(&(_, since)) = self.watched[span].front() {
+                next_ageing = next_ageing.min(since + length);
+            }
         }
+        self.next_ageing = next_ageing;
     }
 
     fn count(&mut self, kind: Kind, span: usize, returned: bool) {

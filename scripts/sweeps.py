@@ -109,7 +109,8 @@ def read_points(runs: Path) -> tuple[list[Point], dict[str, int]]:
     points = []
     for (worker, engine, waits, prompt, output, clients), same in sorted(rows.items()):
         found = estimates[worker]
-        state = found.profile.get("state_tokens", 0) if found else 0
+        keys = ("state_tokens", "checkpoint_tokens")
+        state = sum(found.profile.get(key, 0) for key in keys) if found else 0
         if not found or clients * (prompt + output + state) > found.profile["kv_tokens"]:
             left_out["past the KV limit"] += len(same)
             continue

@@ -2,10 +2,12 @@
 
 mod estimate;
 mod fit;
+mod layout;
 mod probes;
 
 pub(crate) use estimate::{
-    Config, Deployment, Estimate, EstimateError, Gpu, KvDtype, Quantization, estimate, usual_error,
+    Config, Deployment, Estimate, EstimateError, Gpu, KvDtype, Quantization, estimate, is_hybrid,
+    usual_error,
 };
 use http::uri::PathAndQuery;
 
@@ -61,6 +63,8 @@ pub(crate) async fn calibrate(
     if prober.page_tokens().is_none() {
         warnings.push("no reply reported a cache hit: start vLLM with --enable-prefix-caching and --enable-prompt-tokens-details".to_owned());
     }
+    warnings.extend(layout::probe(&prober, &mut profile, longest).await?);
+    profile.kv_tokens = given.kv_tokens.unwrap_or(profile.kv_tokens);
 
     let (fitted, checks): (Vec<Observation>, Vec<_>) =
         prober.observations.iter().partition(|seen| !seen.is_check);

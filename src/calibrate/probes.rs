@@ -1,5 +1,8 @@
 //! The requests that time one worker, sent so that none disturbs another.
 
+use std::pin::pin;
+use std::time::Duration;
+
 use futures_util::future::{join, try_join_all};
 
 use super::fit::{Observation, Shape};
@@ -9,7 +12,7 @@ use crate::failure::Failure;
 use crate::load::{Forced, Measurement, Probe, Target, forced_completion};
 use crate::summary::Samples;
 use crate::trace::TokenRange;
-use crate::wire::Api;
+use crate::wire::{Api, EngineMetrics};
 
 const SHORTEST_PROMPT: u32 = 48;
 /// A probe is repeated up to this many times, while it has taken under [`REPEAT_SECONDS`] in all.
@@ -20,6 +23,9 @@ const DECODE_SECONDS: f64 = 0.8;
 const DECODE_TOKENS: (u32, u32) = (16, 256);
 /// The longest that is spent on pushing a prompt out of the GPU's pool.
 const MOST_FILLING_SECONDS: f64 = 300.0;
+/// A gauge is read during this many decodes, or up to the second number until one reading comes.
+const GAUGE_DECODES: (usize, usize) = (3, 20);
+const BETWEEN_READINGS: Duration = Duration::from_millis(2);
 /// Batch sizes, and whether each is kept out of the fit.
 const BATCHES: [(u32, bool); 7] =
     [(2, false), (3, true), (4, false), (8, false), (16, false), (24, true), (32, false)];
@@ -56,9 +62,18 @@ impl<'a> Prober<'a> {
 
     /// Prompts of one `seed` begin alike, and those of different seeds share nothing.
     async fn send(&self, seed: u64, input: u32, output: u32) -> Result<Measurement, Failure> {
+        self.send_ids(self.tokens.draw(seed), input, output).await
+    }
+
+    async fn send_ids(
+        &self,
+        ids: impl Iterator<Item = u32>,
+        input: u32,
+        output: u32,
+    ) -> Result<Measurement, Failure> {
         let body = forced_completion(
             Forced::with_usage(self.target.access.model.as_deref(), output),
-            self.tokens.draw(seed),
+            ids,
             input,
         );
         let probe = Probe { detailed: true, ..Probe::forced(Api::Completions, body, output) };
@@ -224,12 +239,66 @@ impl<'a> Prober<'a> {
             .map(|hit| seconds / f64::from(hit)))
     }
 
-    /// Hits are whole pages.
-    pub fn page_tokens(&self) -> Option<u32> {
-        let hits = self.observations.iter().filter_map(|seen| match seen.shape {
+    /// Whether a prompt of this many pages leaves its first one to be hit by itself.
+    pub async fn keeps_first_page(&self, page_tokens: u32, pages: u32) -> Result<bool, Failure> {
+        let seed = rand::random();
+        self.send(seed, pages * page_tokens + 1, 1).await?;
+        let first_page = self.tokens.draw(seed).take(page_tokens as usize);
+        let ids = first_page.chain(self.tokens.draw(!seed));
+        let rewritten = self.send_ids(ids, page_tokens + 1, 1).await?;
+        Ok(rewritten.usage.cached_tokens.is_some_and(|tokens| tokens > 0))
+    }
+
+    /// The share of vLLM's pool that one request takes as it decodes, after a prompt of this many
+    /// pages. The least reading is right, since a prefill takes more.
+    pub async fn kv_usage(&self, page_tokens: u32, pages: u32) -> Result<Option<f64>, Failure> {
+        let seed = rand::random();
+        let tokens = pages * page_tokens + 1;
+        // The output must not fill a page.
+        let output = self.decode_tokens.min(page_tokens.saturating_sub(2)).max(2);
+        self.send(seed, tokens, 1).await?;
+        let mut least = None::<f64>;
+        for decode in 0..GAUGE_DECODES.1 {
+            if decode >= GAUGE_DECODES.0 && least.is_some() {
+                break;
+            }
+            let mut request = pin!(self.send(seed, tokens, output));
+            loop {
+                let reading = async {
+                    tokio::time::sleep(BETWEEN_READINGS).await;
+                    EngineMetrics::parse(&super::page(self.target, "/metrics").await, None)
+                };
+                let metrics = tokio::select! {
+                    ended = &mut request => break ended.map(drop)?,
+                    metrics = reading => metrics,
+                };
+                // SGLang's gauge is that of whichever of its pools is fuller.
+                let usage = metrics.kv_usage.filter(|&usage| usage > 0.0 && !metrics.is_sglang);
+                least = least.into_iter().chain(usage).reduce(f64::min);
+            }
+        }
+        Ok(least)
+    }
+
+    fn hits(&self) -> impl Iterator<Item = u32> {
+        self.observations.iter().filter_map(|seen| match seen.shape {
             Shape::FirstToken { cached: cached @ 1.., .. } => Some(cached),
             _ => None,
-        });
-        hits.map(|hit| 1 << hit.trailing_zeros()).min()
+        })
+    }
+
+    /// Hits are whole pages, whose size is a power of two under full attention.
+    pub fn page_tokens(&self) -> Option<u32> {
+        self.hits().map(|hit| 1 << hit.trailing_zeros()).min()
+    }
+
+    /// The greatest common divisor of the hits. A hybrid model's may be any multiple of its block size.
+    pub fn hit_alignment(&self) -> Option<u32> {
+        self.hits().reduce(|mut divisor, mut rest| {
+            while rest > 0 {
+                (divisor, rest) = (rest, divisor % rest);
+            }
+            divisor
+        })
     }
 }

@@ -10,7 +10,7 @@ use super::server_flags::{SloFlags, TOKEN_TIMEOUT};
 use super::trace_flags::{ReadFlags, ShapeFlags, WorkloadSpec, print_notes};
 use super::values::{self, count, within};
 use super::{console, signals};
-use crate::calibrate::KvDtype;
+use crate::calibrate::{KvDtype, is_hybrid};
 use crate::engine::Profile;
 use crate::experiment::{Arm, Experiment, Fleet, SEARCH_REPEATS, claim_folder, refuse_to_replace};
 use crate::failure::Failure;
@@ -114,12 +114,14 @@ impl Flags {
             let profiles = values::with_short_names(self.profile.clone());
             let longest = profiles.iter().map(|(_, profile)| profile.longest_request()).max();
             let choices = Choices::measured(&profiles).map_err(Failure::Input)?;
-            return Ok((self.workload(longest)?, choices));
+            let is_hybrid = profiles.iter().any(|(_, profile)| profile.is_hybrid());
+            return Ok((self.workload(longest, is_hybrid)?, choices));
         };
         let (config, mut deployment) =
             (self.estimating.config(path)?, self.estimating.deployment()?);
         deployment.sizes.max_model_len = self.max_model_len;
-        let workload = self.workload(self.max_model_len.or(config.context_length()))?;
+        let model_limit = self.max_model_len.or(config.context_length());
+        let workload = self.workload(model_limit, is_hybrid(&config, &deployment))?;
         let space = Space {
             tensor_parallel_sizes: self.tensor_parallel_size.clone(),
             kv_dtypes: self.kv_cache_dtype.clone(),
@@ -130,9 +132,10 @@ impl Flags {
         Ok((workload, choices.map_err(|cause| FileError::new(path, cause))?))
     }
 
-    fn workload(&self, model_limit: Option<u32>) -> Result<Workload, Failure> {
+    fn workload(&self, model_limit: Option<u32>, is_hybrid: bool) -> Result<Workload, Failure> {
         let (trace, name) = self.read.read_or_bundled(self.trace.as_deref())?;
-        let shaping = Shaping { model_limit, ..self.shape.shaping() };
+        let mut shaping = Shaping { model_limit, ..self.shape.shaping() };
+        shaping.assume_appends |= is_hybrid;
         WorkloadSpec { name, shaping, seed: self.seed, modes: vec![self.dispatch_mode] }
             .workload(trace, 1.0)
     }

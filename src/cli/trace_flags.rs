@@ -95,6 +95,10 @@ pub(super) struct ShapeFlags {
     /// Scale all lengths down to fit a smaller model, keeping the prefix structure
     #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(32..=TOKENS))]
     fit_tokens: Option<u32>,
+    /// Assume that a turn which repeats the last prompt's whole blocks repeats its partial block too
+    /// [default: with a hybrid model's profile]
+    #[arg(long)]
+    assume_appends: bool,
     /// End each session at its first request longer than this
     #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(2..=TOKENS))]
     cut_sessions_at_tokens: Option<u32>,
@@ -120,6 +124,7 @@ impl ShapeFlags {
             sessions: self.sessions,
             load: self.load,
             keep_empty: false,
+            assume_appends: self.assume_appends,
             shared_prefix: self.shared_prefix_tokens,
             max_output: self.max_output_tokens,
             fit_tokens: self.fit_tokens,

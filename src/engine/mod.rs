@@ -3,12 +3,14 @@
 //! It has no clock. Feed it with [`Engine::submit`] and [`Engine::abort`], and call
 //! [`Engine::advance`] at [`Engine::next_wake`] or at any other time: the result is the same.
 
+mod checkpoints;
 mod journal;
 mod offload;
 mod pool;
 mod profile;
 mod scheduler;
 mod sequence;
+mod states;
 #[cfg(test)]
 mod tests;
 mod timing;

@@ -31,7 +31,11 @@ impl CpuTier {
 
     /// How many of these it has, from the first on.
     pub fn look_up(&self, blocks: &[Block]) -> usize {
-        blocks.iter().take_while(|block| self.blocks.contains_key(&block.hash)).count()
+        blocks.iter().take_while(|block| self.has(block.hash)).count()
+    }
+
+    pub fn has(&self, hash: u64) -> bool {
+        self.blocks.contains_key(&hash)
     }
 
     pub fn store(&mut self, hash: u64, tokens: u32) {

@@ -7,7 +7,8 @@ use foldhash::HashMap;
 
 use super::journal::Journal;
 use super::offload::CpuTier;
-use crate::prefix::Block;
+use super::states::States;
+use crate::prefix::{Block, hash_pair};
 
 /// Bounds the eviction queue in a pool that reuses much and evicts little.
 const MOST_QUEUED_PER_BLOCK: usize = 4;
@@ -17,7 +18,7 @@ struct Stored {
     tokens: u32,
     /// With none it is idle.
     users: u32,
-    /// The number of the release that last left it idle.
+    /// The number of the release that last left it idle, or 0 if it is to be evicted first.
     release: u64,
 }
 
@@ -38,6 +39,7 @@ pub(super) struct KvPool {
     idle_tokens: u32,
     pub journal: Option<Journal>,
     pub cpu_tier: Option<CpuTier>,
+    pub states: States,
 }
 
 impl KvPool {
@@ -50,6 +52,7 @@ impl KvPool {
             idle_tokens: 0,
             journal: None,
             cpu_tier,
+            states: States::default(),
         }
     }
 
@@ -68,6 +71,15 @@ impl KvPool {
             }
         }
         (blocks.len(), idle_tokens)
+    }
+
+    /// Whether a block is here or in the CPU tier.
+    pub fn has_anywhere(&self, hash: u64) -> bool {
+        self.blocks.contains_key(&hash) || self.cpu_tier.as_ref().is_some_and(|tier| tier.has(hash))
+    }
+
+    pub fn is_in_use(&self, hash: u64) -> bool {
+        self.blocks.get(&hash).is_some_and(|stored| stored.users > 0)
     }
 
     /// Takes space, evicting the least recently used blocks. False if there isn't enough.
@@ -114,6 +126,30 @@ impl KvPool {
         }
     }
 
+    /// Leaves an idle block to take up room until its turn for eviction, but never to be found.
+    pub fn orphan(&mut self, hash: u64) {
+        if let Entry::Occupied(entry) = self.blocks.entry(hash)
+            && let release = entry.get().release
+            && let Ok(place) = self.eviction_queue.binary_search_by_key(&release, |queued| queued.1)
+        {
+            let stored = entry.remove();
+            let unmatchable = hash_pair(!hash, release);
+            self.eviction_queue[place].0 = unmatchable;
+            self.blocks.insert(unmatchable, stored);
+        }
+    }
+
+    /// Makes the state that a finished turn has superseded the next to be evicted.
+    pub fn supersede_state(&mut self, hit: Option<u64>, junction: Option<u64>, tip: Option<u64>) {
+        if let Some(hash) = self.states.follow(hit, junction, tip)
+            && let Some(stale) = self.blocks.get_mut(&hash).filter(|stored| stored.users == 0)
+        {
+            stale.release = 0;
+            self.eviction_queue.push_front((hash, 0));
+        }
+        self.states.prune(2 * self.blocks.len(), |hash| self.blocks.contains_key(&hash));
+    }
+
     pub fn release(&mut self, hash: u64) {
         let Some(stored) = self.blocks.get_mut(&hash) else { return };
         stored.users -= 1;
@@ -138,6 +174,7 @@ impl KvPool {
         self.cpu_tier.iter_mut().for_each(CpuTier::clear);
         self.blocks.retain(|_, stored| stored.users > 0);
         self.eviction_queue.clear();
+        self.states = States::default();
         self.free += std::mem::take(&mut self.idle_tokens);
     }
 }

@@ -16,7 +16,7 @@ pub(super) struct Scheduler {
     /// In order of admission.
     running: Vec<Sequence>,
     waiting: VecDeque<Sequence>,
-    /// The last step only decoded, and nothing has happened since that could admit a request.
+    /// The last step only decoded, a token each, and nothing has happened since that could admit a request.
     steady: bool,
     preemptions: u64,
     arrivals: u64,
@@ -27,19 +27,22 @@ pub(super) struct Scheduler {
 enum Scheduled {
     Decode {
         context_tokens: u32,
+        drafts: u32,
     },
     Prefill {
         tokens: u32,
         seconds: f64,
     },
-    /// It waits for blocks from the CPU tier, and the others go on.
-    Loading,
+    /// It waits for blocks from the CPU tier, or for a budget of a whole page, and the others go on.
+    Skipped,
 }
 
 /// A step being put together.
 struct Step {
     start: Picos,
     budget: u32,
+    /// The most that one request may take of the budget.
+    longest_chunk: u32,
     /// In the order of the running requests.
     scheduled: Vec<Scheduled>,
 }
@@ -47,9 +50,9 @@ struct Step {
 impl Scheduled {
     fn tokens(self) -> u32 {
         match self {
-            Self::Decode { .. } => 1,
+            Self::Decode { drafts, .. } => 1 + drafts,
             Self::Prefill { tokens, .. } => tokens,
-            Self::Loading => 0,
+            Self::Skipped => 0,
         }
     }
 }
@@ -104,7 +107,11 @@ impl Scheduler {
     /// Schedules a step, and returns its decodes and its prefills.
     pub fn begin_step(&mut self, start: Picos) -> (Batch, Prefill) {
         let scheduled = Vec::with_capacity(self.running.len() + 1);
-        let mut step = Step { start, budget: self.profile.step_tokens, scheduled };
+        let budget = self.profile.step_tokens;
+        let is_alone = self.running.len() + self.waiting.len() == 1;
+        let longest_chunk = if is_alone { budget } else { self.profile.longest_chunk() };
+        let mut step = Step { start, budget, longest_chunk, scheduled };
+        self.pool.states.begin_step();
         let preemptions_before = self.preemptions;
         while step.scheduled.len() < self.running.len() && step.budget > 0 {
             if !self.schedule_next(&mut step) {
@@ -113,18 +120,22 @@ impl Scheduler {
         }
         let preempted = self.preemptions > preemptions_before;
         while !preempted
+            && !self.steady
             && step.budget > 0
             && self.running.len() < self.profile.max_sequences as usize
-            && let Some(head) =
-                self.waiting.pop_front_if(|head| head.admit(start, &mut self.pool, &self.profile))
+            && let Some(head) = self.waiting.pop_front_if(|head| {
+                head.admit(start, step.budget.min(longest_chunk), &mut self.pool, &self.profile)
+            })
         {
             self.running.push(head);
-            self.schedule_next(&mut step);
+            if !self.schedule_next(&mut step) {
+                break;
+            }
         }
         let (mut batch, mut prefill) = (Batch::default(), Prefill::default());
         for part in step.scheduled {
             match part {
-                Scheduled::Decode { context_tokens } => {
+                Scheduled::Decode { context_tokens, .. } => {
                     batch.requests += 1;
                     batch.context_tokens += u64::from(context_tokens);
                 }
@@ -132,10 +143,13 @@ impl Scheduler {
                     prefill.tokens += tokens;
                     prefill.seconds += seconds;
                 }
-                Scheduled::Loading => {}
+                Scheduled::Skipped => {}
             }
         }
-        self.steady = !preempted && batch.requests as usize == self.running.len();
+        self.steady = !preempted
+            && batch.requests as usize == self.running.len()
+            && self.profile.draft_tokens == 0
+            && self.steps_that_free_nothing().is_some();
         (batch, prefill)
     }
 
@@ -143,22 +157,29 @@ impl Scheduler {
     fn schedule_next(&mut self, step: &mut Step) -> bool {
         let sequence = &mut self.running[step.scheduled.len()];
         if sequence.loaded_at > step.start {
-            step.scheduled.push(Scheduled::Loading);
+            step.scheduled.push(Scheduled::Skipped);
             return true;
         }
-        let (start, decoding) = (sequence.computed, sequence.is_decoding());
-        let tokens = (sequence.tokens() - start).min(step.budget);
+        let start = sequence.computed;
+        let budget = step.budget.min(step.longest_chunk);
+        let (tokens, scheduled) = if sequence.is_decoding() {
+            let drafts = self.profile.draft_tokens.min(budget - 1);
+            let accepted = if drafts > 0 { sequence.accept(drafts, &self.profile) } else { 0 };
+            (1 + accepted, Scheduled::Decode { context_tokens: sequence.tokens(), drafts })
+        } else {
+            let tokens = sequence.chunk(budget, &self.profile);
+            if tokens == 0 {
+                step.scheduled.push(Scheduled::Skipped);
+                return true;
+            }
+            let seconds = self.profile.prefill_seconds(start, start + tokens);
+            (tokens, Scheduled::Prefill { tokens, seconds })
+        };
         if !sequence.extend(tokens, &mut self.pool, self.profile.page_tokens) {
             return false;
         }
-        step.budget -= tokens;
-        step.scheduled.push(match decoding {
-            true => Scheduled::Decode { context_tokens: sequence.tokens() },
-            false => Scheduled::Prefill {
-                tokens,
-                seconds: self.profile.prefill_seconds(start, start + tokens),
-            },
-        });
+        step.budget -= scheduled.tokens();
+        step.scheduled.push(scheduled);
         true
     }
 
@@ -181,7 +202,7 @@ impl Scheduler {
                 return true;
             }
             let request = sequence.id;
-            sequence.generated += 1;
+            sequence.generated += 1 + sequence.computed - sequence.tokens();
             sequence.last_token_at = at;
             if sequence.generated == 1 {
                 events.push(Event::FirstToken {
@@ -210,14 +231,29 @@ impl Scheduler {
         let requests = self.running.len() as u32;
         let until_full =
             (self.pool.available() / requests).saturating_sub(self.profile.page_tokens);
+        let until_full = self.profile.layout().map_or(until_full, |layout| {
+            until_full.saturating_sub(layout.page_size)
+                / (1 + layout.page_size.div_ceil(layout.page_tokens))
+        });
+        let steps = until_a_finish.min(until_full).min(self.steps_that_free_nothing()?);
         let context_tokens = self.running.iter().map(|sequence| u64::from(sequence.tokens())).sum();
-        Some((Batch { requests, context_tokens }, until_a_finish.min(until_full)))
+        Some((Batch { requests, context_tokens }, steps))
+    }
+
+    /// Pages must fall idle in the same order however many steps are taken at once.
+    fn steps_that_free_nothing(&self) -> Option<u32> {
+        if !self.profile.is_hybrid() {
+            return Some(u32::MAX);
+        }
+        self.running.iter().try_fold(u32::MAX, |steps, one| Some(steps.min(one.quiet_steps()?)))
     }
 
     /// Takes some of the [`quiet_steps`](Self::quiet_steps), of which the last ends `at`.
     pub fn decode(&mut self, steps: u32, at: Duration) {
         for sequence in &mut self.running {
-            sequence.extend(steps, &mut self.pool, self.profile.page_tokens);
+            if steps > 0 {
+                sequence.extend(steps, &mut self.pool, self.profile.page_tokens);
+            }
             sequence.generated += steps;
             sequence.last_token_at = at;
         }

@@ -56,19 +56,27 @@ impl StepTimes {
 
     /// The time for `steps` steps of a batch, whose context grows by a token per request each step.
     pub fn of(&self, batch: Batch, steps: u32) -> Picos {
-        let reading = picos_of_seconds(self.profile.read_seconds(batch.requests, 0));
+        let tokens = self.profile.decode_tokens(batch.requests);
+        let reading = picos_of_seconds(self.profile.read_seconds(tokens, 0));
         self.apart_from_reading(batch, steps) + Picos::from(steps) * reading
     }
 
     /// The time for one step, which may have prefills too.
     pub fn of_step(&self, batch: Batch, prefill: Prefill) -> Picos {
+        let speculation = if self.profile.draft_tokens > 0 && batch.requests > 0 {
+            picos_of_seconds(self.profile.speculation_seconds(batch.requests))
+        } else {
+            0
+        };
         match (batch.requests, prefill.tokens) {
             (0, 0) => LOOK_FOR_LOADS,
-            (_, 0) => self.of(batch, 1),
+            (_, 0) => self.of(batch, 1) + speculation,
             (requests, tokens) => {
-                let reading = self.profile.read_seconds(requests + tokens, tokens);
+                let all_tokens = self.profile.decode_tokens(requests).saturating_add(tokens);
+                let reading = self.profile.read_seconds(all_tokens, tokens);
                 let mixing = self.profile.mixed_per_context_token * batch.context_tokens as f64;
                 let on_gpu = self.apart_from_reading(batch, 1)
+                    + speculation
                     + picos_of_seconds(prefill.seconds + reading + mixing);
                 on_gpu.max(picos_of_seconds(self.profile.prefill_step))
             }

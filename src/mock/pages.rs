@@ -45,7 +45,7 @@ fn of_vllm(worker: &Worker, model: &str) -> Vec<Series> {
     let cache = format!(
         "block_size=\"{}\",enable_prefix_caching=\"True\",engine=\"0\",kv_cache_size_tokens=\"{}\",num_gpu_blocks=\"{}\"",
         profile.page_tokens,
-        profile.kv_tokens,
+        profile.published_kv_tokens(),
         profile.kv_tokens / profile.page_tokens,
     );
     let level = match worker.intake() {

@@ -54,8 +54,9 @@ impl<'a> Simulation<'a> {
         let mut index_of = HashMap::default();
         for &index in order {
             let worker = WorkerId(hash_pair(routers.seed, index as u64));
-            let Profile { kv_tokens, offload_tokens: tokens, .. } =
-                profiles[index % profiles.len()];
+            let profile = &profiles[index % profiles.len()];
+            let kv_tokens = profile.published_kv_tokens();
+            let tokens = profile.offload_tokens;
             routers.tell_all(Duration::ZERO, &Fact::WorkerAdded { worker, kv_tokens });
             routers.tell_all(Duration::ZERO, &Fact::WorkerOffload { worker, tokens });
             index_of.insert(worker, index);

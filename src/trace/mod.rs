@@ -1,5 +1,6 @@
 //! Traffic to replay: every input format as one [`Trace`], and what is derived from it.
 
+mod appends;
 mod fit;
 mod ids;
 mod memory;

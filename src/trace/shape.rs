@@ -29,6 +29,7 @@ pub(crate) struct Shaping {
     pub shared_prefix: Option<u32>,
     pub max_output: Option<u32>,
     pub fit_tokens: Option<u32>,
+    pub assume_appends: bool,
     pub cut_sessions_at: Option<u32>,
     pub concurrent_sessions: Option<usize>,
     /// The longest request that the model allows.
@@ -91,6 +92,9 @@ impl Shaping {
         }
         if let Some(tokens) = self.fit_tokens {
             trace.scale_to_fit(tokens);
+        }
+        if self.assume_appends {
+            trace.assume_appends();
         }
         if let Some(tokens) = self.cut_sessions_at {
             trace.cut_sessions_at(tokens)?;

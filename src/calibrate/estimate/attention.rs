@@ -60,6 +60,11 @@ impl Attention {
         }
     }
 
+    /// The same layer if it reads an earlier one's KV, and so keeps none.
+    pub fn sharing_kv(self) -> Self {
+        Self { kv_bytes: 0.0, state_bytes: 0.0, ..self }
+    }
+
     fn recurrent(kind: Kind, weights: f64, state_values: f64) -> Self {
         let state_bytes = state_values * STATE_BYTES;
         let (request_bytes, token_flops) = (2.0 * state_bytes, state_values * STATE_FLOPS);

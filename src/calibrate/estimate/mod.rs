@@ -7,6 +7,7 @@ mod attention;
 mod config;
 mod feed_forward;
 mod gpu;
+mod layout;
 mod model;
 mod precision;
 mod settings;
@@ -21,6 +22,7 @@ use serde::Deserialize;
 use self::attention::Kind;
 pub(crate) use self::config::Config;
 pub(crate) use self::gpu::Gpu;
+use self::layout::PoolLayout;
 pub(crate) use self::model::Amounts;
 use self::model::Model;
 pub(crate) use self::precision::{KvDtype, Quantization};
@@ -86,7 +88,6 @@ pub(crate) fn estimate(
         ),
         estimate_error: Some(usual_error()),
         gpus,
-        async_scheduling: true,
         front: time("front"),
         front_per_token: time("front_per_token"),
         step: time("step"),
@@ -111,6 +112,12 @@ pub(crate) fn estimate(
     Ok(Estimate { profile, warnings, amounts, kv_bits, uneven_split })
 }
 
+/// Whether a model's hits can end only at checkpoints.
+pub(crate) fn is_hybrid(config: &Config, deployment: &Deployment) -> bool {
+    Model::of(config, deployment)
+        .is_ok_and(|model| PoolLayout::of(config, &model.attentions).checkpoint_bytes > 0.0)
+}
+
 /// The mean error of estimates on models that their fit had not seen, in percent.
 pub(crate) fn usual_error() -> f64 {
     EFFICIENCY.error
@@ -123,7 +130,8 @@ fn sized(
     deployment: &Deployment,
 ) -> Result<Profile, EstimateError> {
     let Deployment { gpu, gpus, sizes, .. } = *deployment;
-    let token_bytes = model.over_attention(|layer| layer.kv_bytes);
+    let layout = PoolLayout::of(config, &model.attentions);
+    let token_bytes = layout.token_bytes;
     if token_bytes == 0.0 {
         let cause = "no layer keeps KV for a whole context, so it has no pool to estimate: calibrate a worker with --url";
         return Err(EstimateError::Config(cause.to_owned()));
@@ -136,35 +144,35 @@ fn sized(
         - set_aside
         - model.weight_bytes();
     let in_tokens = |bytes: f64| (bytes / token_bytes).min(MOST_TOKENS) as u32;
-    let state_tokens = in_tokens(model.over_attention(|layer| layer.state_bytes));
+    let state_tokens = in_tokens(layout.state_bytes);
     let kv_tokens = sizes.kv_tokens.unwrap_or(in_tokens(spare));
-    if kv_tokens.saturating_sub(state_tokens) < SHORTEST_MODEL {
-        let weights = model.weight_bytes() * f64::from(gpus) / GIBIBYTE;
-        return Err(EstimateError::NoRoom(weights, format!("{gpus} x {}", gpu.name)));
-    }
     let context_length = sizes.max_model_len.or(config.context_length());
     let max_model_len = context_length.unwrap_or(u32::MAX).min(kv_tokens);
-    // A recurrent state is saved only at the end of a page, which vLLM makes as large as one state.
-    let recurrent =
-        model.attentions.iter().find(|layer| matches!(layer.kind, Kind::Linear | Kind::Mamba));
-    let layer_bytes = model.attentions.iter().map(|layer| layer.kv_bytes).fold(0.0, f64::max);
-    let page_tokens =
-        recurrent.map_or(0, |layer| (layer.state_bytes / layer_bytes).min(MOST_TOKENS) as u32);
     let offload_tokens = sizes
         .offload_tokens
         .or(deployment.offload_gib.map(|gib| in_tokens(gib * GIBIBYTE / f64::from(gpus))));
-    Ok(Profile {
+    let profile = Profile {
         state_tokens,
-        page_tokens: (page_tokens.min(kv_tokens / 8) + 1).next_multiple_of(16),
+        page_tokens: layout.page_tokens.min(MOST_TOKENS) as u32,
+        checkpoint_tokens: (layout.checkpoint_bytes / token_bytes).round().min(MOST_TOKENS) as u32,
+        window_tokens: layout.window_tokens as u32,
         offload_tokens: offload_tokens.unwrap_or(0),
         offload_per_token: token_bytes / (gpu.host_link * 1e9),
+        async_scheduling: true,
         ..Profile::untimed(
             kv_tokens,
             max_model_len,
             sizes.step_tokens.unwrap_or(step_tokens),
             max_sequences,
         )
-    })
+    };
+    if kv_tokens.saturating_sub(state_tokens) < SHORTEST_MODEL
+        || profile.is_hybrid() && profile.longest_in_pool() < SHORTEST_MODEL
+    {
+        let weights = model.weight_bytes() * f64::from(gpus) / GIBIBYTE;
+        return Err(EstimateError::NoRoom(weights, format!("{gpus} x {}", gpu.name)));
+    }
+    Ok(profile)
 }
 
 fn context_warnings(config: &Config, deployment: &Deployment, profile: &Profile) -> Vec<String> {
@@ -200,15 +208,20 @@ fn assumptions(config: &Config, model: &Model, deployment: &Deployment) -> Vec<S
     let warnings = [
         layers(
             &[Kind::Linear, Kind::Mamba],
-            "are linear or Mamba layers. Their state is assumed to be cached with every page, though vLLM keeps only some, so real hit rates may be lower",
+            "are linear or Mamba layers. Their state is taken to be cached as by vLLM 0.36, only at each prompt's end",
         ),
         layers(
             &[Kind::Window],
-            "have a sliding window. They are assumed to take no room in the cache, so real hit rates may be lower",
+            "have a sliding window. It is taken to be cached as by vLLM 0.36, only at each prompt's end",
         ),
         layers(
             &[Kind::Sparse],
             "are sparse, and no measurement of such a model had prompts beyond 8,192 tokens",
+        ),
+        when(
+            model.layers_of(&[Kind::Window]) > 0
+                && model.layers_of(&[Kind::Linear, Kind::Mamba]) > 0,
+            "its windows take no room in the cache beside its recurrent states, so real hit rates may be lower",
         ),
         when(
             is_set("compress_ratios"),

@@ -26,7 +26,7 @@ pub(super) struct Model {
     pub precision: Precision,
     pub kv_value_bytes: f64,
     gpus: f64,
-    /// The input's embeddings, unless they are the output's, and any vision encoder.
+    /// The input's embeddings, unless they are the output's, those of each layer, and any vision encoder.
     unread_weights: f64,
 }
 
@@ -44,13 +44,23 @@ impl Model {
         let (layout, experts) =
             (Layout { config, hidden, heads, gpus, kv_value_bytes }, Experts::of(config)?);
         let (mut attentions, mut feed_forwards) = (Vec::new(), Vec::new());
+        let first_sharing = layers - config.number(&["num_kv_shared_layers"]).unwrap_or(0.0);
         for layer in 0..layers as usize {
-            attentions.extend(layout.attention(layer)?);
+            let attention = layout.attention(layer)?;
+            let shares_kv = layer as f64 >= first_sharing;
+            attentions.extend(if shares_kv {
+                attention.map(Attention::sharing_kv)
+            } else {
+                attention
+            });
             feed_forwards.extend(FeedForward::of(config, layer, hidden, experts)?);
         }
         let vocabulary = config.required(&["vocab_size", "padded_vocab_size"])?;
         let embeddings =
             if config.is_on("tie_word_embeddings") { 0.0 } else { vocabulary * hidden };
+        let per_layer_embeddings = layers
+            * config.number(&["hidden_size_per_layer_input"]).unwrap_or(0.0)
+            * config.number(&["vocab_size_per_layer_input"]).unwrap_or(vocabulary);
         Ok(Self {
             hidden,
             heads,
@@ -62,7 +72,9 @@ impl Model {
             precision: Precision::of(config, deployment.quantization, experts.is_some())?,
             kv_value_bytes,
             gpus,
-            unread_weights: embeddings + vision_weights(config).unwrap_or(0.0),
+            unread_weights: embeddings
+                + per_layer_embeddings
+                + vision_weights(config).unwrap_or(0.0),
         })
     }
 

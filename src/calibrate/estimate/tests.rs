@@ -72,8 +72,41 @@ fn only_full_attention_takes_room_by_the_token_and_the_rest_is_a_warning() {
         let hybrid = with(llama_8b(), json!({"layer_types": layers, "sliding_window": 1024}));
         let Estimate { profile, warnings, .. } = attempt(&hybrid, on("h100", 1)).unwrap();
         assert_near(profile.kv_tokens, 4 * full.kv_tokens, 0.1);
-        assert!(profile.state_tokens > 0 && warnings[0].contains(word), "{warnings:?}");
+        assert!(profile.is_hybrid() && warnings[0].contains(word), "{warnings:?}");
     }
+}
+
+#[test]
+fn hybrid_layers_get_the_pages_and_checkpoints_that_vllm_plans() {
+    let layout = |more| {
+        let profile = profile(&with(llama_8b(), more), on("h100", 1));
+        [profile.page_tokens, profile.window_tokens, profile.checkpoint_tokens]
+    };
+    let every = |period: usize, kind, layers| {
+        Vec::from_iter((1..=layers).map(|n| if n % period == 0 { "full_attention" } else { kind }))
+    };
+    let gemma_4 = json!({"num_hidden_layers": 30, "layer_types": every(6, "sliding_attention", 30),
+        "sliding_window": 1024, "head_dim": 256, "global_head_dim": 512, "num_global_key_value_heads": 2});
+    assert_eq!(layout(gemma_4), [128, 1024, 10 * 1024]);
+    let qwen_3_5 = json!({"num_hidden_layers": 64, "layer_types": every(4, "linear_attention", 64),
+        "head_dim": 256, "num_key_value_heads": 4, "linear_num_value_heads": 48,
+        "linear_key_head_dim": 128, "linear_value_head_dim": 128});
+    assert_eq!(layout(qwen_3_5), [832, 0, 3 * 832]);
+    // Its 27 windows are padded to 6 groups of 5.
+    let uneven = json!({"layer_types": every(6, "sliding_attention", 32), "sliding_window": 512});
+    assert_eq!(layout(uneven), [64, 512, 6 * 512]);
+}
+
+#[test]
+fn layers_that_share_kv_are_counted_once_and_each_layers_embeddings_take_room() {
+    let layers = [&["sliding_attention"; 5][..], &["full_attention"]].concat().repeat(7);
+    let gemma_4_e4b = json!({"hidden_size": 2560, "intermediate_size": 10_240, "num_hidden_layers": 42,
+        "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256, "global_head_dim": 512,
+        "num_kv_shared_layers": 18, "sliding_window": 512, "layer_types": layers, "vocab_size": 262_144,
+        "hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262_144,
+        "tie_word_embeddings": true});
+    assert_near(profile(&gemma_4_e4b, on("h100", 1)).kv_tokens, 3_430_000, 0.15);
+    assert_near(profile(&gemma_4_e4b, on("l4", 1)).kv_tokens, 276_000, 0.15);
 }
 
 #[test]

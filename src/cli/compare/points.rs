@@ -157,9 +157,11 @@ impl Flags {
             Fleet::Running(servers) => servers.served.max_tokens,
             _ => settings.profiles.iter().map(Profile::longest_request).min(),
         };
+        let mut shaping = Shaping { model_limit, ..self.shape.shaping() };
+        shaping.assume_appends |= settings.profiles.iter().any(Profile::is_hybrid);
         WorkloadSpec {
             name: common.trace_name.to_owned(),
-            shaping: Shaping { model_limit, ..self.shape.shaping() },
+            shaping,
             seed: self.seed,
             modes: settings.modes.clone(),
         }

@@ -126,7 +126,7 @@ impl Flags {
             restart: self.restart.restart(),
             kv_tokens: self
                 .kv_tokens
-                .or(self.profile.first().map(|p| p.kv_tokens))
+                .or(self.profile.first().map(Profile::published_kv_tokens))
                 .unwrap_or(servers.kv_tokens),
             ..servers
         }))

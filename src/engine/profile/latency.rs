@@ -47,10 +47,31 @@ impl Profile {
         (self.weight_read + self.expert_read * reached).hypot(arithmetic) - arithmetic
     }
 
+    /// What drafting and verifying add to a step with this many decodes, apart from reading weights.
+    pub(in crate::engine) fn speculation_seconds(&self, requests: u32) -> f64 {
+        let per_token = if self.verify_per_token > 0.0 {
+            self.verify_per_token
+        } else {
+            self.prefill_per_token
+        };
+        f64::from(self.draft_tokens) * (self.draft_step + per_token * f64::from(requests))
+    }
+
+    /// The tokens that these decodes put through the model in one step.
+    pub(in crate::engine) fn decode_tokens(&self, requests: u32) -> u32 {
+        requests.saturating_mul(1 + self.draft_tokens)
+    }
+
+    /// The mean of the draft tokens that a step accepts for a request.
+    pub(in crate::engine) fn accepted_per_step(&self) -> f64 {
+        self.accepted_tokens.min(self.draft_tokens.into())
+    }
+
     /// One decode step of `requests` that hold `context_tokens` in all.
     pub fn step_seconds(&self, requests: u32, context_tokens: f64) -> f64 {
         self.step
-            + self.read_seconds(requests, 0)
+            + self.read_seconds(self.decode_tokens(requests), 0)
+            + self.speculation_seconds(requests)
             + self.decode_per_request * f64::from(requests)
             + self.decode_per_context_token * context_tokens
     }
@@ -71,6 +92,7 @@ impl Profile {
         let ttft = self.front_seconds(tokens) + steps + self.prefill_seconds(hit, tokens);
         let decodes = f64::from(output_tokens.saturating_sub(1));
         let mean_context = f64::from(tokens) + (decodes + 1.0) / 2.0;
-        Latency { ttft, e2e: ttft + decodes * self.step_seconds(1, mean_context) }
+        let decode_steps = (decodes / (1.0 + self.accepted_per_step())).ceil();
+        Latency { ttft, e2e: ttft + decode_steps * self.step_seconds(1, mean_context) }
     }
 }

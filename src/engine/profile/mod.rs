@@ -1,13 +1,16 @@
 //! A worker's size and timing, as a profile file gives them.
 
 mod latency;
+mod layout;
 mod presets;
 
 use serde::{Deserialize, Serialize};
 
+pub(super) use self::layout::{Layers, Layout};
 use crate::version;
 
 const FORMAT_VERSION: u32 = 1;
+const MOST_DRAFT_TOKENS: u32 = 64;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -43,10 +46,19 @@ pub(crate) struct Profile {
     pub max_model_len: u32,
     pub step_tokens: u32,
     pub max_sequences: u32,
+    /// The most of one prompt that a step takes while the worker has other requests. 0 is no limit.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub long_prefill_token_threshold: u32,
     /// Tokens in a page of the KV pool: vLLM's `--block-size`.
     #[serde(default = "default_page_tokens")]
     pub page_tokens: u32,
-    /// What each running request takes of the pool besides its tokens: recurrent states and windows.
+    /// What a checkpoint of a hybrid model's windows or recurrent state takes of the pool.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub checkpoint_tokens: u32,
+    /// The length of those windows. With none, a checkpoint is a recurrent state.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub window_tokens: u32,
+    /// What each running request takes of the pool besides its tokens, with no effect on hits.
     #[serde(default, skip_serializing_if = "is_default")]
     pub state_tokens: u32,
     /// The CPU tier, and the time to load one token from it.
@@ -80,6 +92,16 @@ pub(crate) struct Profile {
     pub mixed_per_context_token: f64,
     pub prefill_per_token: f64,
     pub prefill_per_token_squared: f64,
+    /// Under speculative decoding, the tokens drafted for a request in a step, and the mean accepted.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub draft_tokens: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub accepted_tokens: f64,
+    /// What one pass of the drafter adds to a step, and what verifying one request's draft token does.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub draft_step: f64,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub verify_per_token: f64,
     /// If it is an estimate, the mean error in percent that such estimates have had.
     #[serde(default, skip_serializing_if = "is_default")]
     pub estimate_error: Option<f64>,
@@ -121,6 +143,8 @@ impl Profile {
             *count = value as u32;
         } else if key == "expert_share" {
             changed.expert_share = value;
+        } else if key == "accepted_tokens" {
+            changed.accepted_tokens = value;
         } else {
             *changed.times().into_iter().find(|(name, ..)| *name == key)?.1 = value;
         }
@@ -178,7 +202,14 @@ impl Profile {
             step_tokens,
             max_sequences,
             page_tokens: default_page_tokens(),
+            long_prefill_token_threshold: 0,
+            checkpoint_tokens: 0,
+            window_tokens: 0,
             state_tokens: 0,
+            draft_tokens: 0,
+            accepted_tokens: 0.0,
+            draft_step: 0.0,
+            verify_per_token: 0.0,
             offload_tokens: 0,
             offload_per_token: 0.0,
             scheduling_policy: SchedulingPolicy::Fcfs,
@@ -211,7 +242,7 @@ impl Profile {
     }
 
     /// Each one's key, value and least value.
-    fn counts(&mut self) -> [(&'static str, &mut u32, u32); 7] {
+    fn counts(&mut self) -> [(&'static str, &mut u32, u32); 11] {
         let least_pool = self.page_tokens.saturating_mul(3).saturating_add(self.state_tokens);
         [
             ("page_tokens", &mut self.page_tokens, 1),
@@ -221,11 +252,15 @@ impl Profile {
             ("max_model_len", &mut self.max_model_len, 2),
             ("step_tokens", &mut self.step_tokens, 1),
             ("max_sequences", &mut self.max_sequences, 1),
+            ("long_prefill_token_threshold", &mut self.long_prefill_token_threshold, 0),
+            ("checkpoint_tokens", &mut self.checkpoint_tokens, 0),
+            ("window_tokens", &mut self.window_tokens, 0),
+            ("draft_tokens", &mut self.draft_tokens, 0),
         ]
     }
 
     /// Each one's key, value and most, with which no trace outlasts the simulator's clock.
-    fn times(&mut self) -> [(&'static str, &mut f64, f64); 12] {
+    fn times(&mut self) -> [(&'static str, &mut f64, f64); 14] {
         [
             ("front", &mut self.front, 100.0),
             ("front_per_token", &mut self.front_per_token, 100.0),
@@ -239,6 +274,8 @@ impl Profile {
             ("prefill_per_token", &mut self.prefill_per_token, 100.0),
             ("prefill_per_token_squared", &mut self.prefill_per_token_squared, 0.001),
             ("offload_per_token", &mut self.offload_per_token, 1.0),
+            ("draft_step", &mut self.draft_step, 100.0),
+            ("verify_per_token", &mut self.verify_per_token, 100.0),
         ]
     }
 
@@ -252,6 +289,8 @@ impl Profile {
         }
         let others = [
             ("expert_share", self.expert_share, 1.0, ""),
+            ("draft_tokens", self.draft_tokens.into(), MOST_DRAFT_TOKENS.into(), ""),
+            ("accepted_tokens", self.accepted_tokens, MOST_DRAFT_TOKENS.into(), ""),
             ("estimate_error", self.estimate_error.unwrap_or(0.0), 1000.0, " percent"),
         ];
         let times = self.times().map(|(key, &mut value, most)| (key, value, most, " seconds"));
@@ -260,17 +299,35 @@ impl Profile {
                 return Err(format!("`{key}` must be from 0 to {most}{unit}, not {value}"));
             }
         }
+        if self.window_tokens > 0 && !self.is_hybrid() {
+            return Err("`window_tokens` needs `checkpoint_tokens`, the room that a window takes"
+                .to_owned());
+        }
+        if self.is_hybrid() && self.longest_request() < 2 {
+            return Err(format!(
+                "`kv_tokens` of {} leave no room for a request beside `checkpoint_tokens` of {}",
+                self.kv_tokens, self.checkpoint_tokens
+            ));
+        }
         Ok(())
+    }
+
+    /// The most of one prompt that a step takes while the worker has other requests.
+    pub(super) fn longest_chunk(&self) -> u32 {
+        match self.long_prefill_token_threshold {
+            0 => self.step_tokens,
+            threshold => threshold.min(self.step_tokens),
+        }
     }
 
     /// The pool in whole pages, less the one that vLLM reserves.
     pub fn usable_kv_tokens(&self) -> u32 {
-        (self.kv_tokens / self.page_tokens - 1) * self.page_tokens
+        (self.kv_tokens / self.page_tokens).saturating_sub(1) * self.page_tokens
     }
 
     /// The most tokens, prompt and output together, that one request may have.
     pub fn longest_request(&self) -> u32 {
-        self.max_model_len.min(self.usable_kv_tokens() - self.state_pages())
+        self.max_model_len.min(self.longest_in_pool())
     }
 
     /// Whether it is the pool, and not the model's context length, that sets the longest request.
@@ -324,6 +381,10 @@ mod tests {
             ("step = 0.0056", "stpe = 0.0056", "stpe"),
             ("kv_tokens = 288000", "", "kv_tokens"),
             ("version = 1", "estimate_error = nan", "`estimate_error`"),
+            ("version = 1", "window_tokens = 128", "needs `checkpoint_tokens`"),
+            ("version = 1", "checkpoint_tokens = 100000", "no room for a request"),
+            ("version = 1", "draft_tokens = 65", "`draft_tokens`"),
+            ("version = 1", "accepted_tokens = -1.0", "`accepted_tokens`"),
             ("version = 1", "version = 9", "reads version 1"),
         ] {
             let message = Profile::from_toml(&H20.replace(from, to)).unwrap_err().to_string();

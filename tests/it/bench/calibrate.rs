@@ -34,6 +34,25 @@ fn a_workers_cpu_tier_and_block_size_are_read_and_a_load_is_timed() {
 }
 
 #[test]
+fn a_hybrid_workers_layout_and_its_real_pool_are_found_by_probing() {
+    for layout in [[100_032, 192, 0, 576], [100_096, 128, 256, 1024]] {
+        let here = Scratch::new();
+        let keys = ["kv_tokens", "page_tokens", "window_tokens", "checkpoint_tokens"];
+        let lines = keys.iter().zip(layout).map(|(key, value)| format!("{key} = {value}\n"));
+        here.write(
+            "hybrid.toml",
+            QUICK_PROFILE.replace("kv_tokens = 100000\n", &String::from_iter(lines)),
+        );
+        let workers = here.mocks(1, "--profile hybrid.toml --speed 4");
+        let flags = "--max-model-len 1500 --max-sequences 1 --out worker.toml";
+        here.succeeds(&format!("calibrate --url {} {flags}", workers.urls[0]));
+        let profile: toml::Table = here.text("worker.toml").parse().unwrap();
+        let found = keys.map(|key| profile.get(key).and_then(toml::Value::as_integer).unwrap_or(0));
+        assert_eq!(found, layout);
+    }
+}
+
+#[test]
 fn an_estimated_profile_is_labelled_as_one() {
     let here = Scratch::new();
     let config = r#"{"hidden_size":4096,"num_hidden_layers":32,"num_attention_heads":32,"num_key_value_heads":8,

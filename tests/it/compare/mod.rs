@@ -3,6 +3,7 @@
 mod bad_input;
 mod clients;
 mod closed_loop;
+mod hybrid;
 mod plan;
 mod running_fleet;
 mod simulated;

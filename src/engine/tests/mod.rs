@@ -1,3 +1,6 @@
+mod against_vllm;
+mod hybrid;
+
 use proptest::prelude::*;
 
 use super::*;
@@ -9,9 +12,14 @@ const PAGE: u32 = 16;
 
 /// The first `tokens` of an endless prompt, a page to a block. Different families share nothing.
 fn prompt(family: u64, tokens: u32) -> Prefix {
-    let ends = (1..=tokens.div_ceil(PAGE)).map(|page| (page * PAGE).min(tokens));
+    paged(tokens, PAGE, |_| family)
+}
+
+/// `source` tells apart the prompts that differ by a page's end.
+fn paged(tokens: u32, page_tokens: u32, source: impl Fn(u32) -> u64) -> Prefix {
+    let ends = (1..=tokens.div_ceil(page_tokens)).map(|page| (page * page_tokens).min(tokens));
     Prefix::from_blocks(
-        ends.map(|end| Block { hash: hash_pair(family, end.into()), end }).collect(),
+        ends.map(|end| Block { hash: hash_pair(source(end), end.into()), end }).collect(),
     )
 }
 
@@ -42,20 +50,26 @@ struct Served {
     cached: u32,
 }
 
+/// A request's arrival, prompt and output.
+type Request = (f64, Prefix, u32);
+
+fn requests(jobs: &[Job]) -> Vec<Request> {
+    jobs.iter().map(|job| (job.at, prompt(job.family, job.tokens), job.output)).collect()
+}
+
 fn drive(
     profile: Profile,
-    jobs: &[Job],
+    requests: Vec<Request>,
     wake: fn(&Engine) -> Option<Duration>,
 ) -> (Vec<Event>, Gauges) {
     let mut engine = Engine::new(profile);
     let mut events = Vec::new();
-    for (request, job) in jobs.iter().enumerate() {
-        let at = Duration::from_secs_f64(job.at);
+    for (request, (at, prefix, output)) in (0..).zip(requests) {
+        let at = Duration::from_secs_f64(at);
         while let Some(time) = wake(&engine).filter(|&time| time < at) {
             engine.advance(time, &mut events);
         }
-        engine
-            .submit(at, Sequence::new(request as u64, prompt(job.family, job.tokens), job.output));
+        engine.submit(at, Sequence::new(request, prefix, output));
     }
     while let Some(time) = wake(&engine) {
         let seen = events.len();
@@ -68,8 +82,12 @@ fn drive(
 }
 
 fn serve(profile: Profile, jobs: &[Job]) -> (Vec<Served>, Gauges) {
-    let (events, gauges) = drive(profile, jobs, Engine::next_wake);
-    let mut served = vec![Served::default(); jobs.len()];
+    serve_prompts(profile, requests(jobs))
+}
+
+fn serve_prompts(profile: Profile, requests: Vec<Request>) -> (Vec<Served>, Gauges) {
+    let mut served = vec![Served::default(); requests.len()];
+    let (events, gauges) = drive(profile, requests, Engine::next_wake);
     for event in events {
         match event {
             Event::FirstToken { request, at, cached_tokens } => {
@@ -151,7 +169,7 @@ fn an_aborted_request_frees_its_pages() {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded_cases(150))]
+    #![proptest_config(crate::seeded_cases(300))]
 
     #[test]
     fn skipping_ahead_equals_stepping_one_by_one_and_every_page_comes_back(
@@ -161,6 +179,9 @@ proptest! {
         max_sequences in 1..12_u32,
         offload_pages in proptest::option::of(1..900_u32),
         async_scheduling: bool,
+        layout in proptest::sample::select(&[(0, 0), (0, 48), (40, 30), (64, 128)]),
+        long_prefill_token_threshold in proptest::sample::select(&[0, 0, 7, 100]),
+        draft_tokens in proptest::sample::select(&[0, 0, 0, 3]),
     ) {
         let mut at = 0.0;
         let jobs: Vec<Job> = gaps_and_shapes.into_iter().map(|(gap, family, tokens, output)| {
@@ -168,11 +189,18 @@ proptest! {
             job(at, family, tokens, output)
         }).collect();
         let offload_tokens = offload_pages.unwrap_or(0) * PAGE;
-        let profile = Profile { step_tokens, max_sequences, offload_tokens, async_scheduling, ..with_pages(pages) };
-        let (events, gauges) = drive(profile.clone(), &jobs, Engine::next_wake);
+        let (window_tokens, checkpoint_tokens) = layout;
+        let mut profile = Profile {
+            step_tokens, max_sequences, offload_tokens, async_scheduling, window_tokens, checkpoint_tokens,
+            long_prefill_token_threshold, draft_tokens, accepted_tokens: 1.7, ..with_pages(pages)
+        };
+        while jobs.iter().any(|job| job.tokens + job.output > profile.longest_request()) {
+            profile.kv_tokens += PAGE;
+        }
+        let (events, gauges) = drive(profile.clone(), requests(&jobs), Engine::next_wake);
         prop_assert_eq!(events.len(), 2 * jobs.len());
         prop_assert_eq!((gauges.running, gauges.waiting, gauges.kv_usage), (0, 0, 0.0));
-        prop_assert_eq!((events, gauges), drive(profile, &jobs, Engine::next_step));
+        prop_assert_eq!((events, gauges), drive(profile, requests(&jobs), Engine::next_step));
     }
 }
 
@@ -253,4 +281,47 @@ fn a_long_prefill_hides_the_reading_of_weights_and_a_short_one_does_not() {
         first_token(Profile { weight_read: 1.0, ..plain.clone() }) - first_token(plain)
     };
     assert!(extra(1) > 0.98 && extra(5000) < 0.02);
+}
+
+#[test]
+fn a_chunk_limit_lets_a_short_prompt_pass_a_long_one_but_is_waived_for_one_alone() {
+    let first_tokens = |long_prefill_token_threshold, jobs: &[Job]| {
+        let profile =
+            Profile { step_tokens: 1000, long_prefill_token_threshold, ..with_steps_of_a_second() };
+        Vec::from_iter(serve(profile, jobs).0.iter().map(|one| one.first_token))
+    };
+    let jobs = [job(0.0, 1, 4000, 1), job(0.0, 2, 100, 1)];
+    assert_eq!(first_tokens(0, &jobs), [4.0, 5.0]);
+    assert_eq!(first_tokens(500, &jobs), [5.0, 1.0]);
+    assert_eq!(first_tokens(500, &jobs[..1]), [4.0]);
+}
+
+#[test]
+fn speculation_takes_fewer_and_longer_steps_and_a_request_alone_takes_its_floor() {
+    let profile = Profile {
+        draft_tokens: 3,
+        accepted_tokens: 1.5,
+        draft_step: 0.1,
+        verify_per_token: 0.01,
+        ..with_steps_of_a_second()
+    };
+    let (served, _) = serve(profile.clone(), &[job(0.0, 1, 100, 102)]);
+    assert!((served[0].end - (1.0 + 41.0 * 1.33)).abs() < 1e-6, "{served:?}");
+    assert!((served[0].end - profile.alone(100, 0, 102).e2e).abs() < 1e-6);
+}
+
+#[test]
+fn draft_tokens_take_of_the_budget_and_each_has_a_recurrent_state() {
+    let drafting = Profile { draft_tokens: 3, step_tokens: 104, ..with_steps_of_a_second() };
+    let (served, _) = serve(drafting.clone(), &[job(0.0, 1, 10, 50), job(0.5, 2, 1001, 1)]);
+    assert_eq!(served[1].first_token, 12.0);
+
+    let usage = |draft_tokens| {
+        let mut engine =
+            Engine::new(Profile { draft_tokens, checkpoint_tokens: 800, ..drafting.clone() });
+        engine.submit(Duration::ZERO, Sequence::new(1, prompt(1, 1), 10));
+        engine.advance(Duration::from_secs(3), &mut Vec::new());
+        (engine.gauges().kv_usage * f64::from(drafting.usable_kv_tokens())).round() as u32
+    };
+    assert_eq!([usage(0), usage(3)], [PAGE + 800, PAGE + 4 * 800]);
 }

@@ -51,15 +51,22 @@ MODELS = {
 
 
 class Load(NamedTuple):
+    """The same agents press harder on a smaller pool."""
+
     name: str
-    agents: int
+    pool_share: float
     long_prefill_token_threshold: int = 0
 
 
-LOADS = [Load("Light", 5), Load("Edge", 10), Load("Overload", 16), Load("Edge, chunks", 10, 2048)]
-# What the tests keep: a few turns, in a pool that is too small for them.
-RECORDED_LOADS = {"": Load("", 10), "-chunked": Load("", 10, 2048)}
-RECORDED_POOL_SHARE = 0.5
+LOADS = [
+    Load("Light", 1),
+    Load("Edge", 0.6),
+    Load("Overload", 0.35),
+    Load("Edge, with a chunk limit", 0.6, 2048),
+]
+AGENTS = 10
+# The tests keep the first minutes of these.
+RECORDED_LOADS = {"": Load("", 0.5), "-chunked": Load("", 0.5, 2048)}
 RECORDED_SHAPING = ("--window-end-secs", 240, "--max-output-tokens", 300)
 
 
@@ -76,8 +83,8 @@ class Replayed(NamedTuple):
     vllms: Outcome
 
 
-def profile_of(runs: Path, model: Model, load: Load, pool_share: float = 1) -> Profile:
-    sizes = ("--kv-tokens", round(model.kv_tokens * pool_share), "--max-model-len", 131_072)
+def profile_of(runs: Path, model: Model, load: Load) -> Profile:
+    sizes = ("--kv-tokens", round(model.kv_tokens * load.pool_share), "--max-model-len", 131_072)
     quantization = "mxfp4" if "gpt-oss" in model.config else "none"
     found = estimate(runs, sweeps.Worker(model.config, "h100", 1, quantization), *sizes)
     assert found, "a pool of a given size always fits"
@@ -92,14 +99,14 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
 
 
 def simulate(
-    profile: Profile, load: Load, seed: int, shaping: Sequence[Word]
+    profile: Profile, seed: int, shaping: Sequence[Word]
 ) -> list[tuple[dict[str, Any], dict[str, Any]]]:
     """Each request's row in the trace and its record, in order of arrival at one worker."""
     with tempfile.TemporaryDirectory() as name:
         agents, trace, toml, out = (Path(name, file) for file in ("a.jsonl", "t.jsonl", "p", "out"))
         toml.write_text(profile_text(profile))
         warmlane(
-            *("trace", "synth", "--kind", "agents", "--sessions", load.agents),
+            *("trace", "synth", "--kind", "agents", "--sessions", AGENTS),
             *("--seed", seed, "--out", agents),
         )
         warmlane(
@@ -117,11 +124,11 @@ def simulate(
 
 
 def replay(
-    profile: Profile, model: Model, load: Load, seed: int, shaping: Sequence[Word] = ()
+    profile: Profile, model: Model, seed: int, shaping: Sequence[Word] = ()
 ) -> tuple[list[Replayed], int]:
     """Sends each request at its simulated time. Also gives the pool that vLLM publishes."""
     worker = Worker(profile, model.layers)
-    requests = simulate(profile, load, seed, shaping)
+    requests = simulate(profile, seed, shaping)
     replies = []
     for row, record in requests:
         worker.advance(record["sent_s"])
@@ -149,7 +156,7 @@ def cells(replayed: Sequence[Replayed]) -> Iterator[str]:
     yield ", ".join(f"{sum(one.cached_tokens for one in side) / tokens:.3f}" for side in sides)
     for key in ("ttft_s", "e2e_s"):
         vllms, ours = (statistics.fmean(getattr(one, key) for one in side) for side in sides)
-        yield f"{vllms:.2f}, {ours / vllms - 1:+.1%}".replace("-", "−")
+        yield f"{vllms:.2f}, {ours / vllms - 1:+z.1%}".replace("-", "−")
 
 
 def runs_of(ids: Sequence[int]) -> list[list[int]]:
@@ -161,8 +168,8 @@ def runs_of(ids: Sequence[int]) -> list[list[int]]:
 def record(runs: Path, name: str, seed: int) -> None:
     model = MODELS[name]
     for suffix, load in RECORDED_LOADS.items():
-        profile = profile_of(runs, model, load, RECORDED_POOL_SHARE)
-        replayed, published = replay(profile, model, load, seed, RECORDED_SHAPING)
+        profile = profile_of(runs, model, load)
+        replayed, published = replay(profile, model, seed, RECORDED_SHAPING)
         lines: list[object] = [{"profile": profile_text(profile), "published": published}]
         for arrival, row, _, (cached, ttft, e2e) in replayed:
             request = [arrival, runs_of(row["hash_ids"]), row["input_length"], row["output_length"]]
@@ -174,7 +181,7 @@ def record(runs: Path, name: str, seed: int) -> None:
 
 def rows(runs: Path, names: Sequence[str], seed: int) -> Iterator[list[str]]:
     for name, load in itertools.product(names, LOADS):
-        replayed, _ = replay(profile_of(runs, MODELS[name], load), MODELS[name], load, seed)
+        replayed, _ = replay(profile_of(runs, MODELS[name], load), MODELS[name], seed)
         yield [name, load.name, *cells(replayed)]
 
 

@@ -170,12 +170,7 @@ class Worker:
         self.steps: deque[Step] = deque()
         self.gpu_free_s = 0.0
 
-    def submit(
-        self,
-        now: float,
-        prompt: NDArray[np.int32],
-        output_tokens: int
-    ) -> Reply:
+    def submit(self, now: float, prompt: NDArray[np.int32], output_tokens: int) -> Reply:
         name = str(next(self.numbers))
         sampling = SamplingParams(max_tokens=output_tokens, ignore_eos=True)
         request = Request(name, prompt, sampling, None, arrival_time=now, block_hasher=self.hasher)

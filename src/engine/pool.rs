@@ -126,16 +126,32 @@ impl KvPool {
         }
     }
 
-    /// Leaves an idle block to take up room until its turn for eviction, but never to be found.
-    pub fn orphan(&mut self, hash: u64) {
+    /// Makes way for a second copy of an idle block. The first keeps its place in the queue.
+    pub fn set_aside(&mut self, hash: u64) {
+        let is_oldest = !self.blocks.contains_key(&!hash);
+        self.rename(hash, if is_oldest { !hash } else { hash_pair(hash, self.releases) });
+    }
+
+    /// A hit takes a block's oldest copy, so it is the newer one that is left to be evicted. The caller
+    /// must then share the block.
+    pub fn take_back(&mut self, hash: u64) {
+        if !self.is_in_use(hash)
+            && let Some(oldest) = self.blocks.remove(&!hash)
+        {
+            self.rename(hash, hash_pair(!hash, self.releases));
+            self.blocks.insert(hash, oldest);
+        }
+    }
+
+    /// Gives an idle block another hash, if it is present.
+    fn rename(&mut self, hash: u64, new_hash: u64) {
         if let Entry::Occupied(entry) = self.blocks.entry(hash)
             && let release = entry.get().release
             && let Ok(place) = self.eviction_queue.binary_search_by_key(&release, |queued| queued.1)
         {
             let stored = entry.remove();
-            let unmatchable = hash_pair(!hash, release);
-            self.eviction_queue[place].0 = unmatchable;
-            self.blocks.insert(unmatchable, stored);
+            self.eviction_queue[place].0 = new_hash;
+            self.blocks.insert(new_hash, stored);
         }
     }
 

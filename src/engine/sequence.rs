@@ -130,6 +130,7 @@ impl Sequence {
         {
             return false;
         }
+        self.prefix.blocks()[..found].iter().for_each(|block| pool.take_back(block.hash));
         self.share_blocks(found, pool);
         let absent = checkpoints.take_hit(&self.prefix, pool);
         self.begin(now, hit, absent, pool, profile);
@@ -251,7 +252,7 @@ impl Sequence {
                 self.copied_tokens += tokens;
                 return;
             }
-            pool.orphan(hash);
+            pool.set_aside(hash);
         }
         pool.publish(hash, tokens);
     }

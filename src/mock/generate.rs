@@ -105,6 +105,7 @@ fn reply_to(
             prompt_tokens: prompt.len() as u32,
             output,
             generated: Generated::default(),
+            token_events: 0,
         })
     };
     let sequences = prompts.iter().flat_map(|prompt| std::iter::repeat_n(prompt, choices));
@@ -117,6 +118,7 @@ fn reply_to(
         created: std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
         choices,
         wants_usage: body.wants_usage(),
+        most_tokens_per_event: 1 + settings.profile.draft_tokens,
     };
     Ok(Reply { heading, sequences: sequences.enumerate().map(sequence).collect::<Result<_, _>>()? })
 }

@@ -1,5 +1,7 @@
 //! Completions, chat and vLLM's route for token ids, which all have a list of `choices`.
 
+use std::ops::RangeInclusive;
+
 use serde_json::{Value, json};
 
 use super::shape::{Heading, Sequence, Shape};
@@ -76,9 +78,11 @@ impl Shape for Choices<'_> {
         if self.0.api == Api::Chat { all.iter().map(role).collect() } else { Vec::new() }
     }
 
-    fn token(&self, sequence: &Sequence, number: u32) -> Value {
-        let finish_reason = (number == sequence.output.tokens).then(|| sequence.finish_reason());
-        self.chunk(sequence, 1, json!({"content": GENERATED}), finish_reason)
+    fn tokens(&self, sequence: &Sequence, numbers: RangeInclusive<u32>) -> Value {
+        let finish_reason =
+            numbers.contains(&sequence.output.tokens).then(|| sequence.finish_reason());
+        let count = numbers.count();
+        self.chunk(sequence, count, json!({"content": GENERATED.repeat(count)}), finish_reason)
     }
 
     fn abort(&self, sequence: &Sequence) -> Option<Value> {

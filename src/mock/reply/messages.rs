@@ -1,5 +1,7 @@
 //! Anthropic's Messages API, which has one sequence.
 
+use std::ops::RangeInclusive;
+
 use serde_json::{Value, json};
 
 use super::shape::{Heading, Sequence, Shape};
@@ -50,8 +52,9 @@ impl Shape for Messages<'_> {
         ]
     }
 
-    fn token(&self, _: &Sequence, _: u32) -> Value {
-        json!({"type": "content_block_delta", "delta": {"type": "text_delta", "text": GENERATED}, "index": 0})
+    fn tokens(&self, _: &Sequence, numbers: RangeInclusive<u32>) -> Value {
+        let text = GENERATED.repeat(numbers.count());
+        json!({"type": "content_block_delta", "delta": {"type": "text_delta", "text": text}, "index": 0})
     }
 
     fn closing(&self, all: &[Sequence]) -> Vec<Value> {

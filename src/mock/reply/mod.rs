@@ -69,9 +69,16 @@ impl Reply {
         self.sequences.iter_mut().zip(now).for_each(|(one, &now)| one.generated = now);
         let is_first = before.iter().all(|&one| one == Generated::default());
         let mut events = if is_first { shape.opening(&self.sequences) } else { Vec::new() };
-        for (sequence, before) in self.sequences.iter().zip(before) {
-            let new_tokens = before.tokens + 1..=sequence.generated.tokens;
-            events.extend(new_tokens.map(|number| shape.token(sequence, number)));
+        for (sequence, before) in self.sequences.iter_mut().zip(before) {
+            let mut sent = before.tokens;
+            while sent < sequence.generated.tokens {
+                // A prefill gives one token, with no drafts.
+                let most = if sent == 0 { 1 } else { self.heading.most_tokens_per_event };
+                let last = sequence.generated.tokens.min(sent + most);
+                events.push(shape.tokens(sequence, sent + 1..=last));
+                sequence.token_events += 1;
+                sent = last;
+            }
             if sequence.generated.is_aborted && !before.is_aborted {
                 events.extend(shape.abort(sequence));
             }

@@ -1,5 +1,7 @@
 //! OpenAI's Responses API, which has one sequence.
 
+use std::ops::RangeInclusive;
+
 use serde_json::{Value, json};
 
 use super::shape::{Heading, Sequence, Shape};
@@ -70,13 +72,13 @@ impl Shape for Responses<'_> {
         ]
     }
 
-    fn token(&self, _: &Sequence, number: u32) -> Value {
-        let delta = json!({"delta": GENERATED, "logprobs": []});
-        self.part_event("response.output_text.delta", OPENING_EVENTS + number - 1, delta)
+    fn tokens(&self, sequence: &Sequence, numbers: RangeInclusive<u32>) -> Value {
+        let delta = json!({"delta": GENERATED.repeat(numbers.count()), "logprobs": []});
+        self.part_event("response.output_text.delta", OPENING_EVENTS + sequence.token_events, delta)
     }
 
     fn closing(&self, all: &[Sequence]) -> Vec<Value> {
-        let (text, next) = (all[0].text(), OPENING_EVENTS + all[0].generated.tokens);
+        let (text, next) = (all[0].text(), OPENING_EVENTS + all[0].token_events);
         let item = self.item(json!([output_text(&text)]), "completed");
         vec![
             self.part_event(

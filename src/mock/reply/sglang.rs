@@ -1,5 +1,7 @@
 //! SGLang's `/generate`, each of whose events repeats all the output so far.
 
+use std::ops::RangeInclusive;
+
 use serde_json::{Value, json};
 
 use super::shape::{Heading, Sequence, Shape};
@@ -33,8 +35,8 @@ impl Shape for SglangGenerate<'_> {
         }
     }
 
-    fn token(&self, sequence: &Sequence, number: u32) -> Value {
-        self.output(sequence, number, number == sequence.output.tokens)
+    fn tokens(&self, sequence: &Sequence, numbers: RangeInclusive<u32>) -> Value {
+        self.output(sequence, *numbers.end(), numbers.contains(&sequence.output.tokens))
     }
 
     fn abort(&self, sequence: &Sequence) -> Option<Value> {

@@ -1,5 +1,7 @@
 //! What every API's reply is made from.
 
+use std::ops::RangeInclusive;
+
 use serde_json::Value;
 
 use crate::mock::request::Output;
@@ -16,6 +18,8 @@ pub(in crate::mock) struct Heading {
     /// For each prompt.
     pub choices: usize,
     pub wants_usage: bool,
+    /// Under speculative decoding, a step's tokens share an event.
+    pub most_tokens_per_event: u32,
 }
 
 /// One choice for one prompt.
@@ -24,6 +28,8 @@ pub(in crate::mock) struct Sequence {
     pub prompt_tokens: u32,
     pub output: Output,
     pub generated: Generated,
+    /// The events with tokens that it has sent.
+    pub token_events: u32,
 }
 
 impl Sequence {
@@ -55,8 +61,8 @@ pub(super) trait Shape {
         Vec::new()
     }
 
-    /// For a sequence's token, counted from 1.
-    fn token(&self, sequence: &Sequence, number: u32) -> Value;
+    /// For some of a sequence's tokens, counted from 1.
+    fn tokens(&self, sequence: &Sequence, numbers: RangeInclusive<u32>) -> Value;
 
     /// For a sequence that is aborted, if that has an event of its own.
     fn abort(&self, _sequence: &Sequence) -> Option<Value> {

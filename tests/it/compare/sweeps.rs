@@ -109,3 +109,22 @@ fn every_output_of_an_estimated_profile_gives_its_error() {
         }
     }
 }
+
+#[test]
+fn speculation_and_the_chunk_limit_are_swept_as_keys_of_the_profile() {
+    let here = with_trace(10);
+    here.write("drafting.toml", format!("{QUICK_PROFILE}draft_tokens = 3\n"));
+    let means = |key: &str, value: &str, figure: &str| {
+        let flags =
+            "--profile drafting.toml --workers 1 --policy sticky --skip-figures --think-scale 0";
+        here.succeeds(&format!("{SMALL} {flags} --sweep {key}=0,{value} --out {key}"));
+        ["0", value].map(|value| {
+            let report = here.json(&format!("{key}/{key}-{value}/thinktime.json"));
+            report["sticky"][figure]["mean"].as_f64().unwrap()
+        })
+    };
+    let [none_accepted, most_accepted] = means("accepted_tokens", "2.5", "e2e_ms");
+    assert!(most_accepted < none_accepted);
+    let [whole, in_small_chunks] = means("long_prefill_token_threshold", "16", "ttft_ms");
+    assert!(in_small_chunks > whole);
+}

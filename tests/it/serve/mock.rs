@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::rig::*;
-use crate::support::{Mocks, Scratch, captured};
+use crate::support::{Mocks, QUICK_PROFILE, Scratch, captured};
 
 fn start() -> (Scratch, Mocks) {
     let here = Scratch::new();
@@ -181,4 +181,23 @@ fn a_response_is_announced_before_the_engine_has_seen_it_and_a_bad_one_is_then_d
     let mut reply = ask(&mocks, &post("/v1/responses", bad));
     assert_eq!(kinds(&reply.piece().unwrap()), announcement);
     assert!(reply.piece().is_err());
+}
+
+#[test]
+fn under_speculative_decoding_an_event_has_a_steps_tokens() {
+    let here = Scratch::new();
+    here.write("drafting.toml", format!("{QUICK_PROFILE}draft_tokens = 2\naccepted_tokens = 2\n"));
+    let mocks = here.mocks(1, "--profile drafting.toml");
+    let events =
+        |path, body| lines(&ask(&mocks, &post(path, body)).text()).as_array().unwrap().clone();
+
+    let chunks = events(COMPLETIONS, json!({"prompt": [1, 2], "max_tokens": 8, "stream": true}));
+    let texts = chunks.iter().filter_map(|chunk| chunk["choices"][0]["text"].as_str());
+    assert_eq!(Vec::from_iter(texts.map(|text| text.split_whitespace().count())), [1, 3, 3, 1]);
+
+    let named =
+        events("/v1/responses", json!({"input": "a", "max_output_tokens": 8, "stream": true}));
+    let numbers =
+        Vec::from_iter(named.iter().filter_map(|event| event["sequence_number"].as_u64()));
+    assert_eq!(numbers, Vec::from_iter(0..12));
 }

@@ -16,6 +16,8 @@ pub(super) struct Scheduler {
     /// In order of admission.
     running: Vec<Sequence>,
     waiting: VecDeque<Sequence>,
+    /// Those that ended with the last step, and still hold their blocks.
+    finished: Vec<Sequence>,
     /// The last step only decoded, a token each, and nothing has happened since that could admit a request.
     steady: bool,
     preemptions: u64,
@@ -65,6 +67,7 @@ impl Scheduler {
             profile,
             running: Vec::new(),
             waiting: VecDeque::new(),
+            finished: Vec::new(),
             steady: false,
             preemptions: 0,
             arrivals: 0,
@@ -150,7 +153,15 @@ impl Scheduler {
             && batch.requests as usize == self.running.len()
             && self.profile.draft_tokens == 0
             && self.steps_that_free_nothing().is_some();
+        self.release_finished();
         (batch, prefill)
+    }
+
+    fn release_finished(&mut self) {
+        for mut sequence in self.finished.drain(..) {
+            sequence.release(&mut self.pool, self.profile.page_tokens);
+            self.steady = false;
+        }
     }
 
     /// Gives the next running request its share of the step. False if the pool has no room for that.
@@ -197,9 +208,9 @@ impl Scheduler {
     }
 
     pub fn end_step(&mut self, at: Duration, events: &mut Vec<Event>) {
-        self.running.retain_mut(|sequence| {
+        let have_finished = self.running.extract_if(.., |sequence| {
             if sequence.computed < sequence.tokens() {
-                return true;
+                return false;
             }
             let request = sequence.id;
             sequence.generated += 1 + sequence.computed - sequence.tokens();
@@ -213,12 +224,17 @@ impl Scheduler {
             }
             let finished = sequence.generated >= sequence.output_tokens;
             if finished {
-                sequence.release(&mut self.pool, self.profile.page_tokens);
                 events.push(Event::Finished { request, at });
                 self.steady = false;
             }
-            !finished
+            finished
         });
+        self.finished.extend(have_finished);
+        // Under async scheduling the next step is planned before these are seen to end. That changes
+        // the order of eviction by a step, which matters only where a hit is all or nothing.
+        if !(self.profile.async_scheduling && self.profile.is_hybrid()) || self.running.is_empty() {
+            self.release_finished();
+        }
     }
 
     /// The batch, and a number of steps in which it surely finishes nothing and finds room.

@@ -96,6 +96,7 @@ impl Plan<'_> {
         warnings.extend(self.choices.warnings.iter().cloned());
         if let Some(Candidate { timing, assumptions, .. }) = candidate {
             warnings.extend(assumptions.iter().cloned());
+            warnings.extend(timing.speculation_caveat());
             let caveat =
                 timing.estimate_caveat().or(timing.extrapolation_caveat(trace.longest_prompt));
             warnings.extend(caveat.map(|caveat| {

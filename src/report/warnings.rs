@@ -37,6 +37,7 @@ pub(super) fn warnings(comparison: &Comparison) -> Vec<String> {
         comparison.info.trace.cut.and_then(Cut::warning),
         settings.profiles.iter().find_map(|profile| profile.estimate_caveat()),
         extrapolated(comparison),
+        settings.profiles.iter().find_map(|profile| profile.speculation_caveat()),
         short_of_concurrency(comparison),
         when(
             comparison.is_partial(),

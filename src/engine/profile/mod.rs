@@ -176,6 +176,12 @@ impl Profile {
         }
     }
 
+    pub fn speculation_caveat(&self) -> Option<String> {
+        (self.draft_tokens > 0).then(|| {
+            "the timing of speculative decoding follows from the profile's keys, and has not been checked against a real engine".to_owned()
+        })
+    }
+
     /// A warning, if a prompt is over twice as long as any that its timing was measured with.
     pub fn extrapolation_caveat(&self, longest_prompt: u32) -> Option<String> {
         let measured =

@@ -117,7 +117,8 @@ fn speculation_and_the_chunk_limit_are_swept_as_keys_of_the_profile() {
     let means = |key: &str, value: &str, figure: &str| {
         let flags =
             "--profile drafting.toml --workers 1 --policy sticky --skip-figures --think-scale 0";
-        here.succeeds(&format!("{SMALL} {flags} --sweep {key}=0,{value} --out {key}"));
+        let said = here.succeeds(&format!("{SMALL} {flags} --sweep {key}=0,{value} --out {key}"));
+        assert!((said.stdout + &said.stderr).contains("has not been checked"));
         ["0", value].map(|value| {
             let report = here.json(&format!("{key}/{key}-{value}/thinktime.json"));
             report["sticky"][figure]["mean"].as_f64().unwrap()

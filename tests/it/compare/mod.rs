@@ -6,6 +6,7 @@ mod closed_loop;
 mod hybrid;
 mod plan;
 mod running_fleet;
+mod scenario;
 mod simulated;
 mod sweeps;
 mod verdict;

@@ -64,12 +64,16 @@ fn from_usage(
     let window = (at_kept - empty) * pool - f64::from(window_tokens);
     let state = empty * pool - page;
     let is_window = window > state / 2.0;
+    // A request with no whole page holds one page of its window, which may be the shorter kind.
+    let per_kv_page = (window / f64::from(kept_pages) / state).round() as u32;
+    let has_shorter_pages = is_window && per_kv_page > 1 && page_tokens.is_multiple_of(per_kv_page);
     let with_async = |async_scheduling| {
         let profile = Profile {
             page_tokens,
             kv_tokens: (pool + page).round() as u32,
             checkpoint_tokens: if is_window { window } else { state }.round() as u32,
             window_tokens: if is_window { window_tokens } else { 0 },
+            window_page_tokens: if has_shorter_pages { page_tokens / per_kv_page } else { 0 },
             async_scheduling,
             ..published.clone()
         };

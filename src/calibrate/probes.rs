@@ -254,8 +254,8 @@ impl<'a> Prober<'a> {
     pub async fn kv_usage(&self, page_tokens: u32, pages: u32) -> Result<Option<f64>, Failure> {
         let seed = rand::random();
         let tokens = pages * page_tokens + 1;
-        // The output must not fill a page.
-        let output = self.decode_tokens.min(page_tokens.saturating_sub(2)).max(2);
+        // The output should not fill a page, and a window's may be half as long.
+        let output = self.decode_tokens.min((page_tokens / 2).saturating_sub(2)).max(2);
         self.send(seed, tokens, 1).await?;
         let mut least = None::<f64>;
         for decode in 0..GAUGE_DECODES.1 {

@@ -56,7 +56,7 @@ impl Checkpoints {
             |page: &u32| !pool.has_anywhere(page_hash(prefix, page * layout.page_tokens));
         let mut last = matched / layout.page_tokens;
         while let Some(missing) = Self::pages_before(layout, last).find(is_missing) {
-            last = missing - 1;
+            last = layout.aligned(missing - 1);
         }
         let hit = last * layout.page_tokens;
         Some(Self {
@@ -102,8 +102,10 @@ impl Checkpoints {
     ) -> u64 {
         let Layout { layers, page_tokens, page_size, .. } = self.layout;
         let new_pages = |end: u32| u64::from(end.div_ceil(page_tokens) - self.hit / page_tokens);
-        let room =
-            |end, pages| new_pages(end) * u64::from(page_tokens) + pages * u64::from(page_size);
+        let room = |end: u32, pages: u64| {
+            u64::from(end.next_multiple_of(profile.page_tokens) - self.hit)
+                + pages * u64::from(page_size)
+        };
         let end = self.hit + chunk;
         let (for_chunk, for_all) = match layers {
             // vLLM takes the hit's pages off the peak, so a long hit reserves no window.
@@ -170,8 +172,8 @@ impl Checkpoints {
         let passed = self.held.partition_point(|&(page, _)| self.passed_at(page) <= self.settled);
         self.held.drain(..passed).rev().for_each(|(_, hash)| pool.release(hash));
 
-        let ends =
-            [prefix.tokens() - 1, prefix.tokens(), self.junction].map(|end| end / page_tokens);
+        let ends = [prefix.tokens() - 1, prefix.tokens(), self.junction]
+            .map(|end| self.layout.aligned(end / page_tokens));
         let is_kept = |page: &u32| {
             ends.iter().any(|&last| Self::pages_before(self.layout, last).contains(page))
         };

@@ -16,6 +16,7 @@ pub(super) struct PoolLayout {
     pub token_bytes: f64,
     pub page_tokens: f64,
     pub window_tokens: f64,
+    pub window_page_tokens: f64,
     pub checkpoint_bytes: f64,
     /// What a running request keeps that is in no checkpoint.
     pub state_bytes: f64,
@@ -28,6 +29,7 @@ impl PoolLayout {
             token_bytes: sum(|layer| layer.kv_bytes),
             page_tokens: PLAIN_PAGE_TOKENS,
             window_tokens: 0.0,
+            window_page_tokens: 0.0,
             checkpoint_bytes: 0.0,
             state_bytes: sum(|layer| layer.state_bytes),
         };
@@ -66,8 +68,11 @@ impl PoolLayout {
         let window_bytes = other.state_bytes / window_tokens;
         let stretch = (window_bytes / layer_bytes).max(layer_bytes / window_bytes);
         let page_tokens = HYBRID_PAGE_TOKENS * if stretch.fract() == 0.0 { stretch } else { 1.0 };
-        let kept_tokens = (window_tokens / page_tokens).ceil() * page_tokens;
+        let has_shorter_pages = window_bytes > layer_bytes && page_tokens > HYBRID_PAGE_TOKENS;
+        let window_page_tokens = if has_shorter_pages { HYBRID_PAGE_TOKENS } else { 0.0 };
+        let own_page = if has_shorter_pages { HYBRID_PAGE_TOKENS } else { page_tokens };
+        let kept_tokens = (window_tokens / own_page).ceil() * own_page;
         let checkpoint_bytes = kept_tokens * window_bytes * padded(others.len());
-        Self { page_tokens, window_tokens, checkpoint_bytes, ..hybrid }
+        Self { page_tokens, window_tokens, window_page_tokens, checkpoint_bytes, ..hybrid }
     }
 }

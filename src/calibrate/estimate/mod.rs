@@ -156,6 +156,7 @@ fn sized(
         page_tokens: layout.page_tokens.min(MOST_TOKENS) as u32,
         checkpoint_tokens: (layout.checkpoint_bytes / token_bytes).round().min(MOST_TOKENS) as u32,
         window_tokens: layout.window_tokens as u32,
+        window_page_tokens: layout.window_page_tokens as u32,
         offload_tokens: offload_tokens.unwrap_or(0),
         offload_per_token: token_bytes / (gpu.host_link * 1e9),
         async_scheduling: true,

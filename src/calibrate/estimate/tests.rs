@@ -80,21 +80,26 @@ fn only_full_attention_takes_room_by_the_token_and_the_rest_is_a_warning() {
 fn hybrid_layers_get_the_pages_and_checkpoints_that_vllm_plans() {
     let layout = |more| {
         let profile = profile(&with(llama_8b(), more), on("h100", 1));
-        [profile.page_tokens, profile.window_tokens, profile.checkpoint_tokens]
+        [
+            profile.page_tokens,
+            profile.window_page_tokens,
+            profile.window_tokens,
+            profile.checkpoint_tokens,
+        ]
     };
     let every = |period: usize, kind, layers| {
         Vec::from_iter((1..=layers).map(|n| if n % period == 0 { "full_attention" } else { kind }))
     };
     let gemma_4 = json!({"num_hidden_layers": 30, "layer_types": every(6, "sliding_attention", 30),
         "sliding_window": 1024, "head_dim": 256, "global_head_dim": 512, "num_global_key_value_heads": 2});
-    assert_eq!(layout(gemma_4), [128, 1024, 10 * 1024]);
+    assert_eq!(layout(gemma_4), [128, 64, 1024, 10 * 1024]);
     let qwen_3_5 = json!({"num_hidden_layers": 64, "layer_types": every(4, "linear_attention", 64),
         "head_dim": 256, "num_key_value_heads": 4, "linear_num_value_heads": 48,
         "linear_key_head_dim": 128, "linear_value_head_dim": 128});
-    assert_eq!(layout(qwen_3_5), [832, 0, 3 * 832]);
+    assert_eq!(layout(qwen_3_5), [832, 0, 0, 3 * 832]);
     // Its 27 windows are padded to 6 groups of 5.
     let uneven = json!({"layer_types": every(6, "sliding_attention", 32), "sliding_window": 512});
-    assert_eq!(layout(uneven), [64, 512, 6 * 512]);
+    assert_eq!(layout(uneven), [64, 0, 512, 6 * 512]);
 }
 
 #[test]

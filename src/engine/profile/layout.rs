@@ -17,10 +17,19 @@ pub(in crate::engine) enum Layers {
 pub(in crate::engine) struct Layout {
     pub layers: Layers,
     pub page_tokens: u32,
+    /// A hit ends on a page of the KV, which is this many of theirs.
+    pub pages_per_kv_page: u32,
     /// A hit needs this many of their pages before its end.
     pub checkpoint_pages: u32,
     /// What one of their pages takes of the pool, in tokens.
     pub page_size: u32,
+}
+
+impl Layout {
+    /// The number of the last page, up to this one, at which a hit can end.
+    pub fn aligned(self, page: u32) -> u32 {
+        page - page % self.pages_per_kv_page
+    }
 }
 
 impl Profile {
@@ -31,10 +40,14 @@ impl Profile {
 
     pub(in crate::engine) fn layout(&self) -> Option<Layout> {
         self.is_hybrid().then(|| {
-            let checkpoint_pages = self.window_tokens.div_ceil(self.page_tokens).max(1);
+            let has_own_pages = self.window_tokens > 0 && self.window_page_tokens > 0;
+            let page_tokens =
+                if has_own_pages { self.window_page_tokens } else { self.page_tokens };
+            let checkpoint_pages = self.window_tokens.div_ceil(page_tokens).max(1);
             Layout {
                 layers: if self.window_tokens > 0 { Layers::Window } else { Layers::Recurrent },
-                page_tokens: self.page_tokens,
+                page_tokens,
+                pages_per_kv_page: self.page_tokens / page_tokens,
                 checkpoint_pages,
                 page_size: self.checkpoint_tokens.div_ceil(checkpoint_pages),
             }
@@ -49,7 +62,7 @@ impl Profile {
         // A window's pages are freed only when the step that has passed them has ended.
         let in_flight = u64::from(self.step_tokens) * (1 + u64::from(self.async_scheduling));
         let reach = (u64::from(self.window_tokens) - 1 + in_flight).min(tokens.into());
-        reach.div_ceil(self.page_tokens.into()) + 1
+        reach.div_ceil(layout.page_tokens.into()) + 1
     }
 
     /// The most of the pool that a request of this length holds at once.

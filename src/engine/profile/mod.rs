@@ -58,6 +58,9 @@ pub(crate) struct Profile {
     /// The length of those windows. With none, a checkpoint is a recurrent state.
     #[serde(default, skip_serializing_if = "is_default")]
     pub window_tokens: u32,
+    /// Tokens in a page of a window, if that is a fraction of `page_tokens`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub window_page_tokens: u32,
     /// What each running request takes of the pool besides its tokens, with no effect on hits.
     #[serde(default, skip_serializing_if = "is_default")]
     pub state_tokens: u32,
@@ -211,6 +214,7 @@ impl Profile {
             long_prefill_token_threshold: 0,
             checkpoint_tokens: 0,
             window_tokens: 0,
+            window_page_tokens: 0,
             state_tokens: 0,
             draft_tokens: 0,
             accepted_tokens: 0.0,
@@ -248,7 +252,7 @@ impl Profile {
     }
 
     /// Each one's key, value and least value.
-    fn counts(&mut self) -> [(&'static str, &mut u32, u32); 11] {
+    fn counts(&mut self) -> [(&'static str, &mut u32, u32); 12] {
         let least_pool = self.page_tokens.saturating_mul(3).saturating_add(self.state_tokens);
         [
             ("page_tokens", &mut self.page_tokens, 1),
@@ -261,6 +265,7 @@ impl Profile {
             ("long_prefill_token_threshold", &mut self.long_prefill_token_threshold, 0),
             ("checkpoint_tokens", &mut self.checkpoint_tokens, 0),
             ("window_tokens", &mut self.window_tokens, 0),
+            ("window_page_tokens", &mut self.window_page_tokens, 0),
             ("draft_tokens", &mut self.draft_tokens, 0),
         ]
     }
@@ -308,6 +313,10 @@ impl Profile {
         if self.window_tokens > 0 && !self.is_hybrid() {
             return Err("`window_tokens` needs `checkpoint_tokens`, the room that a window takes"
                 .to_owned());
+        }
+        if self.window_page_tokens > 0 && !self.page_tokens.is_multiple_of(self.window_page_tokens)
+        {
+            return Err("`window_page_tokens` must divide `page_tokens`".to_owned());
         }
         if self.is_hybrid() && self.longest_request() < 2 {
             return Err(format!(
@@ -388,6 +397,7 @@ mod tests {
             ("kv_tokens = 288000", "", "kv_tokens"),
             ("version = 1", "estimate_error = nan", "`estimate_error`"),
             ("version = 1", "window_tokens = 128", "needs `checkpoint_tokens`"),
+            ("version = 1", "window_page_tokens = 5", "must divide"),
             ("version = 1", "checkpoint_tokens = 100000", "no room for a request"),
             ("version = 1", "draft_tokens = 65", "`draft_tokens`"),
             ("version = 1", "accepted_tokens = -1.0", "`accepted_tokens`"),

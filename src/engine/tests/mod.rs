@@ -179,7 +179,7 @@ proptest! {
         max_sequences in 1..12_u32,
         offload_pages in proptest::option::of(1..900_u32),
         async_scheduling: bool,
-        layout in proptest::sample::select(&[(0, 0), (0, 48), (40, 30), (64, 128)]),
+        layout in proptest::sample::select(&[(0, 0, 0), (0, 0, 48), (40, 0, 30), (64, 8, 128)]),
         long_prefill_token_threshold in proptest::sample::select(&[0, 0, 7, 100]),
         draft_tokens in proptest::sample::select(&[0, 0, 0, 3]),
     ) {
@@ -189,10 +189,10 @@ proptest! {
             job(at, family, tokens, output)
         }).collect();
         let offload_tokens = offload_pages.unwrap_or(0) * PAGE;
-        let (window_tokens, checkpoint_tokens) = layout;
+        let (window_tokens, window_page_tokens, checkpoint_tokens) = layout;
         let mut profile = Profile {
             step_tokens, max_sequences, offload_tokens, async_scheduling, window_tokens, checkpoint_tokens,
-            long_prefill_token_threshold, draft_tokens, accepted_tokens: 1.7, ..with_pages(pages)
+            window_page_tokens, long_prefill_token_threshold, draft_tokens, accepted_tokens: 1.7, ..with_pages(pages)
         };
         while jobs.iter().any(|job| job.tokens + job.output > profile.longest_request()) {
             profile.kv_tokens += PAGE;

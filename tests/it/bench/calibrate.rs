@@ -35,9 +35,15 @@ fn a_workers_cpu_tier_and_block_size_are_read_and_a_load_is_timed() {
 
 #[test]
 fn a_hybrid_workers_layout_and_its_real_pool_are_found_by_probing() {
-    for layout in [[100_032, 192, 0, 576], [100_096, 128, 256, 1024]] {
+    for layout in [[100_032, 192, 0, 0, 576], [100_096, 128, 64, 256, 1024]] {
         let here = Scratch::new();
-        let keys = ["kv_tokens", "page_tokens", "window_tokens", "checkpoint_tokens"];
+        let keys = [
+            "kv_tokens",
+            "page_tokens",
+            "window_page_tokens",
+            "window_tokens",
+            "checkpoint_tokens",
+        ];
         let lines = keys.iter().zip(layout).map(|(key, value)| format!("{key} = {value}\n"));
         here.write(
             "hybrid.toml",

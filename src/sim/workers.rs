@@ -59,7 +59,8 @@ impl<'a> Simulation<'a> {
 
     /// Adds a worker to every router, which probes it at once.
     pub(super) fn announce_worker(&mut self, worker: usize, slow_start: Duration) {
-        let Profile { kv_tokens, offload_tokens, .. } = *self.profile_of(worker);
+        let profile = self.profile_of(worker);
+        let (kv_tokens, offload_tokens) = (profile.published_kv_tokens(), profile.offload_tokens);
         let (now, id) = (self.now, self.workers[worker].id);
         for dispatcher in self.routers.dispatchers() {
             let info = WorkerInfo { offload_tokens, ..WorkerInfo::with_kv_tokens(kv_tokens) };

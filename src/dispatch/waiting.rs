@@ -29,13 +29,8 @@ impl Dispatcher {
         if has_changed || !self.round.is_empty() || self.can_grant_a_slot() {
             return Some(self.now.min(due));
         }
-        Some(
-            self.router
-                .next_change()
-                .map_or(due, |at| at.min(due))
-                .min(self.next_lapse)
-                .min(self.next_sweep),
-        )
+        let sweep = self.queue.is_deep().then_some(self.next_sweep);
+        self.router.next_change().into_iter().chain(sweep).chain([due, self.next_lapse]).min()
     }
 
     /// Offers waiting requests again, and returns those that no longer wait.
@@ -74,7 +69,7 @@ impl Dispatcher {
 
     /// Empty until a look is due.
     fn long_idle_workers(&mut self) -> WorkerSet {
-        if self.now < self.next_sweep {
+        if self.now < self.next_sweep || !self.queue.is_deep() {
             return WorkerSet::default();
         }
         self.next_sweep = self.now + LONG_IDLE;

@@ -67,6 +67,11 @@ impl Queue {
         self.places.is_empty()
     }
 
+    /// Whether some request may be too far back to be offered on a change.
+    pub fn is_deep(&self) -> bool {
+        self.len() > OFFERED_ON_CHANGE
+    }
+
     pub fn count(&self, reason: WaitReason) -> usize {
         self.by_due[reason as usize].len()
     }

@@ -38,15 +38,17 @@ pub(super) fn has_room(scene: &Scene<'_>, candidate: &Candidate<'_>, outlook: Ou
     let headroom =
         (HEADROOM * scene.capacity(candidate) * (1.0 - candidate.hit_share())).min(needed);
     let allowed = ALLOWED_PER_NEW_TOKEN * needed + ALLOWED_PER_CACHED_TOKEN * f64::from(hit);
-    claimed_tokens_evicted(scene, candidate, outlook, needed + headroom) <= allowed
+    claimed_tokens_evicted(scene, candidate, outlook, needed + headroom, allowed) <= allowed
 }
 
 /// What the worker would evict to find `wanted` tokens, each token weighted by its owner's claim.
+/// It stops counting once that is over `allowed`.
 fn claimed_tokens_evicted(
     scene: &Scene<'_>,
     candidate: &Candidate<'_>,
     outlook: Outlook<'_>,
     wanted: f64,
+    allowed: f64,
 ) -> f64 {
     let (worker, returns) = (candidate.worker, &outlook.traffic.returns);
     // Claims shrink to nothing as the request nears its longest hold, so the oldest goes first and
@@ -73,6 +75,9 @@ fn claimed_tokens_evicted(
                 }
                 held => f64::from(held.waits_for(HoldReason::Prefill, scene.now())),
             };
+        if claimed > allowed {
+            return claimed;
+        }
     }
     // It would wait in the engine, and then evict a running session as soon as its reply ends.
     if let Some(prompt_tokens) = worker.live_tokens().checked_div(worker.booked_requests().into())

@@ -205,8 +205,7 @@ impl Returns {
             return;
         }
         let mut next_ageing = Duration::MAX;
-        for span in 0..SPANS {
-            let length = SPAN_ENDS[span];
+        for (span, length) in SPAN_ENDS.into_iter().enumerate() {
             let outlasted = |(_, since): &mut (_, Duration)| now >= *since + length;
             while let Some((session, since)) = self.watched[span].pop_front_if(outlasted) {
                 if let Some(history) =

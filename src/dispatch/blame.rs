@@ -124,15 +124,16 @@ impl Dispatcher {
         let (now, opening) = (self.now, request.opening());
         let session = request.arrival.session.map_or(request.conversation.0, |name| name.0);
         // An application that no worker has served may be what is broken, in all of its sessions.
-        let source = if self.served_openings.contains(opening) { session } else { opening };
+        let is_served = self.served_openings.contains(opening);
+        let sources: &[u64] = if is_served { &[session] } else { &[session, opening] };
         let Some(member) = self.member_for(attempt) else { return false };
         let peers = self.members.peers_of(member);
         let is_new = self.update_health(attempt.worker, |health| {
             health.breaker.defer_to_untried(now, peers);
-            if source == opening {
+            if !is_served {
                 health.keeps_failing(now, opening);
             }
-            health.is_new_source(source)
+            health.are_new_sources(sources)
         });
         is_new == Some(true) && peers.have_succeeded
     }

@@ -20,7 +20,7 @@ const REPLY_PROOF: Duration = Duration::from_secs(30);
 const ROUTE_MISSING_FOR: Duration = Duration::from_secs(60);
 const OPENING_AVOIDED_FOR: Duration = Duration::from_secs(30);
 const MAX_LIMITED_KEYS: usize = 1024;
-const SOURCES_REMEMBERED: usize = 8;
+const SOURCES_REMEMBERED: usize = 16;
 
 /// Whether a worker is given requests and, if not, why.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, strum::Display)]
@@ -181,12 +181,12 @@ impl Health {
     }
 
     /// Requests come back to the worker that has their prefix, so however often those of one source
-    /// fail there, that is one piece of news.
-    pub fn is_new_source(&mut self, source: u64) -> bool {
-        let is_new = !self.error_sources.contains(&source);
+    /// fail there, that is one piece of news. A request may have several, and all must be new.
+    pub fn are_new_sources(&mut self, sources: &[u64]) -> bool {
+        let is_new = !sources.iter().any(|source| self.error_sources.contains(source));
         if is_new {
-            self.error_sources.truncate(SOURCES_REMEMBERED - 1);
-            self.error_sources.push_front(source);
+            sources.iter().for_each(|&source| self.error_sources.push_front(source));
+            self.error_sources.truncate(SOURCES_REMEMBERED);
         }
         is_new
     }

@@ -139,6 +139,23 @@ fn a_client_that_breaks_its_own_streams_ejects_nobody() {
 }
 
 #[test]
+fn one_session_ejects_nobody_however_its_bad_prompts_differ() {
+    for (policy, mends_each) in [("sticky", false), ("sticky", true), ("leastdelay", true)] {
+        let mut rig = Rig::new(4, policy);
+        rig.load(40, |_| None);
+        for _ in 0..30 {
+            let bad = Arrival { session: Some(crate::routing::SessionId(7)), ..rig.arrival(300) };
+            rig.stream(&bad, |_| true);
+            if mends_each {
+                let request = rig.arrival(0).request;
+                rig.stream(&Arrival { request, body_digest: Some(1), ..bad }, |_| false);
+            }
+        }
+        assert_eq!(rig.ejections(), 0, "{policy} {mends_each}");
+    }
+}
+
+#[test]
 fn a_worker_that_alone_breaks_its_streams_is_taken_out() {
     for shared_tokens in [0, 2048] {
         let mut rig = Rig::new(4, "sticky");

@@ -162,7 +162,8 @@ def sharing_recovers_from_a_flush() -> None:
     ):
         await_sharing(first, second)
         in_an_hour = f"{int(time.time() + 3600) * 1000}-0"
-        redis_cli(port, "XADD", "warmlane:facts", in_an_hour, "v2", "junk").check_returncode()
+        junk = ["v2", "junk", "responses", "junk"]
+        redis_cli(port, "XADD", "warmlane:facts", in_an_hour, *junk).check_returncode()
         soon(lambda: second.metric("sharing_errors_total") == 1, "an entry from the future is read")
         redis_cli(port, "FLUSHALL").check_returncode()
         with first.chat(0, 1, tokens=5000):

@@ -130,6 +130,11 @@ impl<'a> Scene<'a> {
         self.index.occupancy(candidate.worker.slot)
     }
 
+    /// The part of a candidate's hit that requests in flight there are using.
+    pub(super) fn hit_in_use(&self, candidate: &Candidate<'_>) -> u32 {
+        self.index.hit_in_use(candidate.worker.slot, &self.prefix, candidate.hit)
+    }
+
     /// When the end of the request's hit on a candidate fell idle, if it is idle.
     pub(super) fn last_use_of_hit(&self, candidate: &Candidate<'_>) -> Option<LastUse> {
         self.index.last_use_of_hit(candidate.worker.slot, &self.prefix, candidate.hit)

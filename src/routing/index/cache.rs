@@ -86,6 +86,11 @@ impl Cache {
         (self.capacity / LEAST_BLOCK_TOKENS) as usize
     }
 
+    pub fn is_in_use(&self, hash: u64) -> bool {
+        let block = self.blocks.get(&hash).or_else(|| self.pinned.get(&hash));
+        block.is_some_and(|block| block.users > 0)
+    }
+
     /// `None` if the block is in use or absent.
     pub fn idle_since(&self, hash: u64) -> Option<LastUse> {
         self.blocks.get(&hash).filter(|block| block.users == 0).map(|block| block.used)

@@ -69,6 +69,14 @@ impl PrefixIndex {
         hits
     }
 
+    /// How much of a hit the requests in flight are using. They use whole prefixes, so it comes first.
+    pub fn hit_in_use(&self, slot: usize, prefix: &Prefix, hit: u32) -> u32 {
+        let blocks = prefix.blocks();
+        let in_use = blocks
+            .partition_point(|block| block.end <= hit && self.caches[slot].is_in_use(block.hash));
+        blocks[..in_use].last().map_or(0, |block| block.end)
+    }
+
     /// Marks a prompt as in use, and evicts to make room for it. Returns the idle blocks that it took up.
     pub fn acquire(&mut self, slot: usize, prefix: &Prefix) -> IdleRuns {
         let reused = self.caches[slot].acquire(prefix, |hash| self.holders.add(hash, slot));

@@ -34,12 +34,12 @@ impl Default for DynamoQueue {
 }
 
 impl Policy for DynamoQueue {
-    fn score(&self, _: &Scene<'_>, candidate: &Candidate<'_>) -> Score {
-        dynamo::cost(self.scale, candidate)
+    fn score(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Score {
+        dynamo::cost(self.scale, scene, candidate)
     }
 
     fn appraise(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Appraisal {
-        Appraisal::new(self.score(scene, candidate), dynamo::terms(self.scale, candidate))
+        Appraisal::new(self.score(scene, candidate), dynamo::terms(self.scale, scene, candidate))
     }
 
     fn choose(&self, scene: &Scene<'_>) -> Choice {
@@ -56,5 +56,9 @@ impl Policy for DynamoQueue {
             Order::Fcfs => scene.arrived(),
         };
         Choice::hold_for(HoldReason::Prefill, Duration::MAX, rank)
+    }
+
+    fn pins_prompts_in_flight(&self) -> bool {
+        true
     }
 }

@@ -24,8 +24,8 @@ impl Llmd {
         let (worker, (shortest, longest)) = (candidate.worker, scene.queue_range());
         let short_queue = 1.0
             - f64::from(worker.prefilling() - shortest) / f64::from((longest - shortest).max(1));
-        let free =
-            (1.0 - worker.live_tokens() as f64 / f64::from(worker.kv_tokens().max(1))).max(0.0);
+        let in_use = scene.occupancy(candidate).in_use as f64;
+        let free = (1.0 - in_use / f64::from(worker.kv_tokens().max(1))).max(0.0);
         [
             ("prefix", -self.prefix_weight * candidate.hit_share()),
             ("queue", -self.queue_weight * short_queue),
@@ -41,5 +41,9 @@ impl Policy for Llmd {
 
     fn appraise(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Appraisal {
         Appraisal::new(self.score(scene, candidate), self.merits(scene, candidate))
+    }
+
+    fn pins_prompts_in_flight(&self) -> bool {
+        true
     }
 }

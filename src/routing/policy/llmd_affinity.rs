@@ -27,7 +27,7 @@ impl Default for LlmdAffinity {
 
 impl Policy for LlmdAffinity {
     fn score(&self, _: &Scene<'_>, candidate: &Candidate<'_>) -> Score {
-        Score::new(candidate.worker.pending_prefill() as f64)
+        Score::new(candidate.prefill_left())
     }
 
     fn choose(&self, scene: &Scene<'_>) -> Choice {
@@ -44,7 +44,7 @@ impl Policy for LlmdAffinity {
             }
             (Some(_), _) => {
                 let warm_first = |candidate: &Candidate<'_>| {
-                    Score::new(!is_warm(candidate)).then(candidate.worker.pending_prefill() as f64)
+                    Score::new(!is_warm(candidate)).then(candidate.prefill_left())
                 };
                 return Choice::send(scene.lowest(warm_first), "affinity");
             }

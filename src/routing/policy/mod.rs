@@ -59,7 +59,7 @@ pub trait Policy: Send {
     fn on_event(&mut self, _now: Duration, _event: Event<'_>) {}
 
     /// Whether its picture of each cache should keep the prompts in flight and evict only idle ones,
-    /// as an engine does. The published rules' pictures evict by last use alone.
+    /// as an engine does. Otherwise it evicts by last use alone, as most published rules' pictures do.
     fn pins_prompts_in_flight(&self) -> bool {
         false
     }

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::settings::Bench;
 use crate::load::Measurement;
-use crate::run::{self, Decoding, RequestError, seconds};
+use crate::run::{self, RequestError, seconds};
 
 /// Latencies count from when it was due.
 #[derive(Debug, Clone, Serialize)]
@@ -42,16 +42,13 @@ fn millis(from: Duration, to: Duration) -> f64 {
 impl Row {
     pub fn new(bench: &Bench, index: usize, due: Duration, measured: Measurement) -> Self {
         let error = measured.error.clone().or_else(|| bench.prompts.wrong_shape(&measured));
-        let Measurement { sent, first_token, last_token, end, usage, text, decode_steps, .. } =
-            measured;
+        let Measurement { sent, first_token, end, usage, text, decoding, .. } = measured;
         let choices = std::iter::once(&measured.token_times).chain(&measured.other_choices_times);
         let gaps =
             choices.clone().flat_map(|times| times.windows(2)).map(|pair| millis(pair[0], pair[1]));
         let text = text.unwrap_or_default();
         let reply = error.is_none().then_some(text.as_str());
         let ttft_ms = first_token.map(|first| millis(due, first));
-        let span_ms = first_token.zip(last_token).map(|(first, last)| millis(first, last));
-        let decoding = Decoding { span_ms, output_tokens: decode_steps };
         let schema = bench.prompts.carried_schema(index);
         Self {
             index,

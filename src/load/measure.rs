@@ -12,10 +12,10 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::Access;
 use super::body::{Forced, forced_chat, with_plain_output};
 use crate::clock::Clock;
-use crate::run::RequestError;
+use crate::run::{Decoding, RequestError, millis};
 use crate::transport::{Address, Call, Client, ReplyBody, SendError, root_cause};
 use crate::usage::Usage;
-use crate::wire::{Api, Placement, Progress, ReplyWatcher, fault_in, header};
+use crate::wire::{Api, Phase, Placement, Progress, ReplyWatcher, fault_in, header};
 
 /// The cause of a request for which no connection could be made.
 pub(crate) const UNREACHABLE: &str = "unreachable";
@@ -53,6 +53,8 @@ impl Probe {
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Measurement {
     pub sent: Duration,
+    /// When the engine first answered, perhaps with only a role.
+    pub prefilled: Option<Duration>,
     pub first_token: Option<Duration>,
     pub last_token: Option<Duration>,
     pub end: Duration,
@@ -62,13 +64,29 @@ pub(crate) struct Measurement {
     /// Of the first choice's events, and of each other's.
     pub token_times: Vec<Duration>,
     pub other_choices_times: Vec<Vec<Duration>>,
-    /// The output of the longest choice.
-    pub decode_steps: Option<u32>,
+    /// Of the longest choice.
+    pub decoding: Decoding,
     pub text: Option<String>,
     pub error: Option<RequestError>,
 }
 
 impl Measurement {
+    /// Usage also counts the tokens that a parser hid or held back. If there are such, decoding
+    /// began before the first that was shown, when the role came.
+    fn decoding(&self, progress: &Progress) -> Decoding {
+        let counted = progress.usage.output_tokens;
+        // Each choice's last token ends it, and has no text.
+        let has_unseen = counted > Some(progress.token_events.saturating_add(progress.choices()));
+        let start = if has_unseen { self.prefilled } else { self.first_token };
+        let span = start.zip(self.last_token).map(|(start, last)| last.saturating_sub(start));
+        let came_at_once = has_unseen && progress.token_events == 1 && span == Some(Duration::ZERO);
+        let longest_share = progress.longest_share().unwrap_or(1.0);
+        Decoding {
+            span_ms: span.filter(|_| !came_at_once).map(millis),
+            output_tokens: counted.map(|all| (f64::from(all) * longest_share).round() as u32),
+        }
+    }
+
     /// Gives this time to every event that has none yet.
     fn note_token_times(&mut self, progress: &Progress, now: Duration) {
         let others = progress.token_events_by_choice.get(1..).unwrap_or_default();
@@ -123,9 +141,7 @@ impl Target {
         Measurement {
             end: if measurement.end.is_zero() { clock.now() } else { measurement.end },
             usage: progress.usage,
-            decode_steps: progress.usage.output_tokens.map(|all| {
-                (f64::from(all) * progress.longest_share().unwrap_or(1.0)).round() as u32
-            }),
+            decoding: measurement.decoding(progress),
             text: progress.text.clone(),
             error: reported.or(outcome.and_then(|()| judge(progress, forced_tokens)).err()),
             ..measurement
@@ -212,6 +228,9 @@ impl Target {
             };
             let before = watcher.progress().token_events;
             watcher.feed(&bytes);
+            if watcher.progress().phase >= Phase::Prefilled {
+                seen.prefilled.get_or_insert(now);
+            }
             let new_events = watcher.progress().token_events - before;
             if new_events > 0 {
                 (seen.first_token, seen.last_token) = (seen.first_token.or(Some(now)), Some(now));
@@ -252,5 +271,26 @@ fn judge(progress: &Progress, forced_tokens: Option<u32>) -> Result<(), RequestE
         Err(failure(cause, format!("{generated} of {forced} forced tokens were generated")))
     } else {
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The TPOT of a reply whose role, first token and last token came at these milliseconds.
+    fn tpot_ms(times: [u64; 3], token_events: u32, tokens: u32) -> Option<f64> {
+        let [prefilled, first_token, last_token] = times.map(|ms| Some(Duration::from_millis(ms)));
+        let usage = Usage { output_tokens: Some(tokens), ..Usage::default() };
+        let measured = Measurement { prefilled, first_token, last_token, ..Measurement::default() };
+        measured.decoding(&Progress { token_events, usage, ..Progress::default() }).tpot_ms()
+    }
+
+    #[test]
+    fn tokens_that_were_not_shown_are_timed_from_the_role_or_not_at_all() {
+        assert_eq!(tpot_ms([100, 1100, 1100], 1, 51), Some(20.0));
+        assert_eq!(tpot_ms([100, 900, 1100], 11, 51), Some(20.0));
+        assert_eq!(tpot_ms([0, 100, 1100], 50, 51), Some(20.0));
+        assert_eq!(tpot_ms([1100, 1100, 1100], 1, 51), None);
     }
 }

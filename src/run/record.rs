@@ -103,7 +103,7 @@ impl Record {
 }
 
 /// A reply from its first token to its last.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Decoding {
     pub span_ms: Option<f64>,
     pub output_tokens: Option<u32>,

@@ -18,8 +18,9 @@ impl Slo {
     /// With no count of its tokens, a reply meets a TPOT limit only if all its decoding does.
     pub fn is_met(&self, ttft_ms: Option<f64>, decoding: Decoding) -> bool {
         let tpot_ms = decoding.output_tokens.map_or(decoding.span_ms, |_| decoding.tpot_ms());
+        let has_gaps = decoding.output_tokens > Some(1);
         self.ttft_ms.is_none_or(|limit| ttft_ms.is_some_and(|ttft| ttft <= limit))
-            && self.tpot_ms.zip(tpot_ms).is_none_or(|(limit, tpot)| tpot <= limit)
+            && self.tpot_ms.is_none_or(|limit| tpot_ms.map_or(!has_gaps, |tpot| tpot <= limit))
     }
 }
 
@@ -51,5 +52,6 @@ mod tests {
         };
         assert!(meets(100.0, Some(11)) && meets(0.0, Some(1)) && meets(10.0, None));
         assert!(!meets(100.0, Some(10)) && !meets(100.0, None));
+        assert!(!slo.is_met(None, Decoding { span_ms: None, output_tokens: Some(50) }));
     }
 }

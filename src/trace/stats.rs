@@ -138,7 +138,8 @@ fn hits_by_size(tree: &PromptTree) -> Vec<(u64, u64)> {
     let enough = tree.distinct_tokens();
     let sizes =
         std::iter::successors(Some(SMALLEST_CACHE), |&size| (size < enough).then_some(size * 4));
-    sizes.map(|size| (size, tree.hits_with_capacity(size))).collect()
+    let sizes = Vec::from_iter(sizes);
+    sizes.iter().copied().zip(tree.lru_hits(&sizes)).collect()
 }
 
 #[cfg(test)]

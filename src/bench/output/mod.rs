@@ -75,6 +75,12 @@ impl Bench {
         if summary.total_output_tokens.is_none() {
             warnings.push("replies had no usage, so token counts and TPOT are unknown".to_owned());
         }
+        if summary.output_tokens.max > Some(1.0) && summary.tpot_ms.n == 0 {
+            warnings.push(
+                "each reply's tokens came in one event, so TPOT is unknown and meets no limit"
+                    .to_owned(),
+            );
+        }
         if let Content::Shape { input_tokens, .. } = self.prompts.content {
             let counted = &summary.prompt_tokens;
             if let Some(mean) = counted.mean.filter(|&mean| mean != f64::from(input_tokens)) {

@@ -16,10 +16,18 @@ fn ttft_ms(row: &Row) -> Option<f64> {
     Some(row.ttft_ms? - row.lag_ms)
 }
 
-fn busiest_second(seconds: impl Iterator<Item = u64>) -> usize {
-    let mut counts = BTreeMap::<u64, usize>::new();
-    seconds.for_each(|second| *counts.entry(second).or_default() += 1);
-    counts.into_values().max().unwrap_or(0)
+/// The most that any whole second has, of amounts that each have their second.
+fn busiest_second(amounts: impl Iterator<Item = (u64, f64)>) -> u64 {
+    let mut totals = BTreeMap::<u64, f64>::new();
+    amounts.for_each(|(second, amount)| *totals.entry(second).or_default() += amount);
+    totals.into_values().fold(0.0, f64::max).round() as u64
+}
+
+/// Usage doesn't say which events had several tokens, so each gets an equal share.
+fn tokens_by_second(row: &Row) -> impl Iterator<Item = (u64, f64)> {
+    let events = row.token_times_s.len() as f64;
+    let each = row.output_tokens.map_or(1.0, |tokens| f64::from(tokens) / events);
+    row.token_times_s.iter().map(move |&time| (time as u64, each))
 }
 
 impl Bench {
@@ -58,8 +66,8 @@ impl Bench {
             "queue_times": each(&|row| json!(row.lag_ms / 1000.0)),
             "generated_texts": each(&|row| json!(row.text)),
             "errors": each(&|row| json!(row.error.as_ref().map_or("", |error| &error.message))),
-            "max_output_tokens_per_s": busiest_second(succeeded().flat_map(|row| &row.token_times_s).map(|&time| time as u64)),
-            "max_concurrent_requests": busiest_second(succeeded().flat_map(|row| row.sent_s as u64..=row.end_s as u64)),
+            "max_output_tokens_per_s": busiest_second(succeeded().flat_map(tokens_by_second)),
+            "max_concurrent_requests": busiest_second(succeeded().flat_map(|row| row.sent_s as u64..=row.end_s as u64).map(|second| (second, 1.0))),
             "rtfx": null,
         });
         let ttft: Samples = succeeded().filter_map(ttft_ms).collect();

@@ -87,7 +87,7 @@ impl Term {
             return Err(format!("a formula is over the limit of {MAX_FORMULA_BYTES} bytes"));
         }
         let spaced = text.replace(char::is_whitespace, " ");
-        let expression = Expression::parse(&spaced).map_err(|error| {
+        let expression = Expression::parse(&with_infix_calls(&spaced)).map_err(|error| {
             let hint = unknown_function(&spaced)
                 .unwrap_or_else(|| error.msg().chars().take(200).collect());
             format!("`{text}` is not a formula: {hint}")
@@ -117,6 +117,34 @@ impl Term {
         });
         self.expression.eval(&values.collect::<SmallVec<[f64; 8]>>()).unwrap_or(f64::NAN)
     }
+}
+
+/// Writes `min(a, b)` as `((a) min (b))`. The parser does that too, but loses count of the
+/// parentheses if one call is in another's second argument.
+fn with_infix_calls(text: &str) -> String {
+    let mut out = String::new();
+    // Each open parenthesis has its place in `out`, and its function once a comma has come.
+    let mut open: Vec<(usize, Option<&str>)> = Vec::new();
+    for character in text.chars() {
+        if let (',', Some((place, function))) = (character, open.last_mut()) {
+            let before = out[..*place].trim_end();
+            if let Some(name) = ["min", "max"].into_iter().find(|name| before.ends_with(name)) {
+                out.replace_range(before.len() - name.len()..before.len(), "(  ");
+                *function = Some(name);
+            }
+            if let Some(name) = function {
+                out += &format!(") {name} (");
+                continue;
+            }
+        }
+        if character == '(' {
+            open.push((out.len(), None));
+        } else if character == ')' && matches!(open.pop(), Some((_, Some(_)))) {
+            out.push(')');
+        }
+        out.push(character);
+    }
+    out
 }
 
 fn signal_names() -> String {
@@ -208,6 +236,10 @@ mod tests {
             ("hit / 2 / 4 * 3", 3.0),
             ("1 + hit * 2 ^ 2", 33.0),
             ("max(hit - 10, 1) * min(2, hit)\n + 1", 3.0),
+            ("min(1, max(0, hit - 4))", 1.0),
+            ("min(9, max(0, hit - 4)) * 2", 8.0),
+            ("2 * max (min(hit, 3) + 1, 1 + min(-5, -max(hit, 9)) * -2) - 1", 37.0),
+            ("max(1, hit, abs(-7)) + min(3, (2), 4)", 10.0),
             ("2.5e-1 * hit + 1e3", 1002.0),
         ] {
             let term = Term::parse(text, &BTreeMap::new()).unwrap();

@@ -66,8 +66,9 @@ fn is_on_session_clock(entries: &[Entry<'_>]) -> bool {
 struct Chain {
     /// An index into the session's rows.
     last: Option<usize>,
-    /// Only a sub-agent's requests may overlap. One that follows none of them follows the second.
-    subagent: Option<(InFlight, Option<usize>)>,
+    in_flight: InFlight,
+    /// A sub-agent's request that follows none of its own follows this one.
+    caller: Option<usize>,
     /// Seconds from the session's start: to the chain's own zero, and to its last request.
     origin: f64,
     now: f64,
@@ -143,8 +144,8 @@ impl Rows {
         if entry.is_subagent() {
             let now = at.unwrap_or(chain.now);
             let origin = if self.on_session_clock { 0.0 } else { now };
-            let subagent = Some((InFlight::default(), chain.last));
-            let inner = Chain { last: chain.last, subagent, origin, now };
+            let inner =
+                Chain { last: chain.last, caller: chain.last, origin, now, ..Chain::default() };
             return self.add_chain(entry.requests.unwrap_or_default(), inner);
         }
         chain.now = at.ok_or("`t` is missing")?;
@@ -162,11 +163,8 @@ impl Rows {
             ids: named("hash_ids", entry.hash_ids.into_ids())?,
             ..RawRow::default()
         });
-        let last = chain.last.replace(index);
-        let parent = match &mut chain.subagent {
-            Some((in_flight, caller)) => in_flight.send(&self.rows, index).or(*caller),
-            None => last,
-        };
+        chain.last = Some(index);
+        let parent = chain.in_flight.send(&self.rows, index).or(chain.caller);
         self.rows[index].parent = parent.map(chat_id).map_or(Parent::None, Parent::Request);
         Ok(())
     }

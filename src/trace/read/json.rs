@@ -168,6 +168,11 @@ impl<'de> Visitor<'de> for RowVisitor<'_> {
                         entries.next_value().map_err(|error: A::Error| named(&name, error))?;
                     self.row.set(field, &name, value).map_err(de::Error::custom)?;
                 }
+                None if name == "wait_for" && !self.row.has(Field::Parent) => {
+                    let requests: Option<Vec<Value<'_>>> =
+                        entries.next_value().map_err(|error: A::Error| named(&name, error))?;
+                    self.row.wait_for(&requests.unwrap_or_default()).map_err(de::Error::custom)?;
+                }
                 None => {
                     match &*name {
                         "event" | "event_type" => *self.nested_format = Some(Format::Dynamo),

@@ -16,9 +16,11 @@ pub(super) fn into_trace(
 ) -> Result<Trace, ReadError> {
     let parents = find_parents(&rows, format, files, &mut notes)?;
     let order = parents_first(&parents).map_err(|index| {
+        let is_listed = matches!(rows[index].parent, Parent::AllOf(_));
+        let key = if is_listed { "wait_for" } else { "parent_chat_id" };
         files.error(
             rows[index].location,
-            "`parent_chat_id` leads back to this row, which makes a cycle",
+            format!("`{key}` leads back to this row, which makes a cycle"),
         )
     })?;
     let clock = clock_of(&rows, format);
@@ -117,40 +119,56 @@ fn find_parents(
             return Err(files.error(row.location, cause));
         }
     }
+    let has_dependencies = rows.iter().any(|row| matches!(row.parent, Parent::AllOf(_)));
+    if has_dependencies {
+        let named = rows.iter().enumerate();
+        by_id.extend(named.filter_map(|(index, row)| Some((row.request_id.as_ref()?, index))));
+    }
+    let time = |index: usize| rows[index].seconds().unwrap_or_default();
     let mut parents = vec![None; rows.len()];
     let (mut orphans, mut first_missing) = (Tally::default(), None);
     let mut unlinked: HashMap<&Label, Vec<usize>> = HashMap::default();
     for (index, row) in rows.iter().enumerate() {
-        match (&row.parent, &row.session) {
-            (Parent::Request(id), _) => {
-                parents[index] = by_id.get(id).copied();
-                if parents[index].is_none() {
-                    orphans.add(row.location);
-                    first_missing.get_or_insert(id);
-                }
+        let ids: &[Label] = match (&row.parent, &row.session) {
+            (Parent::Request(id), _) => std::slice::from_ref(id),
+            (Parent::AllOf(ids), _) => ids,
+            (Parent::Unstated, Some(session)) if !has_dependencies => {
+                unlinked.entry(session).or_default().push(index);
+                continue;
             }
-            (Parent::Unstated, Some(session)) => unlinked.entry(session).or_default().push(index),
-            _ => {}
+            _ => continue,
+        };
+        // A request has one parent, and the last to be sent is the likeliest to end last.
+        let known = ids.iter().filter_map(|id| by_id.get(id).copied());
+        parents[index] = known.max_by(|&a, &b| time(a).total_cmp(&time(b)).then(a.cmp(&b)));
+        if let (None, Some(id)) = (parents[index], ids.first()) {
+            orphans.add(row.location);
+            first_missing.get_or_insert(id);
         }
     }
+    let is_join = |row: &&RawRow| matches!(&row.parent, Parent::AllOf(ids) if ids.len() > 1);
+    let joins = rows.iter().filter(is_join).count();
+    notes.extend((joins > 0).then(|| {
+        format!("{joins} requests have several in `wait_for`, and wait only for the one sent last")
+    }));
     if let Some(id) = first_missing {
-        let what =
-            format!("its parent, `chat_id` {id}, is missing, so it is taken as a first turn");
+        let key = if has_dependencies { "request_id" } else { "chat_id" };
+        let what = format!("its parent, `{key}` {id}, is missing, so it is taken as a first turn");
         notes.extend(files.warning(&orphans, what));
     }
     for mut turns in unlinked.into_values() {
+        let is_timed = turns.iter().all(|&index| rows[index].time.is_some());
         if format == Format::TraceLab && turns.iter().all(|&index| rows[index].turn.is_some()) {
             turns.sort_by_key(|&index| rows[index].turn);
-        } else if turns.iter().all(|&index| rows[index].time.is_some()) {
-            let time = |index: usize| rows[index].seconds().unwrap_or_default();
+        } else if is_timed {
             turns.sort_by(|&a, &b| time(a).total_cmp(&time(b)));
         }
-        let (mut in_flight, mut last) = (InFlight::default(), None);
-        for index in turns {
-            parents[index] = match format {
-                Format::Dynamo => in_flight.send(rows, index),
-                _ => last.replace(index),
-            };
+        // Each of TraceLab's rounds is built on the one before, so they can't overlap.
+        if is_timed && format != Format::TraceLab {
+            let mut in_flight = InFlight::default();
+            turns.into_iter().for_each(|index| parents[index] = in_flight.send(rows, index));
+        } else {
+            turns.windows(2).for_each(|pair| parents[pair[1]] = Some(pair[0]));
         }
     }
     Ok(parents)

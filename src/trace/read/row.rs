@@ -14,6 +14,7 @@ use crate::version;
 pub(super) enum Field {
     ChatId,
     Parent,
+    RequestId,
     Session,
     Turn,
     Kind,
@@ -23,6 +24,7 @@ pub(super) enum Field {
     Timestamp,
     Think,
     DelayMillis,
+    ToolWaitMillis,
     Elapsed,
     Input,
     AzureInput,
@@ -47,6 +49,7 @@ impl Field {
         Some(match &letters.take(32).collect::<smallvec::SmallVec<[u8; 32]>>()[..] {
             b"chatid" => Self::ChatId,
             b"parentchatid" => Self::Parent,
+            b"requestid" => Self::RequestId,
             b"sessionid" => Self::Session,
             b"turn" => Self::Turn,
             b"type" => Self::Kind,
@@ -56,6 +59,7 @@ impl Field {
             b"timestamp" => Self::Timestamp,
             b"timetoparentchat" => Self::Think,
             b"delay" => Self::DelayMillis,
+            b"toolwaitms" => Self::ToolWaitMillis,
             b"elapsedtime" => Self::Elapsed,
             b"inputlength" => Self::Input,
             b"contexttokens" => Self::AzureInput,
@@ -77,11 +81,18 @@ impl Field {
 
     /// A trace may use these names for something else, so no value of theirs is refused.
     pub fn is_tag(self) -> bool {
-        matches!(self, Self::Model | Self::Tenant | Self::Priority)
+        matches!(self, Self::Model | Self::Tenant | Self::Priority | Self::RequestId)
     }
 
     pub fn is_time(self) -> bool {
-        matches!(self, Self::Timestamp | Self::Think | Self::DelayMillis | Self::Elapsed)
+        matches!(
+            self,
+            Self::Timestamp
+                | Self::Think
+                | Self::DelayMillis
+                | Self::ToolWaitMillis
+                | Self::Elapsed
+        )
     }
 }
 
@@ -92,12 +103,15 @@ pub(super) enum Parent {
     Unstated,
     None,
     Request(Label),
+    /// The `request_id` of each request that it waits for.
+    AllOf(Box<[Label]>),
 }
 
 #[derive(Debug, Default)]
 pub(super) struct RawRow {
     pub location: Location,
     pub chat_id: Option<Label>,
+    pub request_id: Option<Label>,
     pub parent: Parent,
     pub session: Option<Label>,
     pub turn: Option<u32>,
@@ -133,6 +147,8 @@ pub(super) struct RowBuilder {
     tags: Tags,
     input: Option<u32>,
     output: Option<u32>,
+    /// Its delay and its wait for tools together, in seconds.
+    waits: Option<f64>,
     format: Option<Format>,
     seen: u32,
 }
@@ -144,6 +160,12 @@ impl RowBuilder {
         }
         self.seen |= 1 << field as u32;
         named(name, self.store(field, value))
+    }
+
+    pub fn wait_for(&mut self, requests: &[Value<'_>]) -> Result<(), String> {
+        let ids = requests.iter().filter_map(|request| request.label().transpose());
+        self.row.parent = Parent::AllOf(named("wait_for", ids.collect())?);
+        Ok(())
     }
 
     pub fn has(&self, field: Field) -> bool {
@@ -162,6 +184,7 @@ impl RowBuilder {
             Field::ChatId => row.chat_id = value.label()?,
             Field::Parent if value.is_minus_one() => row.parent = Parent::None,
             Field::Parent => row.parent = value.label()?.map_or(Parent::None, Parent::Request),
+            Field::RequestId => row.request_id = value.label().unwrap_or_default(),
             Field::Session => row.session = value.label()?,
             Field::Turn => row.turn = value.count(u32::MAX)?,
             Field::Kind => row.kind = value.label()?.map(|label| label.to_string().into()),
@@ -176,8 +199,12 @@ impl RowBuilder {
             Field::Timestamp => row.time = Time::of(&value)?,
             // Some traces write -1 for a first turn, as they do for its parent.
             Field::Think if value.is_minus_one() => {}
-            Field::Think => row.think = duration(&value, 1.0)?.or(row.think),
-            Field::DelayMillis => row.think = row.think.or(duration(&value, 1000.0)?),
+            Field::Think => row.think = duration(&value, 1.0)?,
+            Field::DelayMillis | Field::ToolWaitMillis => {
+                if let Some(seconds) = duration(&value, 1000.0)? {
+                    self.waits = Some((self.waits.unwrap_or(0.0) + seconds).min(MAX_SECONDS));
+                }
+            }
             Field::Elapsed => row.elapsed = duration(&value, 1.0)?,
             Field::Input | Field::AzureInput | Field::BurstInput => {
                 self.input = value.count(MAX_TOKENS)?
@@ -228,7 +255,8 @@ impl RowBuilder {
             return Err(missing("chat_id"));
         }
         let tags = (self.tags != Tags::default()).then(|| self.tags.into());
-        Ok((format, RawRow { location, tags, input_tokens, output_tokens, ..self.row }))
+        let think = self.row.think.or(self.waits);
+        Ok((format, RawRow { location, tags, think, input_tokens, output_tokens, ..self.row }))
     }
 }
 

@@ -146,3 +146,13 @@ fn choices_are_timed_side_by_side() {
     assert_eq!((gaps.len(), number(&row["output_tokens"])), (4 * 2, 12.0));
     assert!(number(&row["tpot_ms"]) >= (gaps[0] + gaps[1]) / 2.0 - 0.01);
 }
+
+#[test]
+fn a_reply_that_comes_in_one_event_has_no_tpot_and_all_its_tokens_count_in_the_peak() {
+    let (server, here) = (Fake::replying(|_| Reply::tokens(50)), Scratch::new());
+    let flags = "--requests 1 --input-tokens 8 --output-tokens 50 --slo-tpot-ms 5";
+    assert!(here.succeeds(&against(&server, flags)).stderr.contains("TPOT is unknown"));
+    let summary = &here.json("out/bench.json")["summary"];
+    assert!(summary["tpot_ms"]["mean"].is_null() && summary["slo"]["passed"] == 0);
+    assert_eq!(here.json("out/vllm-bench.json")["max_output_tokens_per_s"], 50);
+}

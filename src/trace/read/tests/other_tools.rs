@@ -148,6 +148,45 @@ fn an_endless_pipe_is_refused_by_counting_and_a_counted_one_is_still_whole() {
     }
 }
 
+#[test]
+fn requests_that_overlap_in_a_sessions_own_list_run_side_by_side() {
+    let request = |(t, took, own): (f64, f64, u32)| {
+        format!(r#"{{"t":{t},"in":192,"out":500,"hash_ids":[1,2,{own}],"api_time":{took}}}"#)
+    };
+    let requests = [(0.0, 2.0, 3), (5.0, 40.0, 4), (5.2, 41.0, 5), (5.4, 40.0, 6), (50.0, 2.0, 7)];
+    let trace =
+        parse(&format!(r#"{{"block_size":64,"requests":[{}]}}"#, requests.map(request).join(",")));
+    let after = |parent, think| (Some(parent), Some(think));
+    assert_eq!(links(&trace)[1..], [after(0, 3.0), after(0, 3.2), after(0, 3.4), after(2, 3.8)]);
+
+    let burst = "Timestamp,Session ID,Elapsed time,Request tokens,Response tokens\n\
+        0,a,1,9,1\n2,a,9,9,1\n3,a,9,9,1";
+    assert_eq!(links(&parse(burst))[1..], [after(0, 1.0), after(0, 2.0)]);
+}
+
+#[test]
+fn an_agentic_row_waits_for_what_it_names_and_then_for_its_delay_and_its_tools() {
+    let row = |(id, second, rest): (&str, u32, &str)| {
+        format!(
+            r#"{{"request_id":"{id}","session_id":"s","timestamp":{second}000,"input_length":{second}00,"output_length":1{rest}}}"#
+        )
+    };
+    let rows = [
+        ("a", 1, ""),
+        ("b", 5, r#","wait_for":["a"],"delay":10.0,"tool_wait_ms":3000.0"#),
+        ("c", 6, r#","wait_for":["a"],"tool_wait_ms":500"#),
+        ("d", 7, ""),
+        ("e", 9, r#","wait_for":["c","b"],"delay":250"#),
+    ];
+    let text = rows.map(row).join("\n");
+    let trace = parse(&text);
+    let after = |parent, think| (Some(parent), Some(think));
+    assert_eq!(links(&trace)[1..], [after(0, 3.01), after(0, 0.5), (None, None), after(2, 0.25)]);
+    assert!(has_note(&trace, "1 requests have several in `wait_for`"));
+    assert!(refusal(text.replace(r#"["c","b"]"#, r#"["e"]"#)).contains("5: `wait_for` leads back"));
+    assert!(refusal(text.replace(r#"["c","b"]"#, "7")).contains("line 5: `wait_for`"));
+}
+
 proptest! {
     #![proptest_config(crate::seeded_cases(100))]
 

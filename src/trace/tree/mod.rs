@@ -3,6 +3,8 @@
 //! Prefixes made from the tree don't depend on the trace's block size, nor on whether its ids
 //! are chained.
 
+mod lru;
+
 use smallvec::SmallVec;
 
 use super::Trace;
@@ -35,36 +37,6 @@ pub(crate) struct Reuse {
     pub tokens: u32,
     /// The part of that which the request's own session had sent before.
     pub within_session: u32,
-}
-
-#[derive(Debug, Clone, Copy, Default)]
-struct Slot {
-    older: u32,
-    newer: u32,
-    /// 0 for a node that is not cached.
-    tokens: u32,
-}
-
-/// Cached nodes in order of use, as a ring through the root. A hash table is several times slower
-/// on a large trace.
-struct Recency(Vec<Slot>);
-
-impl Recency {
-    /// Returns the tokens that the node had cached.
-    fn remove(&mut self, node: usize) -> u32 {
-        let Slot { older, newer, tokens } = std::mem::take(&mut self.0[node]);
-        if tokens > 0 {
-            self.0[older as usize].newer = newer;
-            self.0[newer as usize].older = older;
-        }
-        tokens
-    }
-
-    fn add_newest(&mut self, node: usize, tokens: u32) {
-        let older = std::mem::replace(&mut self.0[ROOT].older, node as u32);
-        self.0[older as usize].newer = node as u32;
-        self.0[node] = Slot { older, newer: ROOT as u32, tokens };
-    }
 }
 
 #[derive(Debug)]
@@ -248,33 +220,6 @@ impl PromptTree {
         reuse.collect()
     }
 
-    /// The tokens hit by all requests, in timestamp order, in one cache of `capacity` tokens
-    /// that evicts the least recently used, tail first.
-    pub fn hits_with_capacity(&self, capacity: u64) -> u64 {
-        let mut cache = Recency(vec![Slot::default(); self.nodes.len()]);
-        let (mut used, mut hits) = (0, 0);
-        for request in 0..self.ends.len() {
-            for node in self.ancestry(request) {
-                let length = self.length(node);
-                let present = cache.remove(node);
-                cache.add_newest(node, length);
-                hits += u64::from(present);
-                used += u64::from(length - present);
-            }
-            while used > capacity {
-                let oldest = cache.0[ROOT].newer as usize;
-                let excess = u32::try_from(used - capacity).unwrap_or(u32::MAX);
-                if excess < cache.0[oldest].tokens {
-                    cache.0[oldest].tokens -= excess;
-                    used = capacity;
-                } else {
-                    used -= u64::from(cache.remove(oldest));
-                }
-            }
-        }
-        hits
-    }
-
     /// The tokens that a cache would need to forget nothing.
     pub fn distinct_tokens(&self) -> u64 {
         (0..self.nodes.len()).map(|node| u64::from(self.length(node))).sum()
@@ -324,8 +269,7 @@ mod tests {
                 prop_assert_eq!(reuse.tokens, best);
                 ceiling += u64::from(best);
             }
-            prop_assert_eq!(tree.hits_with_capacity(tree.distinct_tokens()), ceiling);
-            prop_assert_eq!(tree.hits_with_capacity(0), 0);
+            prop_assert_eq!(tree.lru_hits(&[0, tree.distinct_tokens()]), [0, ceiling]);
         }
     }
 }

@@ -7,7 +7,7 @@ use clap::{ArgGroup, Args, ValueHint};
 
 use super::estimate_flags::{ESTIMATING, EstimateFlags};
 use super::server_flags::{SloFlags, TOKEN_TIMEOUT};
-use super::trace_flags::{ReadFlags, ShapeFlags, WorkloadSpec, print_notes};
+use super::trace_flags::{ReadFlags, ShapeFlags, WarmupFlag, WorkloadSpec, print_notes};
 use super::values::{self, count, within};
 use super::{console, signals};
 use crate::calibrate::{KvDtype, is_hybrid};
@@ -56,6 +56,8 @@ pub(super) struct Flags {
     out: Option<PathBuf>,
 
     #[command(flatten)]
+    warmup: WarmupFlag,
+    #[command(flatten)]
     slo: SloFlags,
     #[command(flatten)]
     estimating: EstimateFlags,
@@ -98,6 +100,7 @@ impl Flags {
                 repeats: SEARCH_REPEATS,
                 token_timeout_secs: Some(TOKEN_TIMEOUT.as_secs_f64()),
                 slo: Some(slo),
+                warmup_secs: self.warmup.warmup_secs,
                 ..RunSettings::plain(names, self.dispatch_mode, command)
             },
             seed: self.seed,

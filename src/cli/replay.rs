@@ -7,7 +7,7 @@ use clap::{Args, ValueHint};
 
 use super::report::{conclude, point_to_records};
 use super::server_flags::{AccessFlags, GpuFlags, SloFlags};
-use super::trace_flags::{ReadFlags, ShapeFlags, WorkloadSpec, print_notes};
+use super::trace_flags::{ReadFlags, ShapeFlags, WarmupFlag, WorkloadSpec, print_notes};
 use super::values::{self, factor};
 use super::{console, signals};
 use crate::engine::Profile;
@@ -53,6 +53,8 @@ pub(super) struct Flags {
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
     #[command(flatten)]
+    warmup: WarmupFlag,
+    #[command(flatten)]
     slo: SloFlags,
     #[command(flatten)]
     shape: ShapeFlags,
@@ -86,6 +88,7 @@ impl Flags {
                 speed: self.speed,
                 prompts: Some(servers.prompt_settings()),
                 slo: self.slo.slo(),
+                warmup_secs: self.warmup.warmup_secs,
                 ..RunSettings::plain(vec![ARM.to_owned()], self.dispatch_mode, command)
             },
             seed: self.seed,

@@ -71,7 +71,8 @@ pub(super) struct ShapeFlags {
     /// Cap think times [default: 60 where sessions share no clock]
     #[arg(long, value_name = "SECS", value_parser = span)]
     max_think_secs: Option<f64>,
-    /// Start sessions at seeded times within this span [default: 600 where they share no clock]
+    /// Start sessions at seeded times within this span [default: 600 where they share no clock].
+    /// With --concurrent-sessions, the first N start evenly over it [default: a mean session's length, up to 600]
     #[arg(long, value_name = "SECS", value_parser = span)]
     start_spread_secs: Option<f64>,
     /// Keep only requests from this time on
@@ -133,6 +134,14 @@ impl ShapeFlags {
             model_limit: None,
         }
     }
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = None)]
+pub(super) struct WarmupFlag {
+    /// Leave the requests due in a run's first seconds out of latencies, hit rates and the SLO
+    #[arg(long, value_name = "SECS", value_parser = span)]
+    pub warmup_secs: Option<f64>,
 }
 
 /// How a trace as read becomes what is replayed.

@@ -50,6 +50,8 @@ impl Trial<'_> {
     fn run(self, workload: &Workload, workers: usize, repeats: Range<u32>) -> Option<Tally> {
         let Self { experiment, arm, mode, slo, stop } = self;
         let is_closed = workload.info.concurrent_sessions.is_some();
+        let settings = &experiment.settings;
+        let judged_from = settings.ramp_end(&workload.info).max(settings.warmup_end());
         let allowed = (1.0 - slo.target) * (workload.info.requests * repeats.end as usize) as f64;
         let (mut tally, mut misses) = (Tally::default(), 0.0);
         for repeat in repeats {
@@ -60,8 +62,9 @@ impl Trial<'_> {
                     (sessions_seen, judged_until) =
                         (record.session + 1, judged_until.max(record.due_s));
                 }
-                misses +=
-                    f64::from(!record.meets(slo) && (!is_closed || record.due_s <= judged_until));
+                let is_judged =
+                    record.due_s >= judged_from && (!is_closed || record.due_s <= judged_until);
+                misses += f64::from(is_judged && !record.meets(slo));
                 misses <= allowed + 1.0
             };
             let job = Job { mode, arm, repeat, seed: experiment.seed };
@@ -69,7 +72,7 @@ impl Trial<'_> {
             if records.len() < workload.info.requests {
                 return None;
             }
-            let window = Window::at_full_load(&records, workload.info.concurrent_sessions);
+            let window = Window::judged(&records, &workload.info, settings);
             let SloReport { passed, judged, .. } = SloReport::of(slo, &records, window);
             tally = Tally { passed: tally.passed + passed, judged: tally.judged + judged };
         }

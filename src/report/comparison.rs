@@ -30,7 +30,7 @@ impl RunSummary {
         let curves = (run.info.repeat == 0).then(|| Curves::of(run, report.gpu_captured));
         Self {
             info: run.info.clone(),
-            saturated: looks_saturated(&run.records),
+            saturated: looks_saturated(&run.after_warmup()),
             curves: curves.unwrap_or_default(),
             report,
         }
@@ -244,8 +244,10 @@ impl Comparison {
             Some(1) => ", through a scenario of 1 event".to_owned(),
             Some(events) => format!(", through a scenario of {events} events"),
         };
+        let warmup = settings.warmup_secs.map(|secs| format!(", after a warm-up of {secs} s"));
+        let warmup = warmup.unwrap_or_default();
         format!(
-            "{source}{estimated}{partial}: {} ({synthetic}{} requests, {} sessions{at_once}){workers}{replicas}{pace}{events}{}",
+            "{source}{estimated}{partial}: {} ({synthetic}{} requests, {} sessions{at_once}){workers}{replicas}{pace}{events}{warmup}{}",
             trace.name,
             trace.requests,
             trace.sessions,

@@ -77,8 +77,9 @@ impl Curves {
         let Some(window) = Window::of(&run.records).filter(|window| window.seconds() > 0.0) else {
             return Self::default();
         };
+        let measured = run.after_warmup();
         let curve = |latency: fn(&Record) -> Option<f64>| {
-            cumulative(&run.records.iter().filter(|r| r.is_ok()).filter_map(latency).collect())
+            cumulative(&measured.iter().filter(|r| r.is_ok()).filter_map(latency).collect())
         };
         let shares: Vec<_> = by_worker(run, Some(window)).into_values().collect();
         let placed = shares.iter().any(|share| !share.records.is_empty());

@@ -29,6 +29,8 @@ pub(crate) struct Report {
     pub estimate_error: Option<f64>,
     pub n_total: usize,
     pub n_ok: usize,
+    /// The requests that were due in the warm-up.
+    pub n_warmup: usize,
     pub window_s: Option<f64>,
     pub ttft_ms: Summary,
     pub tpot_ms: Summary,
@@ -117,9 +119,11 @@ impl SloReport {
 impl Report {
     pub fn of(run: &Run) -> Self {
         let Run { info, records, .. } = run;
-        let succeeded: Vec<&Record> = records.iter().filter(|record| record.is_ok()).collect();
+        let all_succeeded = Vec::from_iter(records.iter().filter(|record| record.is_ok()));
+        let measured = &run.after_warmup()[..];
+        let succeeded = Vec::from_iter(measured.iter().filter(|record| record.is_ok()));
         let window = Window::of(records);
-        let full_load = Window::at_full_load(records, info.trace.concurrent_sessions);
+        let full_load = Window::judged(records, &info.trace, &info.settings);
         let per_worker = per_worker(run, window);
         let errors = || records.iter().filter_map(|record| record.error.as_ref());
         let hit_rate = |hits: &mut dyn Iterator<Item = (u32, u32)>| {
@@ -132,17 +136,18 @@ impl Report {
             status: info.status,
             estimate_error: info.settings.estimate_error(),
             n_total: records.len(),
-            n_ok: succeeded.len(),
+            n_ok: all_succeeded.len(),
+            n_warmup: records.len() - measured.len(),
             window_s: window.map(Window::seconds),
             ttft_ms: succeeded.iter().filter_map(|record| record.ttft_ms()).collect(),
             tpot_ms: succeeded.iter().filter_map(|record| record.tpot_ms()).collect(),
             e2e_ms: succeeded.iter().map(|record| record.e2e_ms()).collect(),
-            throughput: Throughput::of(&succeeded, window),
+            throughput: Throughput::of(&all_succeeded, window),
             apc: hit_rate(
                 &mut succeeded.iter().filter_map(|r| Some((r.cached_tokens?, r.input_tokens()))),
             ),
             apc_ceiling: hit_rate(
-                &mut records.iter().map(|r| (r.best_cached_tokens, r.input_length)),
+                &mut measured.iter().map(|r| (r.best_cached_tokens, r.input_length)),
             ),
             gpu_captured: per_worker
                 .values()
@@ -151,26 +156,26 @@ impl Report {
             per_worker,
             decisions: counts(records.iter().filter_map(|record| record.decision.as_deref())),
             per_class: per_class(&succeeded),
-            per_priority: per_priority(records),
-            per_tenant: per_tenant(records),
+            per_priority: per_priority(measured),
+            per_tenant: per_tenant(measured),
             errors: counts(errors().map(|error| error.cause.as_str())),
             error_examples: errors().rev().map(|e| (e.cause.clone(), e.message.clone())).collect(),
-            floor: floor(records),
+            floor: floor(measured),
             session_ms: match info.status {
-                Status::Complete => session_ms(records),
+                Status::Complete => session_ms(records, info.settings.warmup_end()),
                 Status::Partial => Summary::default(),
             },
-            held_ms: records.iter().map(|record| record.held_ms).collect(),
-            held_share: held_share(records),
-            lag_ms: records.iter().map(|record| (record.sent_s - record.due_s) * 1000.0).collect(),
-            prompt_drift: prompt_drift(&succeeded),
+            held_ms: measured.iter().map(|record| record.held_ms).collect(),
+            held_share: held_share(measured),
+            lag_ms: measured.iter().map(|record| (record.sent_s - record.due_s) * 1000.0).collect(),
+            prompt_drift: prompt_drift(&all_succeeded),
             slo: info.settings.slo.map(|slo| SloReport::of(slo, records, full_load)),
             concurrency: full_load.and_then(|window| Concurrency::of(run, window)),
             working_set: WorkingSetReport::of(info),
             moved: Moves::of(records),
             scenario: ScenarioReport::of(run),
             started_idle: info.started_idle,
-            started_cold: started_cold(&succeeded),
+            started_cold: started_cold(&all_succeeded),
             trace: info.trace.clone(),
         }
     }
@@ -207,8 +212,9 @@ fn floor(records: &[Record]) -> Option<Floor> {
 }
 
 /// From a session's first due time to its last end, think time included, if none of it failed.
-fn session_ms(records: &[Record]) -> Summary {
-    let whole = SessionSpan::all_of(records).filter(|session| session.is_ok);
+fn session_ms(records: &[Record], warmup_end: f64) -> Summary {
+    let whole =
+        SessionSpan::all_of(records).filter(|session| session.is_ok && session.due_s >= warmup_end);
     whole.map(|session| (session.end_s - session.due_s) * 1000.0).collect()
 }
 

@@ -31,7 +31,9 @@ pub(super) fn verdict(comparison: &Comparison) -> Vec<String> {
 fn outcome(mode: &Mode, metric: Metric) -> String {
     let noun = metric.noun;
     if !mode.rankings.contains_key(E2E_MEAN.key) {
-        return "there is no verdict, since no request succeeded".to_owned();
+        let warmed = mode.first_runs().any(|(_, run)| run.report.n_warmup > 0);
+        let when = if warmed { " after the warm-up" } else { "" };
+        return format!("there is no verdict, since no request succeeded{when}");
     }
     let Some(ranking) = mode.rankings.get(metric.key) else {
         return format!("there is no verdict, since the {noun} wasn't measured");
@@ -89,8 +91,8 @@ fn concurrency(comparison: &Comparison) -> Option<String> {
         None => "",
     };
     Some(format!(
-        "Of the {asked} concurrent sessions asked for, {reached:.1} ran on average until the last \
-         one started.{judged}"
+        "Of the {asked} concurrent sessions asked for, {reached:.1} ran on average from when the loop \
+         was full until the last one started.{judged}"
     ))
 }
 

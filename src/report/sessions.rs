@@ -6,7 +6,7 @@ use serde::Serialize;
 use crate::run::{Record, Run, RunInfo, SessionSpan, Status, Window, WorkingSet};
 use crate::summary::{Samples, ratio};
 
-/// A closed loop, until its last session started.
+/// A closed loop, from when it was full and warm until its last session started.
 #[derive(Debug, Clone, Copy, Serialize)]
 pub(crate) struct Concurrency {
     pub asked: usize,

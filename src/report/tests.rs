@@ -236,6 +236,32 @@ fn a_closed_loop_is_judged_only_until_its_last_session_starts() {
 }
 
 #[test]
+fn a_closed_loop_is_judged_only_once_it_is_full() {
+    let mut run = closed_loop(0.0);
+    run.info.trace.ramp_s = Some(20.0);
+    run.info.settings.speed = 4.0;
+    let report = Report::of(&run);
+    assert_eq!((report.concurrency.unwrap().span_s, report.slo.unwrap().judged), (15.0, 2));
+    assert_eq!(report.ttft_ms.n, 13);
+}
+
+#[test]
+fn a_warm_up_is_left_out_of_latencies_and_the_slo_but_not_of_the_counts() {
+    let mut run = closed_loop(0.0);
+    run.info.settings.warmup_secs = Some(10.0);
+    let report = Report::of(&run);
+    assert_eq!((report.n_ok, report.n_warmup, report.e2e_ms.n), (13, 2, 11));
+    assert_eq!((report.session_ms.n, report.slo.unwrap().judged), (2, 2));
+    assert_eq!((report.concurrency.unwrap().span_s, report.window_s), (10.0, Some(30.0)));
+
+    for (secs, is_too_long) in [(10.0, false), (25.0, true), (99.0, true)] {
+        run.info.settings.warmup_secs = Some(secs);
+        let said = warnings(&Comparison::new(vec![RunSummary::of(&run)]).unwrap());
+        assert_eq!(said.iter().any(|text| text.contains("--warmup-secs")), is_too_long);
+    }
+}
+
+#[test]
 fn a_closed_loop_that_fell_short_is_warned_of() {
     let warns = |lag: f64| {
         let comparison = Comparison::new(vec![RunSummary::of(&closed_loop(lag))]).unwrap();

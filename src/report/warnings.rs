@@ -43,6 +43,15 @@ pub(super) fn warnings(comparison: &Comparison) -> Vec<String> {
             comparison.is_partial(),
             "this is partial, since some runs didn't finish: a comparison goes on from here with --resume",
         ),
+        when(
+            any(&|RunSummary { report, info, .. }| {
+                let is_closed = info.trace.concurrent_sessions.is_some();
+                let is_unjudged =
+                    report.n_warmup == report.n_total || is_closed && report.concurrency.is_none();
+                report.n_warmup > 0 && report.status == Status::Complete && is_unjudged
+            }),
+            "the warm-up outlasted a run's time at full load: lower --warmup-secs, or raise --sessions",
+        ),
         late_event(comparison),
         lagging(comparison),
         when(
@@ -117,8 +126,9 @@ fn short_of_concurrency(comparison: &Comparison) -> Option<String> {
     (reached < ENOUGH_CONCURRENCY * asked as f64 && asked as f64 - reached >= 1.0).then(|| {
         format!(
             "only {reached:.1} of the {asked} concurrent sessions ran on average, so the load was \
-             lighter than asked for: sessions started late, through the client's lag or the delays \
-             that repeats after the first add"
+             lighter than asked for: either sessions ran out while the loop filled (raise --sessions, \
+             or lower --start-spread-secs), or they started late, through the client's lag or the \
+             delays that repeats after the first add"
         )
     })
 }

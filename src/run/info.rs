@@ -41,6 +41,9 @@ pub(crate) struct TraceInfo {
     pub synthetic: bool,
     /// How many sessions were to run at once, in a closed loop.
     pub concurrent_sessions: Option<usize>,
+    /// When the last of those first sessions starts, in the trace's seconds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ramp_s: Option<f64>,
     pub cut: Option<Cut>,
     /// What was assumed in reading it and what was done to it.
     pub notes: Vec<String>,
@@ -131,6 +134,9 @@ pub(crate) struct RunSettings {
     pub slo: Option<Slo>,
     /// The key of the verdict's metric. `None` for mean E2E.
     pub rank_by: Option<String>,
+    /// Requests that are due before this are served, but not judged.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub warmup_secs: Option<f64>,
     pub sweep: Option<SweepPoint>,
     /// What befalls the workers. Those that it adds are not among `workers`.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -159,6 +165,7 @@ impl RunSettings {
             prompts: None,
             slo: None,
             rank_by: None,
+            warmup_secs: None,
             sweep: None,
             scenario: None,
             command,
@@ -168,6 +175,15 @@ impl RunSettings {
     /// The workers at the start, and those that join.
     pub fn all_workers(&self) -> usize {
         self.workers + self.scenario.as_ref().map_or(0, Scenario::joins)
+    }
+
+    /// When a closed loop has all its sessions, on the run's clock.
+    pub fn ramp_end(&self, trace: &TraceInfo) -> f64 {
+        trace.ramp_s.unwrap_or(0.0) / if self.scaled_clock { 1.0 } else { self.speed }
+    }
+
+    pub fn warmup_end(&self) -> f64 {
+        self.warmup_secs.unwrap_or(0.0)
     }
 
     pub fn planned_runs(&self) -> usize {

@@ -11,6 +11,8 @@ mod window;
 mod working_set;
 mod workload;
 
+use std::borrow::Cow;
+
 pub(crate) use file::{FileError, LineWriter, read_json, read_text, write_file, write_json};
 pub(crate) use info::{
     PromptSettings, Replication, RunInfo, RunSettings, Source, Status, TraceInfo, Withheld,
@@ -33,4 +35,12 @@ pub(crate) struct Run {
     /// In order of index.
     pub records: Vec<Record>,
     pub gpu: Vec<GpuSample>,
+}
+
+impl Run {
+    /// The records that latencies and hit rates are taken from.
+    pub fn after_warmup(&self) -> Cow<'_, [Record]> {
+        let Some(end) = self.info.settings.warmup_secs else { return Cow::from(&self.records) };
+        self.records.iter().filter(|record| record.due_s >= end).cloned().collect()
+    }
 }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::file::{FileError, LineWriter, read_json, read_lines, write_json};
-use super::{GpuSample, Record, Run, RunInfo, Status, WorkingSet, Workload};
+use super::{GpuSample, Record, Run, RunInfo, Status, Window, WorkingSet, Workload};
 
 const INFO: &str = "run.json";
 const RECORDS: &str = "requests.jsonl";
@@ -50,9 +50,11 @@ impl RunWriter {
 
     /// The run is complete if every request of its trace has a record.
     pub fn finish(mut self, workload: &Workload) -> Result<Run, FileError> {
-        if self.run.records.len() == self.run.info.trace.requests {
-            self.run.info.status = Status::Complete;
-            self.run.info.working_set = WorkingSet::of(workload, &self.run.records);
+        let Run { info, records, .. } = &mut self.run;
+        if records.len() == info.trace.requests {
+            info.status = Status::Complete;
+            info.working_set = Window::at_full_load(records, &info.trace, &info.settings)
+                .and_then(|window| WorkingSet::of(workload, records, window));
         }
         self.run.info.save(&self.folder)?;
         self.run.records.sort_unstable_by_key(|record| record.index);

@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 
-use super::Record;
+use super::{Record, RunSettings, TraceInfo};
 use crate::summary::ratio;
 
 /// In seconds of the run.
@@ -46,15 +46,26 @@ impl Window {
         Some(Self { start, end })
     }
 
-    /// The part of a run that had the load asked for. A closed loop has it until its last session
-    /// starts, and then drains.
-    pub fn at_full_load(records: &[Record], concurrent_sessions: Option<usize>) -> Option<Self> {
+    /// The part of a run that had the load asked for. A closed loop fills, has that load until its
+    /// last session starts, and then drains.
+    pub fn at_full_load(
+        records: &[Record],
+        trace: &TraceInfo,
+        settings: &RunSettings,
+    ) -> Option<Self> {
         let whole = Self::of(records)?;
-        if concurrent_sessions.is_none() {
+        if trace.concurrent_sessions.is_none() {
             return Some(whole);
         }
-        let last_start = SessionSpan::all_of(records).map(|span| span.due_s).reduce(f64::max)?;
-        Some(if last_start > whole.start { Self { end: last_start, ..whole } } else { whole })
+        let start = whole.start.max(settings.ramp_end(trace));
+        let end = SessionSpan::all_of(records).map(|span| span.due_s).reduce(f64::max)?;
+        Some(if end > start { Self { start, end } } else { whole })
+    }
+
+    /// That part, less any warm-up.
+    pub fn judged(records: &[Record], trace: &TraceInfo, settings: &RunSettings) -> Option<Self> {
+        let Self { start, end } = Self::at_full_load(records, trace, settings)?;
+        Some(Self { start: start.max(settings.warmup_end()), end }).filter(|it| it.start <= end)
     }
 
     pub fn seconds(self) -> f64 {

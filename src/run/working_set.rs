@@ -23,8 +23,11 @@ enum Milestone {
 
 impl WorkingSet {
     /// A request's context is needed until the last turn that follows it is sent.
-    pub(super) fn of(Workload { trace, tree, .. }: &Workload, records: &[Record]) -> Option<Self> {
-        let window = Window::at_full_load(records, trace.concurrent_sessions)?;
+    pub(super) fn of(
+        Workload { trace, tree, .. }: &Workload,
+        records: &[Record],
+        window: Window,
+    ) -> Option<Self> {
         let mut needed_until = vec![0.0_f64; trace.requests.len()];
         for record in records {
             needed_until[record.index] = needed_until[record.index].max(record.end_s);
@@ -89,7 +92,7 @@ mod tests {
         );
         let mean_tokens = (300.0 + 340.0 + 2.0 * 440.0 + 4.0 * 340.0 + 2.0 * 400.0) / 10.0;
         assert_eq!(
-            WorkingSet::of(&workload, &records),
+            WorkingSet::of(&workload, &records, Window::of(&records).unwrap()),
             Some(WorkingSet { mean_tokens, peak_tokens: 440 })
         );
     }

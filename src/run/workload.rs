@@ -23,6 +23,7 @@ impl Workload {
             longest_prompt: trace.requests.iter().map(|one| one.input_tokens).max().unwrap_or(0),
             synthetic: trace.is_synthetic(),
             concurrent_sessions: trace.concurrent_sessions,
+            ramp_s: trace.concurrent_sessions.map(|_| trace.ramp_seconds()),
             cut: trace.cut,
             notes: trace.notes.clone(),
         };

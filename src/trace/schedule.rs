@@ -81,7 +81,7 @@ impl<'a> Schedule<'a> {
             due: BinaryHeap::new(),
         };
         for _ in 0..trace.concurrent_sessions.unwrap_or(usize::MAX).min(trace.sessions.len()) {
-            schedule.start_session(trace.concurrent_sessions.map(|_| Duration::ZERO));
+            schedule.start_session(None);
         }
         schedule
     }

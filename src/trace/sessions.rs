@@ -14,30 +14,53 @@ use super::{Label, MAX_ID_RUNS, MAX_REQUESTS, Trace, memory};
 /// Sessions that a closed loop needs for each that runs at once. With fewer, most of the run would
 /// be its start and its draining.
 const SESSIONS_PER_SLOT: usize = 4;
+/// The longest that a closed loop takes to fill, unless told otherwise.
+const LONGEST_DEFAULT_RAMP: f64 = 600.0;
 
 impl Trace {
-    /// The timestamps say when sessions would start if each took as long as it did in the trace.
-    pub(super) fn run_concurrently(&mut self, sessions: usize) {
-        let mut free_at_micros: BinaryHeap<_> =
-            vec![Reverse(0_u64); sessions.min(self.sessions.len())].into();
-        self.move_sessions(|duration| {
-            let Reverse(start) = free_at_micros.pop().unwrap_or_default();
-            free_at_micros.push(Reverse(start.saturating_add((duration * 1e6) as u64)));
+    /// Makes a closed loop, whose first sessions start evenly over `ramp` seconds. By default that
+    /// is a mean session's length, so they start at the rate at which later ones will.
+    pub(super) fn run_concurrently(&mut self, at_once: usize, ramp: Option<f64>) {
+        let lengths = self.session_spans().into_iter().map(|(first, last)| last - first);
+        let mean_length = lengths.sum::<f64>() / self.sessions.len() as f64;
+        let ramp = ramp.unwrap_or(mean_length.floor().min(LONGEST_DEFAULT_RAMP));
+        let micros = |seconds: f64| (seconds * 1e6) as u64;
+        let mut openings = (0..at_once).map(|slot| micros(ramp * slot as f64 / at_once as f64));
+        let (mut free_at, mut start) = (BinaryHeap::new(), 0);
+        // Later timestamps say when sessions would start if each took as long as it did in the trace.
+        self.move_sessions(|length| {
+            let next = openings.next().or_else(|| free_at.pop().map(|Reverse(end)| end));
+            start = next.unwrap_or_default().max(start);
+            free_at.push(Reverse(start.saturating_add(micros(length))));
             start as f64 / 1e6
         });
-        self.concurrent_sessions = Some(sessions);
+        self.concurrent_sessions = Some(at_once);
+        if ramp > 0.0 && at_once > 1 {
+            self.notes.push(format!(
+                "the first {at_once} sessions start evenly over {ramp} s (--start-spread-secs)"
+            ));
+        }
+    }
+
+    /// When the last of a closed loop's first sessions starts.
+    pub fn ramp_seconds(&self) -> f64 {
+        let is_last = |session| self.concurrent_sessions == Some(session + 1);
+        let first_turn = self.requests.iter().find(|request| is_last(request.session));
+        first_turn.map_or(0.0, |request| request.timestamp)
     }
 
     /// Copies sessions if there are too few to keep a closed loop full.
-    pub(super) fn sustain_concurrency(&mut self, random: &mut Pcg64Mcg) -> Result<(), ShapeError> {
-        let Some(at_once) = self.concurrent_sessions else { return Ok(()) };
+    pub(super) fn sustain_concurrency(
+        &mut self,
+        at_once: usize,
+        random: &mut Pcg64Mcg,
+    ) -> Result<(), ShapeError> {
         let (sessions, needed) = (self.sessions.len(), at_once.saturating_mul(SESSIONS_PER_SLOT));
         if sessions >= needed {
             return Ok(());
         }
         self.resample_sessions(needed, "--concurrent-sessions", random)?;
         self.share_assumed_prefix();
-        self.run_concurrently(at_once);
         self.notes.push(format!(
             "{sessions} sessions copied to {needed}, to keep {at_once} running: a copy shares no cache with its original (--concurrent-sessions)"
         ));
@@ -109,7 +132,9 @@ impl Trace {
 
 #[cfg(test)]
 mod tests {
-    use crate::trace::{Shaping, Stats, Trace, synthesize};
+    use std::time::Duration;
+
+    use crate::trace::{DispatchMode, Schedule, Shaping, Stats, Trace, synthesize};
 
     fn at_once(sessions: usize) -> Shaping {
         Shaping { concurrent_sessions: Some(sessions), ..Shaping::default() }
@@ -129,6 +154,26 @@ mod tests {
         assert!(copied.sessions.len() == 36 && was_copied(&copied));
         assert!((Stats::of(&copied).apc_ceiling - Stats::of(&original).apc_ceiling).abs() < 1e-9);
         assert_eq!(Shaping::default().apply(copied.clone(), 5).unwrap().digest(), copied.digest());
+    }
+
+    #[test]
+    fn the_first_sessions_start_evenly_over_the_spread_or_else_over_a_mean_sessions_length() {
+        let rows = (0..16).map(|id| {
+            format!(
+                r#"{{"session_id":{id},"timestamp":0,"input_length":9,"output_length":1}}
+                   {{"session_id":{id},"timestamp":40000,"input_length":9,"output_length":1}}"#
+            )
+        });
+        let original = crate::trace::parse(&String::from_iter(rows));
+        for (start_spread, gap) in [(None, 10.0), (Some(600.0), 150.0), (Some(0.0), 0.0)] {
+            let trace = Shaping { start_spread, ..at_once(4) }.apply(original.clone(), 0).unwrap();
+            let mut schedule = Schedule::new(&trace, DispatchMode::Thinktime, 1.0, None);
+            let due = std::iter::from_fn(|| schedule.pop_due(Duration::MAX));
+            let starts = Vec::from_iter(due.map(|(due, _)| due.as_secs_f64()));
+            assert_eq!(starts, [0.0, gap, 2.0 * gap, 3.0 * gap]);
+            assert_eq!(trace.ramp_seconds(), 3.0 * gap);
+            assert!(!trace.notes.iter().any(|note| note.contains("seeded times")));
+        }
     }
 
     #[test]

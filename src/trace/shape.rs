@@ -60,13 +60,21 @@ impl Shaping {
         let keep_empty = self.keep_empty && trace.clock != Clock::PerSession;
         let max_think = self.max_think.or(unless_clocked(DEFAULT_MAX_THINK));
         let start_spread = self.start_spread.or(unless_clocked(DEFAULT_START_SPREAD));
+        // Where the trace fixes how many sessions run at once, that number is its load.
+        let own = trace.concurrent_sessions.zip(self.load).map(|(own, load)| scaled(own, load));
+        let at_once = self.concurrent_sessions.or(own).or(trace.concurrent_sessions);
+        let sessions_as_written = trace.sessions.len();
 
         trace.filter(&self.only)?;
         if self.think_scale.is_some() || max_think.is_some() {
             trace.change_think_times(self.think_scale, max_think);
         }
         if let Some(spread) = start_spread {
-            trace.spread_starts(spread, &mut random);
+            // In a closed loop this only settles the sessions' order.
+            trace.move_sessions(|_| random.random::<f64>() * spread);
+            trace.notes.extend(at_once.is_none().then(|| {
+                format!("sessions start at seeded times within {spread} s (--start-spread-secs)")
+            }));
         }
         if self.window_start.is_some() || self.window_end.is_some() {
             trace.keep_window(
@@ -99,15 +107,12 @@ impl Shaping {
         if let Some(tokens) = self.cut_sessions_at {
             trace.cut_sessions_at(tokens)?;
         }
-        // Where the trace fixes how many sessions run at once, that number is its load.
-        let own = trace.concurrent_sessions.zip(self.load).map(|(own, load)| scaled(own, load));
         if let Some(sessions) = self.concurrent_sessions.or(own) {
-            trace.run_concurrently(sessions);
             trace.notes.push(format!(
                 "{sessions} sessions run at once, each starting as another ends (--concurrent-sessions)"
             ));
         }
-        if trace.clock == Clock::Absent && trace.concurrent_sessions.is_none() {
+        if trace.clock == Clock::Absent && at_once.is_none() {
             return Err(ShapeError(
                 "no row of the trace has a `timestamp`: say how many run at once with --concurrent-sessions N".to_owned(),
             ));
@@ -115,7 +120,16 @@ impl Shaping {
         if let Some(tokens) = self.model_limit {
             trace.fit_model(tokens)?;
         }
-        trace.sustain_concurrency(&mut random)?;
+        if let Some(at_once) = at_once {
+            trace.sustain_concurrency(at_once, &mut random)?;
+            // A converted closed loop keeps the starts that it was given.
+            let is_as_written = self.concurrent_sessions.or(own).is_none()
+                && start_spread.is_none()
+                && trace.sessions.len() == sessions_as_written;
+            if !is_as_written {
+                trace.run_concurrently(at_once, self.start_spread);
+            }
+        }
         if trace.duration() > MAX_SECONDS {
             return Err(ShapeError(format!("the shaped trace would last over {MAX_SECONDS} s")));
         }
@@ -174,13 +188,6 @@ impl Trace {
         }
         self.clock = Clock::Common;
         self.put_in_order();
-    }
-
-    fn spread_starts(&mut self, spread: f64, random: &mut Pcg64Mcg) {
-        self.move_sessions(|_| random.random::<f64>() * spread);
-        self.notes.push(format!(
-            "sessions start at seeded times within {spread} s (--start-spread-secs)"
-        ));
     }
 
     fn keep_window(&mut self, start: f64, end: f64) -> Result<(), ShapeError> {

@@ -6,7 +6,7 @@ use clap::{Args, ValueEnum, ValueHint};
 
 use super::sweep::SweepFlag;
 use crate::cli::server_flags::{AccessFlags, GpuFlags, RestartFlags, SloFlags};
-use crate::cli::trace_flags::{ReadFlags, ShapeFlags};
+use crate::cli::trace_flags::{ReadFlags, ShapeFlags, WarmupFlag};
 use crate::cli::values::{self, MAX_REPLICAS, MAX_WORKERS, ScenarioFile, count, factor, within};
 use crate::engine::{Profile, SchedulingPolicy};
 use crate::experiment::Arm;
@@ -60,6 +60,8 @@ pub(in crate::cli) struct Flags {
     /// The metric that the verdict is about: any key of verdict.json, such as ttft_p99 [default: e2e_mean]
     #[arg(long, value_name = "METRIC", value_parser = metric_key)]
     pub(super) rank_by: Option<String>,
+    #[command(flatten)]
+    pub(super) warmup: WarmupFlag,
     /// Seeds the shaping of the trace and the differences between repeats
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub(super) seed: u64,

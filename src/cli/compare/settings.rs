@@ -204,6 +204,7 @@ impl Flags {
             prompts,
             slo: self.slo.slo(),
             rank_by: self.rank_by.clone(),
+            warmup_secs: self.warmup.warmup_secs,
             sweep: None,
             scenario: None,
             command,

@@ -1,5 +1,7 @@
 //! `--concurrent-sessions`.
 
+use serde_json::Value;
+
 use super::with_trace;
 
 const ONCE: &str = "compare --dispatch-mode thinktime --repeats 1 --policy leastwork";
@@ -89,4 +91,29 @@ fn a_sweep_of_concurrent_sessions_shows_throughput_and_tails() {
     }
     here.fails("compare --sweep concurrent_sessions=1.5", 2, "whole numbers");
     here.fails("compare --concurrent-sessions 20000000", 2, "--concurrent-sessions would make");
+}
+
+#[test]
+fn starts_are_spread_as_the_note_says_and_a_warm_up_can_be_left_out_afterwards() {
+    let here = with_trace(4);
+    let command = format!(
+        "{ONCE} --trace trace.jsonl --sessions 400 --concurrent-sessions 4 --start-spread-secs 2 \
+         --skip-figures --out out"
+    );
+    assert!(here.succeeds(&command).stderr.contains("first 4 sessions start evenly over 2 s"));
+    let records = here.text("out/runs/thinktime/leastwork/0/requests.jsonl");
+    let records = records.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    let records = Vec::from_iter(records);
+    let start = |session: u32| {
+        let first = records.iter().find(|record| record["session"] == session);
+        first.unwrap()["due_s"].as_f64().unwrap()
+    };
+    assert_eq!([0, 1, 2, 3].map(start), [0.0, 0.5, 1.0, 1.5]);
+
+    let resumed = here.succeeds(&format!("{command} --resume --warmup-secs 2"));
+    assert!(resumed.stdout.contains("after a warm-up of 2 s"));
+    let later = records.iter().filter(|record| record["due_s"].as_f64() >= Some(2.0)).count();
+    let report = &here.json("out/thinktime.json")["leastwork"];
+    assert_eq!((&report["e2e_ms"]["n"], &report["n_ok"]), (&later.into(), &1200.into()));
+    assert!(later < 1200);
 }

@@ -3,7 +3,6 @@
 mod appends;
 mod fit;
 mod ids;
-mod memory;
 mod prompt;
 mod read;
 mod schedule;

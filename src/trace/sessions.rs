@@ -9,7 +9,7 @@ use rand_pcg::Pcg64Mcg;
 
 use super::ids::make_room_for_new_ids;
 use super::shape::ShapeError;
-use super::{Label, MAX_ID_RUNS, MAX_REQUESTS, Trace, memory};
+use super::{Label, MAX_ID_RUNS, MAX_REQUESTS, Trace};
 
 /// Sessions that a closed loop needs for each that runs at once. With fewer, most of the run would
 /// be its start and its draining.
@@ -88,8 +88,6 @@ impl Trace {
                 "{flags} would make more than the limit of {MAX_ID_RUNS} block ids"
             )));
         }
-        memory::check_room(memory::needed_for(requests, id_runs) * (rounds as u64 - 1))
-            .map_err(|cause| ShapeError(format!("{flags} {cause}")))?;
         self.cut_links_between_sessions();
         let mut order: Vec<usize> = (0..sessions).collect();
         order.shuffle(random);

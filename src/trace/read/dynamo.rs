@@ -8,7 +8,7 @@ use super::time::Time;
 use super::value::Value;
 use crate::trace::{MAX_TOKENS, Tags};
 
-pub(super) const REQUEST_END: &str = "request_end";
+const REQUEST_END: &str = "request_end";
 
 /// An event, or the envelope that a log puts around one.
 #[derive(Debug, Default, Deserialize)]

@@ -5,7 +5,7 @@ use foldhash::HashMap;
 use super::blocks::Ids;
 use crate::prefix::hash_pair;
 use crate::trace::ids::{BlockIds, make_room_for_new_ids};
-use crate::trace::{Format, MAX_ID_RUNS, MAX_TOKENS, Request, Trace, WARNING, memory};
+use crate::trace::{Format, MAX_ID_RUNS, MAX_TOKENS, Request, Trace, WARNING};
 
 /// Turns that share less than this with the turns before them share almost nothing.
 const LITTLE_REUSE: f64 = 0.1;
@@ -186,7 +186,7 @@ fn starts_in_proportion(trace: &mut Trace) -> Vec<SharedStart> {
 fn give_ids(trace: &mut Trace, order: Vec<usize>, starts: &[SharedStart]) -> Result<(), String> {
     let (block, requests) = (trace.block_tokens, &mut trace.requests);
     let mut unused = make_room_for_new_ids(requests.iter_mut().map(|request| &mut request.ids));
-    let (mut runs, mut runs_checked) = (0, 1 << 20);
+    let mut runs = 0;
     for index in order {
         let tokens = requests[index].input_tokens;
         let mut ids: BlockIds = match starts[index] {
@@ -206,11 +206,6 @@ fn give_ids(trace: &mut Trace, order: Vec<usize>, starts: &[SharedStart]) -> Res
             return Err(format!(
                 "the whole prompts have more than the limit of {MAX_ID_RUNS} block ids"
             ));
-        }
-        if runs > 2 * runs_checked {
-            runs_checked = runs;
-            memory::check_room(memory::needed_for(0, runs))
-                .map_err(|cause| format!("the whole prompts {cause}"))?;
         }
         requests[index].ids = ids;
     }

@@ -43,19 +43,6 @@ pub(super) fn read(text: impl BufRead, reading: &mut Reading) -> Result<(), Read
     Ok(())
 }
 
-/// The line of the first request at which `is_wanted` holds. Nothing is parsed, so a record that
-/// holds several counts as one, and an event counts only if it names the end of a request.
-pub(super) fn find_request(text: impl BufRead, mut is_wanted: impl FnMut() -> bool) -> Option<u64> {
-    let [event, request] = ["\"event_type\"", dynamo::REQUEST_END].map(memchr::memmem::Finder::new);
-    let mut records = Records::new(text);
-    while let Some(Record { line, text, .. }) = records.next().ok()? {
-        if (event.find(text).is_none() || request.find(text).is_some()) && is_wanted() {
-            return Some(line);
-        }
-    }
-    None
-}
-
 fn is_marked_recorded(text: &[u8]) -> bool {
     memchr::memmem::find(text, format!(r#""type":"{RECORDED}""#).as_bytes()).is_some()
 }

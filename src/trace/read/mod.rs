@@ -10,7 +10,6 @@ mod dates;
 mod dynamo;
 mod error;
 mod history;
-mod input;
 mod json;
 mod link;
 mod numbers;
@@ -26,6 +25,7 @@ mod time;
 mod tracelab;
 mod value;
 
+use std::fs::File;
 use std::io::{BufRead, Read};
 use std::path::Path;
 
@@ -33,7 +33,6 @@ pub(crate) use self::blocks::BlockSize;
 pub(crate) use self::clock::TimeUnit;
 pub(crate) use self::error::ReadError;
 pub(crate) use self::history::TurnRows;
-use self::input::Input;
 use self::reading::Reading;
 pub(crate) use self::records::is_comment;
 pub(crate) use self::source::decode;
@@ -52,19 +51,15 @@ pub(crate) struct ReadOptions {
 
 /// Reads a file or a folder of files. The path `-` means standard input.
 pub(crate) fn read(path: &Path, options: &ReadOptions) -> Result<Trace, ReadError> {
-    let mut notes = Vec::new();
-    let files;
-    let inputs = if path == Path::new("-") {
-        vec![Input::of_pipe("standard input".to_owned(), std::io::stdin().lock())]
+    let (mut reading, mut notes) = (Reading::default(), Vec::new());
+    if path == Path::new("-") {
+        add_file(&mut reading, "standard input", std::io::stdin().lock())?;
     } else {
-        files = source::trace_files(path, &mut notes)?;
-        files.iter().map(|file| Input::of_path(file)).collect::<Result<_, _>>()?
-    };
-    let mut reading = Reading::default();
-    for input in input::within_limits(inputs)? {
-        let name = input.name.clone();
-        let bytes = input.open().map_err(|error| ReadError::new(&name, error))?;
-        add_file(&mut reading, &name, bytes)?;
+        for path in source::trace_files(path, &mut notes)? {
+            let name = path.display().to_string();
+            let file = File::open(path).map_err(|error| ReadError::new(&name, error))?;
+            add_file(&mut reading, &name, file)?;
+        }
     }
     finish(reading, options, notes)
 }

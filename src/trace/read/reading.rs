@@ -5,15 +5,9 @@ use std::sync::Arc;
 use super::error::{Files, Location, ReadError, Tally};
 use super::row::RawRow;
 use crate::trace::ids::BlockIds;
-use crate::trace::{Format, MAX_ID_RUNS, MAX_REQUESTS, Tags, memory};
+use crate::trace::{Format, MAX_ID_RUNS, MAX_REQUESTS, Tags};
 
-pub(super) const READ_A_PART: &str = "read a part, as `head` cuts one";
-/// Memory is asked about each time that the trace has grown by this much.
-const MEMORY_CHECK_BYTES: u64 = 128 << 20;
-
-pub(super) fn too_many_requests() -> String {
-    format!("more than the limit of {MAX_REQUESTS} requests: {READ_A_PART}")
-}
+const READ_A_PART: &str = "read a part, as `head` cuts one";
 
 #[derive(Debug, Default)]
 pub(super) struct Reading {
@@ -30,7 +24,6 @@ pub(super) struct Reading {
     odd_priorities: Tally,
     tags: foldhash::HashSet<Arc<Tags>>,
     id_runs: usize,
-    bytes_checked: u64,
 }
 
 impl Reading {
@@ -71,21 +64,14 @@ impl Reading {
         ))
     }
 
-    fn check_size(&mut self) -> Result<(), String> {
+    fn check_size(&self) -> Result<(), String> {
         if self.rows.len() == MAX_REQUESTS {
-            return Err(too_many_requests());
+            return Err(format!("more than the limit of {MAX_REQUESTS} requests: {READ_A_PART}"));
         }
         if self.id_runs > MAX_ID_RUNS {
             return Err(format!(
                 "more than the limit of {MAX_ID_RUNS} block ids, those in sequence counting as one: {READ_A_PART}"
             ));
-        }
-        let bytes = memory::needed_for(self.rows.len(), self.id_runs);
-        if bytes > self.bytes_checked + MEMORY_CHECK_BYTES {
-            self.bytes_checked = bytes;
-            // The rows so far have taken about a third of what they will.
-            memory::check_room(bytes / 3 * 2 + MEMORY_CHECK_BYTES)
-                .map_err(|cause| format!("to read on from here {cause}: {READ_A_PART}"))?;
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ use super::value::Value;
 
 /// The header may stand below this many lines of title.
 const MAX_TITLE_LINES: u64 = 50;
-const MAX_ROW_BYTES: usize = 16 << 20;
+const MAX_ROW_BYTES: u64 = 16 << 20;
 /// This much of the table is read ahead, to learn how it writes its numbers.
 const PREVIEW_BYTES: u64 = 1 << 18;
 const DELIMITERS: [u8; 4] = [b',', b';', b'\t', b'|'];
@@ -21,6 +21,8 @@ const UNKNOWN_FORMAT: &str = "not a trace in a known format: expected JSON objec
 struct Header {
     line: u64,
     delimiter: u8,
+    /// A return before a line feed is trimmed with the last cell's white space.
+    line_end: u8,
     columns: Vec<(String, Option<Field>)>,
     notation: Notation,
 }
@@ -33,13 +35,19 @@ pub(super) fn read(mut text: impl BufRead, reading: &mut Reading) -> Result<(), 
     previewed.map_err(|error| reading.error(header.line + 1, error))?;
     header.learn_notation(&preview);
     // Ending the last line too makes its number work out as the others' do.
-    let text = (&preview[..]).chain(text).chain(&b"\n"[..]);
-    let mut rows = csv_reader(header.delimiter, Lines { text, since_row: 0, after_return: false });
+    let line_end = [header.line_end];
+    let text = (&preview[..]).chain(text).chain(&line_end[..]).take(MAX_ROW_BYTES);
+    let mut rows = csv_reader(header.delimiter, header.line_end, text);
     let mut record = csv::ByteRecord::new();
     loop {
         let more = rows.read_byte_record(&mut record);
         // The reader now stands after the row's line end. Its own start would count blank lines in.
-        let last_line = header.line + rows.position().line() - 1;
+        // It counts only line feeds, so in a file with none each row is taken as a line.
+        let last_line = header.line + (rows.position().line() - 1).max(rows.position().record());
+        if rows.get_ref().limit() == 0 {
+            let cause = format!("no row within the limit of {} MiB", MAX_ROW_BYTES >> 20);
+            return Err(reading.error(last_line, cause));
+        }
         if !more.map_err(|error| reading.error(last_line + 1, error))? {
             return Ok(());
         }
@@ -55,27 +63,11 @@ pub(super) fn read(mut text: impl BufRead, reading: &mut Reading) -> Result<(), 
         if repeats_header || cells(&record).all(|cell| cell.is_empty()) {
             continue;
         }
-        rows.get_mut().since_row = 0;
+        rows.get_mut().set_limit(MAX_ROW_BYTES);
         let row = header.row(&record).and_then(|row| row.finish(reading.at(line)));
         let (format, row) = row.map_err(|cause| reading.error(line, cause))?;
         reading.push(format, row)?;
     }
-}
-
-/// The line of the first row at which `is_wanted` holds. Only the cells' bounds are read.
-pub(super) fn find_row(mut text: impl BufRead, mut is_wanted: impl FnMut() -> bool) -> Option<u64> {
-    let header = find_header(&mut text).ok()??;
-    let mut rows = csv_reader(header.delimiter, Lines { text, since_row: 0, after_return: false });
-    let mut record = csv::ByteRecord::new();
-    while rows.read_byte_record(&mut record).ok()? {
-        if record.as_slice().iter().any(u8::is_ascii_digit) {
-            rows.get_mut().since_row = 0;
-            if is_wanted() {
-                return Some(header.line + rows.position().line() - 1);
-            }
-        }
-    }
-    None
 }
 
 fn cells(record: &csv::ByteRecord) -> impl Iterator<Item = Cow<'_, str>> {
@@ -89,9 +81,10 @@ fn is_blank(character: char) -> bool {
     character.is_whitespace() || matches!(character, '\u{feff}' | '\u{200b}' | '\u{1a}')
 }
 
-fn csv_reader<R: Read>(delimiter: u8, text: R) -> csv::Reader<R> {
+fn csv_reader<R: Read>(delimiter: u8, line_end: u8, text: R) -> csv::Reader<R> {
     csv::ReaderBuilder::new()
         .delimiter(delimiter)
+        .terminator(csv::Terminator::Any(line_end))
         .has_headers(false)
         .flexible(true)
         .from_reader(text)
@@ -107,7 +100,8 @@ fn find_header(text: &mut impl BufRead) -> io::Result<Option<Header>> {
             return Err(io::Error::other(format!("expected a JSON object, as on line {line}")));
         }
         for delimiter in DELIMITERS {
-            let Some(Ok(names)) = csv_reader(delimiter, &bytes[..]).byte_records().next() else {
+            let Some(Ok(names)) = csv_reader(delimiter, line_end, &bytes[..]).byte_records().next()
+            else {
                 continue;
             };
             let columns: Vec<_> =
@@ -117,6 +111,7 @@ fn find_header(text: &mut impl BufRead) -> io::Result<Option<Header>> {
                 return Ok(Some(Header {
                     line,
                     delimiter,
+                    line_end,
                     columns,
                     notation: Notation::new(delimiter),
                 }));
@@ -130,10 +125,12 @@ impl Header {
     fn learn_notation(&mut self, preview: &[u8]) {
         // The last row may be cut in the middle of a number.
         let end = match preview.len() as u64 {
-            PREVIEW_BYTES => memchr::memrchr2(b'\n', b'\r', preview).unwrap_or(0),
+            PREVIEW_BYTES => memchr::memrchr(self.line_end, preview).unwrap_or(0),
             _ => preview.len(),
         };
-        for record in csv_reader(self.delimiter, &preview[..end]).byte_records().flatten() {
+        for record in
+            csv_reader(self.delimiter, self.line_end, &preview[..end]).byte_records().flatten()
+        {
             for ((_, field), cell) in self.columns.iter().zip(cells(&record)) {
                 field.inspect(|&field| self.notation.observe(field, &cell));
             }
@@ -142,7 +139,7 @@ impl Header {
 
     /// A cell may span lines, but hardly one that is a full row of numbers.
     fn has_swallowed_a_row(&self, cell: &[u8]) -> bool {
-        cell.split(|&byte| byte == b'\n').skip(1).any(|line| {
+        cell.split(|&byte| byte == self.line_end).skip(1).any(|line| {
             let cells = || line.split(|&byte| byte == self.delimiter);
             let is_number = |cell: &[u8]| cell.trim_ascii().first().is_some_and(u8::is_ascii_digit);
             cells().count() >= self.columns.len()
@@ -167,40 +164,5 @@ impl Header {
             row.set(field, name, Value::of_cell(plain.as_deref().unwrap_or(&cell)))?;
         }
         Ok(row)
-    }
-}
-
-/// Gives the CSV reader text whose lines all end in `\n`, and holds each row to the size limit.
-struct Lines<R> {
-    text: R,
-    since_row: usize,
-    after_return: bool,
-}
-
-impl<R: BufRead> Read for Lines<R> {
-    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        if self.since_row > MAX_ROW_BYTES {
-            return Err(io::Error::other(format!(
-                "no row within the limit of {} MiB",
-                MAX_ROW_BYTES >> 20
-            )));
-        }
-        let mut written = 0;
-        while written == 0 && !out.is_empty() {
-            let bytes = self.text.fill_buf()?;
-            if bytes.is_empty() {
-                break;
-            }
-            let taken = bytes.len().min(out.len());
-            for &byte in &bytes[..taken] {
-                if !(std::mem::replace(&mut self.after_return, byte == b'\r') && byte == b'\n') {
-                    out[written] = if byte == b'\r' { b'\n' } else { byte };
-                    written += 1;
-                }
-            }
-            self.text.consume(taken);
-            self.since_row += taken;
-        }
-        Ok(written)
     }
 }

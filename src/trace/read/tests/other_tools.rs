@@ -1,6 +1,5 @@
 //! Files as other tools write them.
 
-use super::super::input::Count;
 use super::*;
 use crate::trace::PromptTree;
 
@@ -135,16 +134,19 @@ fn null_words_are_text_in_json_and_missing_in_csv() {
 }
 
 #[test]
-fn an_endless_pipe_is_refused_by_counting_and_a_counted_one_is_still_whole() {
-    for (text, line) in [(OURS, 3), (BURST, 4), (DYNAMO, 4)] {
-        let counted = |limit, tail: u64| {
-            let pipe = text.as_bytes().chain(std::io::repeat(b'\n').take(tail));
-            Input::of_pipe("t".to_owned(), pipe).counted(&mut Count::up_to(limit))
-        };
-        let refused = counted(2, u64::MAX).err().unwrap().to_string();
-        assert!(refused.starts_with(&format!("t, line {line}: more than the limit")), "{refused}");
-        let whole = std::io::read_to_string(counted(4, 0).ok().unwrap().open().unwrap());
-        assert_eq!(whole.unwrap(), text);
+fn an_endless_pipe_of_blank_lines_is_refused() {
+    for text in [OURS, BURST] {
+        let pipe = text.as_bytes().chain(std::io::repeat(b'\n'));
+        let refused = add_file(&mut Reading::default(), "t", pipe).unwrap_err().to_string();
+        assert!(refused.contains("the limit of"), "{refused}");
+    }
+}
+
+#[test]
+fn a_fault_in_a_table_has_its_line_however_lines_end() {
+    let text = "timestamp,input_length,output_length\n0,9,\"1\"\n1,9,1\n2,many,1\n3,9,1";
+    for end in ["\n", "\r\n", "\r", "\r\r\n"] {
+        assert!(refusal(text.replace('\n', end)).contains("line 4: `input_length`"), "{end:?}");
     }
 }
 

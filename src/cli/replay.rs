@@ -47,8 +47,8 @@ pub(super) struct Flags {
     #[arg(long, value_name = "FORMAT", value_enum, default_value_t)]
     prompt_format: PromptFormat,
     /// The workers' timing, from which the report works out the best possible latency
-    #[arg(long, value_name = "NAME|FILE", value_parser = values::profile, value_hint = ValueHint::FilePath)]
-    profile: Option<Profile>,
+    #[arg(long, value_name = "NAME|FILE", value_parser = values::named_profile, value_hint = ValueHint::FilePath)]
+    profile: Option<(String, Profile)>,
     /// Seeds the shaping
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
@@ -79,12 +79,15 @@ impl Flags {
             seed: self.seed,
             modes: vec![self.dispatch_mode],
         };
+        let named = values::with_short_names(self.profile.into_iter().collect());
+        let (profile_names, profiles) = named.into_iter().unzip();
         let experiment = Experiment {
             workload: Arc::new(spec.workload(trace, 1.0)?),
             arms: vec![Arm::Outside { name: ARM.to_owned(), address: self.url }],
             fleet: Testbed::Running(servers.clone()),
             settings: RunSettings {
-                profiles: self.profile.into_iter().collect(),
+                profiles,
+                profile_names,
                 speed: self.speed,
                 prompts: Some(servers.prompt_settings()),
                 slo: self.slo.slo(),

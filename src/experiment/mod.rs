@@ -213,7 +213,7 @@ impl Experiment {
 
     /// Refuses to rank by a metric that these runs would not have.
     pub fn check_rank_by(&self) -> Result<(), Failure> {
-        check_measurable(&self.settings, &self.workload.info).map_err(Failure::Input)
+        check_measurable(&self.settings, &self.workload).map_err(Failure::Input)
     }
 
     /// Makes every run that the folder doesn't hold complete, for as long as the servers last.

@@ -83,6 +83,7 @@ fn fixed_part(info: &RunInfo) -> Value {
     let RunInfo { source, definition, seed, trace, settings, .. } = info;
     let mut fixed = json!(settings);
     fixed["command"].take();
+    fixed["profile_names"].take();
     fixed["rank_by"].take();
     fixed["warmup_secs"].take();
     // A sweep may go on with more points.

@@ -189,7 +189,8 @@ impl<'a> Planner<'a> {
         }
         let mut comparison = None;
         if let Some(best) = plan.fleets.first() {
-            let fleet = self.with(&best.candidate.timing, best.workers);
+            let mut fleet = self.with(&best.candidate.timing, best.workers);
+            fleet.settings.profile_names = vec![best.candidate.to_string()];
             comparison = fleet.run(Watch { stop: self.stop, progress: &|_| () }).await?;
             if let Some(compared) = &comparison {
                 write_comparison(&fleet.folder, compared, Figures::Skip)?;

@@ -45,7 +45,7 @@ pub(crate) fn agreement(measured: &Comparison, simulated: &Comparison) -> Option
 
 fn errors(source: Source, real: &Mode, model: &Mode, policies: &[&String]) -> Table {
     let columns = COMPARED.iter().flat_map(|metric| {
-        [format!("{} {source}", metric.label), "simulated".to_owned(), "error %".to_owned()]
+        [format!("{} {source}", metric.label()), "simulated".to_owned(), "error %".to_owned()]
     });
     let mut table = Table::new(real.name, ["Policy".to_owned()].into_iter().chain(columns));
     for policy in policies {

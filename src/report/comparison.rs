@@ -1,18 +1,22 @@
 //! The runs of one comparison, arranged by mode, policy and repeat, and ranked.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::curves::Curves;
+use super::groups::Group;
 use super::metric::{self, Metric};
 use super::saturation::looks_saturated;
 use super::schema::Report;
 use super::verdict::Ranking;
 use super::words::listed;
-use crate::run::{Run, RunInfo, Source, Status};
+use crate::run::{Run, RunInfo, RunSettings, Source, Status};
 use crate::trace::DispatchMode;
+
+const MOST_GROUPS_SHOWN: usize = 6;
 
 /// All that reports need of a run, in a size that doesn't grow with its trace.
 #[derive(Debug, Clone)]
@@ -45,7 +49,7 @@ pub(super) struct Mode {
     pub runs: IndexMap<String, Vec<RunSummary>>,
     /// The repeats in which every policy that ever served a request did so. Only these can be compared.
     pub paired: BTreeSet<u32>,
-    pub rankings: IndexMap<&'static str, Ranking>,
+    pub rankings: IndexMap<String, Ranking>,
 }
 
 fn only_failed(runs: &[RunSummary]) -> bool {
@@ -65,7 +69,8 @@ impl Mode {
             .reduce(|a, b| &a & &b)
             .unwrap_or_default();
         let mut mode = Self { name, runs, paired, rankings: IndexMap::new() };
-        let ranked = metric::ALL.into_iter().filter_map(|m| Some((m.key, mode.rank(m)?)));
+        let metrics = metric::ALL.into_iter().chain(mode.groups().flat_map(Metric::all_of));
+        let ranked = metrics.filter_map(|metric| Some((metric.key(), mode.rank(metric)?)));
         mode.rankings = ranked.collect();
         mode
     }
@@ -92,19 +97,36 @@ impl Mode {
     fn rank(&self, metric: Metric) -> Option<Ranking> {
         let working = self.runs.iter().filter(|(_, runs)| !only_failed(runs));
         let values = working.filter_map(|(policy, _)| {
-            let values = self.counted(policy).map(|run| (metric.read)(&run.report));
+            let values = self.counted(policy).map(|run| metric.read(&run.report));
             Some((policy.as_str(), values.collect::<Option<Vec<f64>>>()?))
         });
         Ranking::of(&values.collect::<Vec<_>>(), metric.better)
     }
 
+    pub fn ranking(&self, metric: Metric) -> Option<&Ranking> {
+        self.rankings.get(&metric.key())
+    }
+
+    /// The tenants and the priorities, those with most requests first.
+    pub fn groups(&self) -> impl Iterator<Item = Group<'_>> {
+        let furthest = self.first_runs().max_by_key(|(_, run)| run.report.n_total);
+        let mut groups = Vec::from_iter(furthest.into_iter().flat_map(|(_, r)| r.report.groups()));
+        groups.sort_by_key(|(_, report)| Reverse(report.n_total));
+        groups.into_iter().map(|(group, _)| group)
+    }
+
+    /// Those of a kind that sentences and figures have room for.
+    pub fn largest_groups(&self, kind: &str) -> impl Iterator<Item = Group<'_>> {
+        self.groups().filter(move |group| group.kind() == kind).take(MOST_GROUPS_SHOWN)
+    }
+
     pub fn mean(&self, metric: Metric, policy: &str) -> Option<f64> {
-        Some(self.rankings.get(metric.key)?.policies.get(policy)?.mean)
+        Some(self.ranking(metric)?.policies.get(policy)?.mean)
     }
 
     /// The mean of the policy that leads on `ranked_by`, for a figure that describes the traffic.
     pub fn leaders_mean(&self, metric: Metric, ranked_by: Metric) -> Option<f64> {
-        let ranking = self.rankings.get(ranked_by.key).or(self.rankings.get(metric.key))?;
+        let ranking = self.ranking(ranked_by).or(self.ranking(metric))?;
         self.mean(metric, &ranking.leader)
     }
 
@@ -173,7 +195,7 @@ impl Comparison {
         complete.count() < self.info.settings.planned_runs()
     }
 
-    pub(super) fn ranked_by(&self) -> Metric {
+    pub(super) fn ranked_by(&self) -> Metric<'_> {
         Metric::ranked_by(&self.info.settings)
     }
 
@@ -185,15 +207,15 @@ impl Comparison {
     /// The policy that wins in the first mode, if one does without clearly losing more requests
     /// to a scenario than another.
     pub fn winner(&self) -> Option<&str> {
-        let rankings = &self.modes.first()?.rankings;
-        let winner = rankings.get(self.ranked_by().key)?.winner()?;
-        let losses = rankings.get(metric::LOST.key);
+        let mode = self.modes.first()?;
+        let winner = mode.ranking(self.ranked_by())?.winner()?;
+        let losses = mode.ranking(metric::LOST);
         losses.is_none_or(|losses| losses.best.iter().any(|name| name == winner)).then_some(winner)
     }
 
     /// The sessions that a closed loop was to run at once, and the fewest that any policy averaged.
     pub(super) fn concurrency(&self) -> Option<(usize, f64)> {
-        let rankings = self.modes.iter().filter_map(|m| m.rankings.get(metric::CONCURRENCY.key));
+        let rankings = self.modes.iter().filter_map(|m| m.ranking(metric::CONCURRENCY));
         let reached = rankings.flat_map(|r| r.policies.values()).map(|estimate| estimate.mean);
         self.info.trace.concurrent_sessions.zip(reached.reduce(f64::min))
     }
@@ -246,13 +268,26 @@ impl Comparison {
         };
         let warmup = settings.warmup_secs.map(|secs| format!(", after a warm-up of {secs} s"));
         let warmup = warmup.unwrap_or_default();
+        let point =
+            settings.sweep.as_ref().map(|point| format!(", at {point}")).unwrap_or_default();
         format!(
-            "{source}{estimated}{partial}: {} ({synthetic}{} requests, {} sessions{at_once}){workers}{replicas}{pace}{events}{warmup}{}",
+            "{source}{estimated}{partial}: {} ({synthetic}{} requests, {} sessions{at_once}){workers}{replicas}{pace}{events}{warmup}{point}{}",
             trace.name,
             trace.requests,
             trace.sessions,
             self.withholding()
         )
+    }
+
+    /// What the headline leaves unsaid of the workers and the SLO.
+    pub(super) fn conditions(&self) -> Vec<String> {
+        let RunSettings { profiles, profile_names, slo, .. } = &self.info.settings;
+        let profiles = profiles.iter().enumerate().map(|(place, profile)| {
+            let name = profile_names.get(place).unwrap_or(&profile.description);
+            let name = if name.is_empty() { "unnamed" } else { name.trim_end_matches('.') };
+            format!("Profile: {name}, with a KV pool of {} tokens.", profile.kv_tokens)
+        });
+        profiles.chain(slo.map(|slo| format!("SLO: {slo}."))).collect()
     }
 
     /// `Some` if its figures come from an estimate, with the usual error if that is known.

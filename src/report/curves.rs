@@ -2,9 +2,13 @@
 
 use super::workers::{WorkerRecords, by_worker};
 use crate::run::{Record, Run, Window};
-use crate::summary::Samples;
+use crate::summary::{Samples, ratio};
 
 const TIME_BINS: usize = 48;
+/// Grids are kept finer than they are drawn, since only their start may be.
+const GRID_BINS: usize = 20 * TIME_BINS;
+/// A few long sessions can go on for far longer than all the rest.
+const BUSY_PERCENTILE: usize = 95;
 /// Larger fleets are drawn as this many groups of neighbours.
 const MAX_ROWS: usize = 32;
 
@@ -22,6 +26,8 @@ pub(super) struct Curves {
     pub utilization: Grid,
     /// When the grids begin, in seconds into the run.
     pub start_s: f64,
+    /// How long from then until only stragglers are left, and any scenario is over.
+    pub busy_s: f64,
     /// Only a run with a scenario has one.
     pub course: Option<Course>,
 }
@@ -44,7 +50,7 @@ impl Course {
         let means = |latency_ms: fn(&Record) -> Option<f64>| {
             let mut bins = vec![Vec::new(); TIME_BINS];
             for record in records.iter().filter(|record| record.is_ok()) {
-                bins[bin_of(record.due_s, window)].extend(latency_ms(record));
+                bins[bin_of(record.due_s, window, TIME_BINS)].extend(latency_ms(record));
             }
             let point = |(bin, latencies): (usize, Vec<f64>)| {
                 Some((time_at(bin as f64 + 0.5), Samples::from_iter(latencies).mean()? / 1000.0))
@@ -53,7 +59,8 @@ impl Course {
         };
         let so_far = |counts: fn(&Record) -> bool| {
             let counted = records.iter().filter(|record| counts(record));
-            let bins = Vec::from_iter(counted.map(|record| bin_of(record.end_s, window)));
+            let bins =
+                Vec::from_iter(counted.map(|record| bin_of(record.end_s, window, TIME_BINS)));
             let before = |edge: usize| bins.iter().filter(|&&bin| bin < edge).count() as f64;
             (0..=TIME_BINS).map(|edge| (time_at(edge as f64), before(edge))).collect()
         };
@@ -93,6 +100,7 @@ impl Curves {
             floor_ttft_ms: curve(|record| record.floor_ttft_ms),
             floor_e2e_ms: curve(|record| record.floor_e2e_ms),
             start_s: window.start,
+            busy_s: busy_until(run).min(window.end) - window.start,
             course: run.info.settings.scenario.as_ref().map(|_| Course::of(&run.records, window)),
             requests_in_flight: grid(placed, &|share| coverage(share.stays(), window, 1.0)),
             utilization: match gpu_captured {
@@ -103,12 +111,33 @@ impl Curves {
     }
 }
 
-fn in_bins(time: f64, window: Window) -> f64 {
-    (time - window.start) / window.seconds() * TIME_BINS as f64
+fn busy_until(Run { info, records, .. }: &Run) -> f64 {
+    let ends: Samples = records.iter().map(|record| record.end_s).collect();
+    let events = info.settings.scenario.iter().flat_map(|scenario| &scenario.events);
+    // What follows an event is the point of marking it.
+    let aftermaths = events.map(|event| 1.25 * event.at_secs);
+    aftermaths.chain(ends.percentile(BUSY_PERCENTILE)).fold(0.0, f64::max)
 }
 
-fn bin_of(time: f64, window: Window) -> usize {
-    (in_bins(time, window) as usize).min(TIME_BINS - 1)
+/// The start of a grid that covers `whole_s`, in as many columns as are drawn, and the seconds
+/// that it covers.
+pub(super) fn first_seconds(grid: &Grid, whole_s: f64, wanted_s: f64) -> (Grid, f64) {
+    let bins = ((wanted_s / whole_s * GRID_BINS as f64) as usize).clamp(1, GRID_BINS);
+    let columns = bins.min(TIME_BINS);
+    let merged = |row: &Vec<Option<f64>>| {
+        let part = |column: usize| &row[column * bins / columns..(column + 1) * bins / columns];
+        let mean = |column| part(column).iter().flatten().copied().collect::<Samples>().mean();
+        (0..columns).map(mean).collect()
+    };
+    (grid.iter().map(merged).collect(), whole_s * bins as f64 / GRID_BINS as f64)
+}
+
+fn share_of(time: f64, window: Window) -> f64 {
+    (time - window.start) / window.seconds()
+}
+
+fn bin_of(time: f64, window: Window, bins: usize) -> usize {
+    ((share_of(time, window) * bins as f64) as usize).min(bins - 1)
 }
 
 /// The mean number of spans that cover each bin, times `scale`.
@@ -117,8 +146,9 @@ fn coverage(
     window: Window,
     scale: f64,
 ) -> Vec<Option<f64>> {
-    let mut bins = [0.0; TIME_BINS];
-    for (from, to) in spans.map(|(from, to)| (in_bins(from, window), in_bins(to, window))) {
+    let in_bins = |time| share_of(time, window) * GRID_BINS as f64;
+    let mut bins = [0.0; GRID_BINS];
+    for (from, to) in spans.map(|(from, to)| (in_bins(from), in_bins(to))) {
         for (bin, sum) in bins.iter_mut().enumerate().take(to.ceil() as usize).skip(from as usize) {
             *sum += to.min(bin as f64 + 1.0) - from.max(bin as f64);
         }
@@ -127,17 +157,18 @@ fn coverage(
 }
 
 fn gpu_row(share: &WorkerRecords<'_>, window: Window) -> Vec<Option<f64>> {
-    let mut bins = vec![Vec::new(); TIME_BINS];
+    let mut bins = vec![Vec::new(); GRID_BINS];
     for sample in &share.gpu {
-        bins[bin_of(sample.time_s, window)].extend(sample.utilization_percent);
+        bins[bin_of(sample.time_s, window, GRID_BINS)].extend(sample.utilization_percent);
     }
     bins.into_iter().map(|readings| Samples::from_iter(readings).mean()).collect()
 }
 
 fn grouped(rows: &[Vec<Option<f64>>]) -> Grid {
     let mean = |group: &[Vec<Option<f64>>], bin: usize| {
-        group.iter().filter_map(|row| row[bin]).collect::<Samples>().mean()
+        let values = || group.iter().filter_map(|row| row[bin]);
+        ratio(values().sum(), values().count() as f64)
     };
     let groups = rows.chunks(rows.len().div_ceil(MAX_ROWS).max(1));
-    groups.map(|group| (0..TIME_BINS).map(|bin| mean(group, bin)).collect()).collect()
+    groups.map(|group| (0..GRID_BINS).map(|bin| mean(group, bin)).collect()).collect()
 }

@@ -13,6 +13,8 @@ use crate::run::{FileError, write_file};
 #[derive(Debug, Default, Serialize)]
 pub(crate) struct Findings {
     pub headline: String,
+    /// Sentences that the page has under the headline.
+    pub conditions: Vec<String>,
     pub verdict: Vec<String>,
     pub coverage: Option<&'static str>,
     pub tables: Vec<Table>,

@@ -1,19 +1,22 @@
 //! The figures by which policies are compared.
 
+use super::groups::{Group, GroupReport};
 use super::schema::Report;
-use crate::run::{RunSettings, TraceInfo};
+use crate::run::{RunSettings, Workload};
 
-type Read = fn(&Report) -> Option<f64>;
+type Read<R = Report> = fn(&R) -> Option<f64>;
 
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Metric {
-    pub key: &'static str,
+pub(super) struct Metric<'a> {
+    key: &'static str,
     /// Its name over a column, and in a sentence.
-    pub label: &'static str,
-    pub noun: &'static str,
+    label: &'static str,
+    noun: &'static str,
     pub unit: Unit,
     pub better: Better,
-    pub read: Read,
+    read: Read,
+    /// Whose requests it is taken over, if not everyone's.
+    group: Option<Group<'a>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -41,15 +44,15 @@ impl Better {
     }
 }
 
-const fn lower(key: &'static str, label: &'static str, unit: Unit, read: Read) -> Metric {
-    Metric { key, label, noun: label, unit, better: Better::Lower, read }
+const fn lower(key: &'static str, label: &'static str, unit: Unit, read: Read) -> Metric<'static> {
+    Metric { key, label, noun: label, unit, better: Better::Lower, read, group: None }
 }
 
-const fn higher(key: &'static str, label: &'static str, unit: Unit, read: Read) -> Metric {
+const fn higher(key: &'static str, label: &'static str, unit: Unit, read: Read) -> Metric<'static> {
     Metric { better: Better::Higher, ..lower(key, label, unit, read) }
 }
 
-const fn time(key: &'static str, label: &'static str, read: Read) -> Metric {
+const fn time(key: &'static str, label: &'static str, read: Read) -> Metric<'static> {
     lower(key, label, Unit::Milliseconds, read)
 }
 
@@ -153,28 +156,77 @@ pub(super) const ALL: [Metric; 31] = [
     RETRIED,
 ];
 
-impl PartialEq for Metric {
+/// Those that each tenant and each priority also has.
+const OF_GROUPS: [(Metric, Read<GroupReport>); 7] = [
+    (TTFT_MEAN, |group| group.ttft_ms.mean),
+    (TTFT_P90, |group| group.ttft_ms.p90),
+    (TTFT_P99, |group| group.ttft_ms.p99),
+    (TPOT_MEAN, |group| group.tpot_ms.mean),
+    (E2E_MEAN, |group| group.e2e_ms.mean),
+    (E2E_P99, |group| group.e2e_ms.p99),
+    (PASS_RATE, |group| group.slo_pass_rate),
+];
+
+impl PartialEq for Metric<'_> {
     fn eq(&self, other: &Self) -> bool {
-        self.key == other.key
+        self.key == other.key && self.group == other.group
     }
 }
 
-impl Metric {
+impl<'a> Metric<'a> {
     const fn called(self, noun: &'static str) -> Self {
         Self { noun, ..self }
     }
 
-    fn with_key(key: &str) -> Option<Self> {
-        ALL.into_iter().find(|metric| metric.key == key)
+    /// From the form that `key` gives.
+    fn with_key(key: &'a str) -> Option<Self> {
+        match key.split_once(':') {
+            Some((key, group)) => Self::with_key(key)?.of(Group::with_key(group)?),
+            None => ALL.into_iter().find(|metric| metric.key == key),
+        }
     }
 
     /// The one that the verdict is about.
-    pub fn ranked_by(settings: &RunSettings) -> Self {
+    pub fn ranked_by(settings: &'a RunSettings) -> Self {
         settings.rank_by.as_deref().and_then(Self::with_key).unwrap_or(E2E_MEAN)
+    }
+
+    pub fn all_of(group: Group<'a>) -> [Self; 7] {
+        OF_GROUPS.map(|(metric, _)| Self { group: Some(group), ..metric })
+    }
+
+    /// The same over one group's requests, if groups have it.
+    pub fn of(self, group: Group<'a>) -> Option<Self> {
+        Self::all_of(group).into_iter().find(|metric| metric.key == self.key)
+    }
+
+    pub fn overall(self) -> Self {
+        Self { group: None, ..self }
+    }
+
+    pub fn key(self) -> String {
+        self.group.map_or(self.key.to_owned(), |group| format!("{}:{}", self.key, group.key()))
+    }
+
+    pub fn label(self) -> String {
+        self.group.map_or(self.label.to_owned(), |group| format!("{}, {group}", self.label))
+    }
+
+    pub fn noun(self) -> String {
+        self.group.map_or(self.noun.to_owned(), |group| format!("{} for {group}", self.noun))
+    }
+
+    pub fn read(self, report: &Report) -> Option<f64> {
+        let Some(group) = self.group else { return (self.read)(report) };
+        let (_, read) = OF_GROUPS.iter().find(|(metric, _)| metric.key == self.key)?;
+        read(report.group(group)?)
     }
 
     /// What no policy could beat, where the report knows it.
     pub fn limit(self, report: &Report) -> Option<f64> {
+        if let Some(group) = self.group {
+            return report.group(group)?.floor_e2e_ms.mean.filter(|_| self.overall() == E2E_MEAN);
+        }
         match self.key {
             "ttft_mean" => report.floor?.ttft_ms.mean,
             "ttft_p90" => report.floor?.ttft_ms.p90,
@@ -192,16 +244,27 @@ impl Metric {
 
 /// Parses `--rank-by`.
 pub(crate) fn metric_key(text: &str) -> Result<String, String> {
-    match Metric::with_key(&text.trim().replace('-', "_")) {
-        Some(metric) => Ok(metric.key.to_owned()),
-        None => Err(format!("the metrics are {}", ALL.map(|metric| metric.key).join(", "))),
-    }
+    let (key, group) = text.trim().split_at(text.trim().find(':').unwrap_or(text.trim().len()));
+    Metric::with_key(&(key.replace('-', "_") + group)).map(Metric::key).ok_or_else(|| {
+        format!(
+            "the metrics are {}. These may end in :tenant=NAME or :priority=N: {}",
+            ALL.map(|metric| metric.key).join(", "),
+            OF_GROUPS.map(|(metric, _)| metric.key).join(", ")
+        )
+    })
 }
 
 /// Says what is missing if runs with these settings would not have the metric to rank by.
-pub(crate) fn check_measurable(settings: &RunSettings, trace: &TraceInfo) -> Result<(), String> {
-    let metric = Metric::ranked_by(settings);
-    let needs = |flags: &str| Err(format!("--rank-by {} needs {flags}", metric.key));
+pub(crate) fn check_measurable(settings: &RunSettings, workload: &Workload) -> Result<(), String> {
+    let (ranked_by, trace) = (Metric::ranked_by(settings), &workload.trace);
+    let needs = |flags: &str| Err(format!("--rank-by {} needs {flags}", ranked_by.key()));
+    if let Some(group) = ranked_by.group {
+        let members = trace.requests.iter().filter(|request| group.has(request.tags()));
+        if !(1..trace.requests.len()).contains(&members.count()) {
+            return needs(&format!("a trace in which some requests have {group}, and some don't"));
+        }
+    }
+    let metric = ranked_by.overall();
     if [PASS_RATE, GOODPUT].contains(&metric) && settings.slo.is_none() {
         return needs("--slo-ttft-ms or --slo-tpot-ms");
     }

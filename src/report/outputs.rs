@@ -27,6 +27,7 @@ fn findings_of(comparison: &Comparison) -> Findings {
     let has_intervals = comparison.modes.iter().any(|mode| mode.paired.len() > 1);
     Findings {
         headline: comparison.headline(),
+        conditions: comparison.conditions(),
         verdict: sentence::verdict(comparison),
         coverage: has_intervals.then_some(sentence::COVERAGE),
         tables: comparison
@@ -100,6 +101,11 @@ fn exhibits(comparison: &Comparison) -> Vec<Exhibit> {
             comparison.limit_panels(),
         ),
     ];
+    for (kind, file) in [("tenant", "tenants"), ("priority", "priorities")] {
+        let section =
+            Section::new(format!("By {kind}"), "Those with most requests, each on its own scale.");
+        all.insert(1, exhibit(file, section, floor, comparison.group_panels(kind)));
+    }
     let over_time = |file: String, section, panels| {
         let mut exhibit = exhibit(&file, section, None, panels);
         exhibit.figure.legend.extend(comparison.event_legend());
@@ -118,7 +124,7 @@ fn exhibits(comparison: &Comparison) -> Vec<Exhibit> {
         {
             let section = Section::new(
                 format!("{name} per worker over time, {}", mode.name),
-                "From repeat 0.",
+                "From repeat 0, until every policy has ended 95% of its requests.",
             );
             let section = if position == 0 { section } else { section.folded() };
             all.push(over_time(format!("{file}-{}", mode.name), section, panels));
@@ -139,7 +145,8 @@ fn publish(
     exhibits
         .par_iter()
         .try_for_each(|exhibit| exhibit.figure.save(&folder.join(FIGURES), &exhibit.file))?;
-    page::write(folder, "Routing policies compared", findings, &comparison.info, || {
+    let is_a_point = comparison.info.settings.sweep.is_some() && !after_first.has_links();
+    page::write(folder, "Routing policies compared", findings, &comparison.info, is_a_point, || {
         let sections =
             exhibits.into_iter().map(|exhibit| exhibit.section.with_figure(&exhibit.figure));
         let mut sections = sections.collect::<Result<Vec<_>, _>>()?;
@@ -210,6 +217,7 @@ pub(crate) fn write_sweep(
             sweep.axis,
             first.withholding()
         ),
+        conditions: sweep.conditions(),
         verdict: sweep.verdict(),
         tables: sweep.tables(),
         warnings: sweep.warnings(),
@@ -235,7 +243,8 @@ pub(crate) fn write_sweep(
     let points = sweep
         .points
         .iter()
-        .filter_map(|(_, c)| Some(c.info.settings.sweep.as_ref()?.folder_name()));
+        .filter_map(|(_, c)| c.info.settings.sweep.as_ref())
+        .map(|point| (point.folder_name(), point.to_string()));
     let results = Section::new("Results", "Each point has a full report of its own, linked below.");
     let results = results.with_tables(findings.tables.clone()).with_links(points.collect());
     publish(folder, first, &findings, curves.collect(), results)?;
@@ -255,12 +264,13 @@ pub(crate) fn write_page(
     let headline = comparison.map(Comparison::headline).unwrap_or_default();
     let top = Findings {
         headline,
+        conditions: comparison.map(Comparison::conditions).unwrap_or_default(),
         verdict,
         warnings: findings.warnings.clone(),
         commands: findings.commands.clone(),
         ..Findings::default()
     };
-    page::write(folder, title, &top, info, || {
+    page::write(folder, title, &top, info, false, || {
         let Some(comparison) = comparison else { return Ok(Vec::new()) };
         let mut sections = vec![
             Section::new("The choices", "").with_tables(findings.tables.clone()),

@@ -34,7 +34,7 @@ pub(super) struct Section {
     legend: Vec<Key>,
     drawings: Vec<Drawing>,
     tables: Vec<Table>,
-    links: Vec<String>,
+    links: Vec<(String, String)>,
 }
 
 impl Section {
@@ -58,9 +58,13 @@ impl Section {
         Self { tables, ..self }
     }
 
-    /// To the pages in these folders.
-    pub fn with_links(self, links: Vec<String>) -> Self {
+    /// To the pages in these folders, each with its text.
+    pub fn with_links(self, links: Vec<(String, String)>) -> Self {
         Self { links, ..self }
+    }
+
+    pub fn has_links(&self) -> bool {
+        !self.links.is_empty()
     }
 
     pub fn folded(self) -> Self {
@@ -75,6 +79,7 @@ struct Page<'a> {
     sections: &'a [Section],
     info: &'a RunInfo,
     command: String,
+    is_in_a_sweep: bool,
 }
 
 pub(super) fn write(
@@ -82,12 +87,13 @@ pub(super) fn write(
     title: &str,
     findings: &Findings,
     info: &RunInfo,
+    is_in_a_sweep: bool,
     sections: impl FnOnce() -> io::Result<Vec<Section>>,
 ) -> Result<(), FileError> {
     write_file(&folder.join("index.html"), |out| {
         let words = info.settings.command.iter().map(String::as_str);
         let command = shlex::Quoter::new().allow_nul(true).join(words).map_err(io::Error::other)?;
-        let page = Page { title, findings, sections: &sections()?, info, command };
+        let page = Page { title, findings, sections: &sections()?, info, command, is_in_a_sweep };
         // The name's extension turns escaping on.
         let html = minijinja::Environment::new().render_named_str(
             "page.html",

@@ -1,7 +1,7 @@
 //! What each figure shows.
 
 use super::comparison::{Comparison, Mode, RunSummary};
-use super::curves::{Curves, Grid};
+use super::curves::{Curves, Grid, first_seconds};
 use super::figure::{Bar, BarGroup, Chart, Line, Panel, Pen, Scale};
 use super::metric::{self, Metric, Unit};
 use super::schema::CLASSES;
@@ -59,7 +59,7 @@ impl Comparison {
     fn bars(&self, title: &str, metric: Metric, baseline: impl Fn(&Mode) -> Option<f64>) -> Panel {
         let (divisor, unit) = drawn_unit(metric);
         let bar = |mode: &Mode, policy: &str| {
-            let estimate = mode.rankings.get(metric.key)?.policies.get(policy)?;
+            let estimate = mode.ranking(metric)?.policies.get(policy)?;
             let baseline = baseline(mode)?;
             let drawn = |value: f64| (value - baseline) / divisor;
             let interval = estimate.interval().map(|(low, high)| (drawn(low), drawn(high)));
@@ -97,7 +97,7 @@ impl Comparison {
     /// The study's figure.
     pub(super) fn six_panels(&self) -> Vec<Panel> {
         let latencies = [metric::TTFT_MEAN, metric::TTFT_P90, metric::E2E_MEAN, metric::E2E_P90];
-        let latencies = latencies.map(|metric| self.plain_bars(metric.label, metric));
+        let latencies = latencies.map(|metric| self.plain_bars(&metric.label(), metric));
         let others = [self.plain_bars("Decode tokens", metric::DECODE_TPS), self.utilization()];
         latencies.into_iter().chain(others).collect()
     }
@@ -144,24 +144,34 @@ impl Comparison {
         CLASSES.map(of_class).into()
     }
 
+    /// For the largest tenants, or the commonest priorities.
+    pub(super) fn group_panels(&self, kind: &str) -> Vec<Panel> {
+        let groups = self.modes.iter().take(1).flat_map(|mode| mode.largest_groups(kind));
+        let metrics =
+            groups.flat_map(|group| [metric::E2E_MEAN.of(group), metric::TTFT_P99.of(group)]);
+        metrics.flatten().map(|metric| self.plain_bars(&metric.label(), metric)).collect()
+    }
+
     /// A panel per policy, on one scale of time and one of shade.
     fn timelines(&self, mode: &Mode, what: &str, grid: fn(&RunSummary) -> &Grid) -> Vec<Panel> {
-        let cells = mode.first_runs().flat_map(|(_, run)| grid(run).iter().flatten().flatten());
+        let x_end = mode.first_runs().map(|(_, run)| run.curves.busy_s).fold(0.0, f64::max);
+        let shown = Vec::from_iter(mode.first_runs().map(|(_, run)| {
+            first_seconds(grid(run), run.report.window_s.unwrap_or_default(), x_end)
+        }));
+        let cells = shown.iter().flat_map(|(rows, _)| rows.iter().flatten().flatten());
         let darkest = cells.copied().fold(1.0, f64::max).round();
-        let window = |run: &RunSummary| run.report.window_s.unwrap_or_default();
-        let longest = mode.first_runs().map(|(_, run)| window(run)).fold(0.0, f64::max);
-        let timeline = |(policy, run): (&str, &RunSummary)| {
+        let timeline = |((policy, run), (rows, seconds)): ((&str, &RunSummary), (Grid, f64))| {
             let chart = Chart::Shades {
                 pen: self.pen(policy),
-                rows: grid(run).clone(),
+                rows,
                 darkest,
-                extent: (window(run), run.report.per_worker.len() as f64),
-                x_end: longest,
+                extent: (seconds, run.report.per_worker.len() as f64),
+                x_end,
                 marks: self.event_marks(run.curves.start_s),
             };
             panel(policy, &format!("seconds (darkest: {darkest}{what})"), "worker", chart)
         };
-        mode.first_runs().map(timeline).collect()
+        mode.first_runs().zip(shown).map(timeline).collect()
     }
 
     pub(super) fn load_panels(&self, mode: &Mode) -> Vec<Panel> {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use indexmap::IndexMap;
 use serde::Serialize;
 
-use super::groups::{GroupReport, per_priority, per_tenant};
+use super::groups::{Group, GroupReport, per_priority, per_tenant};
 use super::losses::ScenarioReport;
 use super::sessions::{Concurrency, Moves, WorkingSetReport};
 use super::throughput::Throughput;
@@ -156,8 +156,8 @@ impl Report {
             per_worker,
             decisions: counts(records.iter().filter_map(|record| record.decision.as_deref())),
             per_class: per_class(&succeeded),
-            per_priority: per_priority(measured),
-            per_tenant: per_tenant(measured),
+            per_priority: per_priority(measured, info.settings.slo),
+            per_tenant: per_tenant(measured, info.settings.slo),
             errors: counts(errors().map(|error| error.cause.as_str())),
             error_examples: errors().rev().map(|e| (e.cause.clone(), e.message.clone())).collect(),
             floor: floor(measured),
@@ -177,6 +177,18 @@ impl Report {
             started_idle: info.started_idle,
             started_cold: started_cold(&all_succeeded),
             trace: info.trace.clone(),
+        }
+    }
+
+    pub(super) fn groups(&self) -> impl Iterator<Item = (Group<'_>, &GroupReport)> {
+        let tenants = self.per_tenant.iter().map(|(name, own)| (Group::Tenant(name), own));
+        tenants.chain(self.per_priority.iter().map(|(&number, own)| (Group::Priority(number), own)))
+    }
+
+    pub(super) fn group(&self, group: Group<'_>) -> Option<&GroupReport> {
+        match group {
+            Group::Tenant(name) => self.per_tenant.get(name),
+            Group::Priority(number) => self.per_priority.get(&number),
         }
     }
 

@@ -1,10 +1,14 @@
 //! The verdict in words.
 
+use indexmap::IndexMap;
+
 use super::comparison::{Comparison, Mode};
+use super::groups::Group;
 use super::metric::{Better, E2E_MEAN, Metric, WORKING_SET_MEAN, WORKING_SET_PEAK};
 use super::tradeoffs::tradeoffs;
-use super::verdict::Ranking;
+use super::verdict::{Ranking, TIE_MARGIN};
 use super::words::listed;
+use crate::summary::ratio;
 
 pub(super) const COVERAGE: &str = "Intervals are 95%, on paired differences, and allow for the \
     number of policies. They cover what is arbitrary in replaying this trace (start times, worker \
@@ -21,6 +25,9 @@ pub(super) fn verdict(comparison: &Comparison) -> Vec<String> {
             let broken = Some(listed(&mode.broken())).filter(|names| !names.is_empty())?;
             Some(format!("Under {}, every request of {broken} failed.", mode.name))
         }));
+        for kind in ["priority", "tenant"] {
+            sentences.extend(modes.iter().filter_map(|mode| by_group(mode, metric, kind)));
+        }
         sentences.extend(effect_of_mode(comparison));
     }
     sentences.extend(concurrency(comparison));
@@ -29,13 +36,13 @@ pub(super) fn verdict(comparison: &Comparison) -> Vec<String> {
 }
 
 fn outcome(mode: &Mode, metric: Metric) -> String {
-    let noun = metric.noun;
-    if !mode.rankings.contains_key(E2E_MEAN.key) {
+    let noun = metric.noun();
+    if mode.ranking(E2E_MEAN).is_none() {
         let warmed = mode.first_runs().any(|(_, run)| run.report.n_warmup > 0);
         let when = if warmed { " after the warm-up" } else { "" };
         return format!("there is no verdict, since no request succeeded{when}");
     }
-    let Some(ranking) = mode.rankings.get(metric.key) else {
+    let Some(ranking) = mode.ranking(metric) else {
         return format!("there is no verdict, since the {noun} wasn't measured");
     };
     let leader = &ranking.leader;
@@ -47,17 +54,26 @@ fn outcome(mode: &Mode, metric: Metric) -> String {
             .map(|tradeoffs| format!("; but {tradeoffs}"))
             .unwrap_or_default()
     };
+    let extreme = if metric.better == Better::Lower { "lowest" } else { "highest" };
     match (ranking.repeats, ranking.winner()) {
         (1, _) => format!(
-            "{leader} had the {} {noun}{}. There is no winner, since one repeat can't tell a lead \
+            "{leader} had the {extreme} {noun}{}. There is no winner, since one repeat can't tell a lead \
              from chance: run more with --repeats",
-            if metric.better == Better::Lower { "lowest" } else { "highest" },
             but("its")
         ),
         (_, Some(_)) => format!("{leader} wins{}{}", lead(ranking, metric), but("its")),
-        (_, None) => format!(
-            "it is a tie between {} on {noun}{}{}",
+        (repeats, None) if !ranking.undecided.is_empty() => format!(
+            "it is undecided between {}, since {repeats} repeats can't tell whether {} {} close or \
+             far behind: run more with --repeats. So far {leader} has the {extreme} {noun}{}",
             listed(&ranking.best),
+            listed(&ranking.undecided),
+            if ranking.undecided.len() == 1 { "is" } else { "are" },
+            but("its")
+        ),
+        (_, None) => format!(
+            "it is a tie between {} on {noun}, to within {:.0}%{}{}",
+            listed(&ranking.best),
+            100.0 * TIE_MARGIN,
             lead(ranking, metric),
             but(&format!("{leader}'s"))
         ),
@@ -66,13 +82,13 @@ fn outcome(mode: &Mode, metric: Metric) -> String {
 
 /// How far the leader is ahead of the nearest policy that can be told from it.
 fn lead(ranking: &Ranking, metric: Metric) -> String {
-    let behind = ranking.policies.keys().filter(|name| !ranking.best.contains(name));
-    let gaps = behind.filter_map(|name| Some((name, ranking.shortfall(name, metric.better)?)));
-    let Some((name, (gap, (low, high)))) = gaps.min_by(|a, b| a.1.0.total_cmp(&b.1.0)) else {
+    let next = ranking.runner_up(metric.better);
+    let gap = next.and_then(|name| ranking.shortfall(name, metric.better));
+    let Some((name, (gap, (low, high)))) = next.zip(gap) else {
         return String::new();
     };
     let (subject, other) = match ranking.winner() {
-        Some(_) => (format!(": its {}", metric.noun), "the next best"),
+        Some(_) => (format!(": its {}", metric.noun()), "the next best"),
         None => (format!(", and {}'s", ranking.leader), "the best outside the tie"),
     };
     let side = if metric.better == Better::Lower { "below" } else { "above" };
@@ -82,6 +98,41 @@ fn lead(ranking: &Ranking, metric: Metric) -> String {
     }
     let [gap, low, high] = [gap, low, high].map(|difference| 100.0 * difference / theirs);
     format!("{subject} is {gap:.1}% {side} that of {other}, {name} ({low:.1}% to {high:.1}%)")
+}
+
+/// Who wins in each of several places, such as "a wins at load 1 (by 5.0%) and 2 (by 9.1%)".
+/// `before` leads each list of places.
+pub(super) fn outcomes<'a>(
+    rankings: impl Iterator<Item = (String, &'a Ranking)>,
+    better: Better,
+    before: &str,
+) -> Option<String> {
+    let mut places_by_outcome = IndexMap::<String, Vec<String>>::new();
+    for (place, ranking) in rankings.filter(|(_, r)| r.repeats > 1 && r.policies.len() > 1) {
+        let outcome = match ranking.winner() {
+            Some(winner) => format!("{winner} wins"),
+            None if ranking.undecided.is_empty() => format!("{} tie", listed(&ranking.best)),
+            None => format!("it is undecided between {}", listed(&ranking.best)),
+        };
+        let next = ranking.winner().and(ranking.runner_up(better));
+        let margin = next.and_then(|next| {
+            let share = ratio(ranking.shortfall(next, better)?.0, ranking.policies[next].mean)?;
+            Some(format!(" (by {:.1}% over {next})", 100.0 * share))
+        });
+        places_by_outcome.entry(outcome).or_default().push(place + &margin.unwrap_or_default());
+    }
+    let parts = places_by_outcome.iter();
+    let parts = parts.map(|(outcome, places)| format!("{outcome} {before} {}", listed(places)));
+    Some(Vec::from_iter(parts).join("; ")).filter(|text| !text.is_empty())
+}
+
+/// The winner for all may not be the winner for each.
+fn by_group(mode: &Mode, ranked_by: Metric, kind: &str) -> Option<String> {
+    let metric = ranked_by.of(mode.groups().next()?).map_or(E2E_MEAN, Metric::overall);
+    let ranking = |group: Group| Some((group.to_string(), mode.ranking(metric.of(group)?)?));
+    let rankings = mode.largest_groups(kind).filter_map(ranking);
+    let outcomes = outcomes(rankings, metric.better, "for")?;
+    Some(format!("Under {}, on {}, {outcomes}.", mode.name, metric.noun()))
 }
 
 fn concurrency(comparison: &Comparison) -> Option<String> {
@@ -115,8 +166,8 @@ fn working_set(comparison: &Comparison, mode: &Mode) -> Option<String> {
 
 fn effect_of_mode(comparison: &Comparison) -> Option<String> {
     let [first, second] = &comparison.modes[..] else { return None };
-    let key = comparison.ranked_by().key;
-    let (a, b) = (first.rankings.get(key)?, second.rankings.get(key)?);
+    let metric = comparison.ranked_by();
+    let (a, b) = (first.ranking(metric)?, second.ranking(metric)?);
     if a.repeats < 2 || b.repeats < 2 {
         return None;
     }
@@ -126,6 +177,9 @@ fn effect_of_mode(comparison: &Comparison) -> Option<String> {
         0 => "The dispatch mode changes the winner.".to_owned(),
         1 if a.winner() == b.winner() && a.winner().is_some() => {
             "The dispatch mode doesn't change the winner.".to_owned()
+        }
+        _ if !a.undecided.is_empty() || !b.undecided.is_empty() => {
+            "Whether the dispatch mode changes the winner is undecided.".to_owned()
         }
         _ => format!(
             "The dispatch mode doesn't clearly change the winner: no policy beats {} in either.",

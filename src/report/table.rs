@@ -156,7 +156,10 @@ impl Serialize for Table {
 impl fmt::Display for Table {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut table = comfy_table::Table::new();
-        table.load_style(presets::NOTHING).set_header(&self.header).add_rows(&self.rows);
+        table
+            .load_style(presets::NOTHING)
+            .set_header(self.header.iter().map(|name| printable(name)))
+            .add_rows(&self.rows);
         for (index, column) in table.column_iter_mut().enumerate() {
             column.set_padding((0, 2));
             if self.is_numeric(index) {

@@ -97,8 +97,8 @@ fn groups<K: Ord + ToString>(
 
 /// A row for each policy, and one for the floors and ceilings if there are any.
 fn means(title: String, mode: &Mode, metrics: &[Metric]) -> Table {
-    let labels = metrics.iter().map(|metric| metric.label);
-    let mut table = Table::new(title, ["Policy"].into_iter().chain(labels));
+    let labels = metrics.iter().map(|metric| metric.label());
+    let mut table = Table::new(title, ["Policy".to_owned()].into_iter().chain(labels));
     for policy in mode.runs.keys() {
         table.push(policy, metrics.iter().map(|&metric| cell(metric, mode.mean(metric, policy))));
     }
@@ -118,14 +118,18 @@ fn main(comparison: &Comparison, mode: &Mode) -> Table {
     }
     let title = format!("{} ({}, {})", mode.name, comparison.info.source, mode.basis());
     let mut table = means(title, mode, &shown);
-    table.add_column("Failed", mode.runs.keys().map(|policy| Cell::count(mode.failed(policy))));
-    if let Some(ranking) = mode.rankings.get(ranked_by.key)
+    let failed = mode.runs.iter().map(|(policy, runs)| match mode.failed(policy) {
+        failed if failed == 0 || runs.len() == 1 => Cell::count(failed),
+        failed => Cell::number(Some(failed as f64 / runs.len() as f64)),
+    });
+    table.add_column("Failed per run", failed);
+    if let Some(ranking) = mode.ranking(ranked_by)
         && ranking.repeats > 1
         && ranking.policies.len() > 1
     {
         let side = if ranked_by.better == Better::Lower { "above" } else { "below" };
         let gaps = mode.runs.keys().map(|policy| gap(ranking, ranked_by, policy));
-        table.add_column(format!("{} {side} the best", ranked_by.label), gaps);
+        table.add_column(format!("{} {side} the best", ranked_by.label()), gaps);
     }
     table
 }
@@ -138,7 +142,11 @@ fn gap(ranking: &Ranking, metric: Metric, policy: &String) -> Cell {
         return Cell::Unknown;
     };
     let [gap, low, high] = [gap, low, high].map(|value| cell(metric, Some(value)));
-    let tie = if ranking.best.contains(policy) { ", a tie" } else { "" };
+    let tie = match policy {
+        _ if ranking.undecided.contains(policy) => ", undecided",
+        _ if ranking.best.contains(policy) => ", a tie",
+        _ => "",
+    };
     Cell::text(format!("{gap} ({low} to {high}){tie}"))
 }
 

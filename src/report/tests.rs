@@ -2,11 +2,13 @@
 
 use serde_json::{Value, json};
 
+use super::figure::Chart;
 use super::metric::Better;
 use super::schema::Report;
+use super::table::Table;
 use super::verdict::{ERROR_RATE, Ranking};
 use super::warnings::warnings;
-use super::{Comparison, RunSummary, sentence};
+use super::{Comparison, RunSummary, sentence, tables};
 use crate::dispatch::DispatchSettings;
 use crate::engine::Profile;
 use crate::routing::PolicySpec;
@@ -329,4 +331,84 @@ fn the_verdict_says_by_how_much_the_working_set_exceeds_the_pools() {
             .ends_with("2.00 times the pools at their peak, and 1.50 times on average.")
     );
     assert!(!with_pools(2000).contains("working set"));
+}
+
+/// Each policy has one request a repeat, which takes these seconds.
+fn comparison_of(a: &[f64], b: &[f64], change: impl Fn(&mut Run)) -> Comparison {
+    let runs = [("a", a), ("b", b)].into_iter().flat_map(|(policy, ends)| {
+        (0..).zip(ends).map(move |(repeat, &end)| {
+            run("thinktime", policy, repeat, vec![record(0, 0, [0.0, 0.5, end], [9, 0, 2])])
+        })
+    });
+    let summary = |mut run| {
+        change(&mut run);
+        RunSummary::of(&run)
+    };
+    Comparison::new(runs.map(summary).collect()).unwrap()
+}
+
+fn main_table(comparison: &Comparison) -> Table {
+    tables::results(comparison, &comparison.modes[0]).remove(0)
+}
+
+#[test]
+fn too_few_repeats_are_undecided_and_never_a_tie() {
+    let far = comparison_of(&[6.0, 7.0], &[40.0, 77.0], |_| ());
+    let said = sentence::verdict(&far).join(" ") + &main_table(&far).to_string();
+    assert!(said.contains("undecided between a and b") && said.contains("--repeats"), "{said}");
+    assert!(said.contains("), undecided") && !said.contains("tie"), "{said}");
+
+    let near = comparison_of(&[6.0, 7.0, 8.0], &[6.02, 6.99, 8.01], |_| ());
+    assert!(
+        sentence::verdict(&near)[0].contains("a tie between a and b on mean E2E, to within 5%")
+    );
+}
+
+#[test]
+fn failures_are_a_mean_like_the_rest_of_their_table() {
+    let comparison = comparison_of(&[1.0; 4], &[2.0; 4], |run| {
+        let error = Some(RequestError::timeout(Default::default()));
+        let failed = Record { error, ..run.records[0].clone() };
+        run.records.extend(vec![failed; run.info.repeat as usize]);
+    });
+    let table = main_table(&comparison);
+    let column = table.header.iter().position(|name| name == "Failed per run").unwrap();
+    assert_eq!(table.rows[0][column].to_string(), "1.50");
+}
+
+#[test]
+fn the_verdict_names_each_tenants_winner_and_can_be_about_one() {
+    let verdict = |rank_by: &str| {
+        let comparison = comparison_of(&[10.0; 2], &[20.0; 2], |run| {
+            let end = if run.info.policy == "a" { 4.0 } else { 1.0 };
+            let chat = record(1, 0, [0.0, 0.5, end], [9, 0, 2]);
+            run.records.push(Record { tenant: Some("chat: a=b".into()), ..chat });
+            run.records[0].tenant = Some("batch".into());
+            run.info.settings.rank_by = Some(super::metric_key(rank_by).unwrap());
+        });
+        sentence::verdict(&comparison)
+    };
+    let overall = verdict("e2e_mean");
+    assert!(overall[0].contains("a wins"));
+    assert_eq!(
+        overall[1],
+        "Under thinktime, on mean E2E, a wins for tenant batch (by 50.0% over b); b wins for tenant \
+         chat: a=b (by 75.0% over a)."
+    );
+    let for_chat = &verdict("e2e-mean:tenant=chat: a=b")[0];
+    assert!(for_chat.contains("b wins: its mean E2E for tenant chat: a=b is 75.0% below"));
+    assert!(for_chat.contains("but its mean E2E is 1.5 times a's"), "{for_chat}");
+}
+
+#[test]
+fn a_timeline_leaves_out_a_long_tail_of_stragglers() {
+    let burst = (0..99).map(|index| (index, index as f64));
+    let records = burst.chain([(99, 959.0)]);
+    let records = records.map(|(index, due)| record(index, 0, [due, due, due + 1.0], [9, 0, 2]));
+    let summary = RunSummary::of(&run("thinktime", "a", 0, records.collect()));
+    let comparison = Comparison::new(vec![summary]).unwrap();
+    let panels = comparison.load_panels(&comparison.modes[0]);
+    let Chart::Shades { rows, x_end, .. } = &panels[0].chart else { panic!() };
+    assert_eq!((*x_end, rows[0].len()), (95.0, 48));
+    assert!(rows[0].iter().all(|cell| (cell.unwrap() - 1.0).abs() < 1e-6), "{:?}", rows[0]);
 }

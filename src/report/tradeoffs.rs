@@ -39,7 +39,7 @@ pub(super) fn tradeoffs(mode: &Mode, leader: &str, whose: &str) -> Option<String
 
 /// A request that is lost has no latency, so a policy can gain a lead by losing its slowest ones.
 fn greater_losses(mode: &Mode, leader: &str) -> Option<String> {
-    let losses = mode.rankings.get(metric::LOST.key)?;
+    let losses = mode.ranking(metric::LOST)?;
     let own = losses.policies.get(leader)?.mean;
     let fewest = losses.leading_mean();
     let decimals = usize::from(losses.repeats > 1);
@@ -55,7 +55,7 @@ fn greater_losses(mode: &Mode, leader: &str) -> Option<String> {
 /// The other policy with the lowest figure. One that failed more is no standard, since its
 /// slowest requests may be the ones that are left out.
 fn best_rival<'a>(mode: &'a Mode, leader: &str, metric: Metric) -> Option<(&'a str, f64)> {
-    let policies = mode.rankings.get(metric.key)?.policies.iter();
+    let policies = mode.ranking(metric)?.policies.iter();
     let rivals =
         policies.filter(|(name, _)| *name != leader && mode.failed(name) <= mode.failed(leader));
     rivals.map(|(name, estimate)| (name.as_str(), estimate.mean)).min_by(|a, b| a.1.total_cmp(&b.1))
@@ -68,8 +68,10 @@ fn slower(mode: &Mode, leader: &str, metric: Metric, least_multiple: f64) -> Opt
         return None;
     }
     Some(match own / theirs {
-        multiple @ 1.5.. => format!("{} is {multiple:.1} times {rival}'s", metric.noun),
-        multiple => format!("{} is {:.0}% above {rival}'s", metric.noun, 100.0 * (multiple - 1.0)),
+        multiple @ 1.5.. => format!("{} is {multiple:.1} times {rival}'s", metric.noun()),
+        multiple => {
+            format!("{} is {:.0}% above {rival}'s", metric.noun(), 100.0 * (multiple - 1.0))
+        }
     })
 }
 

@@ -14,6 +14,8 @@ use super::metric::Better;
 pub(super) const ERROR_RATE: f64 = 0.05;
 /// Relative differences this small come from the order of a sum, not from a policy.
 const ROUNDING: f64 = 1e-9;
+/// A tie is a difference that is shown to be within this share of the leader's mean.
+pub(super) const TIE_MARGIN: f64 = 0.05;
 
 /// One metric in one dispatch mode.
 #[derive(Debug, Clone, Serialize)]
@@ -23,6 +25,8 @@ pub(super) struct Ranking {
     pub leader: String,
     /// Those that can't be told from the leader, which comes first.
     pub best: Vec<String>,
+    /// Those of them that may yet be far behind it. The others tie with it.
+    pub undecided: Vec<String>,
     pub repeats: usize,
     pub policies: IndexMap<String, Estimate>,
 }
@@ -70,10 +74,15 @@ impl Ranking {
             name != leader
                 && estimate.vs_best.is_none_or(|(low, high)| low <= slack && -slack <= high)
         });
+        let margin = TIE_MARGIN * leading.mean().abs();
+        let undecided = level.clone().filter(|(_, estimate)| {
+            estimate.vs_best.is_none_or(|(low, high)| low < -margin || margin < high)
+        });
         let best = [(*leader).to_owned()].into_iter().chain(level.map(|(name, _)| name.clone()));
         (!leading.is_empty()).then(|| Self {
             leader: (*leader).to_owned(),
             best: best.collect(),
+            undecided: undecided.map(|(name, _)| name.clone()).collect(),
             repeats: leading.len(),
             policies: policies.clone(),
         })
@@ -97,6 +106,13 @@ impl Ranking {
     /// The leader, if it can be told from every other.
     pub fn winner(&self) -> Option<&str> {
         (self.best.len() == 1 && self.policies.len() > 1).then_some(&self.leader)
+    }
+
+    /// The nearest policy that can be told from the leader.
+    pub fn runner_up(&self, better: Better) -> Option<&str> {
+        let behind = self.policies.iter().filter(|(name, _)| !self.best.contains(name));
+        let gap = |estimate: &Estimate| better.shortfall(estimate.mean);
+        behind.min_by(|a, b| gap(a.1).total_cmp(&gap(b.1))).map(|(name, _)| name.as_str())
     }
 }
 
@@ -139,6 +155,13 @@ mod tests {
     fn identical_results_are_a_tie() {
         assert_eq!(rank(&[&[1.0, 2.0, 3.0], &[1.0, 2.0, 3.0]]).best, ["a", "b"]);
         assert_eq!(rank(&[&[0.1 + 0.2; 3], &[0.3; 3]]).best, ["b", "a"]);
+    }
+
+    #[test]
+    fn only_a_difference_that_is_shown_to_be_small_is_a_tie() {
+        let ranking = rank(&[&[100.0, 101.0, 99.0], &[100.2, 100.9, 99.1], &[101.0, 900.0, 150.0]]);
+        assert_eq!(ranking.best, ["a", "b", "c"]);
+        assert_eq!(ranking.undecided, ["c"]);
     }
 
     #[test]

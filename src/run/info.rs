@@ -112,6 +112,9 @@ pub(crate) struct RunSettings {
     pub worker_urls: Vec<String>,
     /// Workers take these in turn.
     pub profiles: Vec<Profile>,
+    /// What each was called. Runs of 0.2.0 and earlier don't say.
+    #[serde(default)]
+    pub profile_names: Vec<String>,
     /// The pool assumed for a running worker that doesn't publish its own.
     pub kv_tokens: Option<u32>,
     /// `None` for the router's default.
@@ -154,6 +157,7 @@ impl RunSettings {
             workers: 0,
             worker_urls: Vec::new(),
             profiles: Vec::new(),
+            profile_names: Vec::new(),
             kv_tokens: None,
             max_hold_secs: None,
             replication: Replication::default(),

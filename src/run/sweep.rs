@@ -61,7 +61,17 @@ pub(crate) struct SweepPoint {
     pub points: Option<usize>,
 }
 
+impl fmt::Display for SweepPoint {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} {}", self.axis, self.name())
+    }
+}
+
 impl SweepPoint {
+    pub fn name(&self) -> String {
+        self.label.clone().unwrap_or(self.value.to_string())
+    }
+
     /// Safe in a path and in a link, whatever a policy is called.
     pub fn folder_name(&self) -> String {
         let axis = self.axis.to_string().replace(|c: char| !c.is_ascii_alphanumeric(), "_");

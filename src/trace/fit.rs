@@ -62,7 +62,9 @@ impl Trace {
     }
 
     pub(super) fn cut_sessions_at(&mut self, limit: u32) -> Result<(), ShapeError> {
-        let before = self.requests.len();
+        let (before, sessions) = (self.requests.len(), self.sessions.len());
+        let too_long = self.requests.iter().filter(|request| request.total_tokens() > limit);
+        let cut = foldhash::HashSet::from_iter(too_long.map(|request| request.session)).len();
         self.retain(|request, parent_kept| parent_kept && request.total_tokens() <= limit);
         if self.requests.is_empty() {
             return Err(ShapeError(format!(
@@ -75,8 +77,11 @@ impl Trace {
             let share_left_out = earlier + (1.0 - earlier) * dropped as f64 / before as f64;
             self.cut = Some(Cut { limit_tokens: limit, share_left_out });
         }
+        let whole = sessions - self.sessions.len();
         self.notes.push(format!(
-            "sessions end at their first request longer than {limit} tokens, which leaves out {dropped} of {before} requests (--cut-sessions-at-tokens)"
+            "sessions end at their first request longer than {limit} tokens, which leaves out {dropped} of {before} requests: \
+             of {sessions} sessions, {whole} are dropped whole and {} end early (--cut-sessions-at-tokens)",
+            cut.saturating_sub(whole)
         ));
         Ok(())
     }
@@ -195,6 +200,17 @@ mod tests {
             message.contains("--fit-tokens 4096")
                 && message.contains("--cut-sessions-at-tokens 4096")
         );
+    }
+
+    #[test]
+    fn the_note_of_a_cut_counts_the_sessions_that_are_dropped_and_those_that_end_early() {
+        let rows = "a,0,99,1\na,1,99,1\nb,0,99,1\nc,0,9,1\nc,1,99,1\nd,0,9,1";
+        let mut trace = crate::trace::parse(&format!(
+            "session_id,timestamp,input_length,output_length\n{rows}"
+        ));
+        trace.cut_sessions_at(50).unwrap();
+        let said = "4 of 6 requests: of 4 sessions, 2 are dropped whole and 1 end early";
+        assert!(trace.notes.last().unwrap().contains(said), "{:?}", trace.notes);
     }
 
     #[test]

@@ -57,7 +57,7 @@ pub(in crate::cli) struct Flags {
     /// Runs of each policy in each mode [default: 10 in simulation, otherwise 1]
     #[arg(long, value_name = "N", value_parser = count::<u32>(1..=10_000))]
     pub(super) repeats: Option<u32>,
-    /// The metric that the verdict is about: any key of verdict.json, such as ttft_p99 [default: e2e_mean]
+    /// The metric that the verdict is about: any key of verdict.json, such as ttft_p99 or ttft_p99:tenant=chat [default: e2e_mean]
     #[arg(long, value_name = "METRIC", value_parser = metric_key)]
     pub(super) rank_by: Option<String>,
     #[command(flatten)]
@@ -73,8 +73,8 @@ pub(in crate::cli) struct Flags {
     #[arg(long, value_name = "N", value_parser = count::<usize>(1..=MAX_WORKERS), conflicts_with_all = ["worker_urls", "router"], help_heading = "Fleet")]
     pub(super) workers: Option<usize>,
     /// The workers' timing; workers take several in rotation. For real workers it only sets the best possible latency in the report [default: h20, if they are modelled]
-    #[arg(long, value_name = "NAME|FILE", value_delimiter = ',', value_parser = values::profile, value_hint = ValueHint::FilePath, help_heading = "Fleet")]
-    pub(super) profile: Vec<Profile>,
+    #[arg(long, value_name = "NAME|FILE", value_delimiter = ',', value_parser = values::named_profile, value_hint = ValueHint::FilePath, help_heading = "Fleet")]
+    pub(super) profile: Vec<(String, Profile)>,
     /// How workers are modelled; real ones are given by --worker-urls [default: simulated]
     #[arg(long, value_name = "KIND", conflicts_with_all = ["worker_urls", "router"], help_heading = "Fleet")]
     pub(super) fleet: Option<FleetKind>,

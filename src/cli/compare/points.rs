@@ -104,7 +104,8 @@ impl Flags {
         match (axis, setting) {
             (Axis::Replicas, _) => settings.replication.replicas = *value as u32,
             (Axis::Profile, _) if is_modelled => {
-                settings.profiles = self.adjusted(&sweep.profiles[*value as usize - 1..][..1])?
+                settings.profiles = self.adjusted(&sweep.profiles[*value as usize - 1..][..1])?;
+                settings.profile_names = vec![point.name()];
             }
             (Axis::Profile, _) => {
                 return Err(refusal("real workers have no profile to change".to_owned()));

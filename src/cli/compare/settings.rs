@@ -131,18 +131,20 @@ impl Flags {
             restart: self.restart.restart(),
             kv_tokens: self
                 .kv_tokens
-                .or(self.profile.first().map(Profile::published_kv_tokens))
+                .or(self.profile.first().map(|(_, profile)| profile.published_kv_tokens()))
                 .unwrap_or(servers.kv_tokens),
             ..servers
         }))
     }
 
-    fn profiles(&self) -> Result<Vec<Profile>, Failure> {
-        match &self.profile[..] {
-            given if self.is_on_running_servers() => Ok(given.to_vec()),
-            [] => self.adjusted(&[values::profile(Profile::DEFAULT_NAME).map_err(Failure::Input)?]),
-            given => self.adjusted(given),
+    /// With their names.
+    fn profiles(&self) -> Result<(Vec<String>, Vec<Profile>), Failure> {
+        let mut named = self.profile.clone();
+        if named.is_empty() && !self.is_on_running_servers() {
+            named.push(values::named_profile(Profile::DEFAULT_NAME).map_err(Failure::Input)?);
         }
+        let (names, given): (_, Vec<_>) = values::with_short_names(named).into_iter().unzip();
+        Ok((names, if self.is_on_running_servers() { given } else { self.adjusted(&given)? }))
     }
 
     /// The profiles with what flags say of modelled workers.
@@ -172,6 +174,7 @@ impl Flags {
                 (servers.workers.len(), 1, Some(servers.prompt_settings()))
             }
         };
+        let (profile_names, profiles) = self.profiles()?;
         Ok(RunSettings {
             policies: arms.iter().map(|arm| arm.name().to_owned()).collect(),
             modes: self
@@ -184,7 +187,8 @@ impl Flags {
             repeats: self.repeats.unwrap_or(repeats),
             workers: self.workers.unwrap_or(workers),
             worker_urls: self.worker_urls.iter().map(ToString::to_string).collect(),
-            profiles: self.profiles()?,
+            profiles,
+            profile_names,
             kv_tokens: if let Testbed::Running(servers) = fleet {
                 Some(servers.kv_tokens)
             } else {

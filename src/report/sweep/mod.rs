@@ -64,12 +64,19 @@ impl Sweep {
         self.points.iter().map(|(_, at)| at.estimated()).max().unwrap_or_default()
     }
 
+    /// Those that hold at every point.
+    pub(super) fn conditions(&self) -> Vec<String> {
+        let mut common = self.first().conditions();
+        common.retain(|one| self.points.iter().all(|(_, at)| at.conditions().contains(one)));
+        common
+    }
+
     fn is_closed_loop(&self) -> bool {
         self.first().info.trace.concurrent_sessions.is_some()
     }
 
     /// Those that are drawn.
-    fn metrics(&self) -> Vec<Metric> {
+    fn metrics(&self) -> Vec<Metric<'_>> {
         // The more sessions run at once, the more of a run is its draining, which is left out.
         let throughput =
             if self.is_closed_loop() { metric::SUSTAINED_DECODE_TPS } else { metric::DECODE_TPS };

@@ -14,7 +14,7 @@ impl Sweep {
             let (divisor, y_label) = drawn_unit(metric);
             let line = |(colour, policy): (usize, &String)| {
                 let estimates = self.across(name).filter_map(|(value, mode)| {
-                    Some((value, *mode.rankings.get(metric.key)?.policies.get(policy)?))
+                    Some((value, *mode.ranking(metric)?.policies.get(policy)?))
                 });
                 let estimates: Vec<_> = estimates.collect();
                 let interval =
@@ -38,7 +38,7 @@ impl Sweep {
                 }
             };
             Panel {
-                title: format!("{}, {name}", metric.label),
+                title: format!("{}, {name}", metric.label()),
                 x_label: match &self.axis {
                     Axis::ConcurrentSessions => "concurrent sessions".to_owned(),
                     axis => axis.to_string(),

@@ -20,7 +20,7 @@ impl Sweep {
         let Comparison { info, policies, .. } = self.first();
         let title = format!(
             "{name}: {} by {} ({}{})",
-            metric.label,
+            metric.label(),
             self.axis,
             info.source,
             self.estimated()
@@ -46,14 +46,18 @@ impl Sweep {
         all.header.insert(0, "value".to_owned());
         all.header.insert(0, "axis".to_owned());
         all.rows.clear();
-        let mut errors = Vec::new();
+        let (mut errors, mut names) = (Vec::new(), Vec::new());
         for (value, comparison) in &self.points {
             for row in tables::estimates(comparison).rows {
                 all.push(&self.axis, [Cell::number(Some(*value))].into_iter().chain(row));
                 errors.push(comparison.estimate_error());
+                names.push(Cell::text(self.name(*value)));
             }
         }
         tables::mark_estimated_rows(&mut all, errors);
+        if self.axis == Axis::Profile {
+            all.add_column("name", names);
+        }
         all
     }
 

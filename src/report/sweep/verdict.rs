@@ -3,7 +3,7 @@
 use indexmap::{IndexMap, IndexSet};
 
 use super::Sweep;
-use crate::report::sentence::excess;
+use crate::report::sentence::{excess, outcomes};
 use crate::report::tradeoffs::tradeoffs;
 use crate::report::warnings::warnings;
 use crate::report::words::listed;
@@ -14,33 +14,34 @@ impl Sweep {
         let of_mode = |&name: &DispatchMode| {
             self.winners(name).into_iter().chain(self.tradeoffs(name)).chain(self.working_set(name))
         };
-        self.modes().iter().flat_map(of_mode).chain(self.concurrency()).collect()
+        self.modes()
+            .iter()
+            .flat_map(of_mode)
+            .chain(self.undecided())
+            .chain(self.concurrency())
+            .collect()
     }
 
     fn winners(&self, name: DispatchMode) -> Option<String> {
         let metric = self.first().ranked_by();
-        let mut values_by_outcome = IndexMap::<String, Vec<String>>::new();
-        for (value, mode) in self.across(name) {
-            let ranking = mode.rankings.get(metric.key);
-            let outcome = match ranking.filter(|r| r.repeats > 1 && r.policies.len() > 1) {
-                Some(ranking) if ranking.winner().is_some() => format!("{} wins", ranking.leader),
-                Some(ranking) => format!("{} tie", listed(&ranking.best)),
-                None => continue,
-            };
-            values_by_outcome.entry(outcome).or_default().push(self.name(value));
-        }
-        let parts = values_by_outcome
-            .iter()
-            .map(|(outcome, values)| format!("{outcome} at {} {}", self.axis, listed(values)));
-        let parts: Vec<_> = parts.collect();
-        (!parts.is_empty())
-            .then(|| format!("Under {name}, on {}, {}.", metric.noun, parts.join("; ")))
+        let rankings = self.across(name);
+        let rankings =
+            rankings.filter_map(|(at, mode)| Some((self.name(at), mode.ranking(metric)?)));
+        let outcomes = outcomes(rankings, metric.better, &format!("at {}", self.axis))?;
+        Some(format!("Under {name}, on {}, {outcomes}.", metric.noun()))
+    }
+
+    fn undecided(&self) -> Option<String> {
+        let modes = self.points.iter().flat_map(|(_, comparison)| &comparison.modes);
+        let mut rankings = modes.filter_map(|mode| mode.ranking(self.first().ranked_by()));
+        let advice = "To settle what is undecided, run more with --repeats.";
+        rankings.any(|ranking| !ranking.undecided.is_empty()).then(|| advice.to_owned())
     }
 
     fn tradeoffs(&self, name: DispatchMode) -> impl Iterator<Item = String> {
         let (axis, metric) = (&self.axis, self.first().ranked_by());
         self.across(name).filter_map(move |(value, mode)| {
-            let leader = &mode.rankings.get(metric.key).filter(|r| r.policies.len() > 1)?.leader;
+            let leader = &mode.ranking(metric).filter(|r| r.policies.len() > 1)?.leader;
             let tradeoffs = tradeoffs(mode, leader, "its")?;
             Some(format!(
                 "Under {name} at {axis} {}, {leader} leads, but {tradeoffs}.",
@@ -70,7 +71,7 @@ impl Sweep {
         let points = Vec::from_iter(points.collect::<IndexSet<_>>());
         (!points.is_empty()).then(|| {
             format!(
-                "On average {} concurrent sessions ran until the last one started.",
+                "On average {} concurrent sessions ran from when the loop was full until the last one started.",
                 listed(&points)
             )
         })

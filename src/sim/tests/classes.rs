@@ -34,7 +34,7 @@ fn a_few_urgent_agents_run_near_their_floor_and_the_rest_are_hardly_later() {
 fn a_tenant_with_four_times_the_sessions_gets_no_more_while_both_wait() {
     let tenant = |session: usize| if session.is_multiple_of(5) { "few" } else { "many" };
     let records = run(|session| Tags { tenant: Some(tenant(session).into()), ..Tags::default() });
-    let share = per_tenant(&records)["few"].contended_share.unwrap();
+    let share = per_tenant(&records, None)["few"].contended_share.unwrap();
     assert!((0.4..0.6).contains(&share), "{share}");
 }
 

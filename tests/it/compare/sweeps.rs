@@ -129,3 +129,22 @@ fn speculation_and_the_chunk_limit_are_swept_as_keys_of_the_profile() {
     let [whole, in_small_chunks] = means("long_prefill_token_threshold", "16", "ttft_ms");
     assert!(in_small_chunks > whole);
 }
+
+#[test]
+fn a_sweep_gives_margins_and_names_and_each_points_page_says_what_it_is() {
+    let here = with_trace(21);
+    here.write("quick.toml", QUICK_PROFILE);
+    let said = here.succeeds(
+        "compare --trace trace.jsonl --dispatch-mode thinktime --repeats 3 --slo-ttft-ms 900 \
+         --policy round_robin,sticky --rank-by turns_moved --sweep profile=h20,quick.toml --out out"
+    );
+    let margin = "sticky wins at profile h20 (by 100.0% over round_robin) and quick (by";
+    assert!(said.stdout.contains(margin), "{}", said.stdout);
+    assert!(here.text("out/summary.csv").ends_with(",quick\n"));
+    let [sweep, point] = ["out", "out/profile-2"].map(|at| here.text(&format!("{at}/index.html")));
+    for text in ["Profile: quick, with a KV pool", "at profile quick", r#"href="../index.html""#] {
+        assert!(point.contains(text) && !sweep.replace("wins at", "").contains(text), "{text}");
+    }
+    assert!(sweep.contains(r#"href="./profile-2/index.html">profile quick<"#));
+    assert!([sweep, point].iter().all(|page| page.contains("SLO: TTFT ≤ 900 ms")));
+}

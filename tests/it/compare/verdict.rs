@@ -83,3 +83,26 @@ fn a_folder_without_the_newer_keys_is_reported_and_resumed() {
         assert!(rebuilt["thinktime"]["working_set_peak"].is_null());
     }
 }
+
+#[test]
+fn tenants_and_priorities_are_in_every_output_and_can_be_ranked_by() {
+    let here = with_trace(12);
+    let tagged = |(number, row): (usize, &str)| match number / 3 % 2 {
+        0 => row.replace('}', r#","tenant":"<b>chat","priority":-1}"#),
+        _ => row.replace('}', r#","tenant":"batch"}"#),
+    };
+    here.write(
+        "trace.jsonl",
+        String::from_iter(here.text("trace.jsonl").lines().enumerate().map(tagged)),
+    );
+    let command = format!("{SMALL} --policy round_robin,sticky --rank-by");
+    let said = here.succeeds(&format!("{command} ttft_p99:priority=-1 --out out")).stdout;
+    assert!(said.contains("TTFT p99 for priority -1") && said.contains("tenant batch"), "{said}");
+    assert_eq!(here.json("out/verdict.json")["thinktime"]["e2e_mean:tenant=batch"]["repeats"], 3);
+    assert!(here.text("out/summary.csv").contains(",ttft_p99:priority=-1,sticky,"));
+    assert!(here.text("out/figs/tenants.svg").contains("E2E mean, tenant batch"));
+    assert!(here.text("out/figs/priorities.svg").contains("TTFT p99, priority -1"));
+    assert!(!here.text("out/index.html").contains("<b>chat"));
+    here.fails(&format!("{command} e2e_mean:tenant=other"), 2, "some requests have tenant other");
+    here.fails(&format!("{command} apc:tenant=batch"), 2, "may end in :tenant=NAME");
+}

@@ -1,4 +1,6 @@
 //! Routes requests across vLLM workers, and shows which routing policy is best for a given traffic.
+//!
+//! To add a policy of your own to the command line, see [`Cli`].
 
 mod bench;
 mod calibrate;
@@ -8,6 +10,7 @@ pub mod dispatch;
 mod engine;
 mod experiment;
 mod exposition;
+mod external;
 mod failure;
 #[cfg(fuzzing)]
 pub mod fuzzing;
@@ -31,6 +34,7 @@ mod usage;
 mod version;
 mod wire;
 
+pub use cli::Cli;
 pub use prefix::Prefix;
 
 /// Property tests draw the same cases on every run, and write no files.

@@ -1,5 +1,5 @@
 //! The `warmlane` command.
 
 fn main() -> std::process::ExitCode {
-    warmlane::cli::main()
+    warmlane::Cli::new().main()
 }

@@ -8,6 +8,7 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command, ValueHint};
 use toml::{Table, Value};
 
+use super::policies::own_rules;
 use crate::run::read_text;
 use crate::version;
 
@@ -138,6 +139,10 @@ fn beside(folder: &Path, flag: &Arg, text: &str) -> OsString {
 
 /// The command that repeats a run, without its keys, its config file and its folder.
 pub(super) fn repeatable(program: &Command, words: &[OsString]) -> Vec<String> {
+    // Only the binary that added a rule can repeat a run of it.
+    let own_binary = words.first().filter(|_| !own_rules().is_empty());
+    let binary = own_binary.and_then(|path| Path::new(path).file_name()?.to_str());
+    let mut kept = vec![binary.unwrap_or("warmlane").to_owned()];
     let words: Vec<String> =
         words.iter().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
     let flags = words
@@ -149,7 +154,6 @@ pub(super) fn repeatable(program: &Command, words: &[OsString]) -> Vec<String> {
         flag.is_hide_env_values_set() || [CONFIG, "out", "resume"].contains(&flag.get_id().as_str())
     });
     let left_out: Vec<&Arg> = left_out.collect();
-    let mut kept = vec!["warmlane".to_owned()];
     let mut words = words.into_iter();
     while let Some(word) = words.next() {
         let name = word.strip_prefix("--").and_then(|rest| rest.split('=').next());

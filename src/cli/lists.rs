@@ -1,6 +1,7 @@
 //! `warmlane policies` and `warmlane profiles`.
 
 use super::console;
+use super::policies::own_rules;
 use crate::engine::Profile;
 use crate::failure::Failure;
 use crate::report::table::{Cell, Table};
@@ -16,6 +17,9 @@ pub(super) fn policies() -> Result<(), Failure> {
             name,
             [Cell::text(PolicySpec::preset(name).map_err(Failure::input)?.description())],
         );
+    }
+    for (name, _) in own_rules() {
+        table.push(name, [Cell::text("A rule that this program has added")]);
     }
     console::print(format_args!("{table}\n"))
 }

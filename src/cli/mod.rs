@@ -9,6 +9,7 @@ mod estimate_flags;
 mod lists;
 mod mock;
 mod plan;
+mod policies;
 mod replay;
 mod report;
 mod serve;
@@ -22,11 +23,14 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use serde::de::DeserializeOwned;
 
 use crate::failure::Failure;
+use crate::routing::{self, Policy, Rule};
 
 #[derive(Debug, Parser)]
 #[command(
+    name = "warmlane",
     version,
     about,
     max_term_width = 100,
@@ -38,7 +42,7 @@ Examples:
 
 Exit status: 0 done; 1 anything a server caused; 2 wrong flags or files; 130 interrupted."
 )]
-struct Cli {
+struct CommandLine {
     #[command(subcommand)]
     command: Command,
 }
@@ -86,18 +90,18 @@ struct Invocation {
 
 impl Invocation {
     fn parse(typed: &[OsString]) -> Result<Self, clap::Error> {
-        let mut definition = Cli::command();
+        let mut definition = CommandLine::command();
         let translation = serve::translate(typed)?;
         let words = config::expand(&definition, translation.words)?;
         let matches = definition.try_get_matches_from_mut(&words);
         let matches = matches.map_err(|error| serve::with_a_tip(error, typed))?;
         let warnings = translation.warnings.into_iter().collect();
-        Ok(Self { command: Cli::from_arg_matches(&matches)?.command, words, warnings })
+        Ok(Self { command: CommandLine::from_arg_matches(&matches)?.command, words, warnings })
     }
 
     async fn run(self, typed: Vec<OsString>) -> Result<(), Failure> {
         signals::survive_file_size_limit();
-        let repeatable = || config::repeatable(&Cli::command(), &self.words);
+        let repeatable = || config::repeatable(&CommandLine::command(), &self.words);
         if !matches!(self.command, Command::Serve(_)) {
             console::log_for_people();
         }
@@ -115,7 +119,12 @@ impl Invocation {
             Command::Profiles => lists::profiles(),
             Command::Completions { shell } => {
                 let mut script = Vec::new();
-                clap_complete::generate(shell, &mut Cli::command(), "warmlane", &mut script);
+                clap_complete::generate(
+                    shell,
+                    &mut CommandLine::command(),
+                    "warmlane",
+                    &mut script,
+                );
                 console::write_out(|out| std::io::Write::write_all(out, &script))
             }
         }
@@ -141,17 +150,49 @@ fn run(typed: Vec<OsString>) -> Result<(), Failure> {
     outcome
 }
 
-/// Runs the `warmlane` command on the process's arguments.
+/// The whole `warmlane` command line, to which a program can add policies of its own.
+///
+#[doc = include_str!("../../docs/own-policy.md")]
+#[derive(Debug, Default)]
+pub struct Cli {
+    rules: Vec<(&'static str, Rule)>,
+}
+
+impl Cli {
+    /// With only the built-in policies.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a rule. `--policy NAME` runs it with no parameters, and a policy file with
+    /// `rule = "NAME"` gives `P` the file's other keys. Each run starts from a clone of that value.
+    #[must_use]
+    pub fn rule<P>(mut self, name: &'static str) -> Self
+    where
+        P: Policy + DeserializeOwned + Clone + Sync + 'static,
+    {
+        self.rules.push((name, routing::rule::<P>));
+        self
+    }
+
+    /// Runs the command that the process's arguments give.
+    pub fn main(self) -> ExitCode {
+        let rules = policies::set_own_rules(self.rules);
+        let status = match rules.and_then(|()| run(std::env::args_os().collect())) {
+            Ok(()) => ExitCode::SUCCESS,
+            Err(failure) => {
+                console::note(format_args!("error: {failure}"));
+                ExitCode::from(failure.exit_status())
+            }
+        };
+        console::flush();
+        status
+    }
+}
+
+/// Runs the `warmlane` command on the process's arguments, as `Cli::new().main()` does.
 pub fn main() -> ExitCode {
-    let status = match run(std::env::args_os().collect()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(failure) => {
-            console::note(format_args!("error: {failure}"));
-            ExitCode::from(failure.exit_status())
-        }
-    };
-    console::flush();
-    status
+    Cli::new().main()
 }
 
 #[cfg(test)]
@@ -160,6 +201,6 @@ mod tests {
 
     #[test]
     fn the_flags_are_consistent() {
-        Cli::command().debug_assert();
+        CommandLine::command().debug_assert();
     }
 }

@@ -9,7 +9,7 @@ use super::estimate_flags::{ESTIMATING, EstimateFlags};
 use super::server_flags::{SloFlags, TOKEN_TIMEOUT};
 use super::trace_flags::{ReadFlags, ShapeFlags, WarmupFlag, WorkloadSpec, print_notes};
 use super::values::{self, count, within};
-use super::{console, signals};
+use super::{console, policies, signals};
 use crate::calibrate::{KvDtype, is_hybrid};
 use crate::engine::Profile;
 use crate::experiment::{
@@ -17,7 +17,6 @@ use crate::experiment::{
 };
 use crate::failure::Failure;
 use crate::plan::{Choices, Planner, Space};
-use crate::routing::PolicySpec;
 use crate::run::{FileError, RunSettings, Workload};
 use crate::trace::{DispatchMode, Shaping};
 
@@ -43,8 +42,8 @@ pub(super) struct Flags {
     #[arg(long, value_name = "NAME|FILE", value_delimiter = ',', value_parser = values::named_profile, value_hint = ValueHint::FilePath, conflicts_with_all = ONLY_FOR_ESTIMATES)]
     profile: Vec<(String, Profile)>,
     /// Policies. The first is tried with every kind of worker, and the others with the best kind
-    #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = values::named_policy, value_hint = ValueHint::FilePath, default_value = "leastdelay,llmd,cache_aware")]
-    policy: Vec<(String, PolicySpec)>,
+    #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = policies::named_arm, value_hint = ValueHint::FilePath, default_value = "leastdelay,llmd,cache_aware")]
+    policy: Vec<(String, Arm)>,
     /// When a session's later turns are sent
     #[arg(long, value_name = "MODE", default_value = "thinktime")]
     dispatch_mode: DispatchMode,
@@ -85,7 +84,7 @@ impl Flags {
             .slo
             .slo()
             .ok_or_else(|| Failure::input("a plan needs --slo-ttft-ms, --slo-tpot-ms or both"))?;
-        let arms = Vec::from_iter(self.policy.iter().map(|(_, spec)| Arm::Policy(spec.clone())));
+        let arms = Vec::from_iter(self.policy.iter().map(|(_, arm)| arm.clone()));
         Arm::check_names(&arms).map_err(Failure::Input)?;
         let (workload, choices) = self.workload_and_choices()?;
         if let Some(folder) = &self.out {

@@ -10,7 +10,6 @@ use indexmap::IndexSet;
 use crate::engine::Profile;
 use crate::failure::Failure;
 use crate::proxy::WorkerSpec;
-use crate::routing::PolicySpec;
 use crate::run::read_text;
 use crate::scenario::Scenario;
 use crate::transport::{Address, Secret};
@@ -52,20 +51,8 @@ pub(super) fn secret(flag: &str, key: &str) -> Result<Secret, Failure> {
     })
 }
 
-fn names_a_file(text: &str) -> bool {
+pub(super) fn names_a_file(text: &str) -> bool {
     text.contains('/') || text.ends_with(".toml") || Path::new(text).is_file()
-}
-
-pub(super) fn policy(text: &str) -> Result<PolicySpec, String> {
-    match PolicySpec::preset(text.trim()) {
-        Err(_) if names_a_file(text) => {
-            let path = Path::new(text);
-            let name = path.file_stem().unwrap_or_default().to_string_lossy();
-            PolicySpec::from_toml(&name, &read_text(path).map_err(|error| error.to_string())?)
-                .map_err(|error| error.to_string())
-        }
-        preset => preset.map_err(|error| error.to_string()),
-    }
 }
 
 pub(super) fn profile(text: &str) -> Result<Profile, String> {
@@ -100,11 +87,6 @@ impl ScenarioFile {
         Scenario::from_toml(&self.text, workers)
             .map_err(|error| Failure::Input(format!("{}, {error}", self.path)))
     }
-}
-
-/// With what was typed for it.
-pub(super) fn named_policy(text: &str) -> Result<(String, PolicySpec), String> {
-    Ok((text.trim().to_owned(), policy(text)?))
 }
 
 /// With what was typed for it.

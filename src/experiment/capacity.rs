@@ -65,7 +65,7 @@ impl Trial<'_> {
                 let is_judged =
                     record.due_s >= judged_from && (!is_closed || record.due_s <= judged_until);
                 misses += f64::from(is_judged && !record.meets(slo));
-                misses <= allowed + 1.0
+                misses <= allowed + 1.0 && arm.check().is_ok()
             };
             let job = Job { mode, arm, repeat, seed: experiment.seed };
             let records = experiment.simulation(&job, workload, workers)?.run_while(stop, goes_on);

@@ -95,6 +95,7 @@ impl Experiment {
         let mut order = job.worker_order(workers.len());
         let (proxy, address) = match job.arm {
             Arm::Outside { address, .. } => (None, address.clone()),
+            Arm::Program(program) => return Err(Failure::Input(program.refusal())),
             Arm::Policy(policy) => {
                 let ordered = order.iter().map(|&worker| &workers[worker]);
                 let (proxy, address) = start_proxy(

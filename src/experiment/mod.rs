@@ -1,5 +1,6 @@
 //! Arms, modes and repeats: which runs a comparison is made of, each from a fresh state.
 
+mod arm;
 mod capacity;
 mod fleet;
 mod folder;
@@ -15,10 +16,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use arm::Arm;
 pub(crate) use capacity::{MOST_WORKERS, SEARCH_REPEATS, fewest_workers, search_capacity};
 pub(crate) use fleet::Servers;
 pub(crate) use folder::{claim_folder, refuse_to_replace};
-use indexmap::IndexSet;
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_pcg::Pcg64Mcg;
@@ -30,58 +31,8 @@ use crate::dispatch::DispatchSettings;
 use crate::failure::Failure;
 use crate::prefix::hash_pair;
 use crate::report::{Comparison, RunSummary, check_measurable};
-use crate::routing::PolicySpec;
 use crate::run::{FORMAT_VERSION, RunInfo, RunSettings, Source, Status, Workload};
 use crate::trace::{DispatchMode, Schedule};
-use crate::transport::Address;
-
-const MAX_NAME_BYTES: usize = 200;
-
-/// One of the things compared.
-#[derive(Debug, Clone)]
-pub(crate) enum Arm {
-    Policy(PolicySpec),
-    /// A router or a server that is running already.
-    Outside {
-        name: String,
-        address: Address,
-    },
-}
-
-impl Arm {
-    pub fn name(&self) -> &str {
-        match self {
-            Self::Policy(policy) => policy.name(),
-            Self::Outside { name, .. } => name,
-        }
-    }
-
-    /// Each names a folder of runs.
-    pub fn check_names(arms: &[Self]) -> Result<(), String> {
-        let mut seen = IndexSet::new();
-        for name in arms.iter().map(Arm::name) {
-            let is_a_path = matches!(name, "" | "." | "..")
-                || name.contains(|c: char| c == '/' || c.is_control());
-            if is_a_path || name.len() > MAX_NAME_BYTES {
-                return Err(format!("`{name}` can't name an arm, since it can't name a folder"));
-            }
-            // Some file systems ignore case.
-            if !seen.insert(name.to_lowercase()) {
-                return Err(format!(
-                    "two arms are named `{name}`: rename a file or a --router, or list it once"
-                ));
-            }
-        }
-        Ok(())
-    }
-
-    pub fn address(&self) -> Option<&Address> {
-        match self {
-            Self::Policy(_) => None,
-            Self::Outside { address, .. } => Some(address),
-        }
-    }
-}
 
 /// What an experiment runs on.
 #[derive(Debug, Clone)]
@@ -188,10 +139,7 @@ impl Experiment {
             },
             mode: job.mode,
             policy: job.arm.name().to_owned(),
-            definition: match job.arm {
-                Arm::Policy(policy) => serde_json::json!(policy.definition()),
-                Arm::Outside { address, .. } => serde_json::json!({"url": address.to_string()}),
-            },
+            definition: job.arm.definition(),
             repeat: job.repeat,
             seed: self.seed,
             trace: self.workload.info.clone(),

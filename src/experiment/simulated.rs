@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use rayon::prelude::*;
 
-use super::{Arm, Experiment, Job, Watch};
+use super::{Experiment, Job, Watch};
+use crate::failure::Failure;
 use crate::report::RunSummary;
-use crate::run::{FileError, RunWriter, Workload};
+use crate::run::{RunWriter, Workload};
 use crate::sim::{Routers, Simulation};
 
 impl Experiment {
@@ -17,11 +18,14 @@ impl Experiment {
         workload: &'a Workload,
         workers: usize,
     ) -> Option<Simulation<'a>> {
-        let Arm::Policy(policy) = job.arm else { return None };
+        job.arm.check().ok()?;
         let schedule = job.schedule(workload, self.settings.speed);
         let (profiles, order) = (&self.settings.profiles, job.worker_order(workers));
-        let routers =
-            Routers::new(policy, job.dispatch_settings(&self.settings), self.settings.replication);
+        let routers = Routers::with(
+            |seed| job.arm.build(seed),
+            job.dispatch_settings(&self.settings),
+            self.settings.replication,
+        )?;
         let timeout = self.settings.token_timeout_secs.map(Duration::from_secs_f64);
         let simulation = Simulation::new(workload, schedule, routers, profiles, &order)
             .withholding(&self.settings.withheld)
@@ -35,13 +39,14 @@ impl Experiment {
         &self,
         jobs: &[Job<'_>],
         watch: Watch<'_>,
-    ) -> Result<Vec<RunSummary>, FileError> {
+    ) -> Result<Vec<RunSummary>, Failure> {
         let run = |job: &Job<'_>| {
             let mut writer = RunWriter::create(&self.folder_of(job), self.info(job))?;
             let records = self
                 .simulation(job, &self.workload, self.settings.workers)
-                .map(|simulation| simulation.run(watch.stop))
+                .map(|simulation| simulation.run_while(watch.stop, |_| job.arm.check().is_ok()))
                 .unwrap_or_default();
+            job.arm.check()?;
             (watch.progress)(records.len());
             writer.add_records(records)?;
             Ok(RunSummary::of(&writer.finish(&self.workload)?))

@@ -3,17 +3,20 @@
 use super::answer::SizedFleet;
 use super::candidates::Candidate;
 use crate::calibrate::{Deployment, Quantization};
+use crate::experiment::Arm;
 
 /// A context length that is cut to fit the pool is given in multiples of this.
 const CONTEXT_STEP: u32 = 1024;
 
-pub(super) fn router(fleet: &SizedFleet<'_>) -> String {
+/// `None` for a policy that can't be served.
+pub(super) fn router(binary: &str, fleet: &SizedFleet<'_>) -> Option<String> {
     let policy = shlex::try_quote(fleet.policy).unwrap_or_default();
     let urls = match fleet.workers {
         1 => "URL".to_owned(),
         workers => format!("URL_1 ... URL_{workers}"),
     };
-    format!("warmlane serve --policy {policy} --worker-urls {urls}")
+    matches!(fleet.arm, Arm::Policy(_))
+        .then(|| format!("{binary} serve --policy {policy} --worker-urls {urls}"))
 }
 
 /// `None` for a measured worker, which its owner starts already.

@@ -49,7 +49,10 @@ impl Plan<'_> {
         Findings {
             verdict,
             tables: self.worth_of_choices(best).into_iter().chain([self.every_fleet()]).collect(),
-            commands: worker.into_iter().chain([commands::router(best)]).collect(),
+            commands: worker
+                .into_iter()
+                .chain(commands::router(&self.base.settings.command[0], best))
+                .collect(),
             warnings,
             ..Findings::titled(answer(best))
         }

@@ -71,6 +71,7 @@ impl<'a> Planner<'a> {
         if self.stop.is_cancelled() {
             return Err(Failure::Interrupted);
         }
+        self.base.arms.iter().try_for_each(Arm::check)?;
         let Self { slo, base, policies, .. } = *self;
         let plan = Plan { slo, base, policies, choices, fleets, rejected, range, pass_rate: None };
         self.publish(plan).await
@@ -110,7 +111,7 @@ impl<'a> Planner<'a> {
         let worker = candidate.to_string();
         let found = self.search(&candidate.timing, arm, guess, most);
         match &found {
-            _ if self.stop.is_cancelled() => {}
+            _ if self.stop.is_cancelled() || arm.check().is_err() => {}
             Ok(workers) => tracing::info!("{worker}, {policy}: {}", counted(*workers, "worker")),
             Err(reason) => tracing::info!("{worker}, {policy}: {reason}"),
         }

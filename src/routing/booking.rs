@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use super::capacity::Expectation;
 use super::index::{IdleRun, IdleRuns, LastUse};
-use super::{Class, ConversationId, CostModel, Outcome, PoolId, SessionId, Usage, WorkerId};
+use super::{
+    Class, ConversationId, CostModel, Outcome, PoolId, RequestId, SessionId, Usage, WorkerId,
+};
 use crate::prefix::Prefix;
 
 /// A hit that is read from a prefill's time may be out by one step of another's prefill, or by this
@@ -37,6 +39,7 @@ pub(super) struct LeftInCache {
 /// A request in flight.
 #[derive(Debug)]
 pub struct Booking {
+    pub(super) request: RequestId,
     pub(super) worker: WorkerId,
     pub(super) pool: PoolId,
     pub(super) slot: usize,
@@ -73,6 +76,11 @@ pub struct Booking {
 }
 
 impl Booking {
+    /// The request, as its scene named it.
+    pub fn request(&self) -> RequestId {
+        self.request
+    }
+
     /// The worker that it was sent to.
     pub fn worker(&self) -> WorkerId {
         self.worker

@@ -36,6 +36,7 @@ pub use facts::{ConversationId, Outcome, PoolId, RequestId, SessionId, WorkerId}
 pub use policy::{
     Appraisal, Choice, Event, HoldReason, Policy, PolicyError, PolicySpec, Score, Term,
 };
+pub(crate) use policy::{Rule, SIGNALS, Signal, rule};
 pub(crate) use queue::{Line, Place, Queue};
 pub(crate) use replicas::{ReplicaId, StateDelta};
 pub use router::Explanation;

@@ -171,6 +171,7 @@ impl Picture {
         let worker = &mut self.workers[slot];
         self.ledger.charge(now, worker.pool, class, prefix.tokens().into());
         let mut booking = Booking {
+            request,
             own_tokens: prefix.tokens().saturating_sub(shared_tokens),
             worker: worker.id(),
             pool: worker.pool,

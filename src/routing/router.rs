@@ -218,6 +218,7 @@ impl View {
         let candidates = self.candidates(now, question);
         let seed = hash_pair(self.seed, question.request.0);
         Scene {
+            request: question.request,
             now,
             arrived: question.arrived,
             waited: question.waited,

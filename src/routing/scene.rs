@@ -10,8 +10,8 @@ use smallvec::SmallVec;
 use super::class::ServiceLedger;
 use super::index::{LastUse, Occupancy, PrefixIndex};
 use super::{
-    Class, ConversationId, HoldReason, PoolId, Queue, Score, SessionId, WaitReason, Waited, Worker,
-    WorkerId, WorkerSet,
+    Class, ConversationId, HoldReason, PoolId, Queue, RequestId, Score, SessionId, WaitReason,
+    Waited, Worker, WorkerId, WorkerSet,
 };
 use crate::prefix::{Prefix, hash_pair};
 
@@ -49,6 +49,7 @@ impl Candidate<'_> {
 /// One request and the workers that it may use, of which there is at least one.
 #[derive(Debug)]
 pub struct Scene<'a> {
+    pub(super) request: RequestId,
     pub(super) now: Duration,
     pub(super) arrived: Duration,
     pub(super) waited: Waited,
@@ -138,6 +139,11 @@ impl<'a> Scene<'a> {
     /// When the end of the request's hit on a candidate fell idle, if it is idle.
     pub(super) fn last_use_of_hit(&self, candidate: &Candidate<'_>) -> Option<LastUse> {
         self.index.last_use_of_hit(candidate.worker.slot, &self.prefix, candidate.hit)
+    }
+
+    /// The request, as later events name it.
+    pub fn request(&self) -> RequestId {
+        self.request
     }
 
     /// The length of the prompt.

@@ -104,12 +104,13 @@ impl<'a> Simulation<'a> {
         Self { changes, workers_fail: scenario.is_some(), ..self }
     }
 
-    /// Runs to the end or until stopped, and returns the records in the order that they ended.
+    #[cfg(test)]
     pub fn run(self, stop: &CancellationToken) -> Vec<Record> {
         self.run_while(stop, |_| true)
     }
 
-    /// Also ends at the first record that `goes_on` is false for.
+    /// Runs to the end, until stopped, or to the first record that `goes_on` is false for. The
+    /// records are in the order that they ended.
     pub fn run_while(
         mut self,
         stop: &CancellationToken,

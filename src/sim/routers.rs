@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::dispatch::{Answer, DispatchSettings, Dispatcher, Timeouts};
 use crate::prefix::{BytesPerToken, hash_pair};
-use crate::routing::{PolicySpec, ReplicaId, RequestId, StateDelta};
+use crate::routing::{Policy, ReplicaId, RequestId, StateDelta};
 use crate::run::Replication;
 
 pub(super) struct Replica {
@@ -23,23 +23,37 @@ pub(crate) struct Routers {
 }
 
 impl Routers {
-    pub fn new(policy: &PolicySpec, settings: DispatchSettings, replication: Replication) -> Self {
+    #[cfg(test)]
+    pub fn new(
+        policy: &crate::routing::PolicySpec,
+        settings: DispatchSettings,
+        replication: Replication,
+    ) -> Self {
+        Self::with(|_| Some(policy.build()), settings, replication).unwrap()
+    }
+
+    /// `build` makes each replica's policy from its seed, if it can.
+    pub fn with(
+        build: impl Fn(u64) -> Option<Box<dyn Policy>>,
+        settings: DispatchSettings,
+        replication: Replication,
+    ) -> Option<Self> {
         let replica = |number: u64| {
             let seed = settings.seed.wrapping_add(number << 32);
             let mut dispatcher =
-                Dispatcher::new(policy.build(), DispatchSettings { seed, ..settings });
+                Dispatcher::new(build(seed)?, DispatchSettings { seed, ..settings });
             if replication.replicas > 1 && replication.delay_ms.is_some() {
                 dispatcher.share_as(ReplicaId(number));
             }
-            Replica { dispatcher, bytes_per_token: BytesPerToken::default() }
+            Some(Replica { dispatcher, bytes_per_token: BytesPerToken::default() })
         };
-        Self {
-            replicas: (0..replication.replicas.into()).map(replica).collect(),
+        Some(Self {
+            replicas: (0..replication.replicas.into()).map(replica).collect::<Option<_>>()?,
             delay: Duration::from_secs_f64(replication.delay_ms.unwrap_or(0.0) / 1000.0),
             deltas: VecDeque::new(),
             seed: settings.seed,
             timeouts: settings.timeouts,
-        }
+        })
     }
 
     /// The replica that a request comes through, as a load balancer that knows nothing picks it.

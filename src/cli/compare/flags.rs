@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum, ValueHint};
 
 use super::sweep::SweepFlag;
+use crate::cli::policies;
 use crate::cli::server_flags::{AccessFlags, GpuFlags, RestartFlags, SloFlags};
 use crate::cli::trace_flags::{ReadFlags, ShapeFlags, WarmupFlag};
 use crate::cli::values::{self, MAX_REPLICAS, MAX_WORKERS, ScenarioFile, count, factor, within};
@@ -12,7 +13,6 @@ use crate::engine::{Profile, SchedulingPolicy};
 use crate::experiment::Arm;
 use crate::load::PromptFormat;
 use crate::report::metric_key;
-use crate::routing::PolicySpec;
 use crate::run::{Replication, Withheld};
 use crate::trace::DispatchMode;
 use crate::transport::Address;
@@ -49,8 +49,8 @@ pub(in crate::cli) struct Flags {
     #[arg(long, value_name = "PATH")]
     pub(super) trace: Option<PathBuf>,
     /// Policies, by name or file [default: leastdelay, leastwork, unified_ab, unified_def, sticky, lmetric]
-    #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = values::policy, value_hint = ValueHint::FilePath)]
-    pub(super) policy: Vec<PolicySpec>,
+    #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = policies::arm, value_hint = ValueHint::FilePath)]
+    pub(super) policy: Vec<Arm>,
     /// When a session's later turns are sent
     #[arg(long, value_name = "MODE", value_delimiter = ',', default_value = "thinktime,tracets")]
     pub(super) dispatch_mode: Vec<DispatchMode>,

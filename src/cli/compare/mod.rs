@@ -13,13 +13,12 @@ use tokio_util::sync::CancellationToken;
 
 pub(super) use self::flags::Flags;
 use self::points::Common;
-use super::report::conclude;
+use super::report::{conclude, point_to_records};
 use super::trace_flags::print_note;
-use super::{console, signals};
+use super::{console, policies, signals};
 use crate::experiment::{Arm, Experiment, Results, Testbed, Watch, claim_folder, search_capacity};
 use crate::failure::Failure;
 use crate::report::Figures;
-use crate::routing::PolicySpec;
 
 impl Flags {
     /// `words` are the command line from `compare` on, and `command` is the same for reports.
@@ -49,16 +48,18 @@ impl Flags {
         {
             tracing::info!("searching for each policy's capacity (--skip-capacity)");
             let at_load = |load| spec.workload(trace.clone(), load).ok();
-            search_capacity(&experiments[0], slo, &at_load, &stop)
-                .map(|found| found.save(&root))
-                .transpose()?;
+            let found = search_capacity(&experiments[0], slo, &at_load, &stop);
+            let checked = experiments[0].arms.iter().try_for_each(Arm::check);
+            checked.inspect_err(|_| point_to_records(&root))?;
+            found.map(|found| found.save(&root)).transpose()?;
         }
         let winner = deployable_winner(&results, &experiments[0].arms);
         let figures = if self.skip_figures { Figures::Skip } else { Figures::Draw };
         conclude(results, &root, figures, &stop)?;
         if let Some(name) = winner {
             tracing::info!(
-                "to deploy the winner: warmlane serve --policy {name} --worker-urls URL.."
+                "to deploy the winner: {} serve --policy {name} --worker-urls URL..",
+                command[0]
             );
         }
         Ok(())
@@ -114,7 +115,8 @@ impl Flags {
 /// The winner's name, if `serve` knows it by that.
 fn deployable_winner(results: &Results, arms: &[Arm]) -> Option<String> {
     let Results::Comparison(comparison) = results else { return None };
-    let preset = PolicySpec::preset(comparison.winner()?).ok()?;
-    let is_preset = |arm: &Arm| matches!(arm, Arm::Policy(policy) if policy.definition() == preset.definition());
-    arms.iter().any(is_preset).then(|| preset.name().to_owned())
+    let named = policies::named(comparison.winner()?).ok()?;
+    let is_named =
+        |arm: &Arm| matches!(arm, Arm::Policy(policy) if policy.definition() == named.definition());
+    arms.iter().any(is_named).then(|| named.name().to_owned())
 }

@@ -3,7 +3,7 @@
 use indexmap::IndexSet;
 
 use super::flags::{Flags, FleetKind};
-use crate::cli::values;
+use crate::cli::{policies, values};
 use crate::engine::Profile;
 use crate::experiment::{Arm, Servers, Testbed};
 use crate::failure::Failure;
@@ -45,6 +45,11 @@ impl Flags {
         let is_swept =
             self.sweep.iter().flat_map(|sweep| &sweep.points).any(|p| p.axis == Axis::Replicas);
         let is_real = !self.is_simulated();
+        for arm in &self.policy {
+            if let (Arm::Program(program), true) = (arm, is_real) {
+                return Err(Failure::Input(program.refusal()));
+            }
+        }
         if is_real && (is_swept || self.replicas.replication().replicas > 1) {
             return Err(Failure::input(
                 "replicas are only simulated: to measure real ones, give their load balancer as --router",
@@ -67,7 +72,7 @@ impl Flags {
         let only_routers = self.worker_urls.is_empty() && !self.router.is_empty();
         let policies = match (self.policy.is_empty(), only_routers) {
             (true, false) => DEFAULT_POLICIES
-                .map(values::policy)
+                .map(policies::arm)
                 .into_iter()
                 .collect::<Result<_, _>>()
                 .map_err(Failure::Input)?,
@@ -78,8 +83,7 @@ impl Flags {
             }
             _ => self.policy.clone(),
         };
-        let arms: Vec<Arm> =
-            policies.into_iter().map(Arm::Policy).chain(self.router.clone()).collect();
+        let arms: Vec<Arm> = policies.into_iter().chain(self.router.clone()).collect();
         Arm::check_names(&arms).map_err(Failure::Input)?;
         Ok(arms)
     }

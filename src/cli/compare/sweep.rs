@@ -85,11 +85,10 @@ pub(super) fn set_parameter(arms: &mut [Arm], name: &str, value: f64) -> Result<
         name.rsplit_once('.').map_or((None, name), |(policy, key)| (Some(policy), key));
     let mut taken = false;
     for arm in arms.iter_mut().filter(|arm| only.is_none_or(|only| arm.name() == only)) {
-        let Arm::Policy(policy) = arm else { continue };
-        match policy.with_parameter(key, value) {
-            Ok(changed) => (*policy, taken) = (changed, true),
-            Err(error) if only.is_some() || policy.definition().contains_key(key) => {
-                return Err(error.to_string());
+        match arm.with_parameter(key, value) {
+            Ok(changed) => (*arm, taken) = (changed, true),
+            Err(cause) if only.is_some() || arm.definition().get(key).is_some() => {
+                return Err(cause);
             }
             Err(_) => {}
         }

@@ -10,7 +10,7 @@ use http::uri::PathAndQuery;
 use super::discovery::DiscoveryFlags;
 use super::kv_events::KvEventFlags;
 use crate::cli::server_flags::GpuFlags;
-use crate::cli::values::{self, count, in_seconds, seconds, within};
+use crate::cli::values::{count, in_seconds, seconds, within};
 use crate::dispatch::{DispatchSettings, Failover, Probes, QueueLimits, Timeouts};
 use crate::engine::Profile;
 use crate::proxy::{ExtraRoute, HealthCheck, Limits, Settings};
@@ -56,7 +56,7 @@ pub(in crate::cli) struct Flags {
     #[arg(long, value_name = "URL", num_args = 0.., value_delimiter = ',')]
     pub(super) worker_urls: Option<Vec<Address>>,
     /// The policy, by a name that `warmlane policies` lists or by file [default: leastdelay]
-    #[arg(long, value_name = "NAME|FILE", value_parser = values::policy, value_hint = ValueHint::FilePath)]
+    #[arg(long, value_name = "NAME|FILE", value_parser = crate::cli::policies::servable, value_hint = ValueHint::FilePath)]
     pub(super) policy: Option<PolicySpec>,
     /// The address for clients
     #[arg(long, default_value = "127.0.0.1")]

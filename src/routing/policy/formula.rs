@@ -16,10 +16,10 @@ const MAX_TIE_BREAKS: usize = 3;
 exmex::literal_matcher_from_pattern!(Number, r"^([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?");
 
 type Expression = FlatEx<f64, FloatOpsFactory<f64>, Number>;
-type Signal = fn(&Scene<'_>, &Candidate<'_>) -> f64;
+pub(crate) type Signal = fn(&Scene<'_>, &Candidate<'_>) -> f64;
 
 /// `docs/policies.md` says what each means.
-pub(super) const SIGNALS: [(&str, Signal); 19] = [
+pub(crate) const SIGNALS: [(&str, Signal); 19] = [
     ("prompt_tokens", |scene, _| scene.tokens().into()),
     ("hit", |_, c| c.hit.into()),
     ("uncached", |_, c| c.uncached.into()),

@@ -24,7 +24,9 @@ mod unified;
 
 use std::time::Duration;
 
+pub(crate) use formula::{SIGNALS, Signal};
 pub use spec::{PolicyError, PolicySpec};
+pub(crate) use spec::{Rule, rule};
 
 use super::{
     Booking, Candidate, ConversationId, Outcome, PoolId, Scene, SessionId, Usage, WorkerId,

@@ -17,8 +17,10 @@ const FORMAT_VERSION: i64 = 1;
 /// The rule of a file that gives a `score` and names none.
 const FORMULA: &str = "formula";
 
-type Factory = Arc<dyn Fn() -> Box<dyn Policy> + Send + Sync>;
-type Rule = fn(Table) -> Result<Factory, toml::de::Error>;
+pub(crate) type Factory = Arc<dyn Fn() -> Box<dyn Policy> + Send + Sync>;
+pub(crate) type Rule = fn(Table) -> Result<Factory, toml::de::Error>;
+/// Those that a program has added to the built-in ones.
+type OwnRules = &'static [(&'static str, Rule)];
 
 const RULES: &[(&str, Rule)] = &[
     ("leastdelay", rule::<leastdelay::LeastDelay>),
@@ -74,7 +76,7 @@ const PRESETS: &[(&str, &str)] = presets![
 
 const ALIASES: &[(&str, &str)] = &[("lpwl", "leastwork"), ("unified", "unified_def")];
 
-fn rule<P>(parameters: Table) -> Result<Factory, toml::de::Error>
+pub(crate) fn rule<P>(parameters: Table) -> Result<Factory, toml::de::Error>
 where
     P: Policy + DeserializeOwned + Clone + Sync + 'static,
 {
@@ -105,6 +107,7 @@ pub struct PolicySpec {
     description: String,
     definition: Table,
     factory: Factory,
+    own_rules: OwnRules,
 }
 
 impl PolicySpec {
@@ -125,10 +128,19 @@ impl PolicySpec {
         let definition = text
             .parse()
             .map_err(|error: toml::de::Error| PolicyError::Invalid(error.to_string()))?;
-        Self::from_table(name, definition)
+        Self::from_table(name, definition, &[])
     }
 
-    fn from_table(name: &str, definition: Table) -> Result<Self, PolicyError> {
+    pub(crate) fn is_built_in(name: &str) -> bool {
+        Self::preset(name).is_ok() || RULES.iter().any(|(rule, _)| *rule == name)
+    }
+
+    pub(crate) fn from_table(
+        name: &str,
+        definition: Table,
+        own_rules: OwnRules,
+    ) -> Result<Self, PolicyError> {
+        let rules = [RULES, own_rules].concat();
         let invalid = |message: String| Err(PolicyError::Invalid(message));
         let mut parameters = definition.clone();
         if let Some(found) = parameters.remove("version") {
@@ -143,16 +155,17 @@ impl PolicySpec {
         let Some(rule_name) = parameters.remove("rule").or(implied) else {
             return invalid(format!(
                 "`rule` is missing: give a `score` formula, or one of {}",
-                names(RULES)
+                names(&rules)
             ));
         };
-        let Some((_, rule)) = RULES.iter().find(|(known, _)| rule_name.as_str() == Some(known))
+        let Some((_, rule)) = rules.iter().find(|(known, _)| rule_name.as_str() == Some(known))
         else {
-            return invalid(format!("unknown rule {rule_name}; the rules are {}", names(RULES)));
+            return invalid(format!("unknown rule {rule_name}; the rules are {}", names(&rules)));
         };
         for (key, value) in &parameters {
             let number = value.as_float().or(value.as_integer().map(|integer| integer as f64));
-            let may_be_negative = rule_name.as_str() == Some(FORMULA);
+            let may_be_negative = rule_name.as_str() == Some(FORMULA)
+                || own_rules.iter().any(|(own, _)| rule_name.as_str() == Some(own));
             if number.is_some_and(|n| !(n.is_finite() && (n >= 0.0 || may_be_negative))) {
                 return invalid(format!(
                     "`{key}` must be a finite number of at least 0, not {value}"
@@ -160,7 +173,9 @@ impl PolicySpec {
             }
         }
         match rule(parameters) {
-            Ok(factory) => Ok(Self { name: name.to_owned(), description, definition, factory }),
+            Ok(factory) => {
+                Ok(Self { name: name.to_owned(), description, definition, factory, own_rules })
+            }
             Err(error) => invalid(format!(
                 "rule {rule_name}: {}",
                 error.to_string().trim().replace('\n', " ")
@@ -170,9 +185,15 @@ impl PolicySpec {
 
     /// The same policy with one parameter changed.
     pub(crate) fn with_parameter(&self, key: &str, value: f64) -> Result<Self, PolicyError> {
-        let mut definition = self.definition.clone();
-        definition.insert(key.to_owned(), Value::Float(value));
-        Self::from_table(&self.name, definition)
+        let with = |value| {
+            let mut definition = self.definition.clone();
+            definition.insert(key.to_owned(), value);
+            Self::from_table(&self.name, definition, self.own_rules)
+        };
+        match with(Value::Float(value)) {
+            Err(_) if value.fract() == 0.0 => with(Value::Integer(value as i64)),
+            changed => changed,
+        }
     }
 
     /// Its name in reports.

@@ -5,6 +5,7 @@ mod clients;
 mod closed_loop;
 mod hybrid;
 mod plan;
+mod program;
 mod running_fleet;
 mod scenario;
 mod simulated;

@@ -1,0 +1,100 @@
+//! A child process that is written lines and read lines, and never waited on for ever.
+
+use std::io::{self, BufRead, BufReader, BufWriter, ErrorKind, Read, Write};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command};
+use std::time::Duration;
+
+use serde::Serialize;
+
+const MAX_LINE_BYTES: u64 = 1 << 20;
+/// How long one whose input has ended has to write its own files.
+const TIME_TO_EXIT: Duration = Duration::from_secs(2);
+
+/// Its standard input and output are one socket, since a pipe has no timeouts.
+/// Each error is a cause that goes on from the command's name.
+pub(super) struct Process {
+    child: Child,
+    input: BufWriter<UnixStream>,
+    output: BufReader<UnixStream>,
+    timeout: Duration,
+}
+
+impl Process {
+    /// `command` is not empty.
+    pub fn start(command: &[String], folder: &Path, timeout: Duration) -> Result<Self, String> {
+        let start = || {
+            let (ours, theirs) = UnixStream::pair()?;
+            ours.set_read_timeout(Some(timeout))?;
+            ours.set_write_timeout(Some(timeout))?;
+            let input = BufWriter::with_capacity(1 << 16, ours.try_clone()?);
+            let folder = std::path::absolute(folder.join("."))?;
+            let name = &command[0];
+            let child =
+                Command::new(if name.contains('/') { folder.join(name) } else { name.into() })
+                    .args(&command[1..])
+                    .current_dir(folder)
+                    // Otherwise the order of a set of strings differs from run to run.
+                    .env("PYTHONHASHSEED", "0")
+                    // Ctrl-C is for us, and would look like a crash.
+                    .process_group(0)
+                    .stdin(OwnedFd::from(theirs.try_clone()?))
+                    .stdout(OwnedFd::from(theirs))
+                    .spawn()?;
+            Ok(Self { child, input, output: BufReader::new(ours), timeout })
+        };
+        start().map_err(|error: io::Error| format!("cannot be started: {error}"))
+    }
+
+    /// It may be kept until the next `answer`, which saves a switch of processes for each event.
+    pub fn tell(&mut self, message: &impl Serialize) -> Result<(), String> {
+        let written = serde_json::to_writer(&mut self.input, message).map_err(io::Error::from);
+        written.and_then(|()| self.input.write_all(b"\n")).map_err(|error| self.cause_of(&error))
+    }
+
+    pub fn answer(&mut self) -> Result<Vec<u8>, String> {
+        let mut line = Vec::new();
+        self.input.flush().map_err(|error| self.cause_of(&error))?;
+        let read = self.output.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line);
+        match read.map_err(|error| self.cause_of(&error))? as u64 {
+            0 => Err(self.cause_of(&ErrorKind::UnexpectedEof.into())),
+            MAX_LINE_BYTES => Err("wrote a line that is over the limit of 1 MiB".to_owned()),
+            _ => Ok(line),
+        }
+    }
+
+    /// Ends the process. One that has closed its end by exiting keeps its own status.
+    fn cause_of(&mut self, error: &io::Error) -> String {
+        self.kill();
+        if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut) {
+            return format!(
+                "gave no answer in {:?} (`timeout_secs`; it must flush each line)",
+                self.timeout
+            );
+        }
+        match self.child.wait() {
+            Ok(status) => format!("ended, with {status}"),
+            Err(_) => format!("cannot be reached: {error}"),
+        }
+    }
+
+    pub fn kill(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.output.get_ref().shutdown(Shutdown::Both);
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.input.flush();
+        let _ = self.output.get_ref().shutdown(Shutdown::Write);
+        let _ = self.output.get_ref().set_read_timeout(Some(TIME_TO_EXIT));
+        let _ = io::copy(&mut self.output.by_ref().take(MAX_LINE_BYTES), &mut io::sink());
+        self.kill();
+        let _ = self.child.wait();
+    }
+}

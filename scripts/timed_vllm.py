@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from vllm.config import CacheConfig, DeviceConfig, SchedulerConfig, VllmConfig
+from vllm.config import CacheConfig, DeviceConfig, KVEventsConfig, SchedulerConfig, VllmConfig
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core import kv_cache_planning as planning
@@ -154,9 +154,13 @@ class Step(NamedTuple):
 class Worker:
     """One scheduler, driven as vLLM's engine loop drives it. It has no clock of its own."""
 
-    def __init__(self, profile: Profile, layout: Sequence[Layers]) -> None:
+    def __init__(self, profile: Profile, layout: Sequence[Layers], kv_events: bool = False) -> None:
         self.profile = profile
         self.config, plan = configure(profile, layout)
+        if kv_events:
+            self.config.kv_events_config = KVEventsConfig(
+                enable_kv_cache_events=True, publisher="null"
+            )
         block_size, hash_size = kv_cache_utils.resolve_kv_cache_block_sizes(plan, self.config)
         self.scheduler = self.config.scheduler_config.get_scheduler_cls()(
             self.config, plan, StructuredOutputManager(self.config), block_size, hash_size
@@ -170,10 +174,10 @@ class Worker:
         self.steps: deque[Step] = deque()
         self.gpu_free_s = 0.0
 
-    def submit(self, now: float, prompt: NDArray[np.int32], output_tokens: int) -> Reply:
+    def submit(self, now: float, prompt: NDArray[np.int32], output_tokens: int, session: str | None = None) -> Reply:
         name = str(next(self.numbers))
         sampling = SamplingParams(max_tokens=output_tokens, ignore_eos=True)
-        request = Request(name, prompt, sampling, None, arrival_time=now, block_hasher=self.hasher)
+        request = Request(name, prompt, sampling, None, arrival_time=now, block_hasher=self.hasher, session_id=session)
         front = self.profile["front"] + self.profile["front_per_token"] * len(prompt)
         heapq.heappush(self.arriving, (now + front, name, request))
         self.replies[name] = Reply()

@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 
+use super::journal::{Page, StoredPage};
 use super::pool::KvPool;
 use super::profile::{Layers, Layout, Profile};
 use crate::prefix::{Prefix, hash_pair};
@@ -20,6 +21,7 @@ pub(super) struct Span {
 
 #[derive(Debug)]
 pub(super) struct Checkpoints {
+    request: u64,
     layout: Layout,
     is_async: bool,
     /// Each draft token needs a recurrent state of its own, in case the next is rejected.
@@ -43,9 +45,16 @@ fn page_hash(prefix: &Prefix, end: u32) -> u64 {
     hash_pair(blocks[blocks.partition_point(|block| block.end < end)].hash, end.into())
 }
 
+/// vLLM gives a page the same hash as the block of KV that ends with it, if there is one.
+fn announced_hash(prefix: &Prefix, end: u32) -> u64 {
+    let block = prefix.blocks().binary_search_by_key(&end, |block| block.end);
+    block.map_or_else(|_| page_hash(prefix, end), |index| prefix.blocks()[index].hash)
+}
+
 impl Checkpoints {
     /// Finds the last checkpoint within the `matched` tokens whose KV is cached. It holds nothing yet.
     pub fn look_up(
+        request: u64,
         prefix: &Prefix,
         matched: u32,
         pool: &KvPool,
@@ -60,6 +69,7 @@ impl Checkpoints {
         }
         let hit = last * layout.page_tokens;
         Some(Self {
+            request,
             layout,
             is_async: profile.async_scheduling,
             draft_states: profile.draft_tokens,
@@ -129,16 +139,29 @@ impl Checkpoints {
     pub fn take_hit(&mut self, prefix: &Prefix, pool: &mut KvPool) -> u32 {
         self.held = self.hit_pages(prefix).collect();
         let absent = Vec::from_iter(self.held.iter().filter(|&&(_, hash)| !pool.share(hash)));
-        for &&(_, hash) in &absent {
+        for &&(page, _) in &absent {
             pool.allocate(self.layout.page_size);
-            self.store(hash, pool);
+            self.store(prefix, page, 0, pool);
         }
         absent.len() as u32 * self.layout.page_size
     }
 
-    fn store(&self, hash: u64, pool: &mut KvPool) {
-        pool.publish(hash, self.layout.page_size);
-        pool.cpu_tier.iter_mut().for_each(|tier| tier.store(hash, self.layout.page_size));
+    /// Caches a page in a step that began at `start`, and returns its hash.
+    fn store(&self, prefix: &Prefix, page: u32, start: u32, pool: &mut KvPool) -> u64 {
+        let Layout { page_tokens, page_size, .. } = self.layout;
+        let end = page * page_tokens;
+        let hash = page_hash(prefix, end);
+        pool.publish(hash, page_size);
+        pool.announce(hash, page_size, || {
+            let start = start - start % page_tokens;
+            StoredPage {
+                request: self.request,
+                page: Page { hash: announced_hash(prefix, end), is_checkpoint: true },
+                tokens: start..end,
+                parent: (start > 0).then(|| announced_hash(prefix, start)),
+            }
+        });
+        hash
     }
 
     /// Shortens a chunk of a prefill, since a recurrent state can be kept only where one ends.
@@ -190,8 +213,7 @@ impl Checkpoints {
         self.own_pages = own_pages;
         self.next_settled = if self.is_async && !span.is_decode { span.start } else { span.end };
         for page in kept {
-            let hash = page_hash(prefix, page * page_tokens);
-            self.store(hash, pool);
+            let hash = self.store(prefix, page, span.start, pool);
             self.held.push_back((page, hash));
             self.tip = page;
             if self.layout.layers == Layers::Recurrent {

@@ -18,7 +18,7 @@ mod timing;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-pub(crate) use journal::CacheChange;
+pub(crate) use journal::{CacheChange, Page, StoredPage};
 pub(crate) use profile::{Profile, SchedulingPolicy};
 use scheduler::Scheduler;
 pub(crate) use sequence::Sequence;

@@ -38,14 +38,15 @@ impl CpuTier {
         self.blocks.contains_key(&hash)
     }
 
-    pub fn store(&mut self, hash: u64, tokens: u32) {
+    pub fn store(&mut self, hash: u64, tokens: u32, mut on_evicted: impl FnMut(u64)) {
         if self.blocks.insert(hash, tokens).is_none() {
             self.tokens += u64::from(tokens);
         }
         while self.tokens > self.capacity
-            && let Some((_, evicted)) = self.blocks.pop_front()
+            && let Some((oldest, evicted)) = self.blocks.pop_front()
         {
             self.tokens -= u64::from(evicted);
+            on_evicted(oldest);
         }
     }
 

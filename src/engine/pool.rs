@@ -5,7 +5,7 @@ use std::collections::hash_map::Entry;
 
 use foldhash::HashMap;
 
-use super::journal::Journal;
+use super::journal::{Journal, StoredPage};
 use super::offload::CpuTier;
 use super::states::States;
 use crate::prefix::{Block, hash_pair};
@@ -126,6 +126,20 @@ impl KvPool {
         }
     }
 
+    /// Announces a block that has just been published, and copies it to the CPU tier.
+    pub fn announce(&mut self, hash: u64, tokens: u32, page: impl FnOnce() -> StoredPage) {
+        let Self { journal, cpu_tier, .. } = self;
+        if let Some(journal) = journal {
+            journal.stored(hash, page());
+        }
+        if let Some(tier) = cpu_tier {
+            journal.iter_mut().for_each(|journal| journal.offloaded(hash));
+            tier.store(hash, tokens, |evicted| {
+                journal.iter_mut().for_each(|journal| journal.evicted_from_tier(evicted));
+            });
+        }
+    }
+
     /// Makes way for a second copy of an idle block. The first keeps its place in the queue.
     pub fn set_aside(&mut self, hash: u64) {
         let is_oldest = !self.blocks.contains_key(&!hash);
@@ -140,6 +154,7 @@ impl KvPool {
         {
             self.rename(hash, hash_pair(!hash, self.releases));
             self.blocks.insert(hash, oldest);
+            self.journal.iter_mut().for_each(|journal| journal.renamed(!hash, hash));
         }
     }
 
@@ -152,6 +167,7 @@ impl KvPool {
             let stored = entry.remove();
             self.eviction_queue[place].0 = new_hash;
             self.blocks.insert(new_hash, stored);
+            self.journal.iter_mut().for_each(|journal| journal.renamed(hash, new_hash));
         }
     }
 

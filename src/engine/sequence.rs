@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::checkpoints::{Checkpoints, Span};
+use super::journal::{Page, StoredPage};
 use super::pool::KvPool;
 use super::profile::Profile;
 use super::timing::Picos;
@@ -113,7 +114,8 @@ impl Sequence {
         profile: &Profile,
     ) -> bool {
         let matched = self.matched(found, pool, profile);
-        let Some(mut checkpoints) = Checkpoints::look_up(&self.prefix, matched, pool, profile)
+        let Some(mut checkpoints) =
+            Checkpoints::look_up(self.id, &self.prefix, matched, pool, profile)
         else {
             return false;
         };
@@ -229,14 +231,33 @@ impl Sequence {
         {
             let length = self.prefix.block_len(self.shared_blocks);
             self.publish(block.hash, length, pool);
-            pool.cpu_tier.iter_mut().for_each(|tier| tier.store(block.hash, length));
-            if let Some(journal) = &mut pool.journal {
-                journal.stored(block.hash, self.id, self.shared_blocks);
-            }
+            pool.announce(block.hash, length, || self.page_after_shared(block.hash, length));
             self.own_tokens -= length;
             self.shared_blocks += 1;
         }
         true
+    }
+
+    fn page_after_shared(&self, hash: u64, tokens: u32) -> StoredPage {
+        let start = self.end_of(self.shared_blocks);
+        StoredPage {
+            request: self.id,
+            page: Page { hash, is_checkpoint: false },
+            tokens: start..start + tokens,
+            parent: self.prefix.blocks()[..self.shared_blocks].last().map(|block| block.hash),
+        }
+    }
+
+    /// Announces the pages that its output has filled, which the pool keeps as one under `key`.
+    fn announce_output(&self, key: u64, page_tokens: u32, pool: &mut KvPool) {
+        let Some(journal) = &mut pool.journal else { return };
+        let mut next = self.page_after_shared(key, page_tokens);
+        while next.tokens.end <= self.computed {
+            journal.stored(key, next.clone());
+            next.parent = Some(next.page.hash);
+            next.page.hash = hash_pair(key, next.tokens.end.into());
+            next.tokens = next.tokens.end..next.tokens.end + page_tokens;
+        }
     }
 
     fn extend_checkpoints(&mut self, end: u32, for_kv: u32, pool: &mut KvPool) -> bool {
@@ -267,6 +288,7 @@ impl Sequence {
         if left_behind > 0 {
             pool.publish(unmatchable, left_behind);
             pool.release(unmatchable);
+            self.announce_output(unmatchable, page_tokens, pool);
         }
         if let Some(tier) = &mut pool.cpu_tier {
             tier.touch(&self.prefix.blocks()[..self.shared_blocks]);

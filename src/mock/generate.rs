@@ -15,7 +15,7 @@ use super::reply::{Heading, Reply, Sequence};
 use super::request::{Body, bad_request};
 use super::tokens;
 use super::worker::{EngineDriver, Generated, Generation, Intake};
-use crate::wire::header::{PRIORITY, REQUEST_ID};
+use crate::wire::header::{PRIORITY, REQUEST_ID, SESSION_ID};
 use crate::wire::{Api, ApiError, parse_priority};
 
 const EVENT_STREAM: [(HeaderName, &str); 1] = [(CONTENT_TYPE, "text/event-stream; charset=utf-8")];
@@ -67,13 +67,17 @@ pub(super) async fn generate(
         checked => checked?,
     }
     let salt = body.cache_salt.clone().filter(|salt| !salt.is_empty());
+    let named_in_header = headers.get(SESSION_ID).and_then(|name| name.to_str().ok());
+    let names = [body.session_id.as_deref(), named_in_header];
+    let session = names.into_iter().flatten().find(|name| !name.is_empty()).map(str::to_owned);
     let prompt = |token_ids: Vec<u32>| {
         let prefix = tokens::paged(
             &token_ids,
             salt.as_deref().unwrap_or_default(),
             settings.profile.page_tokens,
         );
-        std::iter::repeat_n(Prompt { token_ids, salt: salt.clone(), prefix }, reply.heading.choices)
+        let prompt = Prompt { token_ids, salt: salt.clone(), session: session.clone(), prefix };
+        std::iter::repeat_n(prompt, reply.heading.choices)
     };
     let outputs = reply.sequences.iter().map(|sequence| sequence.output.tokens);
     let in_header = headers.get(PRIORITY).and_then(|text| parse_priority(text.as_bytes()));

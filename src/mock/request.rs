@@ -51,6 +51,7 @@ pub(super) struct Body<'a> {
     pub stream: Option<bool>,
     stream_options: Value,
     pub cache_salt: Option<String>,
+    pub session_id: Option<String>,
     pub priority: Option<f64>,
 }
 

@@ -116,7 +116,11 @@ fn driven_worker() -> Arc<EngineDriver> {
 fn submit(worker: &Arc<EngineDriver>) -> Generation {
     let token_ids = vec![7; 2000];
     let prefix = tokens::paged(&token_ids, "", worker.settings.profile.page_tokens);
-    worker.submit(worker.clock.now(), 0, vec![(Prompt { token_ids, salt: None, prefix }, 500)])
+    worker.submit(
+        worker.clock.now(),
+        0,
+        vec![(Prompt { token_ids, salt: None, session: None, prefix }, 500)],
+    )
 }
 
 #[tokio::test(start_paused = true)]

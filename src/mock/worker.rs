@@ -11,7 +11,7 @@ use super::events::{Prompt, events};
 use super::publisher::Log;
 use super::settings::MockSettings;
 use crate::clock::Clock;
-use crate::engine::{Engine, Event, Gauges, Sequence};
+use crate::engine::{Engine, Event, Gauges, Profile, Sequence};
 use crate::scenario::EngineClock;
 
 /// How far one sequence has got.
@@ -171,7 +171,8 @@ impl EngineDriver {
         loop {
             let next_step = {
                 let mut state = self.state.lock();
-                let next_step = state.advance(self.clock.now(), self.log.as_deref());
+                let next_step =
+                    state.advance(self.clock.now(), self.log.as_deref(), &self.settings.profile);
                 self.is_idle.send_replace(state.listeners.is_empty());
                 next_step
             };
@@ -238,7 +239,7 @@ impl State {
     }
 
     /// Returns when the next step is due.
-    fn advance(&mut self, now: Duration, log: Option<&Log>) -> Option<Duration> {
+    fn advance(&mut self, now: Duration, log: Option<&Log>, profile: &Profile) -> Option<Duration> {
         if self.is_frozen() {
             return None;
         }
@@ -248,7 +249,9 @@ impl State {
         if let Some(log) = log
             && !changes.is_empty()
         {
-            log.append(events(&changes, |request| self.listeners.get(&request)?.prompt.as_ref()));
+            log.append(events(changes, profile, |request| {
+                self.listeners.get(&request)?.prompt.as_ref()
+            }));
         }
         let Self { listeners, totals, .. } = self;
         for event in progress {

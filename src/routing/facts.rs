@@ -82,6 +82,12 @@ pub(crate) struct CacheReport(pub Vec<BlockChange>);
 pub(crate) enum BlockChange {
     Stored(u64),
     Removed(u64),
+    /// The model is a hybrid with pages this long, so a hit can end only at a checkpoint.
+    Hybrid {
+        page_tokens: u32,
+    },
+    CheckpointStored(u64),
+    CheckpointRemoved(u64),
     /// Reports may have been missed, so only the estimate holds.
     Unconfirmed,
 }

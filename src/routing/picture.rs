@@ -116,10 +116,7 @@ impl Picture {
                 }
             }
             Fact::CacheReported { worker, report } => {
-                // Reports are of the GPU's pool, and say nothing of what a larger tier still has.
-                if let Some(&slot) = self.slots.get(&worker)
-                    && !self.workers[slot].has_a_tier()
-                {
+                if let Some(&slot) = self.slots.get(&worker) {
                     report.0.into_iter().for_each(|change| self.index.amend(slot, change));
                 }
             }

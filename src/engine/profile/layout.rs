@@ -38,11 +38,15 @@ impl Profile {
         self.checkpoint_tokens > 0
     }
 
+    /// The length of a page of its windows or states.
+    pub fn checkpoint_page_tokens(&self) -> u32 {
+        let has_own_pages = self.window_tokens > 0 && self.window_page_tokens > 0;
+        if has_own_pages { self.window_page_tokens } else { self.page_tokens }
+    }
+
     pub(in crate::engine) fn layout(&self) -> Option<Layout> {
         self.is_hybrid().then(|| {
-            let has_own_pages = self.window_tokens > 0 && self.window_page_tokens > 0;
-            let page_tokens =
-                if has_own_pages { self.window_page_tokens } else { self.page_tokens };
+            let page_tokens = self.checkpoint_page_tokens();
             let checkpoint_pages = self.window_tokens.div_ceil(page_tokens).max(1);
             Layout {
                 layers: if self.window_tokens > 0 { Layers::Window } else { Layers::Recurrent },

@@ -25,8 +25,8 @@ use self::roster::Roster;
 pub(crate) use self::roster::RosterError;
 use self::shared_dispatcher::SharedDispatcher;
 pub(crate) use self::ticket::Ticket;
-pub(crate) use self::upstream::Upstream;
 use self::upstream::Upstreams;
+pub(crate) use self::upstream::{TaggedPrompt, Upstream};
 use crate::clock::Clock;
 use crate::proxy::settings::Settings;
 

@@ -5,15 +5,17 @@ use std::sync::Arc;
 
 use dashmap::DashMap;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, mpsc};
 
 use super::catalog::{model_list, pool_serving};
 use super::counts::{HitCounts, WorkerCounts};
 use super::kv_counts::KvCounts;
 use crate::dispatch::WorkerInfo;
 use crate::gpu::{GpuGroup, Reading};
+use crate::prefix::Prefix;
 use crate::proxy::settings::WorkerSpec;
 use crate::routing::WorkerId;
+use crate::wire::kv::Tag;
 use crate::wire::{EngineMetrics, Model};
 
 pub(super) type Upstreams = DashMap<WorkerId, Arc<Upstream>, foldhash::fast::RandomState>;
@@ -29,7 +31,18 @@ pub(crate) struct Upstream {
     pub kv_counts: Arc<KvCounts>,
     /// Has the follower of its KV events connect afresh, and tell the router what it then knows.
     pub kv_resync: Notify,
+    /// Leads to that follower, for as long as it hears events.
+    pub tagged_prompts: Mutex<Option<mpsc::Sender<TaggedPrompt>>>,
     pub readings: Mutex<Readings>,
+}
+
+/// A text that a worker has served under a tag.
+#[derive(Debug)]
+pub(crate) struct TaggedPrompt {
+    pub tag: Tag,
+    pub prefix: Arc<Prefix>,
+    /// Its length as the engine counted it, if the reply said.
+    pub tokens: Option<u32>,
 }
 
 /// What has been read from a worker's pages and its GPUs.
@@ -59,6 +72,7 @@ impl Upstream {
             counts: WorkerCounts::default(),
             kv_counts: Arc::default(),
             kv_resync: Notify::new(),
+            tagged_prompts: Mutex::default(),
             readings: Mutex::new(Readings { kv_tokens, ..Readings::default() }),
         }
     }

@@ -14,6 +14,7 @@ use crate::dispatch::AttemptError;
 use crate::proxy::picker::Lease;
 use crate::routing::Usage;
 use crate::transport::{Call, Client, ReplyBody, SendError};
+use crate::wire::header::SESSION_ID;
 
 static ROOT: PathAndQuery = PathAndQuery::from_static("/");
 
@@ -58,6 +59,9 @@ async fn send(
     let mut headers = Cow::Borrowed(&inbound.head.headers);
     if let Some(rank) = worker.spec.rank {
         headers.to_mut().insert(headers::DATA_PARALLEL_RANK, rank.into());
+    }
+    if let Some(tag) = lease.tag.and_then(|tag| tag.to_string().try_into().ok()) {
+        headers.to_mut().insert(SESSION_ID, tag);
     }
     let call = Call {
         address: &worker.spec.address,

@@ -7,14 +7,17 @@ use super::pending::PendingRequest;
 use super::plausible::Expected;
 use super::silence::Silence;
 use crate::dispatch::{AttemptEnd, AttemptError, AttemptOutcome, Dispatch, Next, Timeouts};
-use crate::proxy::fleet::Upstream;
+use crate::proxy::fleet::{TaggedPrompt, Upstream};
 use crate::proxy::request::{Attempt, OpenRecord};
 use crate::routing::Usage;
+use crate::wire::kv::Tag;
 use crate::wire::{Api, Fault};
 
 /// Dropping it frees the worker's load, and counts as the client's having gone.
 pub(crate) struct Lease {
     pub worker: Arc<Upstream>,
+    /// What the worker is to call this attempt in its KV events.
+    pub tag: Option<Tag>,
     request: PendingRequest,
     silence: Silence,
     /// The longest sequence's share of the output.
@@ -27,10 +30,12 @@ impl Lease {
         worker: Arc<Upstream>,
         dispatch: Dispatch,
     ) -> Self {
-        let PendingRequest { record, settings, .. } = &mut request;
+        let PendingRequest { record, settings, text, .. } = &mut request;
         let dispatched = record.begin_attempt(worker.clone(), dispatch);
+        let is_tagged = text.is_some() && worker.tagged_prompts.lock().is_some();
         Self {
             worker,
+            tag: is_tagged.then(Tag::random),
             silence: Silence::begin(dispatched, settings.dispatch.timeouts, record.streamed),
             longest_share: f64::from(record.sequences).recip(),
             request,
@@ -148,6 +153,19 @@ impl Lease {
         }
         ticket.end_attempt(end, Usage { output_tokens: steps, ..usage });
         record.end_attempt(outcome, error, usage, steps);
+        if outcome == AttemptOutcome::Ok {
+            self.pass_on_text(usage.prompt_tokens);
+        }
+    }
+
+    /// Tells the follower of the worker's KV events what the tag stood for.
+    fn pass_on_text(&self, tokens: Option<u32>) {
+        if let Some((tag, prefix)) = self.tag.zip(self.request.text.as_ref())
+            && let Some(follower) = &*self.worker.tagged_prompts.lock()
+        {
+            // A follower that is behind leaves the prompt to the estimate.
+            let _ = follower.try_send(TaggedPrompt { tag, prefix: prefix.clone(), tokens });
+        }
     }
 
     /// Whether the attempt has failed in a way that another worker might not repeat.

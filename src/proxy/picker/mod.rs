@@ -54,10 +54,14 @@ impl Picker {
         record.streamed = view.stream;
         record.sequences = arrival.sequences;
         let is_counted = view.text_bytes.is_some() || arrival.prefix.is_token_ids();
+        let prefix = &arrival.prefix;
+        let is_one_text = !prefix.is_token_ids() && prefix.prompts() == 1 && prefix.tokens() > 0;
+        let text = (is_one_text && arrival.generates).then(|| prefix.clone());
         let started = Instant::now();
         let ticket = Ticket::arrive(fleet.dispatcher.clone(), arrival);
         self.decision_seconds.record(started.elapsed());
-        PendingRequest { ticket, record, settings, fleet, text_bytes: view.text_bytes, is_counted }
+        let text_bytes = view.text_bytes;
+        PendingRequest { ticket, record, settings, fleet, text_bytes, is_counted, text }
     }
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crate::dispatch::{Answer, Next};
+use crate::prefix::Prefix;
 use crate::proxy::fleet::{Fleet, Ticket};
 use crate::proxy::request::OpenRecord;
 use crate::proxy::settings::Settings;
@@ -18,6 +19,8 @@ pub(crate) struct PendingRequest {
     pub(super) text_bytes: Option<usize>,
     /// All of its prompt could be counted.
     pub(super) is_counted: bool,
+    /// Its prompt, if KV events can speak of that only through a tag.
+    pub(super) text: Option<Arc<Prefix>>,
 }
 
 impl PendingRequest {

@@ -1,15 +1,19 @@
 //! The router's picture of what each worker has cached.
 //!
 //! The estimate follows the prompts sent, and evicts the least recently used. Blocks that the engine
-//! has confirmed are kept beside it and take none of its room: a text prompt is in both under
-//! different hashes, and the estimate must be whole on the day that the engine's reports stop.
+//! has confirmed are kept beside it and take none of its room: a text prompt is also confirmed as
+//! token ids, and the estimate must be whole on the day that the engine's reports stop.
 
 mod cache;
 mod holders;
+mod reported_ends;
+
+use foldhash::HashMap;
 
 use self::cache::Cache;
 pub(super) use self::cache::{IdleRun, IdleRuns, LastUse, Occupancy};
 use self::holders::Holders;
+use self::reported_ends::ReportedEnds;
 use super::facts::BlockChange;
 use crate::prefix::Prefix;
 
@@ -21,6 +25,7 @@ const LEAST_MISSED_TOKENS: u32 = 1024;
 pub(super) struct PrefixIndex {
     caches: Vec<Cache>,
     holders: Holders,
+    reported_ends: HashMap<usize, ReportedEnds>,
     /// The blocks of requests in flight are never evicted, as in an engine.
     pub pins_blocks_in_use: bool,
 }
@@ -65,6 +70,11 @@ impl PrefixIndex {
                 }
             }
             start = block.end;
+        }
+        for (&slot, ends) in &self.reported_ends {
+            let (blocks, confirmed) = (prefix.blocks(), &self.caches[slot].confirmed);
+            let run = &blocks[..blocks.partition_point(|block| block.end <= hits[slot])];
+            hits[slot] = ends.hit(run, |hash| confirmed.contains_key(&hash)).unwrap_or(hits[slot]);
         }
         hits
     }
@@ -141,7 +151,19 @@ impl PrefixIndex {
                 }
                 self.evict(slot, hash);
             }
+            BlockChange::Hybrid { page_tokens } => {
+                self.reported_ends.insert(slot, ReportedEnds::new(page_tokens));
+            }
+            BlockChange::CheckpointStored(hash) => {
+                self.reported_ends
+                    .entry(slot)
+                    .and_modify(|ends| ends.add(hash, cache.most_blocks()));
+            }
+            BlockChange::CheckpointRemoved(hash) => {
+                self.reported_ends.entry(slot).and_modify(|ends| ends.remove(hash));
+            }
             BlockChange::Unconfirmed => {
+                self.reported_ends.remove(&slot);
                 for hash in std::mem::take(&mut cache.confirmed).into_keys() {
                     self.holders.remove(hash, slot);
                 }
@@ -149,12 +171,9 @@ impl PrefixIndex {
         }
     }
 
-    /// Whether the engine's reports speak of a prompt's blocks. They never do of a text's. A replica
-    /// doesn't say which its prompts are, so for those it takes a report of the first block.
+    /// Whether the engine's reports speak of a prompt in flight. They do of a text only once it is served.
     pub fn is_reported(&self, slot: usize, prefix: &Prefix) -> bool {
-        let confirmed = &self.caches[slot].confirmed;
-        prefix.is_token_ids() && !confirmed.is_empty()
-            || prefix.blocks().first().is_some_and(|block| confirmed.contains_key(&block.hash))
+        prefix.is_token_ids() && !self.caches[slot].confirmed.is_empty()
     }
 
     /// When the end of a hit fell idle. `None` if it is in use, and so may not be computed yet, or if

@@ -6,12 +6,16 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
+use super::tag::Tag;
 use crate::prefix::hash_bytes;
 
 /// An image's extra key, the deepest value known, lies six levels down.
 const MAX_DEPTH: usize = 16;
 /// The kinds of cache that keep every block of a prefix, as a sliding window does not.
 const WHOLE_PREFIX_KINDS: [&str; 3] = ["full_attention", "mla_attention", "sink_full_attention"];
+/// The kinds that keep a window or a state, which a hit needs at its end.
+const CHECKPOINT_KINDS: [&str; 4] =
+    ["sliding_window", "sliding_window_mla", "chunked_local_attention", "mamba"];
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Batch {
@@ -22,11 +26,35 @@ pub(crate) struct Batch {
 #[derive(Debug, PartialEq)]
 pub(crate) enum Event {
     Stored(Stored),
-    Removed { hashes: Vec<u64>, group: u32 },
+    /// Pages of a window or a state. They needn't be consecutive, and there may be none.
+    Checkpointed(Pages, GroupLayout),
+    /// Pages of any kind have been copied to the CPU tier.
+    Offloaded(Pages),
+    Removed(Pages, Medium),
     Cleared,
 }
 
-/// A run of blocks, each the child of the last, that token ids alone tell apart.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Medium {
+    Gpu,
+    Cpu,
+}
+
+/// Pages of one group of layers, each under the hash of its prompt up to its end.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Pages {
+    pub hashes: Vec<u64>,
+    pub group: u32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct GroupLayout {
+    pub page_tokens: u32,
+    /// 0 for a recurrent state.
+    pub window_tokens: u32,
+}
+
+/// A run of blocks, of full attention, each the child of the last.
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Stored {
     /// The engine's own, which mean nothing but identity here.
@@ -41,10 +69,12 @@ pub(crate) struct Stored {
     pub salt: Option<String>,
     /// The layers that these blocks are for.
     pub group: u32,
+    /// The index of the first block that depends on more than token ids, an adapter and a salt.
+    pub first_multimodal: Option<usize>,
+    pub tag: Option<Tag>,
 }
 
-/// Leaves out events of unknown types, those about offloaded blocks or a sliding window's, and
-/// blocks that depend on more than token ids, an adapter and a salt.
+/// Leaves out events of unknown types and kinds, and those about storage or another host.
 pub(crate) fn decode_batch(payload: &[u8]) -> Result<Batch, rmp_serde::decode::Error> {
     let mut decoder = rmp_serde::Deserializer::from_read_ref(payload);
     decoder.set_max_depth(MAX_DEPTH);
@@ -59,14 +89,16 @@ struct Fields {
     block_hashes: Vec<Hash>,
     parent_block_hash: Option<Hash>,
     token_ids: Vec<u32>,
-    block_size: usize,
+    block_size: u32,
     lora_id: Option<i64>,
     medium: Option<String>,
     lora_name: Option<String>,
     extra_keys: Option<Vec<Option<Vec<ExtraKey>>>>,
     group_idx: Option<u32>,
     kv_cache_spec_kind: Option<String>,
+    kv_cache_spec_sliding_window: Option<u32>,
     locality: Option<String>,
+    session_id: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -78,29 +110,43 @@ enum ExtraKey {
 
 impl Fields {
     fn into_event(mut self) -> Option<Event> {
-        let on_device = self.medium.as_deref().is_none_or(|medium| medium == "GPU")
-            && self.locality.as_deref() != Some("REMOTE");
+        let medium = match self.medium.as_deref() {
+            _ if self.locality.as_deref() == Some("REMOTE") => return None,
+            None | Some("GPU") => Medium::Gpu,
+            Some("CPU") => Medium::Cpu,
+            Some(_) => return None,
+        };
         let hashes = self.block_hashes.drain(..).map(|hash| hash.0).collect();
-        let group = self.group_idx.unwrap_or(0);
+        let pages = Pages { hashes, group: self.group_idx.unwrap_or(0) };
+        let kind = self.kv_cache_spec_kind.as_deref().unwrap_or(WHOLE_PREFIX_KINDS[0]);
         match &*self.r#type {
-            "BlockStored" if on_device => self.into_stored(hashes, group).map(Event::Stored),
-            "BlockRemoved" if on_device => Some(Event::Removed { hashes, group }),
-            "AllBlocksCleared" if on_device => Some(Event::Cleared),
+            "BlockStored" if medium == Medium::Cpu => Some(Event::Offloaded(pages)),
+            "BlockStored" if WHOLE_PREFIX_KINDS.contains(&kind) => {
+                self.into_stored(pages).map(Event::Stored)
+            }
+            "BlockStored" if CHECKPOINT_KINDS.contains(&kind) => {
+                let window_tokens = self.kv_cache_spec_sliding_window.unwrap_or(0);
+                let layout = GroupLayout { page_tokens: self.block_size, window_tokens };
+                Some(Event::Checkpointed(pages, layout))
+            }
+            "BlockRemoved" => Some(Event::Removed(pages, medium)),
+            "AllBlocksCleared" if medium == Medium::Gpu => Some(Event::Cleared),
             _ => None,
         }
     }
 
-    fn into_stored(self, mut hashes: Vec<u64>, group: u32) -> Option<Stored> {
-        let Self { mut token_ids, block_size, lora_name: adapter, .. } = self;
-        if self.kv_cache_spec_kind.is_some_and(|kind| !WHOLE_PREFIX_KINDS.contains(&&*kind))
-            || (self.lora_id.is_some() && adapter.is_none())
+    fn into_stored(self, Pages { hashes, group }: Pages) -> Option<Stored> {
+        let Self { token_ids, lora_name: adapter, .. } = self;
+        let block_tokens = self.block_size as usize;
+        if (self.lora_id.is_some() && adapter.is_none())
             || token_ids.is_empty()
-            || hashes.len().checked_mul(block_size) != Some(token_ids.len())
+            || hashes.len().checked_mul(block_tokens) != Some(token_ids.len())
         {
             return None;
         }
         let parent = self.parent_block_hash.map(|hash| hash.0);
         let mut salt = None;
+        let mut first_multimodal = None;
         for (index, keys) in self.extra_keys.iter().flatten().enumerate() {
             // An adapter's name comes first among every block's keys.
             match keys.as_deref().and_then(|keys| keys.get(usize::from(adapter.is_some())..)) {
@@ -109,13 +155,22 @@ impl Fields {
                     salt = Some(text.clone());
                 }
                 Some(_) => {
-                    hashes.truncate(index);
+                    first_multimodal = Some(index);
                     break;
                 }
             }
         }
-        token_ids.truncate(hashes.len() * block_size);
-        Some(Stored { hashes, parent, token_ids, block_tokens: block_size, adapter, salt, group })
+        Some(Stored {
+            hashes,
+            parent,
+            token_ids,
+            block_tokens,
+            adapter,
+            salt,
+            group,
+            first_multimodal,
+            tag: self.session_id.as_deref().and_then(Tag::of_session),
+        })
     }
 }
 
@@ -180,6 +235,7 @@ impl<'de> Visitor<'de> for EventVisitor {
                 fields.extra_keys = next(&mut array)?;
                 fields.group_idx = next(&mut array)?;
                 fields.kv_cache_spec_kind = next(&mut array)?;
+                fields.kv_cache_spec_sliding_window = next(&mut array)?;
             }
             "BlockRemoved" => {
                 fields.block_hashes = next(&mut array)?;
@@ -247,6 +303,27 @@ mod tests {
         Stored { hashes, token_ids, block_tokens: 2, ..Stored::default() }
     }
 
+    fn pages(hashes: &[u64], group: u32) -> Pages {
+        Pages { hashes: hashes.to_vec(), group }
+    }
+
+    #[test]
+    fn only_our_own_session_ids_are_tags() {
+        for (session, tag) in [(Tag(0xf1).to_string(), Some(Tag(0xf1))), ("f1".to_owned(), None)] {
+            let event = Event::Stored(Stored { tag, ..stored() });
+            assert_eq!(store(json!({"session_id": session})), [event]);
+        }
+    }
+
+    #[test]
+    fn windows_and_the_tier_need_no_token_ids_for_their_hashes() {
+        let window = json!({"kv_cache_spec_kind": "sliding_window", "group_idx": 2, "block_hashes": [8], "kv_cache_spec_sliding_window": 128});
+        let layout = GroupLayout { page_tokens: 2, window_tokens: 128 };
+        assert_eq!(store(window), [Event::Checkpointed(pages(&[8], 2), layout)]);
+        let offloaded = json!({"medium": "CPU", "token_ids": [], "block_size": 0});
+        assert_eq!(store(offloaded), [Event::Offloaded(pages(&[7, 8], 0))]);
+    }
+
     #[test]
     fn vllms_own_messages_are_read() {
         let batches: Vec<Batch> =
@@ -259,7 +336,7 @@ mod tests {
             ..Stored::default()
         };
         assert_eq!(batches[3], Batch { rank: Some(0), events: vec![Event::Stored(salted)] });
-        let removed = Event::Removed { hashes: vec![9939604838047613594], group: 0 };
+        let removed = Event::Removed(pages(&[9939604838047613594], 0), Medium::Gpu);
         assert_eq!((&batches[5].events[0], &batches[6].events[0]), (&removed, &Event::Cleared));
     }
 
@@ -267,7 +344,7 @@ mod tests {
     fn arrays_of_any_length_say_what_maps_do() {
         let events = decode(json!([
             ["BlockStored", [7, 8], null, [1, 2, 3, 4], 2],
-            ["BlockStored", [7, 8], -1, [1, 2, 3, 4], 2, null, "GPU", null, null, 3, null, {"new": []}],
+            ["BlockStored", [7, 8], -1, [1, 2, 3, 4], 2, null, "GPU", null, null, 3, null, null, {"new": []}],
             ["BlockRemoved", [7], "CPU"],
             ["BlockPinned", "anything"],
             ["BlockRemoved", [8], "GPU", 3, "LOCAL"],
@@ -276,7 +353,8 @@ mod tests {
         let expected = [
             Event::Stored(stored()),
             Event::Stored(Stored { parent: Some(u64::MAX), group: 3, ..stored() }),
-            Event::Removed { hashes: vec![8], group: 3 },
+            Event::Removed(pages(&[7], 0), Medium::Cpu),
+            Event::Removed(pages(&[8], 3), Medium::Gpu),
             Event::Cleared,
         ];
         assert_eq!(events, expected);
@@ -285,14 +363,15 @@ mod tests {
     #[test]
     fn hashes_may_be_bytes() {
         let payload = b"\x92\x00\x91\x92\xacBlockRemoved\x93\xc4\x02ab\xc4\x02cd\xc4\x02ab";
-        let [Event::Removed { hashes, .. }] = &decode_batch(payload).unwrap().events[..] else {
+        let [Event::Removed(Pages { hashes, .. }, _)] = &decode_batch(payload).unwrap().events[..]
+        else {
             panic!("not one removal")
         };
         assert!(hashes[0] == hashes[2] && hashes[0] != hashes[1]);
     }
 
     #[test]
-    fn an_adapter_and_a_salt_are_told_apart_and_an_image_ends_the_run() {
+    fn an_adapter_and_a_salt_are_told_apart_from_an_image() {
         let named = |name: &str| Some(name.to_owned());
         assert_eq!(
             store(json!({"lora_name": "a", "extra_keys": [["a", "s"], ["a"]], "new": [{}]})),
@@ -300,16 +379,16 @@ mod tests {
         );
         assert_eq!(
             store(json!({"extra_keys": [null, [["image", 0]]]})),
-            [Event::Stored(Stored { hashes: vec![7], token_ids: vec![1, 2], ..stored() })]
+            [Event::Stored(Stored { first_multimodal: Some(1), ..stored() })]
         );
     }
 
     #[test]
     fn stores_that_promise_no_hit_are_left_out() {
         for changes in [
-            json!({"medium": "CPU"}),
+            json!({"medium": "STORAGE"}),
             json!({"locality": "REMOTE"}),
-            json!({"kv_cache_spec_kind": "sliding_window"}),
+            json!({"kv_cache_spec_kind": "cross_attention"}),
             json!({"lora_id": 1}),
             json!({"block_size": 3}),
             json!({"block_size": 0, "token_ids": []}),

@@ -2,10 +2,12 @@
 
 mod batch;
 mod sources;
+mod tag;
 
-pub(crate) use batch::{Event, Stored, decode_batch};
+pub(crate) use batch::{Event, GroupLayout, Medium, Pages, Stored, decode_batch};
 use bytes::Bytes;
 pub(crate) use sources::{Endpoint, Publisher, parse_sources};
+pub(crate) use tag::Tag;
 
 /// The sequence number of the message that ends a replay.
 pub(crate) const END_OF_REPLAY: u64 = u64::MAX;

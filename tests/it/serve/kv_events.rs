@@ -26,9 +26,13 @@ fn await_hits(router: &Router, body: &Value, hits: &[u64]) {
 
 /// One mock with room for four prompts of 2048 tokens and most of a fifth.
 fn small_mock() -> Mocks {
+    small_mock_with("")
+}
+
+fn small_mock_with(keys: &str) -> Mocks {
     let here = Scratch::new();
     let profile = QUICK_PROFILE.replace("100000", "10000").replace("50000", "5000");
-    here.write("small.toml", profile);
+    here.write("small.toml", profile + keys);
     here.mocks(1, "--profile small.toml --model m --kv-event-port 0")
 }
 
@@ -72,6 +76,76 @@ fn evictions_and_resets_that_the_router_did_not_cause_are_seen() {
     for body in [ids(4, 2048), chat_body(&text(0, 100))] {
         assert_eq!(router.hits(&body), [0]);
     }
+}
+
+/// A chat of messages of 1,000 tokens, one for each seed.
+fn conversation(seeds: &[usize]) -> Value {
+    let message = |&seed: &usize| json!({"role": "user", "content": text(seed, 1000)});
+    json!({"messages": Vec::from_iter(seeds.iter().map(message)), "max_tokens": 40})
+}
+
+fn following_mock(keys: &str) -> (Mocks, Router) {
+    let mock = small_mock_with(keys);
+    let router = router_over(&mock, "--kv-events");
+    router.await_metric("kv_events_connected", 1.0);
+    (mock, router)
+}
+
+/// Waits until the prediction is about this many tokens, as the mock then bears out.
+#[track_caller]
+fn assert_hit(router: &Router, body: &Value, tokens: u64) {
+    let is_near = |hit: u64| hit.abs_diff(tokens) < 300;
+    until(&format!("a hit of about {tokens}"), || is_near(router.hits(body)[0]));
+    let usage = &router.send(&post(CHAT, body)).json()["usage"];
+    let found = usage["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap();
+    assert!(is_near(found), "{found}");
+}
+
+#[test]
+fn a_conversation_is_predicted_as_far_as_other_traffic_has_left_it() {
+    let (mock, router) = following_mock("");
+    for turn in [&[1][..], &[1, 2], &[1, 2, 3]] {
+        router.send(&post(CHAT, conversation(turn)).session("the client's own")).ok();
+    }
+    (1..=4).for_each(|seed| bypass(&mock, COMPLETIONS, &ids(seed, 2048)));
+    assert_hit(&router, &conversation(&[1, 2, 3, 4]), 1800);
+}
+
+#[test]
+fn a_conversation_lasts_as_long_as_the_cpu_tier_has_it() {
+    let (mock, router) = following_mock("offload_tokens = 20000");
+    router.send(&post(CHAT, conversation(&[1, 2]))).ok();
+    router.send(&post(CHAT, conversation(&[3, 4]))).ok();
+    (1..=8).for_each(|seed| bypass(&mock, COMPLETIONS, &ids(seed, 2260)));
+    await_hits(&router, &conversation(&[1, 2]), &[0]);
+    await_hits(&router, &ids(1, 2048), &[2048]);
+    assert_hit(&router, &conversation(&[3, 4, 5]), 2000);
+}
+
+#[test]
+fn on_a_hybrid_model_a_hit_ends_only_at_a_checkpoint() {
+    for keys in ["checkpoint_tokens = 64", "checkpoint_tokens = 64\nwindow_tokens = 64"] {
+        let (_mock, router) = following_mock(keys);
+        router.send(&post(CHAT, conversation(&[1]))).ok();
+        assert_hit(&router, &conversation(&[1, 2, 3]), 1000);
+        until("a changed tail loses its turn", || router.hits(&conversation(&[1, 2, 4]))[0] < 1300);
+        assert_hit(&router, &conversation(&[1, 2, 3, 4]), 3000);
+    }
+}
+
+#[test]
+fn only_a_text_is_tagged_and_only_while_events_are_heard() {
+    let (worker, mut engine, router) = following(false);
+    let session_of = |request: Request| {
+        router.send(&request.session("own")).ok();
+        worker.last_call().header("x-session-id").unwrap().to_owned()
+    };
+    let tags = [session_of(chat("hi")), session_of(chat("hi"))];
+    assert!(tags[0] != tags[1] && tags.iter().all(|tag| tag.starts_with("warmlane-")), "{tags:?}");
+    assert_eq!(session_of(post(COMPLETIONS, ids(0, 64))), "own");
+    engine.hang_up();
+    router.await_metric("kv_events_connected", 0.0);
+    assert_eq!(session_of(chat("hi")), "own");
 }
 
 #[test]

@@ -6,12 +6,13 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use http::uri::PathAndQuery;
+use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::mirror::Mirror;
 use super::sockets::{Replay, SocketError, Subscription};
 use super::stream::{BadMessage, EventSequencer, Order};
-use crate::proxy::fleet::{Fleet, KvCount, Upstream};
+use crate::proxy::fleet::{Fleet, KvCount, TaggedPrompt, Upstream};
 use crate::proxy::settings::EventSource;
 use crate::transport::Client;
 use crate::wire::kv::{Endpoint, Message, parse_sources};
@@ -24,6 +25,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 const MAX_REPLAYS: usize = 32;
 /// A hybrid model divides its pool among groups of layers, and any one may take more than its share.
 const POOLS_A_MIRROR: usize = 8;
+/// Served prompts that wait while a replay is read. Any more are left to the estimate.
+const MAX_WAITING_PROMPTS: usize = 1024;
 
 /// All that a follower's work depends on. When it changes, the follower is replaced.
 #[derive(Debug, Clone, PartialEq)]
@@ -33,7 +36,8 @@ pub(super) struct Plan {
     pub model_names: Vec<String>,
     /// In the whole deployment, as its events give it.
     pub rank: Option<u32>,
-    pub kv_tokens: u32,
+    /// Of its pool or, if that is larger, its CPU tier.
+    pub cache_tokens: u32,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -60,7 +64,7 @@ pub(super) struct Follower {
 
 impl Follower {
     pub fn new(fleet: Arc<Fleet>, client: Client, worker: Arc<Upstream>, plan: Plan) -> Self {
-        let mirror = Mirror::new(plan.model_names, plan.kv_tokens as usize * POOLS_A_MIRROR);
+        let mirror = Mirror::new(plan.model_names, plan.cache_tokens as usize * POOLS_A_MIRROR);
         let stream = EventSequencer::new(worker.id, plan.rank, mirror, worker.kv_counts.clone());
         Self { fleet, client, worker, source: plan.source, stream, complaint: None }
     }
@@ -87,10 +91,13 @@ impl Follower {
         let EventSource { events, replay } = self.find_source().await.map_err(Trouble::Unlisted)?;
         let mut subscription = Subscription::open(&events, QUIET).await?;
         let mut replays = self.try_to_catch_up(replay.as_ref()).await?;
+        let (sender, mut prompts) = mpsc::channel(MAX_WAITING_PROMPTS);
+        *self.worker.tagged_prompts.lock() = Some(sender);
         self.worker.kv_counts.connected.store(true, Ordering::Relaxed);
         tracing::info!(worker = %self.worker.spec, replays, "following its KV events");
         loop {
-            if let Ok(message) = timeout(QUIET, subscription.next()).await {
+            let next = self.next_message(&mut subscription, &mut prompts);
+            if let Ok(message) = timeout(QUIET, next).await {
                 let message = message?;
                 self.worker.kv_counts.add(KvCount::Live, 1);
                 if matches!(self.stream.order(&message), Order::AfterGap | Order::AfterRestart) {
@@ -109,6 +116,22 @@ impl Follower {
                     self.take(&late.map_err(|_| Trouble::Deaf)??, false)?;
                 }
             }
+        }
+    }
+
+    /// Takes served prompts meanwhile, and first, so that no eviction overtakes the one that it is about.
+    async fn next_message(
+        &mut self,
+        subscription: &mut Subscription,
+        prompts: &mut mpsc::Receiver<TaggedPrompt>,
+    ) -> Result<Message, SocketError> {
+        loop {
+            tokio::select! {
+                biased;
+                Some(prompt) = prompts.recv() => self.stream.served(prompt),
+                message = subscription.next() => return message,
+            }
+            self.tell_router();
         }
     }
 
@@ -187,6 +210,7 @@ impl Follower {
     fn fall_back(&mut self) {
         self.stream.suspend();
         self.tell_router();
+        *self.worker.tagged_prompts.lock() = None;
         self.worker.kv_counts.connected.store(false, Ordering::Relaxed);
     }
 

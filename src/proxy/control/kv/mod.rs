@@ -4,6 +4,8 @@
 //! [`stream`] puts the messages in order, and the [`mirror`] works out what they mean for the
 //! router's blocks. Only the resulting facts take the routing lock.
 
+#[cfg(test)]
+mod against_vllm;
 mod follower;
 mod mirror;
 mod sockets;
@@ -73,15 +75,15 @@ fn plan_for(fleet: &Fleet, worker: &Upstream) -> Option<Plan> {
     let wanted = settings.kv_events.ask || source.is_some();
     worker.kv_counts.wanted.store(wanted, Ordering::Relaxed);
     wanted.then_some(())?;
-    let (models, first_rank) = {
+    let (models, first_rank, cache_tokens) = {
         let state = worker.readings.lock();
-        (state.models.clone()?, state.engine.first_rank)
+        let cache_tokens = state.kv_tokens.max(state.engine.offload_tokens.unwrap_or(0));
+        (state.models.clone()?, state.engine.first_rank, cache_tokens)
     };
     let catalog = fleet.registry.catalog.load();
     let names = models.iter().filter(|model| !model.is_adapter()).flat_map(Model::names);
     let names = IndexSet::<_>::from_iter(names.map(|name| catalog.first_name(name)));
     let model_names = names.into_iter().take(MAX_MODEL_NAMES).map(str::to_owned).collect();
     let rank = worker.spec.rank.map(|rank| first_rank.saturating_add(rank));
-    let kv_tokens = worker.readings.lock().kv_tokens;
-    Some(Plan { source, model_names, rank, kv_tokens })
+    Some(Plan { source, model_names, rank, cache_tokens })
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::mirror::{Mirror, Overflow};
 use crate::prefix::hash_bytes;
-use crate::proxy::fleet::{KvCount, KvCounts};
+use crate::proxy::fleet::{KvCount, KvCounts, TaggedPrompt};
 use crate::routing::{BlockChange, CacheReport, Fact, WorkerId};
 use crate::wire::kv::{Event, Message, decode_batch};
 
@@ -97,8 +97,22 @@ impl EventSequencer {
         self.digests.truncate(REMEMBERED_MESSAGES - 1);
         self.digests.push_front(hash_bytes(0, &message.payload));
         let events = self.read(message).inspect_err(|_| self.forget(KvCount::Unreadable))?;
-        events.into_iter().for_each(|event| self.apply(event, replayed));
+        for event in events {
+            if let Err(Overflow) = self.apply(event, replayed) {
+                self.forget(KvCount::Overflow);
+            }
+        }
+        self.mirror.settle(&mut self.changes);
         Ok(())
+    }
+
+    /// Takes the text of a tagged attempt that the engine has served.
+    pub fn served(&mut self, prompt: TaggedPrompt) {
+        let mut changes = Vec::new();
+        self.mirror.served(prompt, &mut changes);
+        if !self.suspended {
+            self.changes.append(&mut changes);
+        }
     }
 
     fn read(&self, message: &Message) -> Result<Vec<Event>, BadMessage> {
@@ -109,24 +123,31 @@ impl EventSequencer {
         }
     }
 
-    fn apply(&mut self, event: Event, replayed: bool) {
+    fn apply(&mut self, event: Event, replayed: bool) -> Result<(), Overflow> {
         match event {
-            Event::Stored(stored) => match self.mirror.store(&stored, &mut self.changes) {
-                Ok(true) => self.counts.add(KvCount::Stored, stored.hashes.len()),
-                Ok(false) => self.counts.add(KvCount::Unplaced, stored.hashes.len()),
-                Err(Overflow) => self.forget(KvCount::Overflow),
-            },
-            Event::Removed { hashes, group } => {
-                self.counts.add(KvCount::Removed, hashes.len());
-                for hash in hashes {
-                    self.mirror.remove(hash, group, &mut self.changes);
-                }
+            Event::Stored(stored) => {
+                let is_placed = self.mirror.store(&stored, &mut self.changes)?;
+                let count = if is_placed { KvCount::Stored } else { KvCount::Unplaced };
+                self.counts.add(count, stored.hashes.len());
+            }
+            Event::Checkpointed(pages, layout) => {
+                self.mirror.store_checkpoint(&pages, layout)?;
+                self.counts.add(KvCount::Stored, pages.hashes.len());
+            }
+            Event::Offloaded(pages) => {
+                self.mirror.offload(&pages)?;
+                self.counts.add(KvCount::Stored, pages.hashes.len());
+            }
+            Event::Removed(pages, medium) => {
+                self.mirror.remove(&pages, medium);
+                self.counts.add(KvCount::Removed, pages.hashes.len());
             }
             Event::Cleared => {
                 self.forget(KvCount::Cleared);
                 self.cleared |= !replayed;
             }
         }
+        Ok(())
     }
 
     /// Notes that the engine has started again, with an empty cache.

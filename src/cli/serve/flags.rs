@@ -161,6 +161,9 @@ pub(super) struct SecurityFlags {
     /// A TOML file that gives clients' keys names, priorities and weights
     #[arg(long, value_name = "FILE")]
     pub tenants: Option<PathBuf>,
+    /// Let a gateway with one of the --client-api-keys name a request's tenant in this header
+    #[arg(long, value_name = "NAME", requires = "tenants")]
+    pub tenant_header: Option<HeaderName>,
     /// Let workers be listed, added and removed on the clients' port, as slime expects
     #[arg(long)]
     pub public_worker_routes: bool,

@@ -150,11 +150,13 @@ impl Flags {
         let mut keys = Keys {
             clients: unnamed.collect::<Result<_, _>>()?,
             tenants: Vec::new(),
+            tenant_header: security.tenant_header.clone(),
             worker: optional("--api-key", &security.api_key)?,
             admin: optional("--admin-token", &security.admin_token)?,
         };
         if let Some(path) = &security.tenants {
-            let tenants = Tenant::list(&read_text(path)?, &keys.clients);
+            let tenants =
+                Tenant::list(&read_text(path)?, &keys.clients, keys.tenant_header.is_some());
             keys.tenants = tenants.map_err(|cause| FileError::new(path, cause))?;
             keys.clients = keys.tenants.iter().flat_map(|tenant| tenant.keys.clone()).collect();
         }

@@ -114,12 +114,23 @@ pub(crate) fn is_authorized(headers: &HeaderMap, keys: &[Secret]) -> bool {
     keys.is_empty() || matches.fold(subtle::Choice::from(0), |any, matched| any | matched).into()
 }
 
-/// Checks the client's key, and says whose it is if tenants are named.
+/// Checks the client's key, and says whose request it is if tenants are named.
 pub(super) fn tenant(headers: &HeaderMap, keys: &Keys) -> Result<Option<Arc<Tenant>>, Refusal> {
     if !is_authorized(headers, &keys.clients) {
         return Err(Refusal::Unauthorized);
     }
-    Ok(keys.tenants.iter().find(|tenant| is_authorized(headers, &tenant.keys)).cloned())
+    let has_the_key =
+        |tenant: &&Arc<Tenant>| !tenant.keys.is_empty() && is_authorized(headers, &tenant.keys);
+    let owner = keys.tenants.iter().find(has_the_key);
+    let claimed = owner.filter(|owner| owner.is_default()).and_then(|_| claimed(headers, keys));
+    Ok(claimed.or(owner).cloned())
+}
+
+/// A gateway may add its header beside one that its own client sent, so of several none counts.
+fn claimed<'a>(headers: &HeaderMap, keys: &'a Keys) -> Option<&'a Arc<Tenant>> {
+    let mut names = headers.get_all(keys.tenant_header.as_ref()?).iter();
+    let name = names.next().filter(|_| names.next().is_none())?;
+    keys.tenants.iter().find(|tenant| tenant.name.as_bytes() == name.as_bytes())
 }
 
 /// As in vLLM, the header's priority comes before the body's.

@@ -122,6 +122,8 @@ pub(crate) struct Keys {
     pub clients: Vec<Secret>,
     /// If there are any, every client's key is one of theirs.
     pub tenants: Vec<Arc<Tenant>>,
+    /// Where a client with a key of the default tenant may name another.
+    pub tenant_header: Option<HeaderName>,
     pub worker: Option<Secret>,
     pub admin: Option<Secret>,
 }

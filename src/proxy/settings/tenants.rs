@@ -52,8 +52,14 @@ impl Tenant {
         Class { priority, ..self.usual }
     }
 
-    /// Reads a file of tenants. The `unnamed` keys go to the one called `default`.
-    pub fn list(text: &str, unnamed: &[Secret]) -> Result<Vec<Arc<Self>>, String> {
+    /// Its keys are those that may speak for other tenants.
+    pub fn is_default(&self) -> bool {
+        &*self.name == DEFAULT_NAME
+    }
+
+    /// Reads a file of tenants. The `unnamed` keys go to the one called `default`. If a header can
+    /// name tenants, no other needs a key.
+    pub fn list(text: &str, unnamed: &[Secret], by_header: bool) -> Result<Vec<Arc<Self>>, String> {
         // The error's own text quotes the line, which may hold a key.
         let File { version, mut tenants } = toml::from_str(text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
@@ -72,12 +78,22 @@ impl Tenant {
             let more_keys = if name == DEFAULT_NAME { unnamed } else { &[] };
             let tenant = Self::new(&name, entry, more_keys)
                 .map_err(|cause| format!("tenant `{}`: {cause}", name.escape_debug()))?;
+            if tenant.keys.is_empty() && !by_header {
+                return Err(format!(
+                    "tenant `{name}`: `keys` must list one or more keys, unless --tenant-header is set"
+                ));
+            }
             let shares_a_key =
                 |other: &&Arc<Self>| other.keys.iter().any(|key| tenant.keys.contains(key));
             if let Some(other) = list.iter().find(shares_a_key) {
                 return Err(format!("tenants `{}` and `{name}` have a key in common", other.name));
             }
             list.push(Arc::new(tenant));
+        }
+        if by_header && !list.iter().any(|tenant| tenant.is_default() && !tenant.keys.is_empty()) {
+            return Err(format!(
+                "--tenant-header is believed only with a key of the tenant `{DEFAULT_NAME}`: put the gateway's key in --client-api-keys"
+            ));
         }
         Ok(list)
     }
@@ -103,8 +119,7 @@ impl Tenant {
             .flat_map(|keys| keys.as_array().map_or(std::slice::from_ref(keys), Vec::as_slice));
         let keys = listed.map(|key| Secret::new(key.as_str()?));
         let keys = keys.chain(more_keys.iter().cloned().map(Some)).collect::<Option<Vec<_>>>();
-        let keys = keys.filter(|keys| !keys.is_empty());
-        let keys = keys.ok_or("`keys` must list one or more keys that a header can carry")?;
+        let keys = keys.ok_or("`keys` must list keys that a header can carry")?;
         let usual = Class { priority, tenant: TenantId::named(name), weight };
         Ok(Self { name: name.into(), keys, usual, highest_priority })
     }
@@ -119,7 +134,7 @@ mod tests {
 
     #[test]
     fn a_request_may_lower_its_priority_and_raise_it_only_as_far_as_its_tenant_may() {
-        let tenants = Tenant::list(TWO, &[Secret::new("c").unwrap()]).unwrap();
+        let tenants = Tenant::list(TWO, &[Secret::new("c").unwrap()], false).unwrap();
         let asked = [None, Some(-9), Some(-3), Some(7)];
         let given = |tenant: &Arc<Tenant>| asked.map(|asked| tenant.class(asked).priority);
         assert_eq!(
@@ -144,7 +159,7 @@ mod tests {
             (TWO, "", "[tenants.NAME]"),
             (TWO, "version = 2", "version 1"),
         ] {
-            let message = Tenant::list(&TWO.replace(from, to), &[]).unwrap_err();
+            let message = Tenant::list(&TWO.replace(from, to), &[], false).unwrap_err();
             assert!(message.contains(cause) && !message.contains("swordfish"), "{message}");
         }
     }

@@ -76,3 +76,30 @@ fn a_reload_changes_the_tenants_and_a_faulty_file_changes_nothing() {
     router.served_by(&chat("hi").bearer("sk-new"));
     router.send(&chat("hi").bearer("sk-chat")).refused(401, "API key");
 }
+
+#[test]
+fn a_gateway_names_tenants_in_a_header_and_a_tenants_own_key_cannot() {
+    let (worker, here) = (Fake::new(), Scratch::new());
+    here.write("tenants.toml", format!("[tenants.search]\npriority = -7\n{TENANTS}"));
+    let serve = format!("serve --worker-urls {} --tenants tenants.toml", worker.url);
+    here.fails(&serve, 2, "tenant `search`: `keys` must list one or more keys, unless");
+    here.fails(&format!("{serve} --tenant-header x-team"), 2, "the gateway's key");
+    here.fails("serve --worker-urls --tenant-header x-team", 2, "--tenants");
+    let flags = "--tenant-header X-Team --client-api-keys sk-gateway";
+    let router = Router::start(here, &format!("{serve} {flags}"));
+    let as_team = |team: &str| chat("hi").header("x-team", team);
+    for (key, request, priority) in [
+        ("sk-gateway", as_team("search"), "-7"),
+        ("sk-gateway", as_team("batch"), "5"),
+        ("sk-gateway", as_team("nobody"), "0"),
+        ("sk-gateway", chat("hi"), "0"),
+        ("sk-gateway", as_team("search").header("x-team", "batch"), "0"),
+        ("sk-batch", as_team("search"), "5"),
+    ] {
+        router.served_by(&request.bearer(key));
+        assert_eq!(worker.last_call().header("x-vllm-priority"), Some(priority));
+    }
+    router.send(&as_team("search")).refused(401, "API key");
+    router.await_metric("tenant_requests_total tenant=search", 1.0);
+    router.await_metric("tenant_requests_total tenant=default", 3.0);
+}

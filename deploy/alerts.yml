@@ -1,15 +1,25 @@
 groups:
   - name: warmlane
     rules:
+      # A router is known by its job's name, or else by the series that it used to have.
       - alert: WarmlaneDown
-        expr: up{job="warmlane"} == 0
+        expr: up{job="warmlane"} == 0 or (up == 0 and on (job, instance) max_over_time(warmlane_info[1d]))
         for: 1m
         labels: {severity: critical}
         annotations:
           summary: "The router at {{ $labels.instance }} can't be scraped."
 
+      # Service discovery drops a deleted pod, which then has no `up` at all.
+      - alert: WarmlaneAbsent
+        expr: absent(warmlane_info)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No router is being scraped."
+
+      # A router with no workers has no series for them.
       - alert: WarmlaneNoWorkerServing
-        expr: max by (instance) (warmlane_worker_serving) == 0
+        expr: max by (instance) (warmlane_info) unless on (instance) warmlane_worker_serving == 1
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -29,7 +39,7 @@ groups:
           summary: "{{ $labels.url }} keeps failing requests that other workers serve. GET /workers says how."
 
       - alert: WarmlaneRequestsFailing
-        expr: sum by (instance) (rate(warmlane_failures_total[5m])) > 0.02 * sum by (instance) (rate(warmlane_requests_total[5m]))
+        expr: sum by (instance) (rate(warmlane_failures_total[5m])) > 0.02 * sum by (instance) (rate(warmlane_client_requests_total[5m]))
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -50,8 +60,9 @@ groups:
         annotations:
           summary: "A tenth of streams wait over {{ $value | humanizeDuration }} for their first token."
 
+      # Held requests are let in by bursts, so the count touches zero even in a long overload.
       - alert: WarmlaneOutOfKvRoom
-        expr: min_over_time(warmlane_waiting_requests{reason="room"}[5m]) > 0
+        expr: quantile_over_time(0.5, warmlane_waiting_requests{reason="room"}[5m]) > 0
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -80,6 +80,7 @@ def check_server(server: str, proxy: str, admin: str, settings: Path) -> None:
 def main() -> None:
     promtool("check", "config", DEPLOY / "prometheus.yml")
     promtool("check", "rules", DEPLOY / "alerts.yml")
+    promtool("test", "rules", DEPLOY / "alerts.test.yml")
     with tempfile.TemporaryDirectory() as name, mocks(2, "--speed", 10) as urls:
         folder = Path(name)
         nvml, settings = folder / "nvml.so", folder / "warmlane.toml"

@@ -8,7 +8,8 @@ use crate::rig::*;
 use crate::support::Scratch;
 
 /// The words of PromQL that the queries use, and the labels that Prometheus adds.
-const PROMQL: &str = "sum avg avg_over_time min_over_time max min rate increase histogram_quantile by on and or m h up job instance";
+const PROMQL: &str = "sum avg avg_over_time max_over_time quantile_over_time max min rate increase \
+    histogram_quantile absent by on and or unless m h d up job instance";
 
 /// A router that has every series, those of GPUs, recording, discovery and replicas included.
 pub fn exporting_everything() -> (Router, Fake) {
@@ -70,6 +71,14 @@ fn the_dashboard_and_the_alerts_ask_only_for_what_is_exported() {
     assert_eq!(alerts.len(), rules.matches("- alert:").count());
     assert!(queries.len() > 10 && alerts.iter().all(|query| query.contains("warmlane")));
     queries.iter().chain(&alerts).for_each(|query| assert_exported(query, &series));
+}
+
+#[test]
+fn every_alert_has_a_test_for_promtool() {
+    for name in after(include_str!("../../../deploy/alerts.yml"), "- alert: ") {
+        let selector = format!("alertname=\"{name}\"");
+        assert!(include_str!("../../../deploy/alerts.test.yml").contains(&selector), "{name}");
+    }
 }
 
 #[test]

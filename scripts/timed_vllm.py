@@ -174,10 +174,20 @@ class Worker:
         self.steps: deque[Step] = deque()
         self.gpu_free_s = 0.0
 
-    def submit(self, now: float, prompt: NDArray[np.int32], output_tokens: int, session: str | None = None) -> Reply:
+    def submit(
+        self, now: float, prompt: NDArray[np.int32], output_tokens: int, session: str | None = None
+    ) -> Reply:
         name = str(next(self.numbers))
         sampling = SamplingParams(max_tokens=output_tokens, ignore_eos=True)
-        request = Request(name, prompt, sampling, None, arrival_time=now, block_hasher=self.hasher, session_id=session)
+        request = Request(
+            name,
+            prompt,
+            sampling,
+            None,
+            arrival_time=now,
+            block_hasher=self.hasher,
+            session_id=session,
+        )
         front = self.profile["front"] + self.profile["front_per_token"] * len(prompt)
         heapq.heappush(self.arriving, (now + front, name, request))
         self.replies[name] = Reply()

@@ -3,8 +3,10 @@
 import contextlib
 import itertools
 import json
+import os
 import signal
 import subprocess
+import tempfile
 import threading
 import time
 from collections import Counter
@@ -12,7 +14,19 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from harness import Router, Word, expect, free_port, get, mocks, post, router, running, soon
+from harness import (
+    Router,
+    Word,
+    expect,
+    free_port,
+    get,
+    mocks,
+    post,
+    router,
+    running,
+    soon,
+    warmlane,
+)
 
 PASSWORD = "not-for-logs"
 SECRET = "xylophone"
@@ -171,7 +185,40 @@ def sharing_recovers_from_a_flush() -> None:
         await_sharing(first, second)
 
 
+def recordings_join() -> None:
+    """Each replica has a key of its own to begin with, as on separate hosts."""
+    port = free_port()
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        stack.enter_context(redis(port))
+        workers = stack.enter_context(mocks(1, "--speed", 20))
+
+        def recording(name: str) -> Replica:
+            flags = ["--redis-url", f"redis://:{PASSWORD}@127.0.0.1:{port}"]
+            flags += ["--record", f"{folder}/{name}.jsonl"]
+            state = os.environ | {"XDG_STATE_HOME": f"{folder}/.{name}"}
+            return Replica(*stack.enter_context(router(workers, *flags, env=state)))
+
+        both = [recording("first")]
+        redis_cli(port, "FLUSHALL").check_returncode()
+        soon(
+            lambda: redis_cli(port, "EXISTS", "warmlane:record-key").stdout.strip() == b"1",
+            "a Redis that has lost the recordings' key is given it again",
+        )
+        both.append(recording("second"))
+        for turn in range(6):
+            both[turn % 2].serves(turn + 1)
+        soon(
+            lambda: sum(each.metric("recorded_requests_total") for each in both) == 6 * CHATS,
+            "every turn is recorded",
+        )
+        stats = json.loads(warmlane("trace", "stats", folder, "--json"))
+        expect(stats["sessions"] == CHATS, f"they read as {stats['sessions']} conversations")
+        expect(stats["apc_ceiling"] > 0.69, f"{stats['apc_ceiling']:.3f} is reused, of 15 in 21")
+
+
 def main() -> None:
+    recordings_join()
     held_requests_take_turns()
     sharing_recovers_from_a_flush()
     port = free_port()

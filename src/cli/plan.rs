@@ -35,9 +35,9 @@ Examples:
     --concurrent-sessions 100 --slo-ttft-ms 10000
   warmlane plan --profile qwen3-32b-2xh100,qwen3-32b-4xh100 --trace traffic.jsonl --slo-ttft-ms 5000")]
 pub(super) struct Flags {
-    /// A file, a folder or - for standard input [default: the bundled synthetic trace]
-    #[arg(long, value_name = "PATH")]
-    trace: Option<PathBuf>,
+    /// Files and folders, read as one, or - for standard input [default: the bundled synthetic trace]
+    #[arg(long, value_name = "PATH", num_args = 1..)]
+    trace: Vec<PathBuf>,
     /// Worker profiles to choose among, in place of --model-config
     #[arg(long, value_name = "NAME|FILE", value_delimiter = ',', value_parser = values::named_profile, value_hint = ValueHint::FilePath, conflicts_with_all = ONLY_FOR_ESTIMATES)]
     profile: Vec<(String, Profile)>,
@@ -137,7 +137,7 @@ impl Flags {
     }
 
     fn workload(&self, model_limit: Option<u32>, is_hybrid: bool) -> Result<Workload, Failure> {
-        let (trace, name) = self.read.read_or_bundled(self.trace.as_deref())?;
+        let (trace, name) = self.read.read_or_bundled(&self.trace)?;
         let mut shaping = Shaping { model_limit, ..self.shape.shaping() };
         shaping.assume_appends |= is_hybrid;
         WorkloadSpec { name, shaping, seed: self.seed, modes: vec![self.dispatch_mode] }

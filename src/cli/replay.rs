@@ -31,9 +31,9 @@ pub(super) struct Flags {
     /// The server or router
     #[arg(long, value_name = "URL")]
     url: Address,
-    /// A file, a folder or - for standard input [default: the bundled synthetic trace]
-    #[arg(long, value_name = "PATH")]
-    trace: Option<PathBuf>,
+    /// Files and folders, read as one, or - for standard input [default: the bundled synthetic trace]
+    #[arg(long, value_name = "PATH", num_args = 1..)]
+    trace: Vec<PathBuf>,
     /// When a session's later turns are sent
     #[arg(long, value_name = "MODE", default_value = "thinktime")]
     dispatch_mode: DispatchMode,
@@ -68,7 +68,7 @@ pub(super) struct Flags {
 
 impl Flags {
     pub async fn run(self, command: Vec<String>) -> Result<(), Failure> {
-        let (trace, name) = self.read.read_or_bundled(self.trace.as_deref())?;
+        let (trace, name) = self.read.read_or_bundled(&self.trace)?;
         let mut access = self.access.access()?;
         let served = access.settle_model(std::slice::from_ref(&self.url)).await?;
         let servers =

@@ -18,8 +18,9 @@ pub(super) enum Command {
     /// Show a trace's lengths, turns, think times and reuse
     #[command(after_help = "Example:\n  warmlane trace stats traffic.jsonl --figs results/trace")]
     Stats {
-        /// A file, a folder or - for standard input
-        path: PathBuf,
+        /// Files and folders, read as one, or - for standard input
+        #[arg(value_name = "PATH", required = true)]
+        paths: Vec<PathBuf>,
         /// Print JSON instead of tables
         #[arg(long)]
         json: bool,
@@ -34,8 +35,9 @@ pub(super) enum Command {
         after_help = "Example:\n  warmlane trace convert big.csv --sessions 40 --out small.jsonl.zst"
     )]
     Convert {
-        /// A file, a folder or - for standard input
-        path: PathBuf,
+        /// Files and folders, read as one, or - for standard input
+        #[arg(value_name = "PATH", required = true)]
+        paths: Vec<PathBuf>,
         /// The file to write or replace, or - for standard output. A name ending in .gz or .zst compresses it
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
@@ -70,8 +72,8 @@ pub(super) enum Command {
 impl Command {
     pub fn run(self) -> Result<(), Failure> {
         match self {
-            Self::Stats { path, json, figs, read } => {
-                let (name, stats) = (WorkloadSpec::name_of(&path), Stats::of(&read.read(&path)?));
+            Self::Stats { paths, json, figs, read } => {
+                let (name, stats) = (WorkloadSpec::name_of(&paths), Stats::of(&read.read(&paths)?));
                 stats.notes.iter().for_each(|note| print_note(note));
                 figs.map(|folder| trace_figure(&name, &stats).save(&folder, "trace"))
                     .transpose()?;
@@ -83,17 +85,15 @@ impl Command {
                     false => console::print(trace_findings(&name, &stats)),
                 }
             }
-            Self::Convert { path, out, seed, shape, read } => {
-                if out
-                    .canonicalize()
-                    .is_ok_and(|out| path.canonicalize().is_ok_and(|path| out.starts_with(path)))
-                {
+            Self::Convert { paths, out, seed, shape, read } => {
+                let mut inputs = paths.iter().filter_map(|path| path.canonicalize().ok());
+                if out.canonicalize().is_ok_and(|out| inputs.any(|path| out.starts_with(path))) {
                     return Err(Failure::input(
                         "--out is the trace being read, or a file of it, which would be lost: choose another name",
                     ));
                 }
                 let shaping = Shaping { keep_empty: true, ..shape.shaping() };
-                let trace = shaping.apply(read.read(&path)?, seed)?;
+                let trace = shaping.apply(read.read(&paths)?, seed)?;
                 print_notes(&trace);
                 if let Some(warning) = trace.cut.and_then(Cut::warning) {
                     tracing::warn!("{warning}");

@@ -1,6 +1,6 @@
 //! The flags that read and shape a trace, which are the same in every command.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use clap::Args;
@@ -38,18 +38,18 @@ pub(super) struct ReadFlags {
 }
 
 impl ReadFlags {
-    pub fn read(&self, path: &Path) -> Result<Trace, Failure> {
+    pub fn read(&self, paths: &[PathBuf]) -> Result<Trace, Failure> {
         let uneven = self.uneven_ids.then_some(BlockSize::Uneven);
         let block_size = uneven.or(self.block_size.map(BlockSize::Tokens));
         let options =
             ReadOptions { block_size, time_unit: self.time_unit, turn_rows: self.turn_rows };
-        Ok(trace::read(path, &options)?)
+        Ok(trace::read(paths, &options)?)
     }
 
-    /// The trace at `path` or, given none, the bundled one, with its name for reports.
-    pub fn read_or_bundled(&self, path: Option<&Path>) -> Result<(Trace, String), Failure> {
-        let trace = path.map_or_else(|| Ok(trace::read_bundled()?), |path| self.read(path))?;
-        Ok((trace, WorkloadSpec::name_of(path.unwrap_or(Path::new(trace::BUNDLED_NAME)))))
+    /// The trace at `paths` or, given none, the bundled one, with its name for reports.
+    pub fn read_or_bundled(&self, paths: &[PathBuf]) -> Result<(Trace, String), Failure> {
+        let trace = if paths.is_empty() { trace::read_bundled()? } else { self.read(paths)? };
+        Ok((trace, WorkloadSpec::name_of(paths)))
     }
 }
 
@@ -154,11 +154,14 @@ pub(super) struct WorkloadSpec {
 }
 
 impl WorkloadSpec {
-    /// Only the last part of the path, which is enough for a title.
-    pub fn name_of(path: &Path) -> String {
-        match path.file_name() {
-            _ if path == Path::new("-") => "standard input".to_owned(),
-            name => name.unwrap_or(path.as_os_str()).to_string_lossy().into_owned(),
+    /// Only the last part of the first path, which is enough for a title.
+    pub fn name_of(paths: &[PathBuf]) -> String {
+        let path = paths.first().map_or(Path::new(trace::BUNDLED_NAME), PathBuf::as_path);
+        let name = path.file_name().unwrap_or(path.as_os_str()).to_string_lossy();
+        match paths.len() {
+            1 if path == Path::new("-") => "standard input".to_owned(),
+            0 | 1 => name.into_owned(),
+            count => format!("{name} and {} more", count - 1),
         }
     }
 

@@ -81,11 +81,13 @@ impl Running {
         let (limits, client) = (settings.limits.clone(), settings.client.clone());
         let (fleet, limiter) = (Fleet::new(settings, clock), Limiter::new(&limits));
         let (series, supervisor) = (Arc::new(Series::new()), Supervisor::default());
+        let record_key = outputs.recording.as_ref().map(|file| file.key.clone());
         let accounting = Arc::new(Accounting::start(outputs, &fleet, &series, &supervisor)?);
         let picker = Arc::new(Picker::new(fleet.clone(), &series));
 
         let control_thread = ControlThread::start()?;
-        let starting = Control::start(fleet.clone(), series.clone(), reloader, supervisor.clone());
+        let starting =
+            Control::start(fleet.clone(), series.clone(), reloader, record_key, supervisor.clone());
         let control = control_thread.handle.spawn(starting).await?;
         let gpu_sampler = gpus.map(|gpus| sample_gpus(fleet.clone(), gpus, &supervisor));
         let mut worker_routes = axum::Router::new();

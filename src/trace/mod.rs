@@ -32,7 +32,7 @@ pub(crate) use synth::SynthKind;
 pub(crate) use synth::synthesize;
 pub(crate) use tags::{TagFilter, Tags, is_zero};
 pub(crate) use tree::PromptTree;
-pub(crate) use write::{RECORDED, Row, write};
+pub(crate) use write::{RECORDED, Recorded, Row, write};
 
 use self::ids::BlockIds;
 use crate::prefix::{hash_bytes, hash_pair};

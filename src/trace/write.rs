@@ -29,6 +29,8 @@ pub(crate) struct Row {
     pub time_to_parent_chat: Option<f64>,
     #[serde(flatten)]
     pub tags: Tags,
+    #[serde(flatten)]
+    pub recorded: Option<Recorded>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub concurrent_sessions: Option<usize>,
     /// Written only as false, so that a replay names no sessions where the source had none.
@@ -36,6 +38,15 @@ pub(crate) struct Row {
     pub sessions_known: bool,
     pub block_size: u32,
     pub hash_ids: Vec<u64>,
+}
+
+/// What a reader needs to join the recordings of several runs.
+#[derive(Debug, Serialize)]
+pub(crate) struct Recorded {
+    /// Seconds from its arrival to its end.
+    pub elapsed_time: f64,
+    /// An id of the key and one of the run, with a slash between.
+    pub recorded_by: String,
 }
 
 fn parent_or_minus_one<S: Serializer>(
@@ -74,6 +85,7 @@ pub(crate) fn write(trace: &Trace, out: &mut impl Write) -> io::Result<()> {
             session_id: trace.has_sessions.then(|| trace.sessions[request.session].clone()),
             time_to_parent_chat: request.think,
             tags: request.tags().clone(),
+            recorded: None,
             concurrent_sessions: trace.concurrent_sessions,
             sessions_known: trace.has_sessions,
             block_size: trace.block_tokens,

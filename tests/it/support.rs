@@ -75,6 +75,8 @@ impl Scratch {
         command
             .args(shlex::split(arguments).unwrap())
             .current_dir(self.0.path())
+            .env_remove("STATE_DIRECTORY")
+            .env("XDG_STATE_HOME", self.path(".state"))
             .stdin(Stdio::null());
         for (name, _) in
             std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("WARMLANE_"))

@@ -45,9 +45,9 @@ Examples:
   warmlane compare --fleet mock --speed 20 --dispatch-mode thinktime
   warmlane compare --worker-urls http://127.0.0.1:8000 http://127.0.0.1:8001 --gpus 0,1")]
 pub(in crate::cli) struct Flags {
-    /// A file, a folder or - for standard input [default: the bundled synthetic trace]
-    #[arg(long, value_name = "PATH")]
-    pub(super) trace: Option<PathBuf>,
+    /// Files and folders, read as one, or - for standard input [default: the bundled synthetic trace]
+    #[arg(long, value_name = "PATH", num_args = 1..)]
+    pub(super) trace: Vec<PathBuf>,
     /// Policies, by name or file [default: leastdelay, leastwork, unified_ab, unified_def, sticky, lmetric]
     #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = policies::arm, value_hint = ValueHint::FilePath)]
     pub(super) policy: Vec<Arm>,

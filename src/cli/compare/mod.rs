@@ -24,7 +24,7 @@ impl Flags {
     /// `words` are the command line from `compare` on, and `command` is the same for reports.
     pub(super) async fn run(self, words: &[OsString], command: Vec<String>) -> Result<(), Failure> {
         self.arms()?;
-        let (trace, name) = self.read.read_or_bundled(self.trace.as_deref())?;
+        let (trace, name) = self.read.read_or_bundled(&self.trace)?;
         self.check_tenants(&trace)?;
         let common = Common { trace: &trace, trace_name: &name, words, command: &command };
         let mut experiments = self.experiments(&common).await?;

@@ -129,10 +129,10 @@ impl Flags {
             }
             (Axis::Workers | Axis::Replicas | Axis::Parameter(_), None, Some(workload)) => workload,
             _ if flags.read != self.read => {
-                if flags.trace.as_deref().is_some_and(|path| !path.is_file() && !path.is_dir()) {
+                if flags.trace.iter().any(|path| !path.is_file() && !path.is_dir()) {
                     return Err(refusal("a pipe can't be read again: give a file".to_owned()));
                 }
-                spec.workload(flags.read.read_or_bundled(flags.trace.as_deref())?.0, 1.0)?.into()
+                spec.workload(flags.read.read_or_bundled(&flags.trace)?.0, 1.0)?.into()
             }
             _ => spec.workload(trace(), 1.0)?.into(),
         };

@@ -79,6 +79,10 @@ pub(in crate::cli) struct Flags {
     /// Add the traffic to this trace, with no prompts or session names
     #[arg(long, value_name = "FILE")]
     pub(super) record: Option<PathBuf>,
+    /// A secret for the recording's ids. Recordings can be joined if they share one
+    /// [default: the replicas' own, or one kept in ~/.local/state/warmlane]
+    #[arg(long, value_name = "FILE")]
+    pub(super) record_key_file: Option<PathBuf>,
     /// Tokens per block id in the recording
     #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(16..=4096), default_value_t = 32)]
     pub(super) record_block_size: u32,

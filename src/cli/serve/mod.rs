@@ -22,7 +22,9 @@ use crate::clock::Clock;
 use crate::failure::Failure;
 use crate::gpu::Gpus;
 use crate::line_queue::LineQueue;
-use crate::proxy::{AccessLogFile, AdminPort, Launch, Outputs, Running, Settings, TraceFile};
+use crate::proxy::{
+    AccessLogFile, AdminPort, Launch, Outputs, RecordKey, Running, Settings, TraceFile,
+};
 use crate::run::FileError;
 use crate::transport::{Identity, bind, resolve};
 
@@ -124,9 +126,15 @@ impl Flags {
         }
     }
 
+    fn record_key(&self) -> Result<RecordKey, FileError> {
+        let Some(path) = &self.record_key_file else { return Ok(RecordKey::kept()) };
+        RecordKey::given(path)
+            .map_err(|error| FileError::new(path, format!("cannot use --record-key-file: {error}")))
+    }
+
     fn outputs(&self, stderr: LineQueue) -> Result<Outputs, FileError> {
         let recording = self.record.as_deref().map(|path| {
-            TraceFile::open(path, self.record_block_size)
+            TraceFile::open(path, self.record_block_size, self.record_key()?)
                 .map_err(|error| FileError::new(path, format!("cannot --record: {error}")))
         });
         let access_log = self.access_log.as_deref().map(|path| {

@@ -49,6 +49,7 @@ impl Flags {
             ("--prometheus-port", &self.prometheus_port),
             ("--redis-url", &self.redis_url),
             ("--record", &self.record),
+            ("--record-key-file", &self.record_key_file),
             ("--record-block-size", &self.record_block_size),
             ("--access-log", &self.access_log),
             ("--log-level", &self.log_level),

@@ -18,7 +18,7 @@ use self::logs::Logs;
 use self::metrics::RequestMetrics;
 pub(crate) use self::recent::{Recent, SlowRequest, Waiter};
 use self::recorder::Recorder;
-pub(crate) use self::recorder::TraceFile;
+pub(crate) use self::recorder::{RecordKey, TraceFile};
 pub(crate) use self::summary::millis;
 use self::tenants::TenantMetrics;
 use crate::line_queue::LineQueue;

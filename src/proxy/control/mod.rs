@@ -19,6 +19,7 @@ use self::probe::Prober;
 use self::reload::{Configuration, Reloads};
 pub(crate) use self::reload::{Reloaded, Reloader};
 use self::sharing::Sharing;
+use crate::proxy::accounting::RecordKey;
 use crate::proxy::fleet::Fleet;
 use crate::proxy::series::Series;
 use crate::proxy::supervisor::Supervisor;
@@ -42,6 +43,7 @@ impl Control {
         fleet: Arc<Fleet>,
         series: Arc<Series>,
         reloader: Option<Reloader>,
+        record_key: Option<Arc<RecordKey>>,
         supervisor: Supervisor,
     ) -> Self {
         let settings = fleet.settings.load_full();
@@ -57,7 +59,8 @@ impl Control {
         supervisor.keep("probing", prober.clone().keep_probing());
         supervisor.keep("reading lists of models", prober.clone().keep_relisting());
         supervisor.keep("KV events", kv::keep_following(fleet.clone(), client, supervisor.clone()));
-        let sharing = settings.redis.clone().map(|url| Arc::new(Sharing::new(url, fleet)));
+        let sharing =
+            settings.redis.clone().map(|url| Arc::new(Sharing::new(url, fleet, record_key)));
         if let Some(sharing) = &sharing {
             supervisor.keep("sharing with replicas", sharing.clone().keep_sharing());
             let _ = tokio::time::timeout(CATCHING_UP, sharing.caught_up.cancelled()).await;

@@ -112,7 +112,7 @@ fn find_parents(
             let hint = if first.file == row.location.file {
                 ""
             } else {
-                " (a folder is read as one trace)"
+                " (a folder is read as one trace, as are several files)"
             };
             let cause =
                 format!("duplicate `chat_id` {id}, first seen at {}{hint}", files.describe(first));

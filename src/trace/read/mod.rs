@@ -15,6 +15,7 @@ mod link;
 mod numbers;
 mod overlap;
 mod reading;
+mod recordings;
 mod records;
 mod row;
 mod source;
@@ -27,7 +28,7 @@ mod value;
 
 use std::fs::File;
 use std::io::{BufRead, Read};
-use std::path::Path;
+use std::path::PathBuf;
 
 pub(crate) use self::blocks::BlockSize;
 pub(crate) use self::clock::TimeUnit;
@@ -49,12 +50,14 @@ pub(crate) struct ReadOptions {
     pub turn_rows: Option<TurnRows>,
 }
 
-/// Reads a file or a folder of files. The path `-` means standard input.
-pub(crate) fn read(path: &Path, options: &ReadOptions) -> Result<Trace, ReadError> {
+/// Reads files and folders of files as one trace. The path `-` means standard input.
+pub(crate) fn read(paths: &[PathBuf], options: &ReadOptions) -> Result<Trace, ReadError> {
     let (mut reading, mut notes) = (Reading::default(), Vec::new());
-    if path == Path::new("-") {
-        add_file(&mut reading, "standard input", std::io::stdin().lock())?;
-    } else {
+    for path in paths {
+        if path == "-" {
+            add_file(&mut reading, "standard input", std::io::stdin().lock())?;
+            continue;
+        }
         for path in source::trace_files(path, &mut notes)? {
             let name = path.display().to_string();
             let file = File::open(path).map_err(|error| ReadError::new(&name, error))?;
@@ -108,6 +111,7 @@ fn finish(
     let (block_tokens, ids) =
         blocks::infer_size(&mut rows, options.block_size, format, &files, &mut notes)?;
     clock::to_seconds(&mut rows, options.time_unit, format, &files, &mut notes)?;
+    recordings::join(&mut rows, (block_tokens, ids), &files, &mut notes)?;
     let mut trace = link::into_trace(rows, format, block_tokens, &files, notes)?;
     history::rebuild_prompts(&mut trace, ids, options.turn_rows)
         .map_err(|cause| files.general_error(cause))?;

@@ -35,6 +35,7 @@ pub(super) enum Field {
     ConcurrentSessions,
     SessionsKnown,
     Version,
+    RecordedBy,
     /// Marks the record as a Claude Code session instead of a row.
     Requests,
 }
@@ -69,6 +70,7 @@ impl Field {
             b"blocksize" => Self::BlockSize,
             b"concurrentsessions" => Self::ConcurrentSessions,
             b"sessionsknown" => Self::SessionsKnown,
+            b"recordedby" => Self::RecordedBy,
             b"version" => Self::Version,
             b"requests" => Self::Requests,
             _ => return None,
@@ -81,7 +83,10 @@ impl Field {
 
     /// A trace may use these names for something else, so no value of theirs is refused.
     pub fn is_tag(self) -> bool {
-        matches!(self, Self::Model | Self::Tenant | Self::Priority | Self::RequestId)
+        matches!(
+            self,
+            Self::Model | Self::Tenant | Self::Priority | Self::RequestId | Self::RecordedBy
+        )
     }
 
     pub fn is_time(self) -> bool {
@@ -128,6 +133,7 @@ pub(super) struct RawRow {
     pub cached_tokens: u32,
     pub ids: Option<BlockIds>,
     pub block_size: Option<u32>,
+    pub recorded_by: Option<Arc<str>>,
     pub concurrent_sessions: Option<u32>,
     /// It was converted from a format without sessions, so its lack of a parent says nothing.
     pub sessions_unknown: bool,
@@ -189,6 +195,7 @@ impl RowBuilder {
             Field::Turn => row.turn = value.count(u32::MAX)?,
             Field::Kind => row.kind = value.label()?.map(|label| label.to_string().into()),
             Field::Model => self.tags.model = value.name(),
+            Field::RecordedBy => row.recorded_by = value.name(),
             Field::Tenant => self.tags.tenant = value.name(),
             Field::Priority => match value.as_integer() {
                 Some(priority) => {

@@ -1,11 +1,12 @@
 //! `serve --record`, fed by `replay`, in front of mock workers.
 
 use std::collections::HashMap;
+use std::os::unix::fs::PermissionsExt;
 
 use serde_json::{Value, json};
 
 use super::{ceiling, conversations, rows, stats};
-use crate::rig::{CHAT, Request, Router, post, wait_for};
+use crate::rig::{CHAT, Fake, Request, Router, post, text, wait_for};
 use crate::support::{Mocks, Process, Scratch};
 
 fn serve_command(workers: &Mocks, record: &str) -> String {
@@ -143,11 +144,83 @@ fn a_recording_has_no_text_and_no_id_that_a_guess_could_be_tested_against() {
         rows(&here.text(name)).remove(0)
     });
     let texts: Vec<&str> = one.as_object().unwrap().values().filter_map(Value::as_str).collect();
-    assert_eq!(texts, ["recorded", one["session_id"].as_str().unwrap()]);
+    assert_eq!(
+        texts,
+        ["recorded", one["session_id"].as_str().unwrap(), one["recorded_by"].as_str().unwrap()]
+    );
     assert!(!one.to_string().contains("marguerite") && !one.to_string().contains("swordfish"));
     assert_ne!(one["session_id"], other["session_id"]);
     let [ids, other_ids] = [&one, &other].map(|row| row["hash_ids"].as_array().unwrap());
     assert!(ids.len() > 1 && ids.iter().all(|id| !other_ids.contains(id)));
+    let refusal = here.fails("trace stats one.jsonl other.jsonl", 2, "under another key").stderr;
+    assert!(refusal.contains("one.jsonl") && refusal.contains("other.jsonl"), "{refusal}");
+    here.write("both.jsonl", here.text("one.jsonl") + &here.text("other.jsonl"));
+    assert!(here.succeeds("trace stats both.jsonl").stderr.contains("the key of the others"));
+}
+
+/// Two conversations of six turns, through the routers in turn. Their first messages have few tokens
+/// for their bytes and the others many, so routers that first see different turns place them apart.
+fn converse_through(routers: &[Router], worker: &Fake, is_named: bool) {
+    let mut chats = [0, 1].map(|chat| vec![message("user", text(chat, 6000))]);
+    for turn in 0..6 {
+        let usage = json!({"prompt_tokens": 4000 + 500 * turn, "completion_tokens": 1});
+        worker.script(move |call| {
+            call.reply(200, "", &json!({"choices": [], "usage": usage}).to_string())
+        });
+        let router = &routers[turn % routers.len()];
+        for (number, chat) in chats.iter_mut().enumerate() {
+            let written = router.metrics().sum("recorded_requests_total outcome=written");
+            router.served_by(&if is_named { chat_of(chat).session(number) } else { chat_of(chat) });
+            router.await_metric("recorded_requests_total outcome=written", written + 1.0);
+            chat.extend([message("assistant", "Done."), message("user", text(turn, 250))]);
+        }
+    }
+}
+
+#[test]
+fn the_recordings_of_routers_with_one_key_read_as_one_routers_does() {
+    for is_named in [true, false] {
+        let (here, worker) = (Scratch::new(), Fake::new());
+        here.write("key", "0123456789abcdef");
+        let recording_to = |name: &str| {
+            let (record, key) = (here.path(name), here.path("key"));
+            let flags = format!("--record {record:?} --record-key-file {key:?}");
+            Router::over(std::slice::from_ref(&worker), &flags)
+        };
+        converse_through(&[recording_to("alone.jsonl")], &worker, is_named);
+        converse_through(&["a.jsonl", "b.jsonl"].map(recording_to), &worker, is_named);
+        let joined = stats(&here, "a.jsonl b.jsonl");
+        assert_eq!([&joined["sessions"], &joined["think_time_s"]["n"]], [2, 10], "{is_named}");
+        let (alone, joined) = (ceiling(&here, "alone.jsonl"), ceiling(&here, "a.jsonl b.jsonl"));
+        assert!(alone > 0.78 && (alone - joined).abs() < 0.01, "{alone} became {joined}");
+        here.succeeds("trace convert b.jsonl a.jsonl --out joined.jsonl");
+        let turns = rows(&here.text("joined.jsonl")).into_iter().map(|row| row["turn"].clone());
+        assert_eq!(Value::from_iter(turns), json!([1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6]));
+    }
+}
+
+#[test]
+fn a_restarted_router_goes_on_with_a_key_that_only_its_user_can_read() {
+    let (here, worker) = (Scratch::new(), Fake::new());
+    let mut chat = vec![message("user", text(0, 3000))];
+    for name in ["monday.jsonl", "tuesday.jsonl"] {
+        let serve = format!("serve --worker-urls {} --record {:?}", worker.url, here.path(name));
+        let elsewhere = Scratch::new();
+        std::fs::create_dir_all(here.path("state")).unwrap();
+        std::os::unix::fs::symlink(here.path("state"), elsewhere.path(".state")).unwrap();
+        let router = Router::start(elsewhere, &serve);
+        router.served_by(&chat_of(&chat));
+        router.await_metric("recorded_requests_total outcome=written", 1.0);
+        chat.extend([message("assistant", "Done."), message("user", text(1, 100))]);
+    }
+    assert_eq!(stats(&here, "monday.jsonl tuesday.jsonl")["sessions"], 1);
+    assert!(ceiling(&here, "monday.jsonl tuesday.jsonl") > 0.45);
+    let key = "state/warmlane/record-key";
+    assert_eq!(here.path(key).metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    assert!(!here.text("monday.jsonl").contains(here.text(key).trim()));
+    here.write("short", "password");
+    let serve = "serve --worker-urls --port 0 --prometheus-port 0 --record t.jsonl";
+    here.fails(&format!("{serve} --record-key-file short"), 2, "at least 16 random bytes");
 }
 
 #[test]

@@ -4,6 +4,7 @@
 //! writing, so a slow or full disk costs rows and never delays a request.
 
 mod file;
+mod key;
 mod rows;
 
 use std::io;
@@ -15,6 +16,7 @@ use bytes::Bytes;
 use tokio::sync::{mpsc, oneshot};
 
 pub(crate) use self::file::TraceFile;
+pub(crate) use self::key::RecordKey;
 use self::rows::{PendingRow, RowMaker};
 use crate::clock::Clock;
 use crate::proxy::request::{Milestone, Observer, RequestOutcome, RequestRecord};
@@ -78,7 +80,7 @@ impl Recorder {
             while let Some(message) = messages.blocking_recv() {
                 match message {
                     Message::Row(pending) => {
-                        let rows = rows.rows(&pending);
+                        let rows = rows.rows(&pending, file.key.get());
                         let count = match rows.iter().try_for_each(|row| file.append(row)) {
                             _ if rows.is_empty() => &tally.unreadable,
                             Ok(()) => &tally.written,

@@ -1,6 +1,6 @@
 //! Turns a finished request into a trace's rows: one for each of its prompts and choices.
 //!
-//! Block ids and session ids are SipHash values under a random key that is never stored, so they
+//! Block ids and session ids are SipHash values under a key that is not in the file, so they
 //! can't be tested against a guessed text or name.
 
 use std::hash::Hash;
@@ -13,7 +13,7 @@ use siphasher::sip::SipHasher24;
 use crate::prefix::{BytesPerToken, Prefix, PrefixBuilder, hash_pair};
 use crate::proxy::request::{RequestRecord, shortened};
 use crate::routing::{ConversationId, Usage};
-use crate::trace::{Label, RECORDED, Row, Tags};
+use crate::trace::{Label, RECORDED, Recorded, Row, Tags};
 use crate::wire::{Api, RequestView, prompts_of_batch};
 
 const MAX_SESSIONS: usize = 100_000;
@@ -65,6 +65,8 @@ struct Turn {
 
 pub(super) struct RowMaker {
     key: SipHasher24,
+    /// Tells this process's rows from those of others.
+    run: u32,
     block_tokens: u32,
     /// The time of the clock's zero.
     since_1970: Duration,
@@ -78,11 +80,12 @@ pub(super) struct RowMaker {
 impl RowMaker {
     pub fn new(block_tokens: u32, since_1970: Duration) -> Self {
         Self {
-            key: SipHasher24::new_with_key(&rand::random()),
+            key: SipHasher24::new(),
+            run: rand::random(),
             block_tokens,
             since_1970,
-            // Distinct from those of an earlier run in the same file.
-            next_chat_id: since_1970.as_micros() as u64,
+            // Far from those of any other run, and still exact as a float.
+            next_chat_id: rand::random_range(1 << 51..1 << 52),
             sessions: LruCache::new(MAX_SESSIONS),
             positions: LruCache::new(MAX_POSITIONS),
         }
@@ -95,7 +98,8 @@ impl RowMaker {
     }
 
     /// There are none for a request with no prompt that we can read.
-    pub fn rows(&mut self, pending: &PendingRow) -> Vec<Row> {
+    pub fn rows(&mut self, pending: &PendingRow, key: [u8; 16]) -> Vec<Row> {
+        self.key = SipHasher24::new_with_key(&key);
         let PendingRow { api, ref body, usage, .. } = *pending;
         let builder = PrefixBuilder::new(BytesPerToken::INITIAL).with_blocks_of(self.block_tokens);
         let Ok(view) = RequestView::of(api, body, MAX_DEPTH, |_| builder.clone()) else {
@@ -159,6 +163,10 @@ impl RowMaker {
             session_id: Some(Label::Text(format!("s{:012x}", self.conceal(session)).into())),
             time_to_parent_chat: parent.map(|parent| seconds(pending.arrived - parent.ended)),
             tags: pending.tags.clone(),
+            recorded: Some(Recorded {
+                elapsed_time: seconds(pending.ended.saturating_sub(pending.arrived)),
+                recorded_by: format!("{:012x}/{:08x}", self.conceal("key"), self.run),
+            }),
             concurrent_sessions: None,
             sessions_known: true,
             block_size: self.block_tokens,
@@ -166,13 +174,14 @@ impl RowMaker {
         })
     }
 
-    /// Names each block after the piece of the prompt in which it ends.
+    /// A block's id is its index plus the id of the piece of the prompt in which it ends. Two runs may
+    /// take a piece to end in different blocks, so a reader that joins them takes the index off again.
     fn block_ids(&mut self, prefix: &Prefix, tokens: u32) -> Vec<u64> {
         let ends = self.piece_ends(prefix, tokens);
         let block_id = |block: u32| {
             let end = ((block + 1) * self.block_tokens).min(tokens);
             let piece = ends.partition_point(|&piece_end| piece_end < end);
-            self.conceal((prefix.blocks()[piece].hash, block))
+            self.conceal(prefix.blocks()[piece].hash) + u64::from(block)
         };
         (0..tokens.div_ceil(self.block_tokens)).map(block_id).collect()
     }

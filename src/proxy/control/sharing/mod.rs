@@ -14,6 +14,7 @@ use redis::{RedisError, RedisResult};
 use tokio_util::sync::CancellationToken;
 
 use self::stream::{Entry, Position, Stream};
+use crate::proxy::accounting::RecordKey;
 use crate::proxy::fleet::{Fleet, ResponseOwner};
 use crate::proxy::series::{Family, Series};
 use crate::proxy::settings::RedisUrl;
@@ -34,6 +35,8 @@ const OTHER_RELEASE: Family = (
 /// After a delta, facts gather for at least this long.
 const GATHERING: Duration = Duration::from_millis(2);
 const RETRY: Duration = Duration::from_millis(500);
+/// The recordings' key is offered this often, so that a Redis which has lost it soon has it again.
+const KEY_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_COMPLAINTS: usize = 8;
 /// Sharing counts as up while our own deltas come back, and take less than this to do it.
 const LONGEST_TRIP: Duration = Duration::from_secs(1);
@@ -47,6 +50,8 @@ pub(crate) struct Sharing {
     fleet: Arc<Fleet>,
     url: RedisUrl,
     id: ReplicaId,
+    /// If this replica records, under whichever key came to Redis first.
+    record_key: Option<Arc<RecordKey>>,
     /// When our own last delta came back and how long it took, unless Redis has failed since.
     echo: Mutex<Option<(Duration, Duration)>>,
     /// What has been logged since sharing last worked.
@@ -65,11 +70,16 @@ fn is_recent(heard: Option<Duration>, now: Duration) -> bool {
 }
 
 impl Sharing {
-    pub(super) fn new(url: RedisUrl, fleet: Arc<Fleet>) -> Self {
+    pub(super) fn new(
+        url: RedisUrl,
+        fleet: Arc<Fleet>,
+        record_key: Option<Arc<RecordKey>>,
+    ) -> Self {
         Self {
             fleet,
             url,
             id: ReplicaId(rand::random()),
+            record_key: record_key.filter(|key| !key.is_given),
             echo: Mutex::default(),
             complaints: Mutex::default(),
             errors: AtomicU64::new(0),
@@ -147,7 +157,14 @@ impl Sharing {
         let mut stream = Stream::connect(&self.url).await?;
         let mut end_of_history = stream.end().await?;
         *read = end_of_history.min(*read);
+        let mut key_due = Duration::ZERO;
         loop {
+            if let Some(key) = &self.record_key
+                && self.fleet.clock.now() >= key_due
+            {
+                key.set(stream.agree_on_key(key.get()).await?);
+                key_due = self.fleet.clock.now() + KEY_INTERVAL;
+            }
             if *read >= end_of_history {
                 self.caught_up.cancel();
             }

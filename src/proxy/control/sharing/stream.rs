@@ -10,6 +10,7 @@ use crate::proxy::settings::RedisUrl;
 use crate::routing::StateDelta;
 
 const KEY: &str = "warmlane:facts";
+const RECORD_KEY: &str = "warmlane:record-key";
 /// An entry's delta is in a field that names its format, and this one goes beside it.
 const RESPONSES: &str = "responses";
 /// A stream that no replica adds to is dropped after this long.
@@ -59,6 +60,16 @@ impl Stream {
         let fields = (StateDelta::FORMAT, &entry.delta[..], RESPONSES, &entry.responses[..]);
         commands.cmd("XADD").arg((KEY, "MAXLEN", "~", most_entries, "*")).arg(fields);
         commands.cmd("EXPIRE").arg((KEY, KEPT_SECONDS)).exec_async(&mut self.0).await
+    }
+
+    /// The key for recordings: the one that Redis has, or else the one offered.
+    pub async fn agree_on_key(&mut self, offered: [u8; 16]) -> RedisResult<[u8; 16]> {
+        let mut commands = redis::pipe();
+        commands.cmd("SET").arg((RECORD_KEY, &offered[..], "NX")).ignore();
+        commands.cmd("EXPIRE").arg((RECORD_KEY, KEPT_SECONDS)).ignore();
+        let (kept,): (Vec<u8>,) =
+            commands.cmd("GET").arg(RECORD_KEY).query_async(&mut self.0).await?;
+        Ok(kept.try_into().unwrap_or(offered))
     }
 
     pub async fn end(&mut self) -> RedisResult<Position> {

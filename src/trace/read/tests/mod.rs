@@ -412,7 +412,7 @@ fn a_folders_sessions_share_nothing_even_as_copies() {
     std::fs::write(folder.path().join("a.json"), CLAUDE).unwrap();
     std::fs::write(folder.path().join("b.json.gz"), gzip(CLAUDE.as_bytes())).unwrap();
     std::fs::write(folder.path().join("LICENSE"), "text").unwrap();
-    let stats = Stats::of(&read(folder.path(), &ReadOptions::default()).unwrap());
+    let stats = Stats::of(&read(&[folder.path().to_owned()], &ReadOptions::default()).unwrap());
     assert_eq!((stats.sessions, stats.requests, stats.reuse_across_sessions), (2, 8, 0.0));
     assert_eq!(stats.apc_ceiling, (64.0 + 128.0) / 540.0);
 }

@@ -33,6 +33,8 @@ pub(crate) struct EngineMetrics {
     pub queried_tokens: Option<f64>,
     pub cached_tokens: Option<f64>,
     pub output_tokens: Option<f64>,
+    /// Those of them that speculative decoding added to a step's one.
+    pub accepted_draft_tokens: Option<f64>,
     pub sleep: Option<Sleep>,
     /// The lowest data-parallel rank on the page, which is not 0 on a deployment's later nodes.
     pub first_rank: u32,
@@ -142,6 +144,7 @@ impl EngineMetrics {
             cached_tokens: page.sum(&["vllm:prefix_cache_hits_total"]),
             output_tokens: page
                 .sum(&["vllm:generation_tokens_total", "llamacpp:tokens_predicted_total"]),
+            accepted_draft_tokens: page.sum(&["vllm:spec_decode_num_accepted_tokens_total"]),
             sleep: page.sleep(),
             ..Self::default()
         }

@@ -79,11 +79,22 @@ impl Pages<'_> {
             tracing::warn!(worker = %worker.spec, "its metrics give no KV usage, so that stays unknown; its pool size is --kv-tokens unless they give one");
         }
         let before = self.keep(metrics, page.is_ok());
+        if page.is_ok() {
+            let is_shared = self.has_other_clients();
+            worker.readings.lock().event_size.note(metrics, worker.counts.relayed(), is_shared);
+        }
         self.fleet.registry.describe(worker);
         if metrics.is_sglang && !before.is_sglang {
             self.fleet.registry.models_changed().await;
         }
         (before, metrics)
+    }
+
+    fn has_other_clients(&self) -> bool {
+        self.fleet.dispatcher.with(|dispatcher, _| {
+            dispatcher.router().live_peers() > 0
+                || dispatcher.worker(self.worker.id).is_some_and(|load| load.unseen_requests() > 0)
+        })
     }
 
     /// Returns the reading that it replaces.

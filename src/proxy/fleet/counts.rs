@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use metrics::Label;
 use strum::VariantArray;
 
+use super::event_size::Relayed;
 use crate::dispatch::AttemptOutcome;
 use crate::proxy::series::{Series, label};
 use crate::routing::Usage;
@@ -49,6 +50,8 @@ pub(crate) struct WorkerCounts {
     /// The prompts of the replies that said how much of them was cached.
     queried_tokens: AtomicU64,
     predicted_cached_tokens: AtomicU64,
+    token_events: AtomicU64,
+    plain_tokens: AtomicU64,
 }
 
 impl WorkerCounts {
@@ -70,6 +73,23 @@ impl WorkerCounts {
             (&self.predicted_cached_tokens, usage.prompt_tokens.and(Some(predicted_hit))),
         ] {
             total.fetch_add(tokens.unwrap_or(0).into(), Ordering::Relaxed);
+        }
+    }
+
+    /// Counted as they pass, so as to keep in step with the engine's own counter.
+    pub fn note_token_events(&self, events: u32) {
+        self.token_events.fetch_add(events.into(), Ordering::Relaxed);
+    }
+
+    pub fn note_plain_tokens(&self, tokens: u32) {
+        self.plain_tokens.fetch_add(tokens.into(), Ordering::Relaxed);
+    }
+
+    pub fn relayed(&self) -> Relayed {
+        Relayed {
+            token_events: self.token_events.load(Ordering::Relaxed),
+            plain_tokens: self.plain_tokens.load(Ordering::Relaxed),
+            requests: self.attempts(AttemptOutcome::Ok),
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod catalog;
 mod counts;
+mod event_size;
 mod kv_counts;
 mod registry;
 mod relisting;

@@ -9,6 +9,7 @@ use tokio::sync::{Notify, mpsc};
 
 use super::catalog::{model_list, pool_serving};
 use super::counts::{HitCounts, WorkerCounts};
+use super::event_size::EventSize;
 use super::kv_counts::KvCounts;
 use crate::dispatch::WorkerInfo;
 use crate::gpu::{GpuGroup, Reading};
@@ -52,6 +53,7 @@ pub(crate) struct Readings {
     pub kv_tokens: u32,
     pub models: Option<Arc<[Model]>>,
     pub engine: EngineMetrics,
+    pub event_size: EventSize,
     /// The engine's own counters as last read, and what they have gained since they first were.
     engine_hits: Option<(HitCounts, HitCounts)>,
     /// It has answered that it has no `/is_paused`.

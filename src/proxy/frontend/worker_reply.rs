@@ -169,7 +169,7 @@ impl WorkerReply {
             // The stream had said all that it had to say.
             return Poll::Ready(Ok(None));
         }
-        lease.fail(error.clone(), self.usage());
+        lease.fail(error.clone(), self.usage(lease));
         Poll::Ready(Err(error))
     }
 
@@ -199,7 +199,7 @@ impl WorkerReply {
         match progress.generation_ended && lease.record().sequences == 1 {
             _ if lease.has_ended() => {}
             true => self.judge(lease),
-            false => lease.cancel(self.usage()),
+            false => lease.cancel(self.usage(lease)),
         }
     }
 
@@ -214,6 +214,7 @@ impl WorkerReply {
         let phase_before = before.phase;
         self.watcher.feed(bytes);
         let progress = self.watcher.progress();
+        lease.worker.counts.note_token_events(progress.token_events - tokens_before);
         let is_sound = !progress.aborted && progress.fault.is_none();
         let shows_prefill = progress.phase == Phase::Begun
             || progress.phase == Phase::Prefilled && lease.record().is_committed();
@@ -251,7 +252,10 @@ impl WorkerReply {
 
     /// Ends the attempt by what the reply held. A 200 proves nothing.
     fn judge(&self, lease: &mut Lease) {
-        let (progress, usage) = (self.watcher.progress(), self.usage());
+        let (progress, usage) = (self.watcher.progress(), self.usage(lease));
+        if !self.watcher.is_stream() {
+            lease.worker.counts.note_plain_tokens(usage.output_tokens.unwrap_or(0));
+        }
         progress.longest_share().into_iter().for_each(|share| lease.note_longest_share(share));
         if let Some(fault) = &progress.fault {
             let error = AttemptError::InReply { code: fault.code.unwrap_or(500) };
@@ -275,10 +279,13 @@ impl WorkerReply {
             && (self.ends_by_closing || self.watcher.is_cut_in_data())
     }
 
-    fn usage(&self) -> Usage {
+    fn usage(&self, lease: &Lease) -> Usage {
         let progress = self.watcher.progress();
-        // Most streams don't ask for usage, and nearly always have one token to an event.
-        let events = (progress.token_events > 0).then_some(progress.token_events);
-        Usage { output_tokens: progress.usage.output_tokens.or(events), ..progress.usage }
+        // Most streams don't ask for usage.
+        let by_events = || {
+            let events = (progress.token_events > 0).then_some(progress.token_events)?;
+            Some(lease.worker.readings.lock().event_size.tokens_in(events))
+        };
+        Usage { output_tokens: progress.usage.output_tokens.or_else(by_events), ..progress.usage }
     }
 }

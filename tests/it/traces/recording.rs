@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use serde_json::{Value, json};
 
 use super::{ceiling, conversations, rows, stats};
-use crate::rig::{CHAT, Fake, Request, Router, post, text, wait_for};
+use crate::rig::*;
 use crate::support::{Mocks, Process, Scratch};
 
 fn serve_command(workers: &Mocks, record: &str) -> String {
@@ -344,4 +344,27 @@ fn a_conversation_whose_reasoning_is_dropped_each_turn_is_recorded_as_one() {
         history.extend(step);
     }
     assert_eq!(rows(&here.text("recorded.jsonl"))[4]["turn"], 5);
+}
+
+#[test]
+fn events_of_several_tokens_are_recorded_by_the_engines_own_counters() {
+    for accepted in ["vllm:spec_decode_num_accepted_tokens_total", "unknown"] {
+        let worker = Fake::new();
+        worker.script(|call| call.open_stream().send(&TOKEN.repeat(120)).end(DONE));
+        let count = |tokens: u32| {
+            let page =
+                format!("vllm:generation_tokens_total {tokens}\n{accepted} {}\n", tokens / 3 * 2);
+            worker.page("/metrics", 200, &page);
+            worker.await_probe();
+        };
+        let flags = format!("--record t.jsonl {QUICK_PROBES}");
+        let router = Router::over(std::slice::from_ref(&worker), &flags);
+        for tokens in [0, 360] {
+            count(tokens);
+            router.served_by(&stream("hi"));
+        }
+        router.await_metric("recorded_requests_total outcome=written", 2.0);
+        let rows = rows(&router.here.text("t.jsonl"));
+        assert_eq!([&rows[0]["output_length"], &rows[1]["output_length"]], [120, 360]);
+    }
 }

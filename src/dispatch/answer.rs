@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::AttemptError;
-use crate::routing::{ConversationId, SessionId, WaitReason, Waited, WorkerId};
+use crate::routing::{ConversationId, Reuse, SessionId, WaitReason, Waited, WorkerId};
 
 /// The answer to a request that wants a worker.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -34,6 +34,8 @@ pub struct Dispatch {
     pub waited: Waited,
     /// The conversation's last request went to another worker.
     pub moved: bool,
+    /// With the reply's usage, this says why the prompt missed the cache.
+    pub reuse: Reuse,
 }
 
 /// Why a request gets no worker. Each message names the flag that sets its limit.

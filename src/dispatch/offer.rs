@@ -187,6 +187,7 @@ impl Dispatcher {
 
     fn send(&mut self, mut request: Box<Request>, shape: &Shape, selection: Selection) -> Dispatch {
         let (now, conversation) = (self.now, request.conversation);
+        let reuse = self.router.reuse(conversation, shape, selection);
         self.router.book(now, &self.question(&request, shape, &[]), selection);
         let Selection { worker, decision, hit, moved, .. } = selection;
         if request.arrival.uses_engine {
@@ -195,6 +196,15 @@ impl Dispatcher {
         request.stage = Stage::Running(Attempt { worker, dispatched: now, has_output: false });
         let (session, waited) = (shape.session_in(conversation), request.waited);
         self.requests.insert(request.arrival.request, request);
-        Dispatch { worker, decision, predicted_hit: hit, session, conversation, waited, moved }
+        Dispatch {
+            worker,
+            decision,
+            predicted_hit: hit,
+            session,
+            conversation,
+            waited,
+            moved,
+            reuse,
+        }
     }
 }

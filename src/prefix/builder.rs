@@ -1,5 +1,6 @@
 //! Cuts text or token ids into blocks, without a tokenizer and without parsing the ids.
 
+use super::outline::{MessageKind, OutlineBuilder};
 use super::{Batch, Block, Prefix, block_tokens, hash_bytes};
 
 /// Where text is cut must not depend on the learned estimate, or hashes would drift with it.
@@ -31,6 +32,7 @@ pub(crate) struct PrefixBuilder {
     batched_tokens: f64,
     messages: u32,
     cache_scope: u64,
+    outline: Option<OutlineBuilder>,
 }
 
 impl PrefixBuilder {
@@ -50,6 +52,7 @@ impl PrefixBuilder {
             batched_tokens: 0.0,
             messages: 0,
             cache_scope: 0,
+            outline: None,
         }
     }
 
@@ -75,6 +78,9 @@ impl PrefixBuilder {
     }
 
     pub fn text(&mut self, mut text: &[u8]) {
+        if let Some(outline) = &mut self.outline {
+            outline.text(text);
+        }
         while !text.is_empty() {
             let position = u32::try_from(self.text_bytes / NOMINAL_BYTES_PER_TOKEN);
             let room =
@@ -114,9 +120,17 @@ impl PrefixBuilder {
         }
     }
 
-    pub fn end_message(&mut self) {
+    /// Says that the prompt is a chat, and that all so far was its tools.
+    pub fn begin_messages(&mut self) {
+        self.outline = Some(OutlineBuilder::after_tools(self.chain));
+    }
+
+    pub fn end_message(&mut self, kind: MessageKind) {
         self.messages += 1;
         self.end_block();
+        if let Some(outline) = &mut self.outline {
+            outline.end_message(kind, self.chain, self.blocks.len());
+        }
     }
 
     /// Ends one prompt of a batch.
@@ -150,8 +164,9 @@ impl PrefixBuilder {
         self.push_block();
         let batch = Some(self.batch).filter(|batch| batch.prompts > 1);
         let is_token_ids = self.has_token_ids && self.text_bytes == 0 && batch.is_none();
-        let Self { blocks, messages, cache_scope, .. } = self;
-        Prefix { blocks, ragged, is_token_ids, batch, messages, cache_scope }
+        let Self { blocks, messages, cache_scope, outline, .. } = self;
+        let outline = outline.filter(|_| batch.is_none()).map(|outline| outline.finish().into());
+        Prefix { blocks, ragged, is_token_ids, batch, messages, cache_scope, outline }
     }
 }
 

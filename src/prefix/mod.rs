@@ -5,9 +5,13 @@
 
 mod builder;
 mod estimate;
+mod outline;
+
+use std::sync::Arc;
 
 pub(crate) use builder::PrefixBuilder;
 pub(crate) use estimate::BytesPerToken;
+pub(crate) use outline::{Difference, MessageKind, Outline};
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
@@ -52,6 +56,8 @@ pub struct Prefix {
     messages: u32,
     /// A hash of what sets its cache apart, such as a salt, or 0 if that isn't known.
     cache_scope: u64,
+    /// If it is a chat. Its conversation keeps this until the next turn.
+    outline: Option<Arc<Outline>>,
 }
 
 impl Prefix {
@@ -94,7 +100,9 @@ impl Prefix {
 
     /// Whether a builder could have made it, which one from another process must be checked for.
     pub(crate) fn is_well_formed(&self) -> bool {
-        self.blocks.is_sorted_by_key(|block| block.end) && !(self.ragged && self.blocks.is_empty())
+        self.blocks.is_sorted_by_key(|block| block.end)
+            && !(self.ragged && self.blocks.is_empty())
+            && self.outline.as_deref().is_none_or(Outline::is_well_formed)
     }
 
     /// The hash of all of it, unless it is empty.
@@ -137,6 +145,10 @@ impl Prefix {
 
     pub(crate) fn cache_scope(&self) -> u64 {
         self.cache_scope
+    }
+
+    pub(crate) fn outline(&self) -> Option<&Arc<Outline>> {
+        self.outline.as_ref()
     }
 
     pub(crate) fn blocks(&self) -> &[Block] {

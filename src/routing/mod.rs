@@ -10,6 +10,7 @@ mod class;
 mod costs;
 mod facts;
 mod index;
+mod miss;
 mod picture;
 mod policy;
 mod pool;
@@ -33,6 +34,7 @@ pub use class::{Class, TenantId};
 pub use costs::CostModel;
 pub(crate) use facts::{BlockChange, CacheReport, Fact, Shape};
 pub use facts::{ConversationId, Outcome, PoolId, RequestId, SessionId, WorkerId};
+pub use miss::{Miss, MissCause, Reuse};
 pub use policy::{
     Appraisal, Choice, Event, HoldReason, Policy, PolicyError, PolicySpec, Score, Term,
 };

@@ -293,6 +293,7 @@ impl Picture {
         let output_tokens = usage.output_tokens.filter(|&tokens| tokens <= booking.kv_tokens);
         let usage = Usage { output_tokens, ..usage };
         self.unstreamed.remove(&(booking.expected_first_token(), request));
+        self.sessions.note_tokens(booking.conversation, &booking.prefix, usage.prompt_tokens);
         let worker = &mut self.workers[booking.slot];
         if outcome == Outcome::Completed
             && let Some(pool) = self.pools.get_mut(&worker.pool)

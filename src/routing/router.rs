@@ -7,7 +7,7 @@ use super::replicas::{Replicas, Update};
 use super::sessions::Turn;
 use super::{
     Appraisal, Candidate, Choice, ConversationId, Event, Fact, HoldReason, Policy, PoolId, Queue,
-    RequestId, Scene, SessionId, Shape, Waited, Worker, WorkerId, WorkerSet, slow_start,
+    RequestId, Reuse, Scene, SessionId, Shape, Waited, Worker, WorkerId, WorkerSet, slow_start,
 };
 use crate::prefix::hash_pair;
 
@@ -106,6 +106,11 @@ impl Router {
     /// The conversation that a request continues, or else the id of a new one.
     pub fn conversation_of(&self, request: RequestId, shape: &Shape) -> ConversationId {
         self.view.picture.sessions.identify(request, Turn::of(shape))
+    }
+
+    /// Ask it before the request is booked, which makes it its conversation's last.
+    pub fn reuse(&self, conversation: ConversationId, shape: &Shape, at: Selection) -> Reuse {
+        self.view.picture.sessions.reuse(conversation, Turn::of(shape), at.worker, at.hit)
     }
 
     /// Asks the policy. If it wants a hold that isn't allowed, the lowest score is selected.

@@ -9,6 +9,7 @@
 use hashlink::LruCache;
 use smallvec::SmallVec;
 
+use super::miss::{PastTurn, Reuse};
 use super::working_set::IdleContext;
 use super::{ConversationId, RequestId, SessionId, Shape, WorkerId};
 use crate::prefix::{Prefix, hash_pair};
@@ -43,7 +44,7 @@ pub(super) struct Home {
     pub idle: Option<IdleContext>,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 struct Conversation {
     home: Home,
     turns_in_flight: u32,
@@ -59,6 +60,19 @@ struct Conversation {
     cache_scope: u64,
     /// How much that prompt was found to share with the one before.
     kept_tokens: u32,
+    last: PastTurn,
+    /// The turn before that, which a retry of the last is compared with.
+    before_last: Option<PastTurn>,
+}
+
+impl Conversation {
+    fn is_retried_by(&self, prefix: &Prefix) -> bool {
+        !self.was_served && Some(self.hash) == prefix.hash()
+    }
+
+    fn turn_before(&self, prefix: &Prefix) -> Option<&PastTurn> {
+        if self.is_retried_by(prefix) { self.before_last.as_ref() } else { Some(&self.last) }
+    }
 }
 
 /// The last of a prompt's blocks that has an anchor.
@@ -208,8 +222,34 @@ impl Sessions {
                 || is_trivial
                 || last.turns_in_flight == 0 && (is_incomparable || opens_alike)
         };
-        let replaced = self.under(name).find(is_replaced);
+        let is_changed = |(_, last): &(ConversationId, &Conversation)| {
+            let outlines = prefix.outline().zip(last.last.outline.as_ref());
+            last.turns_in_flight == 0
+                && outlines.is_some_and(|(own, last)| own.repeats_but_for_its_opening(last))
+        };
+        let replaced = self.under(name).find(is_changed);
+        let replaced = replaced.or_else(|| self.under(name).find(is_replaced));
         replaced.or_else(|| self.under(name).nth(MOST_PER_NAME - 1)).map(|(id, _)| id)
+    }
+
+    /// How a prompt that is about to be sent stands to its conversation's last.
+    pub fn reuse(&self, id: ConversationId, turn: Turn<'_>, worker: WorkerId, hit: u32) -> Reuse {
+        let known = self.conversations.peek(&id);
+        let last = known.and_then(|known| known.turn_before(turn.prefix));
+        // The anchors of a retry are its own.
+        let found =
+            known.filter(|known| !known.is_retried_by(turn.prefix)).and_then(|_| self.find(turn));
+        let anchored = found.map_or(0, |found| turn.prefix.blocks()[found.block].end);
+        Reuse::of(turn.prefix, last, anchored, worker, hit)
+    }
+
+    /// Notes the engine's count of a prompt that it has served.
+    pub fn note_tokens(&mut self, id: ConversationId, prefix: &Prefix, tokens: Option<u32>) {
+        if let Some(known) = self.conversations.peek_mut(&id)
+            && Some(known.hash) == prefix.hash()
+        {
+            known.last.counted_tokens = tokens.or(known.last.counted_tokens);
+        }
     }
 
     /// Notes where a prompt went and what it found there, and returns the home before. The prompt
@@ -222,17 +262,15 @@ impl Sessions {
         hit: u32,
     ) -> Option<Home> {
         let (prefix, found) = (turn.prefix, self.find(turn));
-        let before = self.conversations.peek(&conversation).copied();
+        let before = self.conversations.peek(&conversation);
         let kept = found.filter(|&found| self.continued(turn, found) == Some(conversation));
         let history = before.map_or(0, |before| before.history.wrapping_add(kept.is_none().into()));
-        let is_retry =
-            |before: Conversation| !before.was_served && Some(before.hash) == prefix.hash();
         let home = Home {
             worker,
             tokens: prefix.tokens(),
             shared_tokens: before.map_or(hit, |before| before.home.shared_tokens),
             has_returned: before
-                .is_some_and(|before| before.home.has_returned || !is_retry(before)),
+                .is_some_and(|before| before.home.has_returned || !before.is_retried_by(prefix)),
             idle: None,
         };
         let now = Conversation {
@@ -246,13 +284,16 @@ impl Sessions {
             messages: prefix.messages(),
             cache_scope: prefix.cache_scope(),
             kept_tokens: kept.map_or(0, |found| prefix.blocks()[found.block].nominal_end),
+            last: PastTurn::of(prefix, worker),
+            before_last: before.and_then(|before| before.turn_before(prefix).cloned()),
         };
+        let home_before = before.map(|before| before.home);
         self.conversations.insert(conversation, now);
         self.leave_anchors(conversation, history, turn, found);
         if let Some(name) = turn.name {
             self.list_under(name, conversation);
         }
-        before.map(|before| before.home)
+        home_before
     }
 
     fn leave_anchors(
@@ -301,6 +342,7 @@ impl Sessions {
         if let Some(known) = self.conversations.peek_mut(&conversation) {
             known.turns_in_flight = known.turns_in_flight.saturating_sub(1);
             known.was_served = was_served;
+            known.before_last.take_if(|_| was_served);
         }
     }
 

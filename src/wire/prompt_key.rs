@@ -1,7 +1,7 @@
 //! Reads the parts of a body that reach the prompt, in the order that the engine puts them there.
 
 use super::scan::{Json, Kind};
-use crate::prefix::{PrefixBuilder, hash_bytes, hash_pair};
+use crate::prefix::{MessageKind, PrefixBuilder, hash_bytes, hash_pair};
 
 /// What a chat template adds around a message, roughly.
 pub(super) const TOKENS_PER_MESSAGE: u32 = 4;
@@ -29,14 +29,15 @@ impl PromptKey {
             self.structure(tool);
             self.builder.end_block();
         }
+        self.builder.begin_messages();
         if system.is_some() {
-            self.message(b"system", system);
+            self.message(b"system", system, MessageKind::Instructions);
         }
         match messages {
             Some(list) if list.kind() == Kind::Array => {
                 list.children().for_each(|item| self.item(item))
             }
-            Some(_) => self.message(b"user", messages),
+            Some(_) => self.message(b"user", messages, MessageKind::Other),
             None => {}
         }
     }
@@ -62,13 +63,16 @@ impl PromptKey {
             "arguments",
             "output",
         ]);
-        self.builder
-            .mark(&role.or(kind).map(Json::spelling).unwrap_or_default(), TOKENS_PER_MESSAGE);
+        let name = role.or(kind).map(Json::spelling).unwrap_or_default();
+        self.builder.mark(&name, TOKENS_PER_MESSAGE);
         parts.into_iter().for_each(|part| self.content(part));
         if role.is_none() {
             self.rest_of_responses_item(item);
         }
-        self.builder.end_message();
+        self.builder.end_message(match &*name {
+            b"system" | b"developer" => MessageKind::System,
+            _ => MessageKind::Other,
+        });
     }
 
     /// The texts that only the Responses API's calls, results and reasoning have.
@@ -95,10 +99,10 @@ impl PromptKey {
         printed.into_iter().flatten().for_each(|json| self.structure(json));
     }
 
-    fn message(&mut self, role: &[u8], content: Option<Json<'_>>) {
+    fn message(&mut self, role: &[u8], content: Option<Json<'_>>, kind: MessageKind) {
         self.builder.mark(role, TOKENS_PER_MESSAGE);
         self.content(content);
-        self.builder.end_message();
+        self.builder.end_message(kind);
     }
 
     pub fn content(&mut self, content: Option<Json<'_>>) {

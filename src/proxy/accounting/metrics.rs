@@ -8,7 +8,7 @@ use strum::VariantArray;
 
 use crate::dispatch::AttemptOutcome;
 use crate::proxy::request::{
-    Attempt, Milestone, Observer, Refusal, RequestOutcome, RequestRecord, Stage,
+    Attempt, Milestone, Observer, Prefill, Refusal, RequestOutcome, RequestRecord, Stage,
 };
 use crate::proxy::series::{Family, Series, label};
 use crate::routing::{WaitReason, Waited};
@@ -33,6 +33,10 @@ const REFUSALS: Family =
     ("warmlane_refusals_total", "Requests that the router answered with an error of its own.");
 const ABANDONED: Family =
     ("warmlane_abandoned_requests_total", "Requests whose client left, by how far they had got.");
+const PREFILL_TOKENS: Family =
+    ("warmlane_prefill_tokens_total", "Prompt tokens that were not cached, by why not.");
+const PREFILL_SECONDS: Family =
+    ("warmlane_prefill_seconds", "The estimated time to compute a request's tokens of one cause.");
 
 pub(super) struct RequestMetrics {
     series: Arc<Series>,
@@ -48,6 +52,7 @@ pub(super) struct RequestMetrics {
     /// In the order of the variants.
     outcomes: Vec<Counter>,
     abandoned: Vec<Counter>,
+    prefill: [(Counter, Histogram); Prefill::PARTS],
 }
 
 impl RequestMetrics {
@@ -71,6 +76,10 @@ impl RequestMetrics {
             failures: series.counter(FAILURES, &[]),
             outcomes: RequestOutcome::VARIANTS.iter().map(outcome).collect(),
             abandoned: Stage::VARIANTS.iter().map(stage).collect(),
+            prefill: std::array::from_fn(|part| {
+                let cause = label("cause", Prefill::name_of(part));
+                (series.counter(PREFILL_TOKENS, &cause), series.histogram(PREFILL_SECONDS, &cause))
+            }),
             series,
         }
     }
@@ -112,6 +121,11 @@ impl RequestMetrics {
 
     fn ended(&self, outcome: RequestOutcome, record: &RequestRecord) {
         self.outcomes[outcome as usize].increment(1);
+        for (part, computed) in record.prefill.iter().flat_map(Prefill::parts) {
+            let (tokens, seconds) = &self.prefill[part];
+            tokens.increment(computed.tokens.into());
+            seconds.record(computed.time);
+        }
         if let Some(refusal) = &record.refusal {
             self.series.counter(REFUSALS, &label("cause", refusal.cause())).increment(1);
         } else if outcome == RequestOutcome::Abandoned {

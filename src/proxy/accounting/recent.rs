@@ -9,7 +9,9 @@ use serde_json::value::{RawValue, to_raw_value};
 use strum::VariantArray;
 
 use super::summary::Summary;
-use crate::proxy::request::{Milestone, Observer, RequestOutcome, RequestRecord, shortened};
+use crate::proxy::request::{
+    Milestone, Observer, Prefill, RequestOutcome, RequestRecord, shortened,
+};
 use crate::routing::RequestId;
 
 /// A request that is queued or held.
@@ -33,6 +35,8 @@ pub(crate) struct SlowRequest {
 pub(crate) struct Recent {
     waiting: DashMap<RequestId, Waiter, foldhash::fast::RandomState>,
     outcomes: [AtomicU64; RequestOutcome::VARIANTS.len()],
+    /// The tokens and the microseconds of each part of prefills.
+    prefill: [[AtomicU64; 2]; Prefill::PARTS],
     /// Since they were last taken, the slowest first.
     slowest: Mutex<Vec<SlowRequest>>,
     /// What it takes to get into that list, so that most requests need no lock to find out.
@@ -55,6 +59,10 @@ impl Recent {
     /// The requests that have ever ended so.
     pub fn count(&self, outcome: RequestOutcome) -> u64 {
         self.outcomes[outcome as usize].load(Relaxed)
+    }
+
+    pub fn prefill(&self) -> [[u64; 2]; Prefill::PARTS] {
+        self.prefill.each_ref().map(|totals| totals.each_ref().map(|total| total.load(Relaxed)))
     }
 
     /// The slowest to have ended since the last call.
@@ -96,6 +104,11 @@ impl Observer for Recent {
             Milestone::WaitEnded(request, _) => drop(self.waiting.remove(&request)),
             Milestone::Ended(outcome) => {
                 self.outcomes[outcome as usize].fetch_add(1, Relaxed);
+                for (part, computed) in record.prefill.iter().flat_map(Prefill::parts) {
+                    let [tokens, micros] = &self.prefill[part];
+                    tokens.fetch_add(computed.tokens.into(), Relaxed);
+                    micros.fetch_add(computed.time.as_micros() as u64, Relaxed);
+                }
                 self.note_if_slow(record);
             }
             _ => {}

@@ -8,7 +8,7 @@ use strum::VariantArray;
 
 use crate::dispatch::AttemptError;
 use crate::proxy::request::{Attempt, RequestOutcome, RequestRecord, shortened};
-use crate::routing::{ConversationId, WaitReason};
+use crate::routing::{ConversationId, MissCause, WaitReason};
 
 /// To a tenth.
 pub(crate) fn millis(time: Duration) -> f64 {
@@ -48,6 +48,9 @@ pub(super) struct Summary<'a> {
     output_tokens: Option<u32>,
     estimated_prompt_tokens: Option<u32>,
     predicted_cached_tokens: Option<u32>,
+    miss_cause: Option<MissCause>,
+    recomputed_tokens: Option<u32>,
+    first_changed_message: Option<u32>,
 }
 
 fn as_text<S: Serializer>(value: &impl Display, serializer: S) -> Result<S::Ok, S::Error> {
@@ -80,6 +83,7 @@ impl<'a> Summary<'a> {
             (_, Some(RequestOutcome::Abandoned)) => Some(Cause::Word(record.stage.into())),
             _ => attempt.and_then(|attempt| attempt.error.as_ref()).map(Cause::Error),
         };
+        let miss = record.prefill.and_then(|prefill| prefill.miss);
         Self {
             time: jiff::Timestamp::now(),
             request_id: &record.id,
@@ -110,6 +114,9 @@ impl<'a> Summary<'a> {
             output_tokens: usage.output_tokens,
             estimated_prompt_tokens: record.estimated_tokens,
             predicted_cached_tokens: attempt.map(|attempt| attempt.dispatch.predicted_hit),
+            miss_cause: miss.map(|miss| miss.cause),
+            recomputed_tokens: record.prefill.map(|prefill| prefill.missed.tokens),
+            first_changed_message: miss.and_then(|miss| miss.message),
         }
     }
 }

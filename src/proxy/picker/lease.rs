@@ -8,10 +8,13 @@ use super::plausible::Expected;
 use super::silence::Silence;
 use crate::dispatch::{AttemptEnd, AttemptError, AttemptOutcome, Dispatch, Next, Timeouts};
 use crate::proxy::fleet::{TaggedPrompt, Upstream};
-use crate::proxy::request::{Attempt, OpenRecord};
+use crate::proxy::request::{Attempt, OpenRecord, Prefill};
 use crate::routing::Usage;
 use crate::wire::kv::Tag;
 use crate::wire::{Api, Fault};
+
+/// vLLM's default, for a worker that doesn't say.
+const PAGE_TOKENS: u32 = 16;
 
 /// Dropping it frees the worker's load, and counts as the client's having gone.
 pub(crate) struct Lease {
@@ -153,9 +156,27 @@ impl Lease {
         }
         ticket.end_attempt(end, Usage { output_tokens: steps, ..usage });
         record.end_attempt(outcome, error, usage, steps);
+        self.request.record.prefill = self.prefill();
         if outcome == AttemptOutcome::Ok {
             self.pass_on_text(usage.prompt_tokens);
         }
+    }
+
+    fn prefill(&self) -> Option<Prefill> {
+        let (attempt, PendingRequest { record, fleet, .. }) = (self.attempt(), &self.request);
+        let was_prefilled =
+            attempt.outcome() == Some(AttemptOutcome::Ok) || attempt.first_token().is_some();
+        (was_prefilled && record.api.generates() && record.estimated_tokens > Some(0))
+            .then_some(())?;
+        let page_tokens = self.worker.readings.lock().engine.page_tokens.unwrap_or(PAGE_TOKENS);
+        let costs =
+            fleet.dispatcher.with(|all, _| Some(all.worker(self.worker.id)?.costs().clone()));
+        Some(Prefill::of(
+            attempt.dispatch.reuse,
+            attempt.usage,
+            page_tokens,
+            &costs.unwrap_or_default(),
+        ))
     }
 
     /// Tells the follower of the worker's KV events what the tag stood for.

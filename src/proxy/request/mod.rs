@@ -2,10 +2,12 @@
 
 mod attempt;
 mod observers;
+mod prefill;
 mod record;
 mod refusal;
 
 pub(crate) use self::attempt::Attempt;
 pub(crate) use self::observers::{Milestone, Observer, Observers, OpenRecord};
+pub(crate) use self::prefill::Prefill;
 pub(crate) use self::record::{RequestOutcome, RequestRecord, Stage};
 pub(crate) use self::refusal::{Refusal, shortened};

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::attempt::Attempt;
+use super::prefill::Prefill;
 use super::refusal::Refusal;
 use crate::dispatch::AttemptOutcome;
 use crate::routing::{ConversationId, RequestId, WaitReason, Waited};
@@ -93,6 +94,8 @@ pub(crate) struct RequestRecord {
     pub attempts: SmallVec<[Attempt; 1]>,
     /// The attempt whose reply, or failure, the client gets.
     pub answered_by: Option<usize>,
+    /// Of its last attempt, if that is known to have got through its prompt.
+    pub prefill: Option<Prefill>,
 
     pub refusal: Option<Refusal>,
     pub status: Option<u16>,
@@ -119,6 +122,7 @@ impl RequestRecord {
             waited: Waited::default(),
             attempts: SmallVec::new(),
             answered_by: None,
+            prefill: None,
             refusal: None,
             status: None,
             ended: None,

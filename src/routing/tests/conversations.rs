@@ -1,7 +1,7 @@
 //! Which requests the router takes for turns of one conversation.
 
 use super::*;
-use crate::prefix::PrefixBuilder;
+use crate::prefix::{MessageKind, PrefixBuilder};
 
 /// Each message is a letter, repeated to a thousand tokens.
 pub(super) fn chat(messages: &str) -> Prefix {
@@ -12,7 +12,7 @@ fn chat_at(bytes_per_token: f32, messages: &str) -> Prefix {
     let mut builder = PrefixBuilder::new(bytes_per_token);
     for letter in messages.bytes() {
         builder.text(&[letter; 4000]);
-        builder.end_message();
+        builder.end_message(MessageKind::Other);
     }
     builder.finish()
 }

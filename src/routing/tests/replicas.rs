@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::prefix::{PrefixBuilder, hash_bytes};
+use crate::prefix::{MessageKind, PrefixBuilder, hash_bytes};
 
 fn replica(id: u64, policy: Box<dyn Policy>, workers: u64) -> Rig {
     let mut rig = Rig::with(policy, DispatchSettings::default(), workers);
@@ -151,7 +151,7 @@ fn full_delta() -> StateDelta {
     let mut builder = PrefixBuilder::new(3.0).opening_with(77);
     for message in [b"a", b"b"] {
         builder.text(&message.repeat(3000));
-        builder.end_message();
+        builder.end_message(MessageKind::Other);
         builder.end_prompt();
     }
     builder.text(b"a ragged end");
@@ -175,7 +175,7 @@ fn a_delta_reads_back_whole_and_keeps_its_format() {
     assert_eq!((shape.prefix.messages(), shape.prefix.cache_scope()), (2, 77));
     assert_eq!(StateDelta::decode(&bytes), Some(delta));
     let format = (StateDelta::FORMAT, hash_bytes(0, &bytes));
-    assert_eq!(format, ("v2", 3_317_824_961_246_503_124), "a new layout needs a new name");
+    assert_eq!(format, ("v3", 17_107_207_568_036_848_188), "a new layout needs a new name");
 }
 
 #[test]
@@ -187,7 +187,7 @@ fn a_replica_tells_conversations_apart_as_the_one_that_served_them_does() {
     let mut builder = PrefixBuilder::new(4.0);
     for message in [&b"s".repeat(4000), &b"a".repeat(4000), &b"c".repeat(9000)] {
         builder.text(message);
-        builder.end_message();
+        builder.end_message(MessageKind::Other);
     }
     let question = builder.finish();
     for rig in [&mut a, &mut b] {

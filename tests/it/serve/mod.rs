@@ -17,6 +17,7 @@ mod kv_events;
 mod logs;
 mod metrics;
 mod migration;
+mod misses;
 mod mock;
 mod models;
 mod overload;

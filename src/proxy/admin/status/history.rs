@@ -32,6 +32,10 @@ impl<T> History<T> {
         }
     }
 
+    pub fn oldest(&self) -> Option<&T> {
+        self.0.front().map(|(_, value)| value)
+    }
+
     /// The earliest value of the last minute.
     pub fn minute_before(&self, now: Duration) -> Option<&T> {
         self.0.iter().find(|(at, _)| *at + MINUTE >= now).map(|(_, value)| value)

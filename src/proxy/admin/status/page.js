@@ -13,6 +13,15 @@ const REASONS = {
   worker: "a worker",
 };
 const PARTS = { hold: "hold", prefill: "prefill", decode: "decode", unsplit: "on the worker" };
+const CAUSES = {
+  appended: "What turns added",
+  new: "New conversations",
+  evicted: "Evicted between turns",
+  moved: "Moved to another worker",
+  system_changed: "A changed system prompt",
+  tools_changed: "Changed tools",
+  history_changed: "A changed history",
+};
 const FAILURES = ["worker_error", "unreachable", "timeout"];
 
 const byId = (id) => document.getElementById(id);
@@ -162,6 +171,20 @@ function workerColumns({ workers, history_step_s: step }) {
   };
 }
 
+/** The causes that have taken any time, the costliest first, each with its share of it. */
+function prefillRows({ prefill_by_cause: byCause }) {
+  const rows = Object.entries(byCause).map(([cause, figures]) => ({ cause, ...figures })).filter((row) => row.tokens > 0);
+  const seconds = sum(rows.map((row) => row.seconds));
+  return rows.map((row) => ({ ...row, share: share(row.seconds, seconds) })).sort((one, other) => other.seconds - one.seconds);
+}
+
+const PREFILL_COLUMNS = {
+  Cause: (row) => CAUSES[row.cause],
+  Tokens: (row) => compact(row.tokens),
+  Time: (row) => duration(row.seconds * 1000),
+  "Share of the time": (row) => element("b", "", percent(row.share)),
+};
+
 const WAITING_COLUMNS = {
   Request: (request) => name(request.request_id),
   Prompt: (request) => `${compact(request.estimated_prompt_tokens)} tokens`,
@@ -195,7 +218,7 @@ function slowestColumns([slowest]) {
   return {
     Request: (request) => [name(request.request_id), request.outcome === "ok" ? null : small(request.outcome.replace("_", " "), "bad")],
     Worker: (request) => [String(request.worker ?? "–"), small(request.attempts > 1 ? `${request.attempts} attempts` : request.moved && "moved")],
-    Prompt: (request) => [`${compact(request.prompt_tokens ?? request.estimated_prompt_tokens ?? 0)} tokens`, small(cached(request))],
+    Prompt: (request) => [`${compact(request.prompt_tokens ?? request.estimated_prompt_tokens ?? 0)} tokens`, small(cached(request)), small(request.miss_cause?.replace("_", " "))],
     Total: (request) => element("b", "", duration(request.e2e_ms)),
     "Where the time went": bar,
   };
@@ -211,6 +234,7 @@ function show(status) {
   const byTrouble = (one, other) => (isLarge ? (one.state === "serving") - (other.state === "serving") : 0);
   fill(byId("workers"), workerColumns(status), status.workers.toSorted(byTrouble).slice(0, MOST_WORKERS_SHOWN), "There are no workers.");
   if (isLarge) byId("workers").createCaption().append(small(`${MOST_WORKERS_SHOWN} of ${status.workers.length} are shown. /status has them all.`));
+  fill(byId("prefill"), PREFILL_COLUMNS, prefillRows(status), "Nothing has been prefilled.");
   fill(byId("waiting"), WAITING_COLUMNS, status.longest_waiting, "Nothing is waiting.");
   fill(byId("slowest"), slowestColumns(status.slowest), status.slowest, "No request has ended.");
 }

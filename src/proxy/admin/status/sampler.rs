@@ -16,7 +16,7 @@ use crate::proxy::accounting::{Recent, SlowRequest, Waiter, millis};
 use crate::proxy::admin::state::Admin;
 use crate::proxy::admin::worker_status::WorkerStatus;
 use crate::proxy::fleet::HitCounts;
-use crate::proxy::request::RequestOutcome;
+use crate::proxy::request::{Prefill, RequestOutcome};
 use crate::routing::{WaitReason, WorkerId};
 
 /// Only this many workers have their history given, which is most of the document.
@@ -33,6 +33,7 @@ struct Status<'a> {
     waiting_requests: Counts,
     outcomes_last_minute: Counts,
     hit_rate: Option<f64>,
+    prefill_by_cause: BTreeMap<&'static str, PrefillRow>,
     working_set_tokens: u64,
     /// Of the workers that are serving.
     kv_tokens: u64,
@@ -65,6 +66,12 @@ struct WaitingRow {
     waits_for: &'static str,
 }
 
+#[derive(Serialize)]
+struct PrefillRow {
+    tokens: u64,
+    seconds: f64,
+}
+
 #[derive(Default)]
 struct WorkerHistory {
     totals: History<Totals>,
@@ -76,14 +83,15 @@ pub(super) struct Sampler {
     workers: HashMap<WorkerId, WorkerHistory>,
     fleet: History<Point>,
     outcomes: History<Counts>,
+    prefill: History<[[u64; 2]; Prefill::PARTS]>,
     /// With when each was sampled, the slowest first.
     slow: Vec<(Duration, SlowRequest)>,
 }
 
 impl Sampler {
     pub fn new(admin: Arc<Admin>) -> Self {
-        let (workers, fleet, outcomes, slow) = Default::default();
-        Self { admin, workers, fleet, outcomes, slow }
+        let (workers, fleet, outcomes, prefill, slow) = Default::default();
+        Self { admin, workers, fleet, outcomes, prefill, slow }
     }
 
     pub fn sample(&mut self) -> Bytes {
@@ -116,6 +124,7 @@ impl Sampler {
             waiting_requests,
             outcomes_last_minute: self.outcomes_last_minute(now),
             hit_rate: rounded(hit_rate),
+            prefill_by_cause: self.prefill_by_cause(now),
             working_set_tokens,
             kv_tokens,
             history_step_s: STEP.as_secs(),
@@ -170,6 +179,18 @@ impl Sampler {
         self.outcomes.offer(now, totals.clone(), MINUTE);
         let earlier = self.outcomes.minute_before(now).unwrap_or(&totals);
         totals.iter().map(|(&outcome, total)| (outcome, total - earlier[outcome])).collect()
+    }
+
+    fn prefill_by_cause(&mut self, now: Duration) -> BTreeMap<&'static str, PrefillRow> {
+        let totals = self.admin.accounting.recent.prefill();
+        self.prefill.offer(now, totals, SPAN);
+        let earlier = self.prefill.oldest().unwrap_or(&totals);
+        let row = |part: usize| {
+            let [tokens, micros] =
+                [0, 1].map(|at| totals[part][at].wrapping_sub(earlier[part][at]));
+            (Prefill::name_of(part), PrefillRow { tokens, seconds: (micros / 1000) as f64 / 1e3 })
+        };
+        (0..Prefill::PARTS).map(row).collect()
     }
 
     /// At most a list's worth comes with each sample, so the span bounds how many are kept.

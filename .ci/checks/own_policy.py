@@ -14,7 +14,10 @@ RULE = "one_long_prefill"
 
 
 def run(folder: Path, flags: str) -> subprocess.CompletedProcess[str]:
-    return subprocess.run([BINARY, *flags.split()], cwd=folder, capture_output=True, text=True)
+    done = subprocess.run([BINARY, *flags.split()], cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        print(done.stderr)
+    return done
 
 
 def main() -> None:
@@ -22,7 +25,7 @@ def main() -> None:
         folder = Path(name)
         small = "--sessions 120 --workers 2 --repeats 2 --dispatch-mode thinktime"
         done = run(folder, f"compare {small} --policy leastdelay,{RULE},{PROGRAM} --out out")
-        expect(done.returncode == 0, f"both run beside leastdelay {done.stderr[-200:]}")
+        expect(done.returncode == 0, "both run beside leastdelay")
         for repeat in range(2):
             rust, python = (
                 (folder / f"out/runs/thinktime/{policy}/{repeat}/requests.jsonl").read_text()

@@ -152,7 +152,7 @@ fn run(typed: Vec<OsString>) -> Result<(), Failure> {
 
 /// The whole `warmlane` command line, to which a program can add policies of its own.
 ///
-#[doc = include_str!("../../docs/own-policy.md")]
+#[cfg_attr(doc, doc = include_str!("../../docs/own-policy.md"))]
 #[derive(Debug, Default)]
 pub struct Cli {
     rules: Vec<(&'static str, Rule)>,

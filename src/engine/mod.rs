@@ -3,6 +3,7 @@
 //! It has no clock. Feed it with [`Engine::submit`] and [`Engine::abort`], and call
 //! [`Engine::advance`] at [`Engine::next_wake`] or at any other time: the result is the same.
 
+mod account;
 mod checkpoints;
 mod journal;
 mod offload;
@@ -18,6 +19,8 @@ mod timing;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use account::Account;
+pub(crate) use account::Spent;
 pub(crate) use journal::{CacheChange, Page, StoredPage};
 pub(crate) use profile::{Profile, SchedulingPolicy};
 use scheduler::Scheduler;
@@ -27,7 +30,7 @@ use timing::{Batch, Picos, StepTimes, duration_of, picos_of, picos_of_seconds};
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Event {
     FirstToken { request: u64, at: Duration, cached_tokens: u32 },
-    Finished { request: u64, at: Duration },
+    Finished { request: u64, at: Duration, spent: Spent },
 }
 
 /// What a request has generated so far.
@@ -73,8 +76,9 @@ impl Engine {
 
     /// Accepts a request. The caller has checked that it has a prompt and an output, and is no
     /// longer than [`Profile::longest_request`].
-    pub fn submit(&mut self, now: Duration, sequence: Sequence) {
+    pub fn submit(&mut self, now: Duration, mut sequence: Sequence) {
         let front = picos_of_seconds(self.scheduler.profile.front_seconds(sequence.tokens()));
+        sequence.account = Account::open(now, duration_of(picos_of(now) + front));
         self.arriving.insert((picos_of(now) + front, sequence.id), sequence);
     }
 
@@ -111,7 +115,12 @@ impl Engine {
             }
             self.skip_quiet_steps(self.next_ready().map_or(now, |ready| now.min(ready - 1)));
             let (batch, prefill) = self.scheduler.begin_step(self.clock);
-            self.step_end = Some(self.clock + self.times.of_step(batch, prefill));
+            let length = self.times.of_step(batch, prefill);
+            if prefill.tokens > 0 {
+                let added = length.saturating_sub(self.times.without_prefills(batch));
+                self.scheduler.share_step(duration_of(added), prefill.seconds);
+            }
+            self.step_end = Some(self.clock + length);
         }
     }
 

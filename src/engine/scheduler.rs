@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::offload::CpuTier;
 use super::pool::KvPool;
 use super::sequence::Sequence;
-use super::timing::{Batch, Picos, Prefill};
+use super::timing::{Batch, Picos, Prefill, duration_of};
 use super::{Event, Gauges, Profile, SchedulingPolicy};
 
 #[derive(Debug)]
@@ -184,6 +184,7 @@ impl Scheduler {
                 return true;
             }
             let seconds = self.profile.prefill_seconds(start, start + tokens);
+            sequence.account.chunk_seconds = Some(seconds);
             (tokens, Scheduled::Prefill { tokens, seconds })
         };
         if !sequence.extend(tokens, &mut self.pool, self.profile.page_tokens) {
@@ -202,9 +203,14 @@ impl Scheduler {
             step.budget += step.scheduled.remove(index).tokens();
         }
         let mut victim = self.running.remove(index);
+        victim.account.preempted(duration_of(step.start));
         victim.release(&mut self.pool, self.profile.page_tokens);
         self.wait(victim);
         self.preemptions += 1;
+    }
+
+    pub fn share_step(&mut self, added: Duration, prefill_seconds: f64) {
+        self.running.iter_mut().for_each(|one| one.account.share_step(added, prefill_seconds));
     }
 
     pub fn end_step(&mut self, at: Duration, events: &mut Vec<Event>) {
@@ -215,6 +221,7 @@ impl Scheduler {
             let request = sequence.id;
             sequence.generated += 1 + sequence.computed - sequence.tokens();
             sequence.last_token_at = at;
+            sequence.account.generated(at);
             if sequence.generated == 1 {
                 events.push(Event::FirstToken {
                     request,
@@ -224,7 +231,7 @@ impl Scheduler {
             }
             let finished = sequence.generated >= sequence.output_tokens;
             if finished {
-                events.push(Event::Finished { request, at });
+                events.push(Event::Finished { request, at, spent: sequence.account.close(at) });
                 self.steady = false;
             }
             finished

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use super::account::Account;
 use super::checkpoints::{Checkpoints, Span};
 use super::journal::{Page, StoredPage};
 use super::pool::KvPool;
 use super::profile::Profile;
-use super::timing::Picos;
+use super::timing::{Picos, duration_of};
 use crate::prefix::{Block, Prefix, hash_pair};
 
 #[derive(Debug)]
@@ -35,6 +36,7 @@ pub(crate) struct Sequence {
     decode_steps: u32,
     /// When what it found in the CPU tier will have reached the GPU.
     pub(super) loaded_at: Picos,
+    pub(super) account: Account,
 }
 
 impl Sequence {
@@ -55,6 +57,7 @@ impl Sequence {
             copied_tokens: 0,
             decode_steps: 0,
             loaded_at: 0,
+            account: Account::default(),
         }
     }
 
@@ -163,6 +166,7 @@ impl Sequence {
         pool: &mut KvPool,
         profile: &Profile,
     ) {
+        self.account.admitted(duration_of(now));
         self.state_tokens = profile.state_pages();
         pool.allocate(self.state_tokens);
         self.computed = hit.min(self.end_of(self.shared_blocks));

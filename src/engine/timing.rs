@@ -83,6 +83,15 @@ impl StepTimes {
         }
     }
 
+    /// What a step with prefills would take with only its decodes.
+    pub fn without_prefills(&self, batch: Batch) -> Picos {
+        if batch.requests == 0 {
+            self.of(batch, 1)
+        } else {
+            self.of_step(batch, Prefill::default())
+        }
+    }
+
     fn apart_from_reading(&self, batch: Batch, steps: u32) -> Picos {
         let (steps, requests) = (Picos::from(steps), Picos::from(batch.requests));
         let context = steps * Picos::from(batch.context_tokens)

@@ -68,7 +68,9 @@ impl Trial<'_> {
                 misses <= allowed + 1.0 && arm.check().is_ok()
             };
             let job = Job { mode, arm, repeat, seed: experiment.seed };
-            let records = experiment.simulation(&job, workload, workers)?.run_while(stop, goes_on);
+            let records = experiment
+                .simulation(&job, workload, workers, |policy| policy)?
+                .run_while(stop, goes_on);
             if records.len() < workload.info.requests {
                 return None;
             }

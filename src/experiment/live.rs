@@ -15,7 +15,7 @@ use crate::load::{Replay, UNREACHABLE};
 use crate::proxy::{Launch, Running, Settings, WorkerSpec};
 use crate::report::RunSummary;
 use crate::routing::PolicySpec;
-use crate::run::{GpuSample, Record, Run, RunInfo, RunWriter, seconds};
+use crate::run::{GpuSample, Misses, Record, Run, RunInfo, RunWriter, Timeline, seconds};
 use crate::transport::{Address, bind};
 
 const MEBIBYTE: f64 = (1 << 20) as f64;
@@ -135,6 +135,7 @@ impl Experiment {
         let schedule = job.schedule(&self.workload, schedule_speed);
         let clock = clock.restarted_in(Replay::LEAD);
         let (sampler, samples) = sample_gpus(servers, clock)?;
+        let mut misses = Misses::new(&self.workload, &self.settings.profiles);
         let (mut any_placed, mut met_an_outage) = (false, false);
         let replayed = replay.run(schedule, template_tokens, clock, watch.stop, |mut record| {
             // A router's numbers for the workers are not the user's.
@@ -146,6 +147,7 @@ impl Experiment {
             any_placed |= record.worker.is_some();
             met_an_outage |= record.error.as_ref().is_some_and(|error| error.cause == UNREACHABLE);
             (watch.progress)(1);
+            misses.explain(std::slice::from_mut(&mut record));
             writer.add_records(vec![record])?;
             writer.add_gpu_samples(&samples.try_iter().collect::<Vec<_>>())
         });
@@ -171,7 +173,11 @@ impl Experiment {
             // The readings give each worker a row, whose traffic is unknown and not zero.
             writer.info_mut().worker_totals = Some(Vec::new());
         }
-        Ok(Some(Replayed { run: writer.finish(&self.workload)?, met_an_outage }))
+        let run = writer.finish(&self.workload)?;
+        if self.settings.timeline {
+            Timeline::of_records(&run.records).save(folder, &run.records)?;
+        }
+        Ok(Some(Replayed { run, met_an_outage }))
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod arm;
 mod capacity;
+mod explain;
 mod fleet;
 mod folder;
 mod live;

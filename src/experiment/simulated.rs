@@ -3,26 +3,29 @@
 use std::time::Duration;
 
 use rayon::prelude::*;
+use tokio_util::sync::CancellationToken;
 
 use super::{Experiment, Job, Watch};
 use crate::failure::Failure;
 use crate::report::RunSummary;
-use crate::run::{RunWriter, Workload};
+use crate::routing::Policy;
+use crate::run::{Misses, Record, RunWriter, Timeline, Workload};
 use crate::sim::{Routers, Simulation};
 
 impl Experiment {
-    /// `None` for an arm that can't be simulated.
+    /// `None` for an arm that can't be simulated. `wrap` may put something around each policy.
     pub(super) fn simulation<'a>(
         &'a self,
         job: &Job<'_>,
         workload: &'a Workload,
         workers: usize,
+        wrap: impl Fn(Box<dyn Policy>) -> Box<dyn Policy>,
     ) -> Option<Simulation<'a>> {
         job.arm.check().ok()?;
         let schedule = job.schedule(workload, self.settings.speed);
         let (profiles, order) = (&self.settings.profiles, job.worker_order(workers));
         let routers = Routers::with(
-            |seed| job.arm.build(seed),
+            |seed| job.arm.build(seed).map(&wrap),
             job.dispatch_settings(&self.settings),
             self.settings.replication,
         )?;
@@ -35,19 +38,35 @@ impl Experiment {
         Some(simulation)
     }
 
+    /// A run's records, in the order that they ended.
+    pub(super) fn simulate(
+        &self,
+        job: &Job<'_>,
+        wrap: impl Fn(Box<dyn Policy>) -> Box<dyn Policy>,
+        timeline: Option<&mut Timeline>,
+        stop: &CancellationToken,
+    ) -> Result<Vec<Record>, Failure> {
+        let simulation = self.simulation(job, &self.workload, self.settings.workers, wrap);
+        let mut records = simulation.map_or_else(Vec::new, |simulation| {
+            simulation.with_timeline(timeline).run_while(stop, |_| job.arm.check().is_ok())
+        });
+        job.arm.check()?;
+        Misses::new(&self.workload, &self.settings.profiles).explain(&mut records);
+        Ok(records)
+    }
+
     pub(super) fn simulate_all(
         &self,
         jobs: &[Job<'_>],
         watch: Watch<'_>,
     ) -> Result<Vec<RunSummary>, Failure> {
         let run = |job: &Job<'_>| {
-            let mut writer = RunWriter::create(&self.folder_of(job), self.info(job))?;
-            let records = self
-                .simulation(job, &self.workload, self.settings.workers)
-                .map(|simulation| simulation.run_while(watch.stop, |_| job.arm.check().is_ok()))
-                .unwrap_or_default();
-            job.arm.check()?;
+            let folder = self.folder_of(job);
+            let mut writer = RunWriter::create(&folder, self.info(job))?;
+            let mut timeline = self.settings.timeline.then(Timeline::default);
+            let records = self.simulate(job, |policy| policy, timeline.as_mut(), watch.stop)?;
             (watch.progress)(records.len());
+            timeline.map(|timeline| timeline.save(&folder, &records)).transpose()?;
             writer.add_records(records)?;
             Ok(RunSummary::of(&writer.finish(&self.workload)?))
         };

@@ -1,9 +1,11 @@
 //! Records to summaries, verdicts, tables, figures and a page. It needs nothing but the records.
 
 mod agreement;
+mod breakdown;
 mod capacity;
 mod comparison;
 mod curves;
+mod explanation;
 pub(crate) mod figure;
 mod findings;
 mod groups;
@@ -34,6 +36,7 @@ mod workers;
 pub(crate) use agreement::agreement;
 pub(crate) use capacity::{Bound, Capacity, CapacityRow};
 pub(crate) use comparison::{Comparison, RunSummary};
+pub(crate) use explanation::{Appraised, Explanation, Offer};
 pub(crate) use findings::Findings;
 #[cfg(test)]
 pub(crate) use groups::per_tenant;

@@ -5,6 +5,7 @@ use std::path::Path;
 use indexmap::IndexMap;
 use rayon::prelude::*;
 
+use super::breakdown::Breakdown;
 use super::capacity::Capacity;
 use super::comparison::Comparison;
 use super::figure::{Figure, Panel, Pen};
@@ -101,6 +102,32 @@ fn exhibits(comparison: &Comparison) -> Vec<Exhibit> {
             comparison.limit_panels(),
         ),
     ];
+    let breakdowns = [
+        (
+            "time",
+            Breakdown::of_latency(comparison),
+            "Where the time went",
+            "A hold is in the router. A stall is what other requests' prefills add to a request's steps. The command, with --explain INDEX, says why one request was slow.",
+        ),
+        (
+            "misses",
+            Breakdown::of_misses(comparison),
+            "Why the cache missed",
+            "New is a conversation's first prompt. The others are tokens of an earlier turn that were computed again.",
+        ),
+    ];
+    all.splice(
+        1..1,
+        breakdowns.map(|(file, parts, heading, caption)| Exhibit {
+            file: file.to_owned(),
+            section: Section::new(heading, caption).with_tables(parts.tables()),
+            figure: Figure {
+                title: comparison.headline(),
+                legend: parts.legend(),
+                panels: parts.panels(),
+            },
+        }),
+    );
     for (kind, file) in [("tenant", "tenants"), ("priority", "priorities")] {
         let section =
             Section::new(format!("By {kind}"), "Those with most requests, each on its own scale.");

@@ -11,12 +11,14 @@ use super::sessions::{Concurrency, Moves, WorkingSetReport};
 use super::throughput::Throughput;
 use super::words::counts;
 use super::workers::{Spread, WorkerReport, per_worker};
-use crate::run::{Record, Run, SessionSpan, Slo, Source, Status, TraceInfo, Window};
+use crate::run::{Record, Run, SessionSpan, Slo, Source, Split, Status, TraceInfo, Window};
 use crate::summary::{Summary, ratio};
 
 /// Each class's name and the input length that it stops short of.
 pub(super) const CLASSES: [(&str, u32); 4] =
     [("WARM<5k", 5_000), ("MED5-20k", 20_000), ("HEAVY20-50k", 50_000), ("HEAVY+>50k", u32::MAX)];
+/// The cause of a miss where workers aren't named, so that a move can't be told from an eviction.
+pub(super) const UNEXPLAINED: &str = "unexplained";
 /// A chat template's opening is cached whatever the salt.
 const COLD_HIT_TOKENS: u32 = 64;
 
@@ -54,6 +56,13 @@ pub(crate) struct Report {
     pub held_ms: Summary,
     pub held_share: Option<f64>,
     pub lag_ms: Summary,
+    /// Means, which add up to that of `e2e_ms`.
+    pub split_ms: Option<Split>,
+    pub preemptions: Option<u64>,
+    /// By cause.
+    pub recomputed_tokens: Option<BTreeMap<&'static str, u64>>,
+    /// The index of the request with the longest latency.
+    pub slowest_request: Option<usize>,
     pub prompt_drift: Option<PromptDrift>,
     pub slo: Option<SloReport>,
     pub concurrency: Option<Concurrency>,
@@ -168,6 +177,17 @@ impl Report {
             held_ms: measured.iter().map(|record| record.held_ms).collect(),
             held_share: held_share(measured),
             lag_ms: measured.iter().map(|record| (record.sent_s - record.due_s) * 1000.0).collect(),
+            split_ms: Split::mean(succeeded.iter().filter_map(|record| record.split_ms)),
+            preemptions: succeeded
+                .iter()
+                .filter_map(|r| r.preemptions)
+                .map(u64::from)
+                .reduce(u64::saturating_add),
+            recomputed_tokens: recomputed_tokens(&succeeded),
+            slowest_request: succeeded
+                .iter()
+                .max_by(|a, b| a.e2e_ms().total_cmp(&b.e2e_ms()))
+                .map(|record| record.index),
             prompt_drift: prompt_drift(&all_succeeded),
             slo: info.settings.slo.map(|slo| SloReport::of(slo, records, full_load)),
             concurrency: full_load.and_then(|window| Concurrency::of(run, window)),
@@ -213,6 +233,18 @@ fn per_class(succeeded: &[&Record]) -> IndexMap<&'static str, ClassReport> {
         (name, report)
     };
     CLASSES.into_iter().zip(starts).map(class).collect()
+}
+
+fn recomputed_tokens(succeeded: &[&Record]) -> Option<BTreeMap<&'static str, u64>> {
+    let mut totals = BTreeMap::new();
+    for record in succeeded {
+        let tokens = record.recomputed_tokens?;
+        if tokens > 0 {
+            let cause = record.miss_cause.map_or(UNEXPLAINED, Into::into);
+            *totals.entry(cause).or_default() += u64::from(tokens);
+        }
+    }
+    (!succeeded.is_empty()).then_some(totals)
 }
 
 fn floor(records: &[Record]) -> Option<Floor> {

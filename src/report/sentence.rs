@@ -2,6 +2,7 @@
 
 use indexmap::IndexMap;
 
+use super::breakdown::source_of_gain;
 use super::comparison::{Comparison, Mode};
 use super::groups::Group;
 use super::metric::{Better, E2E_MEAN, Metric, WORKING_SET_MEAN, WORKING_SET_PEAK};
@@ -25,6 +26,7 @@ pub(super) fn verdict(comparison: &Comparison) -> Vec<String> {
             let broken = Some(listed(&mode.broken())).filter(|names| !names.is_empty())?;
             Some(format!("Under {}, every request of {broken} failed.", mode.name))
         }));
+        sentences.extend(modes.iter().filter_map(|mode| source_of_gain(comparison, mode)));
         for kind in ["priority", "tenant"] {
             sentences.extend(modes.iter().filter_map(|mode| by_group(mode, metric, kind)));
         }
@@ -63,11 +65,9 @@ fn outcome(mode: &Mode, metric: Metric) -> String {
         ),
         (_, Some(_)) => format!("{leader} wins{}{}", lead(ranking, metric), but("its")),
         (repeats, None) if !ranking.undecided.is_empty() => format!(
-            "it is undecided between {}, since {repeats} repeats can't tell whether {} {} close or \
-             far behind: run more with --repeats. So far {leader} has the {extreme} {noun}{}",
+            "it is undecided between {}: {repeats} repeats can't tell whether the gap is small or \
+             large, so run more with --repeats. So far {leader} has the {extreme} {noun}{}",
             listed(&ranking.best),
-            listed(&ranking.undecided),
-            if ranking.undecided.len() == 1 { "is" } else { "are" },
             but("its")
         ),
         (_, None) => format!(

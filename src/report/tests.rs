@@ -12,7 +12,7 @@ use super::{Comparison, RunSummary, sentence, tables};
 use crate::dispatch::DispatchSettings;
 use crate::engine::Profile;
 use crate::routing::PolicySpec;
-use crate::run::{GpuSample, Record, RequestError, Run, Slo, WorkingSet, Workload};
+use crate::run::{GpuSample, Record, RequestError, Run, Slo, Split, WorkingSet, Workload};
 use crate::sim::Simulation;
 use crate::trace::{DispatchMode, Schedule, Shaping, synthesize};
 
@@ -411,4 +411,24 @@ fn a_timeline_leaves_out_a_long_tail_of_stragglers() {
     let Chart::Shades { rows, x_end, .. } = &panels[0].chart else { panic!() };
     assert_eq!((*x_end, rows[0].len()), (95.0, 48));
     assert!(rows[0].iter().all(|cell| (cell.unwrap() - 1.0).abs() < 1e-6), "{:?}", rows[0]);
+}
+
+#[test]
+fn the_verdict_says_where_the_winners_gain_came_from() {
+    let comparison = comparison_of(&[10.0; 2], &[14.0; 2], |run| {
+        let ([hold, queue, decode, stall], tokens) = match &*run.info.policy {
+            "a" => ([1000.0, 0.0, 8000.0, 1000.0], 100),
+            _ => ([0.0, 1500.0, 8100.0, 4400.0], 400),
+        };
+        let record = &mut run.records[0];
+        record.split_ms = Some(Split { hold, queue, decode, stall, ..Split::default() });
+        record.miss_cause = Some(crate::run::MissCause::Evicted);
+        record.recomputed_tokens = Some(tokens);
+    });
+    assert_eq!(
+        sentence::verdict(&comparison)[1],
+        "Under thinktime, a's gain on b of 4.00 s a request comes from 3.40 s less in stalls and \
+         1.50 s less in engine queues, against 1.00 s more in holds; it recomputes 0.25 times as \
+         many tokens after evictions and moves."
+    );
 }

@@ -148,6 +148,24 @@ impl Reuse {
         Self { repeatable, shared, change: Some(change), message, ..sequel }
     }
 
+    /// From a trace, which says to the token how long the last prompt was and how much of it is shared.
+    pub(crate) fn exact(tokens: u32, last: Option<(u32, u32)>, has_moved: bool) -> Self {
+        let (repeatable, shared) =
+            last.map_or((tokens, 0), |(its, shared)| (its.min(tokens), shared));
+        let change = Some(last.map_or(MissCause::New, |_| MissCause::HistoryChanged));
+        let counted = Some(repeatable);
+        Self {
+            tokens,
+            predicted_hit: 0,
+            repeatable,
+            counted,
+            shared,
+            change,
+            message: None,
+            has_moved,
+        }
+    }
+
     /// The prompt's tokens and its cached ones, by its reply or else by the router's estimate.
     pub fn hit(&self, usage: Usage) -> (u32, u32) {
         let tokens = usage.prompt_tokens.unwrap_or(self.tokens);

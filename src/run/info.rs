@@ -144,6 +144,9 @@ pub(crate) struct RunSettings {
     /// What befalls the workers. Those that it adds are not among `workers`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scenario: Option<Scenario>,
+    /// Each run writes `timeline.json`.
+    #[serde(default)]
+    pub timeline: bool,
     pub command: Vec<String>,
 }
 
@@ -172,6 +175,7 @@ impl RunSettings {
             warmup_secs: None,
             sweep: None,
             scenario: None,
+            timeline: false,
             command,
         }
     }

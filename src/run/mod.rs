@@ -3,10 +3,12 @@
 
 mod file;
 mod info;
+mod misses;
 mod record;
 mod slo;
 mod store;
 mod sweep;
+mod timeline;
 mod window;
 mod working_set;
 mod workload;
@@ -18,13 +20,17 @@ pub(crate) use info::{
     PromptSettings, Replication, RunInfo, RunSettings, Source, Status, TraceInfo, Withheld,
     WorkerTotals,
 };
-pub(crate) use record::{Decoding, GpuSample, Record, RequestError, millis, seconds};
+pub(crate) use misses::Misses;
+pub(crate) use record::{Decoding, GpuSample, Record, RequestError, Split, millis, seconds};
 pub(crate) use slo::Slo;
 pub(crate) use store::RunWriter;
 pub(crate) use sweep::{Axis, SweepPoint};
+pub(crate) use timeline::{Load, Stay, Timeline};
 pub(crate) use window::{SessionSpan, Window};
 pub(crate) use working_set::WorkingSet;
 pub(crate) use workload::Workload;
+
+pub(crate) use crate::routing::MissCause;
 
 /// Of `run.json` and of the records beside it.
 pub(crate) const FORMAT_VERSION: u32 = 1;

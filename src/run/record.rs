@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Slo;
+use crate::routing::MissCause;
 use crate::trace::{Label, is_zero};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -64,6 +65,12 @@ pub(crate) struct Record {
     pub prompt_tokens: Option<u32>,
     pub cached_tokens: Option<u32>,
     pub output_tokens: Option<u32>,
+    pub miss_cause: Option<MissCause>,
+    /// The tokens computed for that cause. `None` if the hit is unknown.
+    pub recomputed_tokens: Option<u32>,
+    /// Only a simulation knows these two.
+    pub split_ms: Option<Split>,
+    pub preemptions: Option<u32>,
     /// The hit and the latencies that it would have alone on a worker that forgot nothing.
     pub best_cached_tokens: u32,
     pub floor_ttft_ms: Option<f64>,
@@ -99,6 +106,39 @@ impl Record {
 
     pub fn input_tokens(&self) -> u32 {
         self.prompt_tokens.unwrap_or(self.input_length)
+    }
+}
+
+/// The parts that a request's latency is the sum of.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Split {
+    pub hold: f64,
+    pub queue: f64,
+    pub prefill: f64,
+    pub decode: f64,
+    pub stall: f64,
+    /// In attempts that failed, and lost to a worker that hung or was slow.
+    pub fault: f64,
+}
+
+impl Split {
+    /// As sentences have them, in the order of `parts`.
+    pub const NAMES: [&str; 6] =
+        ["holds", "engine queues", "prefill", "decode", "stalls", "faults"];
+
+    pub fn parts(self) -> [f64; 6] {
+        [self.hold, self.queue, self.prefill, self.decode, self.stall, self.fault]
+    }
+
+    /// `None` if there are none.
+    pub fn mean(splits: impl Iterator<Item = Self>) -> Option<Self> {
+        let (mut sums, mut count) = ([0.0; 6], 0.0);
+        for split in splits {
+            sums.iter_mut().zip(split.parts()).for_each(|(sum, part)| *sum += part);
+            count += 1.0;
+        }
+        let [hold, queue, prefill, decode, stall, fault] = sums.map(|sum| sum / count);
+        (count > 0.0).then_some(Self { hold, queue, prefill, decode, stall, fault })
     }
 }
 

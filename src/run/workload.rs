@@ -2,14 +2,14 @@
 
 use super::{Record, TraceInfo};
 use crate::engine::Profile;
-use crate::trace::{PromptTree, Trace};
+use crate::trace::{PromptTree, Reuse, Trace};
 
 #[derive(Debug)]
 pub(crate) struct Workload {
     pub trace: Trace,
     pub tree: PromptTree,
     pub info: TraceInfo,
-    best_hits: Vec<u32>,
+    pub(super) reuse: Vec<Reuse>,
 }
 
 impl Workload {
@@ -27,12 +27,7 @@ impl Workload {
             cut: trace.cut,
             notes: trace.notes.clone(),
         };
-        Self {
-            best_hits: tree.reuse(&trace).iter().map(|reuse| reuse.tokens).collect(),
-            trace,
-            tree,
-            info,
-        }
+        Self { reuse: tree.reuse(&trace), trace, tree, info }
     }
 
     /// A request's record as it would be at its floor.
@@ -49,7 +44,7 @@ impl Workload {
     pub fn blank_record(&self, index: usize, profiles: &[Profile]) -> Record {
         let request = &self.trace.requests[index];
         let alone = |profile: &Profile| {
-            profile.alone(request.input_tokens, self.best_hits[index], request.output_tokens)
+            profile.alone(request.input_tokens, self.reuse[index].tokens, request.output_tokens)
         };
         let floor = profiles.iter().map(alone).min_by(|a, b| a.e2e.total_cmp(&b.e2e));
         let millis = |seconds: f64| (seconds * 1e6).round() / 1e3;
@@ -74,7 +69,11 @@ impl Workload {
             prompt_tokens: None,
             cached_tokens: None,
             output_tokens: None,
-            best_cached_tokens: self.best_hits[index],
+            miss_cause: None,
+            recomputed_tokens: None,
+            split_ms: None,
+            preemptions: None,
+            best_cached_tokens: self.reuse[index].tokens,
             floor_ttft_ms: floor.map(|floor| millis(floor.ttft)),
             floor_e2e_ms: floor.map(|floor| millis(floor.e2e)),
             error: None,

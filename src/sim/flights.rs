@@ -7,10 +7,10 @@ use super::agenda::{Step, Timer};
 use crate::dispatch::{
     Answer, AttemptEnd, AttemptError, AttemptOutcome, Denial, Dispatch, Dispatcher, Next,
 };
-use crate::engine::{Output, Sequence};
+use crate::engine::{Output, Sequence, Spent};
 use crate::prefix::BytesPerToken;
 use crate::routing::{RequestId, TenantId, Usage};
-use crate::run::{Record, RequestError, millis, seconds};
+use crate::run::{Record, RequestError, Split, Stay, millis, seconds};
 use crate::trace::Tags;
 
 /// A request that hasn't ended.
@@ -18,6 +18,11 @@ pub(super) struct Flight {
     record: Record,
     /// The worker that has it now.
     pub worker: Option<usize>,
+    /// When it was sent there, by the run's clock and by that engine's.
+    sent_at: (Duration, Duration),
+    /// What the engine told of the attempt that completed, and all its other time on workers.
+    spent: Spent,
+    fault: Duration,
     /// From this time on, an error reaches its client as an event and not as a status.
     status_due: Duration,
     /// The length of its prompt, if that is text.
@@ -55,6 +60,9 @@ impl Simulation<'_> {
         let mut flight = Flight {
             record: Record { due_s: seconds(due), sent_s: seconds(now), ..blank },
             worker: None,
+            sent_at: Default::default(),
+            spent: Spent::default(),
+            fault: Duration::ZERO,
             status_due: arrival.status_due,
             text_bytes: (!arrival.prefix.is_token_ids()).then_some(text_bytes as usize),
             last_resort: None,
@@ -75,14 +83,21 @@ impl Simulation<'_> {
         match answer {
             Answer::Send(dispatch) => self.send(index, dispatch),
             Answer::Wait => {}
-            Answer::Denied(denial, _) => self.refuse(index, denial),
+            Answer::Denied(denial, waited) => {
+                if let Some(flight) = self.flights.get_mut(&index) {
+                    flight.record.held_ms = millis(waited.held());
+                }
+                self.refuse(index, denial);
+            }
         }
     }
 
     fn send(&mut self, index: usize, dispatch: Dispatch) {
         let (now, worker) = (self.now, self.index_of[&dispatch.worker]);
         let page_tokens = self.profile_of(worker).page_tokens;
-        let Some(Flight { record, silence, worker: on, .. }) = self.flights.get_mut(&index) else {
+        let Some(Flight { record, silence, worker: on, sent_at, .. }) =
+            self.flights.get_mut(&index)
+        else {
             return;
         };
         record.worker = Some(worker);
@@ -94,10 +109,11 @@ impl Simulation<'_> {
             return self.fail(index, AttemptError::NotListening, None);
         };
         *on = Some(worker);
+        *sent_at = (now, target.clock.engine_time(now));
         let prefix = self.workload.tree.engine_prefix(index, page_tokens);
         let output_tokens = self.workload.trace.requests[index].output_tokens;
         let sequence = Sequence::new(index as u64, prefix, output_tokens);
-        engine.submit(target.clock.engine_time(now), sequence.with_priority(record.priority));
+        engine.submit(sent_at.1, sequence.with_priority(record.priority));
         if self.workers_fail {
             let look = now + Dispatcher::first_look(self.routers.timeouts, self.clients.stream);
             self.agenda.set(silence, Step::Silence(index), Some(look));
@@ -115,7 +131,28 @@ impl Simulation<'_> {
         }
     }
 
-    pub(super) fn complete(&mut self, index: usize, at: Duration) {
+    /// Accounts for an attempt's time, if it is on a worker. Only one that completed has `spent` any.
+    fn account(&mut self, index: usize, at: Duration, spent: Spent) {
+        let Some(flight) = self.flights.get_mut(&index) else { return };
+        let Some(worker) = flight.worker else { return };
+        let (start, engine_start) = flight.sent_at;
+        flight.fault += at.saturating_sub(start + spent.total());
+        flight.spent = spent;
+        if let Some(timeline) = &mut self.timeline {
+            let admitted = spent.admitted_at.map(|time| start + time.saturating_sub(engine_start));
+            timeline.stays.push(Stay {
+                request: index,
+                worker,
+                start: seconds(start),
+                admitted: admitted.map(seconds),
+                first_token: flight.record.first_token_s,
+                end: seconds(at),
+            });
+        }
+    }
+
+    pub(super) fn complete(&mut self, index: usize, at: Duration, spent: Spent) {
+        self.account(index, at, spent);
         let Some(Flight { record, text_bytes, worker, .. }) = self.flights.get_mut(&index) else {
             return;
         };
@@ -138,6 +175,7 @@ impl Simulation<'_> {
 
     /// Ends a request's attempt with an error. `output` is what it had generated.
     pub(super) fn fail(&mut self, index: usize, error: AttemptError, output: Option<Output>) {
+        self.account(index, self.now, Spent::default());
         let Some(flight) = self.flights.get_mut(&index) else { return };
         flight.worker = None;
         self.agenda.set(&mut flight.silence, Step::Silence(index), None);
@@ -217,6 +255,7 @@ impl Simulation<'_> {
             flight.record.held_ms = millis(waiting.waited.held());
         }
         self.abort(index);
+        self.account(index, now, Spent::default());
         self.close(index, now, Some(RequestError::timeout(self.patience)));
     }
 
@@ -225,6 +264,11 @@ impl Simulation<'_> {
         self.agenda.set(&mut flight.patience, Step::Patience(index), None);
         self.agenda.set(&mut flight.silence, Step::Silence(index), None);
         self.schedule.finished(index, at);
-        self.finished.push(Record { end_s: seconds(at), error, ..flight.record });
+        let Flight { record, spent, fault, .. } = flight;
+        let [queue, prefill, decode, stall, fault] =
+            [spent.queue, spent.prefill, spent.decode, spent.stall, fault].map(millis);
+        let split_ms = Some(Split { hold: record.held_ms, queue, prefill, decode, stall, fault });
+        let preemptions = error.is_none().then_some(spent.preemptions);
+        self.finished.push(Record { end_s: seconds(at), error, split_ms, preemptions, ..record });
     }
 }

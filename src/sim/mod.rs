@@ -22,7 +22,7 @@ use self::workers::SimulatedWorker;
 use crate::dispatch::Probes;
 use crate::engine::{Event, Profile};
 use crate::routing::WorkerId;
-use crate::run::{Record, Withheld, Workload};
+use crate::run::{Record, Timeline, Withheld, Workload};
 use crate::scenario::{Change, Scenario};
 use crate::trace::Schedule;
 
@@ -48,6 +48,7 @@ pub(crate) struct Simulation<'a> {
     agenda: Agenda,
     flights: HashMap<usize, Flight>,
     finished: Vec<Record>,
+    timeline: Option<&'a mut Timeline>,
     /// Kept only for its allocation.
     engine_events: Vec<Event>,
 }
@@ -78,6 +79,7 @@ impl<'a> Simulation<'a> {
             agenda: Agenda::default(),
             flights: HashMap::default(),
             finished: Vec::with_capacity(workload.trace.requests.len()),
+            timeline: None,
             engine_events: Vec::new(),
         };
         order.iter().for_each(|_| simulation.start_worker());
@@ -96,6 +98,10 @@ impl<'a> Simulation<'a> {
     /// Clients give up on a request that waits this long for a token, its first or a later one.
     pub fn with_token_timeout(self, patience: Duration) -> Self {
         Self { patience, ..self }
+    }
+
+    pub fn with_timeline(self, timeline: Option<&'a mut Timeline>) -> Self {
+        Self { timeline, ..self }
     }
 
     /// The scenario must have been checked against the number of workers.

@@ -5,9 +5,10 @@ use std::time::Duration;
 use super::Simulation;
 use super::agenda::{Step, Timer};
 use crate::dispatch::{AttemptError, DispatchSettings, EngineReading, ProbeResult, WorkerInfo};
-use crate::engine::{Engine, Event, Output, Profile};
+use crate::engine::{Engine, Event, Gauges, Output, Profile};
 use crate::prefix::hash_pair;
 use crate::routing::WorkerId;
+use crate::run::{Load, seconds};
 use crate::scenario::{Change, EngineClock};
 
 pub(super) struct SimulatedWorker {
@@ -84,8 +85,8 @@ impl<'a> Simulation<'a> {
                     let at = self.workers[worker].run_time(at);
                     self.first_token(request as usize, at, cached_tokens);
                 }
-                Event::Finished { request, at } => {
-                    self.complete(request as usize, self.workers[worker].run_time(at));
+                Event::Finished { request, at, spent } => {
+                    self.complete(request as usize, self.workers[worker].run_time(at), spent);
                 }
             }
         }
@@ -96,6 +97,15 @@ impl<'a> Simulation<'a> {
         let SimulatedWorker { engine, clock, timer, .. } = &mut self.workers[worker];
         let wake = engine.as_ref().and_then(|engine| clock.run_time(engine.next_wake()?));
         self.agenda.set(timer, Step::Engine(worker), wake);
+        if let Some(timeline) = &mut self.timeline {
+            let load = match engine.as_ref().map(Engine::gauges) {
+                Some(Gauges { kv_usage, running, waiting, .. }) => {
+                    Load { kv_usage, running, waiting }
+                }
+                None => Load { kv_usage: 0.0, running: 0, waiting: 0 },
+            };
+            timeline.note_load(worker, seconds(self.now), load);
+        }
     }
 
     pub(super) fn change(&mut self, worker: usize, change: Change) {

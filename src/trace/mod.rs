@@ -31,7 +31,7 @@ pub(crate) use synth::SynthKind;
 #[cfg(test)]
 pub(crate) use synth::synthesize;
 pub(crate) use tags::{TagFilter, Tags, is_zero};
-pub(crate) use tree::PromptTree;
+pub(crate) use tree::{PromptTree, Reuse};
 pub(crate) use write::{RECORDED, Recorded, Row, write};
 
 use self::ids::BlockIds;
@@ -159,6 +159,12 @@ impl Trace {
     fn pause_before(&self, request: &Request) -> Option<f64> {
         let parent = &self.requests[request.parent?];
         Some(request.think.unwrap_or(request.timestamp - parent.timestamp))
+    }
+
+    /// The leading tokens that two of its prompts have in common.
+    pub fn shared_tokens(&self, one: &Request, other: &Request) -> u32 {
+        let tokens = one.ids.compare(&other.ids).0.saturating_mul(self.block_tokens);
+        tokens.min(one.input_tokens).min(other.input_tokens)
     }
 
     /// A hash of everything that affects a replay.

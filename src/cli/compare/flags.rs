@@ -31,6 +31,12 @@ fn outside_router(text: &str) -> Result<Arm, &'static str> {
     Ok(Arm::Outside { name: name.to_owned(), address: url.parse()? })
 }
 
+fn request_of_repeat(text: &str) -> Result<(usize, u32), &'static str> {
+    let (index, repeat) = text.split_once(':').unwrap_or((text, "0"));
+    let numbers = index.trim().parse().ok().zip(repeat.trim().parse().ok());
+    numbers.ok_or("expected a record's index and perhaps a repeat, such as 120 or 120:3")
+}
+
 fn tenant_weight(text: &str) -> Result<(String, f64), String> {
     let (name, weight) = text.rsplit_once('=').ok_or("expected NAME=WEIGHT, such as chat=3")?;
     Ok((name.to_owned(), within(0.001..=1000.0)(weight)?))
@@ -124,6 +130,12 @@ pub(in crate::cli) struct Flags {
     /// Write no figures and no page. `warmlane report` can add them later
     #[arg(long, help_heading = "Experiment")]
     pub(super) skip_figures: bool,
+    /// Write each run as timeline.json too, a Chrome trace that Perfetto opens
+    #[arg(long, help_heading = "Experiment")]
+    pub(super) timeline: bool,
+    /// In place of the comparison, explain the simulated request with this index, with every worker's score
+    #[arg(long, value_name = "INDEX[:REPEAT]", value_parser = request_of_repeat, help_heading = "Experiment")]
+    pub(super) explain: Option<(usize, u32)>,
 
     #[command(flatten)]
     pub(super) replicas: ReplicaFlags,

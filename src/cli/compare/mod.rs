@@ -28,6 +28,9 @@ impl Flags {
         self.check_tenants(&trace)?;
         let common = Common { trace: &trace, trace_name: &name, words, command: &command };
         let mut experiments = self.experiments(&common).await?;
+        if let Some((index, repeat)) = self.explain {
+            return explain(&experiments, index, repeat);
+        }
         let Experiment { fleet, settings, .. } = &experiments[0];
         // A scenario is written for one size of fleet, which the search would change.
         let searches = matches!(fleet, Testbed::Simulated)
@@ -110,6 +113,16 @@ impl Flags {
                 .ok_or(Failure::Interrupted),
         }
     }
+}
+
+fn explain(experiments: &[Experiment], index: usize, repeat: u32) -> Result<(), Failure> {
+    let stop = signals::stop_token()?;
+    for experiment in experiments {
+        for explanation in experiment.explain(index, repeat, &stop)? {
+            console::print(format_args!("{}\n", explanation.findings()))?;
+        }
+    }
+    Ok(())
 }
 
 /// The winner's name, if `serve` knows it by that.

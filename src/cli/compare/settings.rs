@@ -45,6 +45,11 @@ impl Flags {
         let is_swept =
             self.sweep.iter().flat_map(|sweep| &sweep.points).any(|p| p.axis == Axis::Replicas);
         let is_real = !self.is_simulated();
+        if is_real && self.explain.is_some() {
+            return Err(Failure::input(
+                "--explain works only in simulation: a running router has POST /explain",
+            ));
+        }
         for arm in &self.policy {
             if let (Arm::Program(program), true) = (arm, is_real) {
                 return Err(Failure::Input(program.refusal()));
@@ -215,6 +220,7 @@ impl Flags {
             warmup_secs: self.warmup.warmup_secs,
             sweep: None,
             scenario: None,
+            timeline: self.timeline,
             command,
         })
     }

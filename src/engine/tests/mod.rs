@@ -94,7 +94,7 @@ fn serve_prompts(profile: Profile, requests: Vec<Request>) -> (Vec<Served>, Gaug
                 served[request as usize].first_token = at.as_secs_f64();
                 served[request as usize].cached = cached_tokens;
             }
-            Event::Finished { request, at } => served[request as usize].end = at.as_secs_f64(),
+            Event::Finished { request, at, .. } => served[request as usize].end = at.as_secs_f64(),
         }
     }
     (served, gauges)

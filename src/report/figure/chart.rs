@@ -50,6 +50,8 @@ pub(crate) struct Mark {
 #[derive(Debug, Clone)]
 pub(crate) enum Chart {
     Bars(Vec<BarGroup>),
+    /// Level bars, each with its name and its parts. The nth part is drawn with the nth series' pen.
+    Stacks(Vec<(String, Vec<f64>)>),
     /// With the scale of x.
     Lines(Scale, Vec<Line>),
     /// Lines over time.
@@ -105,6 +107,7 @@ impl Panel {
             Chart::Lines(_, lines) | Chart::Timeline { lines, .. } => {
                 lines.iter().all(|line| line.points.is_empty())
             }
+            Chart::Stacks(stacks) => stacks.iter().all(|(_, parts)| parts.is_empty()),
             Chart::Histogram(bins) => bins.is_empty(),
             Chart::Shades { rows, .. } => rows.is_empty(),
         }

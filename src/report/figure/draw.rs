@@ -25,6 +25,7 @@ const MARKED_POINTS: usize = 24;
 const WHISKER_ROOM: f64 = 1.25;
 const MAX_DOTS: usize = 64;
 const MAX_TITLE_CHARS: usize = 40;
+const MAX_NAME_CHARS: usize = 19;
 /// The pixels that a character of a mark's label takes.
 const MARK_CHAR_WIDTH: i32 = 7;
 
@@ -78,6 +79,14 @@ pub(super) fn panel(area: &Area<'_>, panel: &Panel) -> Drawn {
                 .enumerate()
                 .try_for_each(|(position, group)| bars(&mut plot, position as f64, group))
         }
+        Chart::Stacks(stacks) => {
+            let x = Axis::from_zero(stacks.iter().map(|(_, parts)| parts.iter().sum()));
+            let names = stacks.iter().rev().map(|(name, _)| printable(name));
+            let y = Axis::named(names.map(|name| name.chars().take(MAX_NAME_CHARS).collect()));
+            let mut plot = axes(area, panel, x, y)?;
+            let mut rows = stacks.iter().rev().enumerate();
+            rows.try_for_each(|(row, (_, parts))| stack(&mut plot, row as f64, parts))
+        }
         Chart::Lines(scale, lines) => {
             let points = || lines.iter().flat_map(|line| &line.points);
             let top = points().map(|&(_, y)| y).fold(0.0, f64::max) * WHISKER_ROOM;
@@ -130,18 +139,25 @@ pub(super) fn panel(area: &Area<'_>, panel: &Panel) -> Drawn {
 }
 
 fn axes<'a, 'b>(area: &'a Area<'b>, panel: &Panel, x: Axis, y: Axis) -> Drawn<Plot<'a, 'b>> {
+    let left = match &panel.chart {
+        Chart::Stacks(stacks) => {
+            let longest = stacks.iter().map(|(name, _)| name.chars().count()).max();
+            14 + 6 * longest.unwrap_or(0).min(MAX_NAME_CHARS) as u32
+        }
+        _ => 54,
+    };
     let mut plot = ChartBuilder::on(area)
         .margin(8)
         .margin_top(36)
         .margin_right(18)
         .x_label_area_size(if panel.x_label.is_empty() { 24 } else { 40 })
-        .y_label_area_size(54)
+        .y_label_area_size(left)
         .build_cartesian_2d(x, y)?;
     let mut mesh = plot.configure_mesh();
-    if !matches!(panel.chart, Chart::Lines(..)) {
+    if !matches!(panel.chart, Chart::Lines(..) | Chart::Stacks(_)) {
         mesh.disable_x_mesh();
     }
-    if matches!(panel.chart, Chart::Shades { .. }) {
+    if matches!(panel.chart, Chart::Shades { .. } | Chart::Stacks(_)) {
         mesh.disable_y_mesh();
     }
     mesh.bold_line_style(GRID)
@@ -190,6 +206,19 @@ fn bars(plot: &mut Plot<'_, '_>, start: f64, group: &BarGroup) -> Drawn {
     let limit =
         group.limit.map(|y| Line::new(Pen::Limit, vec![(start + 0.04, y), (start + 0.96, y)]));
     limit.map_or(Ok(()), |limit| line(plot, &limit))
+}
+
+fn stack(plot: &mut Plot<'_, '_>, row: f64, parts: &[f64]) -> Drawn {
+    let mut end = 0.0;
+    let pieces = parts.iter().enumerate().map(|(place, part)| {
+        let start = end;
+        end += part;
+        Rectangle::new(
+            [(start, row + 0.15), (end, row + 0.85)],
+            Pen::Series(place).colour().filled(),
+        )
+    });
+    plot.draw_series(pieces).map(drop)
 }
 
 fn line(plot: &mut Plot<'_, '_>, line: &Line) -> Drawn {

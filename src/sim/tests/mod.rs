@@ -3,6 +3,7 @@
 mod classes;
 mod overload;
 mod scenarios;
+mod split;
 
 use super::*;
 use crate::dispatch::{DispatchSettings, WorkerInfo};

@@ -37,6 +37,8 @@ pub(crate) struct Reuse {
     pub tokens: u32,
     /// The part of that which the request's own session had sent before.
     pub within_session: u32,
+    /// The first request to send all of it.
+    pub source: Option<u32>,
 }
 
 #[derive(Debug)]
@@ -97,13 +99,7 @@ impl PromptTree {
         let mut previous = None::<&super::Request>;
         for index in order {
             let request = &requests[index];
-            let shared = previous.map_or(0, |previous| {
-                let blocks = previous.ids.compare(&request.ids).0;
-                blocks
-                    .saturating_mul(trace.block_tokens)
-                    .min(previous.input_tokens)
-                    .min(request.input_tokens)
-            });
+            let shared = previous.map_or(0, |previous| trace.shared_tokens(previous, request));
             let mut below = tip;
             while nodes[tip].end > shared {
                 (below, tip) = (tip, nodes[tip].parent);
@@ -203,19 +199,21 @@ impl PromptTree {
 
     /// What each request, in timestamp order, would find in a cache that forgot nothing.
     pub fn reuse(&self, trace: &Trace) -> Vec<Reuse> {
-        let mut seen = vec![false; self.nodes.len()];
+        let mut first_senders = vec![None; self.nodes.len()];
         let mut seen_by = foldhash::HashSet::default();
-        let first_seen = |request, is_new: &mut dyn FnMut(usize) -> bool| {
-            self.ancestry(request)
-                .find(|&node| !is_new(node))
-                .map_or(0, |node| self.nodes[node].end)
-        };
-        let reuse = trace.requests.iter().enumerate().map(|(index, request)| Reuse {
-            tokens: first_seen(index, &mut |node| !std::mem::replace(&mut seen[node], true)),
-            within_session: match trace.has_sessions {
-                true => first_seen(index, &mut |node| seen_by.insert((request.session, node))),
-                false => 0,
-            },
+        let end_of = |node: Option<usize>| node.map_or(0, |node| self.nodes[node].end);
+        let reuse = trace.requests.iter().enumerate().map(|(index, request)| {
+            let own = index as u32;
+            let seen =
+                self.ancestry(index).find(|&node| *first_senders[node].get_or_insert(own) != own);
+            let mut in_session = self.ancestry(index).take_while(|_| trace.has_sessions);
+            Reuse {
+                tokens: end_of(seen),
+                within_session: end_of(
+                    in_session.find(|&node| !seen_by.insert((request.session, node))),
+                ),
+                source: seen.and_then(|node| first_senders[node]),
+            }
         });
         reuse.collect()
     }

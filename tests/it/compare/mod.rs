@@ -3,6 +3,7 @@
 mod bad_input;
 mod clients;
 mod closed_loop;
+mod explaining;
 mod hybrid;
 mod plan;
 mod program;

@@ -16,7 +16,7 @@ use self::access_log::AccessLog;
 pub(crate) use self::access_log::AccessLogFile;
 use self::logs::Logs;
 use self::metrics::RequestMetrics;
-pub(crate) use self::recent::{Recent, SlowRequest, Waiter};
+pub(crate) use self::recent::{Problem, Recent, SlowRequest, Waiter};
 use self::recorder::Recorder;
 pub(crate) use self::recorder::{RecordKey, TraceFile};
 pub(crate) use self::summary::millis;

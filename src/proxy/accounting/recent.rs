@@ -1,10 +1,12 @@
 //! What the status page needs of requests: those that wait now, and those that have lately ended.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use dashmap::DashMap;
 use parking_lot::Mutex;
+use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 use strum::VariantArray;
 
@@ -31,8 +33,18 @@ pub(crate) struct SlowRequest {
     pub summary: Box<RawValue>,
 }
 
+/// One way for a request to end badly. There are few, since no client chooses these words.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub(crate) struct Problem {
+    outcome: &'static str,
+    status: Option<u16>,
+    /// A refusal's, or how far an abandoned request had got.
+    cause: Option<&'static str>,
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Recent {
+    problems: Mutex<BTreeMap<Problem, u64>>,
     waiting: DashMap<RequestId, Waiter, foldhash::fast::RandomState>,
     outcomes: [AtomicU64; RequestOutcome::VARIANTS.len()],
     /// The tokens and the microseconds of each part of prefills.
@@ -59,6 +71,10 @@ impl Recent {
     /// The requests that have ever ended so.
     pub fn count(&self, outcome: RequestOutcome) -> u64 {
         self.outcomes[outcome as usize].load(Relaxed)
+    }
+
+    pub fn problems(&self) -> BTreeMap<Problem, u64> {
+        self.problems.lock().clone()
     }
 
     pub fn prefill(&self) -> [[u64; 2]; Prefill::PARTS] {
@@ -104,6 +120,11 @@ impl Observer for Recent {
             Milestone::WaitEnded(request, _) => drop(self.waiting.remove(&request)),
             Milestone::Ended(outcome) => {
                 self.outcomes[outcome as usize].fetch_add(1, Relaxed);
+                if outcome != RequestOutcome::Ok {
+                    let (status, cause) = (record.status, record.cause());
+                    let problem = Problem { outcome: outcome.into(), status, cause };
+                    *self.problems.lock().entry(problem).or_default() += 1;
+                }
                 for (part, computed) in record.prefill.iter().flat_map(Prefill::parts) {
                     let [tokens, micros] = &self.prefill[part];
                     tokens.fetch_add(computed.tokens.into(), Relaxed);

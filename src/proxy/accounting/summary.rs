@@ -7,7 +7,7 @@ use serde::{Serialize, Serializer};
 use strum::VariantArray;
 
 use crate::dispatch::AttemptError;
-use crate::proxy::request::{Attempt, RequestOutcome, RequestRecord, shortened};
+use crate::proxy::request::{Attempt, RequestRecord, shortened};
 use crate::routing::{ConversationId, MissCause, WaitReason};
 
 /// To a tenth.
@@ -40,6 +40,7 @@ pub(super) struct Summary<'a> {
     held_ms: f64,
     held_for_room_ms: f64,
     held_for_prefill_ms: f64,
+    failed_attempts_ms: f64,
     dispatched_ms: Option<f64>,
     ttft_ms: Option<f64>,
     e2e_ms: Option<f64>,
@@ -78,11 +79,8 @@ impl<'a> Summary<'a> {
         let usage = attempt.map(|attempt| attempt.usage).unwrap_or_default();
         let since_arrival = |time: Duration| millis(time.saturating_sub(record.arrived));
         let outcome = record.ended.map(|(_, outcome)| outcome);
-        let cause = match (&record.refusal, outcome) {
-            (Some(refusal), _) => Some(Cause::Word(refusal.cause())),
-            (_, Some(RequestOutcome::Abandoned)) => Some(Cause::Word(record.stage.into())),
-            _ => attempt.and_then(|attempt| attempt.error.as_ref()).map(Cause::Error),
-        };
+        let error = attempt.and_then(|attempt| attempt.error.as_ref());
+        let cause = record.cause().map(Cause::Word).or(error.map(Cause::Error));
         let miss = record.prefill.and_then(|prefill| prefill.miss);
         Self {
             time: jiff::Timestamp::now(),
@@ -106,6 +104,7 @@ impl<'a> Summary<'a> {
             held_ms: millis(waited.held()),
             held_for_room_ms: millis(waited.of(WaitReason::Room)),
             held_for_prefill_ms: millis(waited.of(WaitReason::Prefill)),
+            failed_attempts_ms: millis(time_on_failed_attempts(record)),
             dispatched_ms: attempt.map(|attempt| since_arrival(attempt.dispatched)),
             ttft_ms: attempt.and_then(Attempt::first_token).map(since_arrival),
             e2e_ms: record.ended.map(|(ended, _)| since_arrival(ended)),
@@ -119,6 +118,13 @@ impl<'a> Summary<'a> {
             first_changed_message: miss.and_then(|miss| miss.message),
         }
     }
+}
+
+/// Those before the one that the rest of the line is about.
+fn time_on_failed_attempts(record: &RequestRecord) -> Duration {
+    let before = record.answered_by.unwrap_or(record.attempts.len().saturating_sub(1));
+    let time = |attempt: &Attempt| Some(attempt.ended?.0.saturating_sub(attempt.dispatched));
+    record.attempts.iter().take(before).filter_map(time).sum()
 }
 
 fn longest_wait(record: &RequestRecord) -> Option<&'static str> {

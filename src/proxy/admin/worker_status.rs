@@ -31,6 +31,9 @@ pub(super) struct WorkerStatus {
     pub engine_kv_usage_ratio: Option<f64>,
     #[serde(skip)]
     pub engine_hits: Option<HitCounts>,
+    /// It rises whenever the worker generates anything, for us or for others.
+    #[serde(skip)]
+    pub progress: u64,
     #[serde(skip)]
     pub ejections: u64,
     #[serde(skip)]
@@ -51,6 +54,9 @@ impl WorkerStatus {
         let (id, url) = (id_of(worker), worker.url.clone());
         let models =
             readings.models.as_ref().map(|all| all.iter().map(|one| one.id.clone()).collect());
+        let relayed = worker.counts.relayed();
+        let generated = readings.engine.output_tokens.unwrap_or(0.0) as u64;
+        let progress = generated.saturating_add(relayed.token_events + relayed.requests);
         fleet.dispatcher.with(|dispatcher, now| {
             let (load, router) = (dispatcher.worker(worker.id)?, dispatcher.router());
             Some(Self {
@@ -69,6 +75,7 @@ impl WorkerStatus {
                 kv_tokens: load.kv_tokens(),
                 engine_kv_usage_ratio: readings.engine.kv_usage,
                 engine_hits: readings.engine_hits(),
+                progress,
                 ejections: dispatcher.ejections_of(worker.id),
                 gpu: if readings.gpus.is_some() { readings.gpu } else { Reading::default() },
                 worker: worker.clone(),

@@ -134,6 +134,15 @@ impl RequestRecord {
         self.answered_by.map_or(self.attempts.last(), |index| self.attempts.get(index))
     }
 
+    /// Why the router refused it, or how far it had got when its client left.
+    pub fn cause(&self) -> Option<&'static str> {
+        match (&self.refusal, self.ended) {
+            (Some(refusal), _) => Some(refusal.cause()),
+            (_, Some((_, RequestOutcome::Abandoned))) => Some(self.stage.into()),
+            _ => None,
+        }
+    }
+
     /// Whether its latest attempt can no longer be replaced by another.
     pub fn is_committed(&self) -> bool {
         self.answered_by.is_some()

@@ -49,6 +49,8 @@ fn a_served_request_has_its_placement_times_and_tokens_and_nothing_private() {
     assert_has(first, expected);
     assert_has(second, json!({"attempts": 1, "moved": false, "session": first["session"]}));
     let times = ["dispatched_ms", "ttft_ms", "e2e_ms"].map(|key| first[key].as_f64().unwrap());
+    let failed = [first, second].map(|line| line["failed_attempts_ms"].as_f64().unwrap());
+    assert!(failed[0] <= times[0] && failed[1] == 0.0, "{failed:?}");
     assert!(times.is_sorted() && first["decision"].is_string() && first["session"].is_string());
     assert!(!router.here.text("access.jsonl").contains("SECRET"));
 }

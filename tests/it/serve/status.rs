@@ -37,6 +37,31 @@ fn it_shows_what_waits_and_why_and_then_where_its_time_went() {
 }
 
 #[test]
+fn it_gives_the_statuses_of_bad_ends_a_workers_silence_and_a_shutdown() {
+    let fleet = Fleet::of(1);
+    fleet[0].script(|call| call.fail(401));
+    let router = Router::over(&fleet, "");
+    for request in [chat("a"), chat("b"), get("/nowhere")] {
+        router.send(&request).text();
+    }
+    let expected = json!([
+        {"outcome": "client_error", "status": 401, "cause": null, "requests": 2},
+        {"outcome": "refused", "status": 404, "cause": "unknown_route", "requests": 1},
+    ]);
+    let status = status_where(&router, "both", |status| status["problems_last_minute"] == expected);
+    assert_eq!(
+        (&status["shutting_down"], &status["workers"][0]["silent_s"]),
+        (&json!(false), &json!(0))
+    );
+    fleet[0].fall_silent();
+    let _running = (router.open(&stream("c")), fleet[0].next_call());
+    router.signal(rustix::process::Signal::TERM);
+    status_where(&router, "a silence in the shutdown", |status| {
+        status["shutting_down"] == true && status["workers"][0]["silent_s"] != 0
+    });
+}
+
+#[test]
 fn an_idle_session_is_in_the_working_set_once_it_has_shown_that_it_returns() {
     let fleet = Fleet::of(1);
     let router = Router::over(&fleet, "");

@@ -56,7 +56,11 @@ pub(super) async fn page(State(admin): Shared) -> impl IntoResponse {
     let html = format!(
         include_str!("page.html"),
         style = include_str!("page.css"),
-        script = include_str!("page.js"),
+        script = concat!(
+            include_str!("drawing.js"),
+            include_str!("findings.js"),
+            include_str!("page.js")
+        ),
         needs_token = admin.fleet.settings.load().keys.admin.is_some(),
     );
     ([(CONTENT_SECURITY_POLICY, CONTENT_POLICY), (CACHE_CONTROL, "no-store")], Html(html))

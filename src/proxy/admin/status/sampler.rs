@@ -12,7 +12,7 @@ use strum::VariantArray;
 
 use super::history::{Columns, History, MINUTE, Point, SPAN, STEP, Totals, rounded};
 use crate::dispatch::{AttemptOutcome, WorkerState};
-use crate::proxy::accounting::{Recent, SlowRequest, Waiter, millis};
+use crate::proxy::accounting::{Problem, Recent, SlowRequest, Waiter, millis};
 use crate::proxy::admin::state::Admin;
 use crate::proxy::admin::worker_status::WorkerStatus;
 use crate::proxy::fleet::HitCounts;
@@ -29,9 +29,11 @@ struct Status<'a> {
     version: &'static str,
     policy: &'a str,
     uptime_s: u64,
+    shutting_down: bool,
     running_requests: u64,
     waiting_requests: Counts,
     outcomes_last_minute: Counts,
+    problems_last_minute: Vec<ProblemRow>,
     hit_rate: Option<f64>,
     prefill_by_cause: BTreeMap<&'static str, PrefillRow>,
     working_set_tokens: u64,
@@ -52,6 +54,7 @@ struct WorkerRow {
     hit_rate_source: Option<&'static str>,
     gpu_utilization_ratio: Option<f64>,
     failures_last_minute: u64,
+    silent_s: u64,
     history: Option<Columns>,
     #[serde(skip)]
     hits: HitCounts,
@@ -67,6 +70,13 @@ struct WaitingRow {
 }
 
 #[derive(Serialize)]
+struct ProblemRow {
+    #[serde(flatten)]
+    problem: Problem,
+    requests: u64,
+}
+
+#[derive(Serialize)]
 struct PrefillRow {
     tokens: u64,
     seconds: f64,
@@ -76,6 +86,9 @@ struct PrefillRow {
 struct WorkerHistory {
     totals: History<Totals>,
     points: History<Point>,
+    progress: u64,
+    /// Since when it has had requests, and has generated nothing.
+    silent_since: Option<Duration>,
 }
 
 pub(super) struct Sampler {
@@ -83,6 +96,7 @@ pub(super) struct Sampler {
     workers: HashMap<WorkerId, WorkerHistory>,
     fleet: History<Point>,
     outcomes: History<Counts>,
+    problems: History<BTreeMap<Problem, u64>>,
     prefill: History<[[u64; 2]; Prefill::PARTS]>,
     /// With when each was sampled, the slowest first.
     slow: Vec<(Duration, SlowRequest)>,
@@ -90,8 +104,8 @@ pub(super) struct Sampler {
 
 impl Sampler {
     pub fn new(admin: Arc<Admin>) -> Self {
-        let (workers, fleet, outcomes, prefill, slow) = Default::default();
-        Self { admin, workers, fleet, outcomes, prefill, slow }
+        let (workers, fleet, outcomes, problems, prefill, slow) = Default::default();
+        Self { admin, workers, fleet, outcomes, problems, prefill, slow }
     }
 
     pub fn sample(&mut self) -> Bytes {
@@ -120,9 +134,11 @@ impl Sampler {
             version: env!("CARGO_PKG_VERSION"),
             policy: settings.policy.name(),
             uptime_s: now.as_secs(),
+            shutting_down: self.admin.limiter.accepted.is_closed(),
             running_requests,
             waiting_requests,
             outcomes_last_minute: self.outcomes_last_minute(now),
+            problems_last_minute: self.problems_last_minute(now),
             hit_rate: rounded(hit_rate),
             prefill_by_cause: self.prefill_by_cause(now),
             working_set_tokens,
@@ -181,6 +197,20 @@ impl Sampler {
         totals.iter().map(|(&outcome, total)| (outcome, total - earlier[outcome])).collect()
     }
 
+    /// The commonest first.
+    fn problems_last_minute(&mut self, now: Duration) -> Vec<ProblemRow> {
+        let totals = self.admin.accounting.recent.problems();
+        self.problems.offer(now, totals.clone(), MINUTE);
+        let earlier = self.problems.minute_before(now).unwrap_or(&totals);
+        let row = |(&problem, total): (&Problem, &u64)| ProblemRow {
+            problem,
+            requests: total - earlier.get(&problem).unwrap_or(&0),
+        };
+        let mut rows = Vec::from_iter(totals.iter().map(row).filter(|row| row.requests > 0));
+        rows.sort_by_key(|row| std::cmp::Reverse(row.requests));
+        rows
+    }
+
     fn prefill_by_cause(&mut self, now: Duration) -> BTreeMap<&'static str, PrefillRow> {
         let totals = self.admin.accounting.recent.prefill();
         self.prefill.offer(now, totals, SPAN);
@@ -225,8 +255,13 @@ impl WorkerHistory {
         if is_charted {
             self.points.offer(now, point, SPAN);
         }
+        let has_generated =
+            status.progress > std::mem::replace(&mut self.progress, status.progress);
+        self.silent_since = (status.in_flight_requests > 0 && !has_generated)
+            .then(|| self.silent_since.unwrap_or(now));
         WorkerRow {
             status,
+            silent_s: self.silent_since.map_or(0, |since| (now - since).as_secs()),
             hit_rate: rounded(point.hit_rate),
             hit_rate_source,
             gpu_utilization_ratio: point.gpu_utilization_ratio,

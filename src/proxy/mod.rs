@@ -29,7 +29,7 @@ mod supervisor;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use accounting::{AccessLogFile, Outputs, RecordKey, TraceFile};
+pub(crate) use accounting::{AccessLogFile, Outputs, RecordKey, TraceFile, Tracing};
 pub(crate) use control::{Reloaded, Reloader};
 pub(crate) use server::{AdminPort, Launch, Running};
 pub(crate) use settings::{

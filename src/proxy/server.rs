@@ -122,6 +122,7 @@ impl Running {
                 picker: picker.clone(),
                 limiter: limiter.clone(),
                 observers: accounting.observers.clone(),
+                spans: accounting.spans.clone(),
                 client: Client::new(&client),
             });
             let app = app.merge(worker_routes.clone());

@@ -9,6 +9,7 @@ use http::uri::PathAndQuery;
 
 use super::discovery::DiscoveryFlags;
 use super::kv_events::KvEventFlags;
+use super::spans::TraceFlags;
 use crate::cli::server_flags::GpuFlags;
 use crate::cli::values::{count, in_seconds, seconds, within};
 use crate::dispatch::{DispatchSettings, Failover, Probes, QueueLimits, Timeouts};
@@ -103,6 +104,8 @@ pub(in crate::cli) struct Flags {
     pub(super) limits: LimitFlags,
     #[command(flatten)]
     pub(super) gpus: GpuFlags,
+    #[command(flatten)]
+    pub(super) spans: TraceFlags,
 
     /// The least severe level that is logged
     #[arg(long, value_name = "LEVEL", default_value = "info", help_heading = "Operation")]

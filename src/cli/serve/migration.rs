@@ -43,7 +43,7 @@ const IGNORED: [(&str, &str); 12] = [
 ];
 
 /// Flags for what warmlane doesn't do, and the remedy.
-const LACKING: [(&str, &str); 7] = [
+const LACKING: [(&str, &str); 6] = [
     (
         "api-key-validation-urls",
         "no outside service is asked about keys. List the clients' keys in --client-api-keys or --tenants",
@@ -63,10 +63,6 @@ const LACKING: [(&str, &str); 7] = [
     ),
     ("rate-limit-tokens-per-second cors-allowed-origins", "set this in a gateway in front"),
     ("log-dir", "collect standard error, and give --access-log FILE for a line per request"),
-    (
-        "enable-trace otlp-traces-endpoint otel-sampling-ratio otel-excluded-paths",
-        "no spans are exported. Workers get the client's traceparent, and --access-log has the router's timings",
-    ),
 ];
 
 const KV_AWARE: &str =

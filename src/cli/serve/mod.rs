@@ -6,6 +6,7 @@ mod kv_events;
 mod migration;
 mod reload;
 mod settings;
+mod spans;
 
 use std::ffi::OsString;
 use std::time::Duration;
@@ -142,7 +143,7 @@ impl Flags {
                 .map_err(|error| FileError::new(path, format!("cannot open --access-log: {error}")))
         });
         let (recording, access_log) = (recording.transpose()?, access_log.transpose()?);
-        Ok(Outputs { recording, access_log, stderr: Some(stderr) })
+        Ok(Outputs { recording, access_log, tracing: self.spans.tracing(), stderr: Some(stderr) })
     }
 }
 

@@ -52,6 +52,7 @@ impl Flags {
             ("--record-key-file", &self.record_key_file),
             ("--record-block-size", &self.record_block_size),
             ("--access-log", &self.access_log),
+            ("--enable-trace or one of its settings", &self.spans),
             ("--log-level", &self.log_level),
             ("--log-format", &self.log_format),
             ("--threads", &self.threads),

@@ -6,6 +6,7 @@ mod logs;
 mod metrics;
 mod recent;
 mod recorder;
+mod spans;
 mod summary;
 mod tenants;
 
@@ -19,6 +20,7 @@ use self::metrics::RequestMetrics;
 pub(crate) use self::recent::{Problem, Recent, SlowRequest, Waiter};
 use self::recorder::Recorder;
 pub(crate) use self::recorder::{RecordKey, TraceFile};
+pub(crate) use self::spans::{Spans, Tracing};
 pub(crate) use self::summary::millis;
 use self::tenants::TenantMetrics;
 use crate::line_queue::LineQueue;
@@ -37,6 +39,7 @@ const DROPPED_LINES: Family = (
 pub(crate) struct Outputs {
     pub recording: Option<TraceFile>,
     pub access_log: Option<AccessLogFile>,
+    pub tracing: Option<Tracing>,
     /// Where the router's own log goes, whose drops are counted with the others.
     pub stderr: Option<LineQueue>,
 }
@@ -44,6 +47,7 @@ pub(crate) struct Outputs {
 pub(crate) struct Accounting {
     pub observers: Arc<Observers>,
     pub recent: Arc<Recent>,
+    pub spans: Option<Arc<Spans>>,
     recorder: Option<Arc<Recorder>>,
     access_log: Option<Arc<AccessLog>>,
     stderr: Option<LineQueue>,
@@ -56,11 +60,14 @@ impl Accounting {
         series: &Arc<Series>,
         supervisor: &Supervisor,
     ) -> io::Result<Self> {
-        let Outputs { recording, access_log, stderr } = outputs;
+        let Outputs { recording, access_log, tracing, stderr } = outputs;
         let recorder = recording.map(|file| Recorder::start(file, fleet.clock, supervisor));
         let recorder = recorder.transpose()?.map(Arc::new);
         let access_log = access_log.map(|file| AccessLog::start(file, supervisor));
         let access_log = access_log.transpose()?.map(Arc::new);
+        let client = &fleet.settings.load().client;
+        let spans = tracing.map(|tracing| Spans::start(tracing, client, fleet.clock, series));
+        let spans = spans.transpose()?.map(Arc::new);
         let recent = Arc::new(Recent::default());
         let mut all: Vec<Arc<dyn Observer>> = vec![
             Arc::new(Logs),
@@ -70,8 +77,9 @@ impl Accounting {
         ];
         all.extend(recorder.clone().map(|recorder| recorder as _));
         all.extend(access_log.clone().map(|log| log as _));
+        all.extend(spans.clone().map(|spans| spans as _));
         let observers = Arc::new(Observers { clock: fleet.clock, all });
-        Ok(Self { observers, recent, recorder, access_log, stderr })
+        Ok(Self { observers, recent, spans, recorder, access_log, stderr })
     }
 
     /// Adds the counts that the writers keep.
@@ -87,13 +95,16 @@ impl Accounting {
         }
     }
 
-    /// Gives the last rows and lines a little time to be written.
+    /// Gives the last rows, lines and spans a little time to be written.
     pub async fn flush(&self) {
         if let Some(recorder) = &self.recorder {
             recorder.flush().await;
         }
         if let Some(log) = self.access_log.clone() {
             let _ = tokio::task::spawn_blocking(move || log.flush()).await;
+        }
+        if let Some(spans) = self.spans.clone() {
+            let _ = tokio::task::spawn_blocking(move || spans.flush()).await;
         }
     }
 }

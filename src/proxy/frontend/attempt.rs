@@ -63,6 +63,10 @@ async fn send(
     if let Some(tag) = lease.tag.and_then(|tag| tag.to_string().try_into().ok()) {
         headers.to_mut().insert(SESSION_ID, tag);
     }
+    let record = lease.record();
+    if let Some(traced) = &record.traced {
+        headers::continue_trace(headers.to_mut(), traced.attempt(record.attempts.len()));
+    }
     let call = Call {
         address: &worker.spec.address,
         method: &inbound.head.method,

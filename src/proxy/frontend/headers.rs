@@ -5,6 +5,11 @@ use std::time::Duration;
 
 use http::header::{self, AUTHORIZATION, CONNECTION, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue};
+use opentelemetry::Context;
+use opentelemetry::propagation::TextMapPropagator;
+use opentelemetry::trace::{SpanContext, TraceContextExt};
+use opentelemetry_http::HeaderInjector;
+use opentelemetry_sdk::propagation::TraceContextPropagator;
 
 use crate::dispatch::ClientKey;
 use crate::prefix::hash_bytes;
@@ -91,6 +96,12 @@ pub(super) fn prepare_for_workers(headers: &mut HeaderMap, keys: &Keys, request_
     // We must be able to read the reply. With no such header, any coding would be allowed.
     headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     headers.insert(REQUEST_ID, request_id);
+}
+
+/// Makes the worker's span a child of ours, in place of the client's.
+pub(super) fn continue_trace(headers: &mut HeaderMap, span: SpanContext) {
+    let context = Context::new().with_remote_span_context(span);
+    TraceContextPropagator::new().inject_context(&context, &mut HeaderInjector(headers));
 }
 
 /// The client's own key, if the headers that were prepared for workers have one.

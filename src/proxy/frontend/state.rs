@@ -7,6 +7,7 @@ use http::{HeaderMap, HeaderValue};
 
 use super::headers;
 use super::limiter::Limiter;
+use crate::proxy::accounting::Spans;
 use crate::proxy::fleet::Fleet;
 use crate::proxy::picker::Picker;
 use crate::proxy::request::{Observers, OpenRecord};
@@ -19,6 +20,7 @@ pub(crate) struct Frontend {
     pub picker: Arc<Picker>,
     pub limiter: Arc<Limiter>,
     pub observers: Arc<Observers>,
+    pub spans: Option<Arc<Spans>>,
     pub client: Client,
 }
 
@@ -31,6 +33,11 @@ impl Frontend {
         headers: &HeaderMap,
     ) -> (OpenRecord, HeaderValue) {
         let id = headers::request_id(headers, &self.fleet.settings.load().request_id_headers);
-        (self.observers.open(id.to_str().unwrap_or_default().to_owned(), route, api), id)
+        let mut record =
+            self.observers.open(id.to_str().unwrap_or_default().to_owned(), route, api);
+        if let Some(spans) = &self.spans {
+            record.traced = spans.begin(&record.route, headers).map(Box::new);
+        }
+        (record, id)
     }
 }

@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use super::attempt::Attempt;
 use super::prefill::Prefill;
 use super::refusal::Refusal;
+use super::trace::Traced;
 use crate::dispatch::AttemptOutcome;
 use crate::routing::{ConversationId, RequestId, WaitReason, Waited};
 use crate::wire::Api;
@@ -74,6 +75,8 @@ pub(crate) struct RequestRecord {
     pub api: Api,
     pub arrived: Duration,
     pub tenant: Option<Arc<str>>,
+    /// If its spans are exported.
+    pub traced: Option<Box<Traced>>,
 
     // Known once its body has been read.
     pub model: Option<String>,
@@ -110,6 +113,7 @@ impl RequestRecord {
             api,
             arrived,
             tenant: None,
+            traced: None,
             model: None,
             conversation: None,
             priority: None,

@@ -18,6 +18,7 @@ pub fn exporting_everything() -> (Router, Fake) {
     worker.page("/metrics", 200, &gauges.map(|name| format!("vllm:{name} 0\n")).concat());
     let flags = "--gpus 0 --nvml-library ./nvml.so --record traffic.jsonl --kv-events";
     let flags = format!("{flags} --tenants tenants.toml --redis-url redis+unix:///no/such/socket");
+    let flags = format!("{flags} --enable-trace --otlp-traces-endpoint {}", worker.url);
     let flags = format!("serve --worker-urls {0} --worker-dns {0} {flags}", worker.url);
     let here = super::gpus::with_stand_in();
     here.write("tenants.toml", "[tenants.a]\nkeys = ['k']");

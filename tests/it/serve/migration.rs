@@ -24,6 +24,7 @@ fn a_command_line_with_every_shared_flag_runs_with_only_the_programs_name_change
         --cb-timeout-duration-secs 60 --disable-circuit-breaker --health-failure-threshold 3 \
         --health-success-threshold 2 --health-check-timeout-secs 5 --health-check-interval-secs 60 \
         --health-check-endpoint /health --max-concurrent-requests 32768 --queue-size 0 \
+        --enable-trace --otlp-traces-endpoint {1} --otel-sampling-ratio 0.1 --otel-excluded-paths /health \
         --queue-timeout-secs 60 --kv-event-source {0}=tcp://{1} --kv-event-replay-source {0}=tcp://{1}",
         worker.url,
         worker.url.trim_start_matches("http://"),
@@ -63,7 +64,7 @@ fn flags_that_we_lack_are_reported_together_each_with_its_remedy() {
     let line =
         format!("{} --log-dir=logs --policy kv_aware --max-tree-size 1", lacking.join(" x "));
     let message = here.fails(&line, 2, "--worker-dns http://").stderr;
-    assert_eq!(lacking.len(), 27);
+    assert_eq!(lacking.len(), 23);
     for flag in lacking.into_iter().chain(["--policy kv_aware"]) {
         assert!([",", ":"].iter().any(|end| message.contains(&format!("{flag}{end}"))), "{flag}");
     }

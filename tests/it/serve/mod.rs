@@ -28,6 +28,7 @@ mod rollouts;
 mod routes;
 mod shapes;
 mod shutdown;
+mod spans;
 mod status;
 mod streams;
 mod tenants;

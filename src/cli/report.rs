@@ -6,25 +6,36 @@ use clap::Args;
 use tokio_util::sync::CancellationToken;
 
 use super::console;
+use super::values::count;
 use crate::experiment::Results;
 use crate::failure::Failure;
-use crate::report::{Figures, agreement};
+use crate::report::{AccessLog, Figures, agreement, before_and_after};
 
 #[derive(Debug, Args)]
 #[command(after_help = "\
 Examples:
   warmlane report results/live
-  warmlane report results/live results/simulated    also shows the simulator's error")]
+  warmlane report results/live results/simulated    also shows the simulator's error
+  warmlane report before.jsonl after.jsonl          compares two routers' access logs")]
 pub(super) struct Flags {
-    /// Folders that compare or replay wrote
-    #[arg(value_name = "DIR", required = true)]
-    folders: Vec<PathBuf>,
+    /// Folders that compare or replay wrote, or two access logs: before and after
+    #[arg(value_name = "PATH", required = true)]
+    paths: Vec<PathBuf>,
+    /// For access logs: the workers behind each, so that loads are compared for each worker
+    #[arg(long, value_name = "BEFORE,AFTER", value_delimiter = ',', value_parser = count::<u32>(1..=1_000_000))]
+    workers: Vec<u32>,
 }
 
 impl Flags {
     pub fn run(self) -> Result<(), Failure> {
+        if self.paths.iter().any(|path| path.exists() && !path.is_dir()) {
+            return self.compare_logs();
+        }
+        if !self.workers.is_empty() {
+            return Err(Failure::input("--workers is only for access logs"));
+        }
         let mut comparisons = Vec::new();
-        for (position, folder) in self.folders.iter().enumerate() {
+        for (position, folder) in self.paths.iter().enumerate() {
             let (findings, comparison) = Results::load(folder)?.write(folder, Figures::Draw)?;
             console::print(if position > 0 { "\n" } else { "" })?;
             console::show(&findings, Some(&folder.join("index.html")))?;
@@ -48,6 +59,21 @@ impl Flags {
             );
         }
         Ok(())
+    }
+
+    fn compare_logs(&self) -> Result<(), Failure> {
+        let [before, after] = &self.paths[..] else {
+            return Err(Failure::input(
+                "give folders that compare or replay wrote, or two access logs: before and after. Join replicas' logs with `cat`",
+            ));
+        };
+        let workers = match self.workers[..] {
+            [] => None,
+            [before, after] => Some([before, after]),
+            _ => return Err(Failure::input("--workers takes two counts, as in --workers 6,2")),
+        };
+        let logs = [AccessLog::read(before)?, AccessLog::read(after)?];
+        console::show(&before_and_after(logs.each_ref(), workers), None)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Records to summaries, verdicts, tables, figures and a page. It needs nothing but the records.
 
+mod access;
 mod agreement;
 mod breakdown;
 mod capacity;
@@ -33,6 +34,7 @@ mod warnings;
 mod words;
 mod workers;
 
+pub(crate) use access::{AccessLog, before_and_after};
 pub(crate) use agreement::agreement;
 pub(crate) use capacity::{Bound, Capacity, CapacityRow};
 pub(crate) use comparison::{Comparison, RunSummary};

@@ -33,4 +33,5 @@ mod status;
 mod streams;
 mod tenants;
 mod tls;
+mod trial;
 mod waiting;

@@ -65,6 +65,8 @@ pub(super) struct PastTurn {
     nominal_tokens: u32,
     /// The hash of its last block that a longer prompt would have too, and how many come before.
     last_block: Option<(usize, u64)>,
+    /// The tokens after that block. Hashes can't say whether a longer prompt repeats them.
+    ragged_tokens: u32,
     cache_scope: u64,
     pub outline: Option<Arc<Outline>>,
 }
@@ -81,6 +83,8 @@ impl PastTurn {
                 .map(|block| block.hash)
                 .enumerate()
                 .next_back(),
+            ragged_tokens: prefix.tokens()
+                - prefix.whole_blocks().last().map_or(0, |last| last.end),
             cache_scope: prefix.cache_scope(),
             outline: prefix.outline().cloned(),
         }
@@ -131,7 +135,8 @@ impl Reuse {
         let (whole, hash) = last.last_block.map_or((0, None), |(at, hash)| (at + 1, Some(hash)));
         if blocks.get(..whole).is_some_and(|start| start.last().map(|block| block.hash) == hash) {
             let shared = end_of(whole);
-            return Self { repeatable: shared, shared, change: None, ..sequel };
+            let counted = last.counted_tokens.map(|all| all.saturating_sub(last.ragged_tokens));
+            return Self { repeatable: shared, shared, counted, change: None, ..sequel };
         }
         let outlines = prefix.outline().zip(last.outline.as_ref());
         let (change, message, shared) = match outlines.and_then(|(a, b)| a.difference_from(b)) {

@@ -106,6 +106,17 @@ fn an_eviction_is_told_by_the_reply_and_outweighs_a_small_change() {
 }
 
 #[test]
+fn token_ids_that_differ_only_after_the_last_whole_block_were_not_evicted() {
+    let (_mocks, router) = router_over(1);
+    let causes = [(2500, 0), (2100, 900), (1000, 3000)].map(|(kept, new)| {
+        let ids = Vec::from_iter((0..kept).chain(std::iter::repeat_n(kept, new)));
+        let request = post(COMPLETIONS, json!({"prompt": ids, "max_tokens": 1})).session("s");
+        line_of(&router, request)["miss_cause"].take()
+    });
+    assert_eq!(json!(causes), json!(["new", null, "history_changed"]));
+}
+
+#[test]
 fn a_turn_on_another_worker_has_moved() {
     let (_mocks, router) = router_over(2);
     let send = |dialogue| line_of(&router, post(CHAT, turn(CHAT, 1, 2, dialogue)));

@@ -68,6 +68,10 @@ impl Dispatcher {
             }
             AttemptEnd::Cancelled => {
                 self.judge_departure(&request, attempt);
+                if request.has_waited() && !attempt.has_output {
+                    let age = request.waited.total() + now.saturating_sub(attempt.dispatched);
+                    self.patience.note_departure(now, &request.arrival, age);
+                }
                 self.history.remember(now, &request);
             }
             AttemptEnd::Failed(error) | AttemptEnd::BrokeOff(error) => {

@@ -10,6 +10,7 @@ use super::budget::RetryBudget;
 use super::error::Retry;
 use super::history::History;
 use super::members::{Member, Members};
+use super::patience::Patience;
 use super::request::{FailedAttempt, MOST_DEATHS, Request, Stage};
 use super::waiting::LONG_IDLE;
 use super::{Answer, Arrival, AttemptError, Denial, DispatchSettings, StateChange, Waiting};
@@ -27,6 +28,7 @@ pub struct Dispatcher {
     pub(super) requests: HashMap<RequestId, Box<Request>>,
     pub(super) queue: Queue,
     pub(super) history: History,
+    pub(super) patience: Patience,
     pub(super) served_openings: ServedOpenings,
     pub(super) budget: RetryBudget,
     /// The time of the last call.
@@ -59,6 +61,7 @@ impl Dispatcher {
             requests: HashMap::default(),
             queue: Queue::default(),
             history: History::default(),
+            patience: Patience::default(),
             served_openings: ServedOpenings::default(),
             budget: RetryBudget::default(),
             now: Duration::ZERO,
@@ -247,7 +250,8 @@ impl Dispatcher {
             conversation: request.conversation,
             arrived: request.arrived,
             waited: request.waited_in_all(),
-            max_hold: self.settings.queue.max_hold,
+            max_hold: (self.patience.longest_hold(self.now, &request.arrival))
+                .min(self.settings.queue.max_hold),
             workers,
         }
     }

@@ -56,6 +56,7 @@ mod health;
 mod history;
 mod members;
 mod offer;
+mod patience;
 mod request;
 mod settings;
 #[cfg(test)]

@@ -93,8 +93,9 @@ impl Dispatcher {
             return Verdict::Deny(self.lack_of_workers(request, &reach));
         }
         let fits = Some(request.arrival.needs.prompt_tokens) < reach.longest_context;
-        let may_hold = may_wait && request.arrival.generates && fits;
         let question = self.question(request, shape, &reach.best);
+        let deadline = now.saturating_add(question.max_hold.saturating_sub(question.waited.held()));
+        let may_hold = may_wait && now < deadline && request.arrival.generates && fits;
         let selection = match self.router.decide(now, &question, &self.queue, may_hold) {
             Decision::Send(selection) => selection,
             Decision::Hold { until, rank, reason, pool, on } => {

@@ -77,7 +77,8 @@ pub struct QueueLimits {
     pub queue_timeout: Duration,
     /// Requests held at once. Past this, one that would be held is denied.
     pub max_held: usize,
-    /// The longest that a request is held, whatever the policy wants.
+    /// The longest that a request is held, whatever the policy wants. The default leaves two
+    /// minutes for its reply, since many clients hang up after five.
     pub max_hold: Duration,
 }
 
@@ -87,7 +88,7 @@ impl QueueLimits {
         max_queued: 100,
         queue_timeout: Duration::from_secs(60),
         max_held: 10_000,
-        max_hold: Duration::from_secs(300),
+        max_hold: Duration::from_secs(180),
     };
 }
 

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::request::Request;
+use super::request::{Request, Stage};
 use super::{Answer, AttemptEnd, Denial, Dispatcher, QueueLimits, Waiting, WorkerState};
 use crate::routing::{Class, Line, Place, RequestId, Usage, WaitReason, Worker, WorkerSet};
 
@@ -63,6 +63,9 @@ impl Dispatcher {
             self.attempt_ended(now, request, AttemptEnd::Cancelled, Usage::default());
             return None;
         };
+        if let Some(left) = self.requests.get(&request) {
+            self.patience.note_departure(now, &left.arrival, waiting.waited.total());
+        }
         self.leave_queue(request, waiting);
         Some(waiting)
     }
@@ -92,12 +95,17 @@ impl Dispatcher {
     fn offer_again(&mut self, id: RequestId, has_slot: bool) {
         let Some(reason) = self.queue.place(id).map(|place| place.line.reason) else { return };
         let Some(request) = self.requests.remove(&id) else { return };
+        let is_first_look =
+            !matches!(request.stage, Stage::Waiting { since, .. } if since == self.now);
         let answer = self.offer(request, has_slot);
         if answer != Answer::Wait {
             self.answers.push((id, answer));
         }
-        // If it has left its line, others have moved up to the front, and may be released too.
-        self.router.has_changed |= self.queue.place(id).is_none_or(|new| new.line.reason != reason);
+        // If it has left its line, others have moved up to the front, and may be released too. Two
+        // requests could move each other between lines for ever, so each does that once an instant.
+        let place = self.queue.place(id);
+        self.router.has_changed |=
+            place.is_none_or(|new| is_first_look && new.line.reason != reason);
     }
 
     fn free_slots(&self) -> usize {

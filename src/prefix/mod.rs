@@ -120,6 +120,11 @@ impl Prefix {
         self.blocks.last().map_or(0, |block| block.end)
     }
 
+    /// The blocks that end within its first `tokens`.
+    pub(crate) fn blocks_up_to(&self, tokens: u32) -> &[Block] {
+        &self.blocks[..self.blocks.partition_point(|block| block.end <= tokens)]
+    }
+
     pub(crate) fn prompts(&self) -> u32 {
         self.batch.map_or(1, |batch| batch.prompts)
     }

@@ -91,7 +91,7 @@ impl Curves {
         let shares: Vec<_> = by_worker(run, Some(window)).into_values().collect();
         let placed = shares.iter().any(|share| !share.records.is_empty());
         let grid = |known: bool, row: &dyn Fn(&WorkerRecords<'_>) -> Vec<Option<f64>>| match known {
-            true => grouped(shares.iter().map(row).collect()),
+            true => grouped(&shares.iter().map(row).collect::<Vec<_>>()),
             false => Grid::new(),
         };
         Self {
@@ -164,14 +164,11 @@ fn gpu_row(share: &WorkerRecords<'_>, window: Window) -> Vec<Option<f64>> {
     bins.into_iter().map(|readings| Samples::from_iter(readings).mean()).collect()
 }
 
-fn grouped(rows: Grid) -> Grid {
-    if rows.len() <= MAX_ROWS {
-        return rows;
-    }
+fn grouped(rows: &[Vec<Option<f64>>]) -> Grid {
     let mean = |group: &[Vec<Option<f64>>], bin: usize| {
         let values = || group.iter().filter_map(|row| row[bin]);
         ratio(values().sum(), values().count() as f64)
     };
-    let groups = rows.chunks(rows.len().div_ceil(MAX_ROWS));
+    let groups = rows.chunks(rows.len().div_ceil(MAX_ROWS).max(1));
     groups.map(|group| (0..GRID_BINS).map(|bin| mean(group, bin)).collect()).collect()
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::capacity::Expectation;
-use super::index::{IdleRun, IdleRuns, LastUse};
+use super::index::LastUse;
+use super::retention::Expectation;
 use super::{
     Class, ConversationId, CostModel, Outcome, PoolId, RequestId, SessionId, Usage, WorkerId,
 };
@@ -27,15 +27,6 @@ pub(super) struct DecodeStart {
     pub prefill_odometer: f64,
 }
 
-/// What a request left idle in its worker's cache.
-#[derive(Debug, Clone, Copy, Default)]
-pub(super) struct LeftInCache {
-    pub prompt: IdleRun,
-    pub reply_tokens: u32,
-    /// All that is idle there now, other requests' blocks too.
-    pub idle_tokens: u64,
-}
-
 /// A request in flight.
 #[derive(Debug)]
 pub struct Booking {
@@ -54,20 +45,15 @@ pub struct Booking {
     pub(super) loaded: u32,
     pub(super) hit_last_used: Option<LastUse>,
     pub(super) expectation: Expectation,
-    /// The idle blocks that it took up.
-    pub(super) reused: IdleRuns,
+    /// Its number in its conversation, from 1.
+    pub(super) turn: u32,
     /// Its prompt, less the prefix that its session shares with others.
     pub(super) own_tokens: u32,
-    /// Known once it has ended.
-    pub(super) left: LeftInCache,
     pub(super) dispatched_at: Duration,
     pub(super) prefill_seconds: f64,
-    /// The part of its prefill that keeps the engine busy, and one step of its decoding alone.
+    pub(super) queued_seconds: f64,
     pub(super) compute_seconds: f64,
     pub(super) step_seconds: f64,
-    /// What the first of those would be with no hit.
-    pub(super) cold_compute_seconds: f64,
-    pub(super) queued_seconds: f64,
     /// Its timing says nothing of costs if it had to wait in the engine, or if news of it was late.
     pub(super) waits_for_kv_space: bool,
     pub(super) was_heard_late: bool,
@@ -101,6 +87,16 @@ impl Booking {
         self.class
     }
 
+    /// The pool of its worker.
+    pub fn pool(&self) -> PoolId {
+        self.pool
+    }
+
+    /// Its number in its conversation, from 1.
+    pub fn turn(&self) -> u32 {
+        self.turn
+    }
+
     /// The length of its prompt.
     pub fn tokens(&self) -> u32 {
         self.prefix.tokens()
@@ -111,9 +107,24 @@ impl Booking {
         self.tokens() - self.hit
     }
 
+    /// How long its prefill was expected to keep the engine busy.
+    pub fn compute_seconds(&self) -> f64 {
+        self.compute_seconds
+    }
+
+    /// How long a step of its decoding was expected to take, with no other request beside it.
+    pub fn step_seconds(&self) -> f64 {
+        self.step_seconds
+    }
+
     /// Whether, with this outcome, the worker can be taken never to have computed it.
     pub(super) fn was_refused(&self, outcome: Outcome) -> bool {
         outcome == Outcome::Failed && !self.decode.is_some_and(|start| start.seen)
+    }
+
+    /// Whether most of its prompt was expected to hit, from the older half of the cache.
+    pub(super) fn may_well_miss(&self) -> bool {
+        self.hit > self.uncached() && self.expectation.depth > 0.5
     }
 
     /// The hit that the engine reports, taken as a share, since our counts may come from bytes.

@@ -9,11 +9,11 @@ use serde::{Deserialize, Serialize};
 use super::PoolId;
 use crate::prefix::hash_bytes;
 
-/// Past service counts half after this long, which is a turn or two of an agent's.
-const HALF_LIFE_SECONDS: f64 = 30.0;
+/// Past service counts half after this long, which is several turns of an agent's, holds included.
+const HALF_LIFE_SECONDS: f64 = 180.0;
 /// Tenants whose service differs by less than this factor are level, so that they don't take turns
 /// at displacing each other.
-const LEVEL_WITHIN: f64 = 1.1;
+const LEVEL_WITHIN: f64 = 1.25;
 const MAX_ACCOUNTS: usize = 10_000;
 
 /// A tenant's identity. Requests of no tenant share the default one.

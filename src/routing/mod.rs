@@ -5,7 +5,6 @@
 //! the picture of the fleet up to date. Nothing here has a socket or a clock.
 
 mod booking;
-mod capacity;
 mod class;
 mod costs;
 mod facts;
@@ -17,6 +16,7 @@ mod pool;
 mod queue;
 mod queueing;
 mod replicas;
+mod retention;
 mod router;
 mod scene;
 mod sessions;
@@ -34,6 +34,7 @@ pub use class::{Class, TenantId};
 pub use costs::CostModel;
 pub(crate) use facts::{BlockChange, CacheReport, Fact, Shape};
 pub use facts::{ConversationId, Outcome, PoolId, RequestId, SessionId, WorkerId};
+pub use index::{IdleContext, Occupancy, Owner};
 pub use miss::{Miss, MissCause, Reuse};
 pub use policy::{
     Appraisal, Choice, Event, HoldReason, Policy, PolicyError, PolicySpec, Score, Term,

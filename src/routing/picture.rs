@@ -6,12 +6,11 @@ use std::time::Duration;
 use foldhash::HashMap;
 use slab::Slab;
 
-use super::booking::LeftInCache;
-use super::capacity::Expectation;
 use super::class::ServiceLedger;
 use super::costs::Slowdown;
-use super::index::PrefixIndex;
+use super::index::{LastUse, Owner, PrefixIndex};
 use super::pool::Pool;
+use super::retention::Expectation;
 use super::sessions::{Home, Sessions, Turn};
 use super::slow_start::SlowStart;
 use super::{
@@ -150,21 +149,23 @@ impl Picture {
         worker.last_dispatch = self.dispatches;
         let hit_last_used = self.index.last_use_of_hit(slot, &prefix, hit);
         let kept_by = hit_last_used.map_or(0.0, |used| self.index.tokens_since(slot, used));
-        let mut expectation =
-            Expectation { hit, lost: 0, depth: kept_by / f64::from(worker.cache_tokens()) };
+        let (matched, checkpointed) = self.index.readings_of_hit(slot, &prefix, hit);
+        let depth = kept_by / f64::from(worker.cache_tokens());
+        let mut expectation = Expectation { hit, matched, checkpointed, last_prompt: 0, depth };
         let loaded = worker.tokens_to_load(hit, kept_by);
-        let reused = self.index.acquire(slot, &prefix);
-        let (id, mut shared_tokens) = (worker.id(), hit);
+        self.index.acquire(slot, &prefix);
+        self.index.checkpoint(slot, &prefix, matched);
+        let id = worker.id();
         // A request with no prompt, such as one to count tokens, is no turn of its session.
         if prefix.tokens() > 0
             && let Some(before) =
                 self.begin_turn(conversation, Turn { name, prefix: &prefix }, id, hit)
+            && before.worker == id
         {
-            shared_tokens = before.shared_tokens;
-            if before.worker == id {
-                expectation.lost = before.tokens.min(prefix.tokens()).saturating_sub(hit);
-            }
+            expectation.last_prompt = before.tokens.min(prefix.tokens());
         }
+        let home = self.sessions.home_mut(conversation).copied();
+        let shared_tokens = home.map_or(hit, |home| home.shared_tokens);
         let worker = &mut self.workers[slot];
         self.ledger.charge(now, worker.pool, class, prefix.tokens().into());
         let mut booking = Booking {
@@ -183,15 +184,13 @@ impl Picture {
             loaded,
             hit_last_used,
             expectation,
-            reused,
-            left: LeftInCache::default(),
+            turn: home.map_or(1, |home| home.turns),
             dispatched_at: now,
             prefill_seconds: 0.0,
+            queued_seconds: 0.0,
             compute_seconds: 0.0,
             step_seconds: 0.0,
-            cold_compute_seconds: 0.0,
-            queued_seconds: 0.0,
-            waits_for_kv_space: false,
+            waits_for_kv_space: self.index.occupancy(slot).in_use > worker.kv_tokens.into(),
             was_heard_late: false,
             prefill_odometer: 0.0,
             decode: None,
@@ -213,35 +212,62 @@ impl Picture {
         hit: u32,
     ) -> Option<Home> {
         let before = self.sessions.begin_turn(conversation, turn, to, hit)?;
-        self.leave_working_set(before);
+        self.leave_home(before);
         Some(before)
     }
 
-    fn leave_working_set(&mut self, home: Home) {
-        if let Some(idle) = home.idle
-            && let Some(&slot) = self.slots.get(&home.worker)
-        {
+    /// Whatever a conversation still has idle there is of no more use to it.
+    fn leave_home(&mut self, home: Home) {
+        let Some(&slot) = self.slots.get(&home.worker) else { return };
+        if let Some(idle) = home.idle {
             self.workers[slot].working_set.remove_idle(idle);
+        }
+        if let Some(context) = home.left.and_then(|left| self.index.left_at(slot, left)) {
+            context.owner = None;
+        }
+    }
+
+    /// Notes that a conversation is back, and that its request waits.
+    pub fn note_held(&mut self, conversation: ConversationId, request: RequestId) {
+        if let Some(&mut Home { worker, left: Some(left), .. }) =
+            self.sessions.home_mut(conversation)
+            && let Some(&slot) = self.slots.get(&worker)
+            && let Some(owner) = self.index.left_at(slot, left).and_then(|one| one.owner.as_mut())
+        {
+            owner.next_turn = Some(request);
         }
     }
 
     fn finish_session(&mut self, now: Duration, session: SessionId, policy: &mut dyn Policy) {
         policy.on_event(now, Event::SessionEnded(session));
         for (conversation, home) in self.sessions.finish(session) {
-            self.leave_working_set(home);
+            self.leave_home(home);
             policy.on_event(now, Event::ConversationEnded(conversation));
         }
     }
 
-    /// Most prompts have no sequel, so only a session that has returned before counts while idle.
-    fn rest(&mut self, now: Duration, booking: &Booking) {
-        if let Some(home) = self.sessions.home_mut(booking.conversation)
-            && home.has_returned
-            && home.worker == booking.worker
-            && home.idle.is_none()
-        {
-            let working_set = &mut self.workers[booking.slot].working_set;
-            home.idle = Some(working_set.add_idle(now, booking.own_tokens));
+    /// Makes a conversation the owner of what its request has `left` idle.
+    fn rest(&mut self, now: Duration, booking: &Booking, left: LastUse, was_refused: bool) {
+        let Booking { conversation, class, slot, .. } = *booking;
+        let Some(home) = self.sessions.home_mut(conversation) else { return };
+        if home.worker != booking.worker || home.left.is_some() || booking.tokens() == 0 {
+            return;
+        }
+        home.left = Some(left);
+        if let Some(context) = self.index.left_at(slot, left) {
+            context.owner = Some(Owner {
+                conversation,
+                class,
+                turns: home.turns,
+                prompt_tokens: if was_refused { booking.hit } else { booking.tokens() },
+                left_tokens: context.tokens,
+                idle_since: now,
+                next_turn: None,
+            });
+        }
+        // Most prompts have no sequel, so only a session that has returned before counts while idle.
+        if home.turns > 1 && !was_refused {
+            home.idle = Some(self.workers[slot].working_set.add_idle(now, booking.own_tokens));
         }
     }
 
@@ -276,6 +302,7 @@ impl Picture {
     ) {
         if let Some(booking) = self.bookings.get_mut(&request).filter(|b| b.decode.is_none()) {
             self.workers[booking.slot].first_token(now, booking, seen);
+            self.index.checkpoint(booking.slot, &booking.prefix, booking.tokens());
             policy.on_event(now, Event::FirstToken(booking));
         }
     }
@@ -288,7 +315,7 @@ impl Picture {
         usage: Usage,
         policy: &mut dyn Policy,
     ) {
-        let Some(mut booking) = self.bookings.remove(&request) else { return };
+        let Some(booking) = self.bookings.remove(&request) else { return };
         // No reply is longer than its worker's pool, and such a count would skew all that is learned.
         let output_tokens = usage.output_tokens.filter(|&tokens| tokens <= booking.kv_tokens);
         let usage = Usage { output_tokens, ..usage };
@@ -300,7 +327,7 @@ impl Picture {
         {
             worker.learn(now, &mut pool.costs, &booking, usage);
             if let Some((found, error)) = booking.found_or_timed(usage, worker.costs()) {
-                pool.capacity.observe(booking.expectation, found, error);
+                pool.retention.observe(booking.expectation, found, error);
             }
             pool.note_reply(now, &mut self.workers);
             self.size_cache(booking.slot);
@@ -309,10 +336,8 @@ impl Picture {
             }
         }
         self.workers[booking.slot].end(now, &booking);
-        booking.left = self.leave_cache(request, &booking, outcome, usage);
-        if !booking.was_refused(outcome) {
-            self.rest(now, &booking);
-        }
+        let left = self.leave_cache(request, &booking, outcome, usage);
+        self.rest(now, &booking, left, booking.was_refused(outcome));
         if booking.tokens() > 0 {
             self.sessions.end_turn(booking.conversation, outcome == Outcome::Completed);
         }
@@ -325,7 +350,7 @@ impl Picture {
         booking: &Booking,
         outcome: Outcome,
         usage: Usage,
-    ) -> LeftInCache {
+    ) -> LastUse {
         let (index, slot, prefix) = (&mut self.index, booking.slot, &booking.prefix);
         let was_refused = booking.was_refused(outcome);
         // The engine will have said how far the prefill got, and will never remove the rest.
@@ -339,23 +364,21 @@ impl Picture {
         }
         let output_tokens = if was_served { usage.output_tokens.unwrap_or(0) } else { 0 };
         let output_tokens = output_tokens.saturating_mul(booking.sequences).min(booking.kv_tokens);
-        let reply_tokens =
-            index.occupy(slot, hash_pair(booking.session.0, request.0), output_tokens);
-        let prompt = index.release(slot, prefix, was_served);
+        index.occupy(slot, hash_pair(booking.session.0, request.0), output_tokens);
+        let left = index.release(slot, prefix, was_served);
         if was_refused {
             index.restore(slot);
         }
-        LeftInCache { prompt, reply_tokens, idle_tokens: index.occupancy(slot).idle }
+        left
     }
 
     /// Only a picture that evicts as the engine does can be held against the engine's hits.
     fn size_cache(&mut self, slot: usize) {
         let worker = &self.workers[slot];
-        let tokens = match self.pools.get(&worker.pool) {
-            Some(pool) if self.index.pins_blocks_in_use => pool.capacity.of(worker.cache_tokens()),
-            _ => worker.cache_tokens(),
-        };
-        self.index.set_capacity(slot, tokens);
+        let pool = self.pools.get(&worker.pool).filter(|_| self.index.pins_blocks_in_use);
+        let retention = pool.map(|pool| pool.retention).unwrap_or_default();
+        self.index.set_capacity(slot, retention.capacity_of(worker.cache_tokens()));
+        self.index.set_needs_checkpoints(slot, retention.needs_checkpoints());
     }
 
     fn join_pool(&mut self, now: Duration, slot: usize, id: PoolId) {

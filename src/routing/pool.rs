@@ -6,8 +6,8 @@ use indexmap::IndexSet;
 use slab::Slab;
 
 use super::Worker;
-use super::capacity::EffectiveCapacity;
 use super::costs::{ByPhase, CostFilter};
+use super::retention::Retention;
 
 /// Passing what was learned on to a pool's workers takes a visit to each, so a large fleet does it
 /// once in as many replies as it has workers over this.
@@ -16,7 +16,7 @@ const WORKERS_VISITED_PER_REPLY: usize = 16;
 #[derive(Debug, Default)]
 pub(super) struct Pool {
     pub costs: CostFilter,
-    pub capacity: EffectiveCapacity,
+    pub retention: Retention,
     /// Slots in the fleet's list.
     pub members: IndexSet<usize, foldhash::fast::RandomState>,
     replies_unshared: usize,

@@ -143,6 +143,17 @@ impl Queue {
         wanted
     }
 
+    /// The tenants that have requests of a priority first in a line for a pool's workers.
+    pub(super) fn tenants_held(
+        &self,
+        pool: PoolId,
+        priority: i32,
+    ) -> impl Iterator<Item = TenantId> {
+        let is_held = move |line: &Line| line.pool == pool && line.reason.is_the_policys();
+        let heads = self.heads().filter(move |&(line, head)| is_held(line) && head.0 == priority);
+        heads.map(|(line, _)| line.tenant)
+    }
+
     /// The request that falls due first of those that wait for one reason, and when.
     pub fn first_due(&self, reason: WaitReason) -> Option<(Duration, RequestId)> {
         self.by_due[reason as usize].first().copied()

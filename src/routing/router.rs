@@ -131,7 +131,9 @@ impl Router {
             Choice::Hold { until, rank, reason, worker } if may_hold => {
                 self.policy.on_event(now, Event::Held(&scene, choice));
                 let on = worker.and_then(|worker| Some(scene.candidate(worker)?.worker.index()));
-                return Decision::Hold { until, rank, reason, pool: scene.pool, on };
+                let pool = scene.pool;
+                self.view.picture.note_held(question.conversation, question.request);
+                return Decision::Hold { until, rank, reason, pool, on };
             }
             Choice::Hold { .. } => (lowest(), "hold_limit"),
         };

@@ -8,7 +8,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::class::ServiceLedger;
-use super::index::{LastUse, Occupancy, PrefixIndex};
+use super::index::{IdleContext, LastUse, Occupancy, Owner, PrefixIndex};
 use super::{
     Class, ConversationId, HoldReason, PoolId, Queue, RequestId, Score, SessionId, WaitReason,
     Waited, Worker, WorkerId, WorkerSet,
@@ -53,7 +53,6 @@ pub struct Scene<'a> {
     pub(super) now: Duration,
     pub(super) arrived: Duration,
     pub(super) waited: Waited,
-    /// The longest that it may be held in all.
     pub(super) max_hold: Duration,
     pub(super) tokens: u32,
     pub(super) prefix: Arc<Prefix>,
@@ -88,6 +87,21 @@ impl<'a> Scene<'a> {
     /// How long the request has been held so far, with any earlier try that its client gave up on.
     pub fn waited(&self) -> Duration {
         self.waited.held()
+    }
+
+    /// The part of that which a policy has held it for one reason.
+    pub fn waited_for(&self, reason: HoldReason) -> Duration {
+        self.waited.of(reason.into())
+    }
+
+    /// The longest that it may be held in all.
+    pub fn max_hold(&self) -> Duration {
+        self.max_hold
+    }
+
+    /// The pool of workers that serve its model.
+    pub fn pool(&self) -> PoolId {
+        self.pool
     }
 
     /// How many other requests are being held for its pool, by this router and its replicas.
@@ -131,6 +145,25 @@ impl<'a> Scene<'a> {
         self.index.occupancy(candidate.worker.slot)
     }
 
+    /// What a candidate has idle, in the order that it would evict it. There are at most a few dozen.
+    pub fn idle_contexts(&self, candidate: &Candidate<'_>) -> &'a [IdleContext] {
+        self.index.idle_contexts(candidate.worker.slot)
+    }
+
+    /// What an owner's next request is being held for, if it has come.
+    pub fn holds(&self, owner: &Owner) -> Option<HoldReason> {
+        match self.queue.place(owner.next_turn?)?.line.reason {
+            WaitReason::Room => Some(HoldReason::Room),
+            _ => Some(HoldReason::Prefill),
+        }
+    }
+
+    /// Whether a hit on a candidate can end only where an earlier prompt did, as for a model with
+    /// sliding windows or recurrent state. Evicting any of a context then loses all of it.
+    pub fn needs_checkpoints(&self, candidate: &Candidate<'_>) -> bool {
+        self.index.needs_checkpoints(candidate.worker.slot)
+    }
+
     /// The part of a candidate's hit that requests in flight there are using.
     pub(super) fn hit_in_use(&self, candidate: &Candidate<'_>) -> u32 {
         self.index.hit_in_use(candidate.worker.slot, &self.prefix, candidate.hit)
@@ -170,6 +203,17 @@ impl<'a> Scene<'a> {
     /// so, its tenant has lately had less service for its weight.
     pub fn precedence(&self, other: Class) -> Ordering {
         self.ledger.order(self.now, self.pool, self.class, other)
+    }
+
+    /// The service that its tenant has lately had for its weight, over the mean of the other tenants
+    /// that have equally urgent requests held. It is 1 if there are none.
+    pub fn relative_service(&self) -> f64 {
+        let Class { priority, tenant, .. } = self.class;
+        let service = |tenant| self.ledger.service(self.now, self.pool, tenant);
+        let others = self.queue.tenants_held(self.pool, priority).filter(|&other| other != tenant);
+        let (count, sum) =
+            others.fold((0.0, 0.0), |(count, sum), other| (count + 1.0, sum + service(other)));
+        if sum > 0.0 { service(tenant) * count / sum } else { 1.0 }
     }
 
     /// Whether a request that goes before this one, and can use the candidate, is held for the reason.

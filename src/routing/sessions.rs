@@ -9,8 +9,9 @@
 use hashlink::LruCache;
 use smallvec::SmallVec;
 
+use super::index::LastUse;
 use super::miss::{PastTurn, Reuse};
-use super::working_set::IdleContext;
+use super::working_set::IdleTokens;
 use super::{ConversationId, RequestId, SessionId, Shape, WorkerId};
 use crate::prefix::{Prefix, hash_pair};
 
@@ -39,9 +40,12 @@ pub(super) struct Home {
     pub tokens: u32,
     /// What its first prompt found cached, which others must have brought.
     pub shared_tokens: u32,
-    pub has_returned: bool,
+    /// A retry of a turn is no new one.
+    pub turns: u32,
+    /// The last use that its blocks bear, between turns.
+    pub left: Option<LastUse>,
     /// Its part in the worker's working set, between turns.
-    pub idle: Option<IdleContext>,
+    pub idle: Option<IdleTokens>,
 }
 
 #[derive(Debug, Clone)]
@@ -217,7 +221,7 @@ impl Sessions {
             let is_incomparable = prefix.cache_scope() != last.cache_scope;
             let is_trivial = prefix.nominal_tokens().max(last.nominal_tokens) < TRIVIAL_TOKENS;
             // Sub-agents that start together also open alike, but have had only one turn each.
-            let opens_alike = owner == Some((id, last.history)) && last.home.has_returned;
+            let opens_alike = owner == Some((id, last.history)) && last.home.turns > 1;
             prefix.tokens() == 0
                 || is_trivial
                 || last.turns_in_flight == 0 && (is_incomparable || opens_alike)
@@ -269,8 +273,10 @@ impl Sessions {
             worker,
             tokens: prefix.tokens(),
             shared_tokens: before.map_or(hit, |before| before.home.shared_tokens),
-            has_returned: before
-                .is_some_and(|before| before.home.has_returned || !before.is_retried_by(prefix)),
+            turns: before.map_or(1, |last| {
+                last.home.turns.saturating_add((!last.is_retried_by(prefix)).into())
+            }),
+            left: None,
             idle: None,
         };
         let now = Conversation {

@@ -244,7 +244,6 @@ impl Worker {
         booking.queued_seconds = self.backlog_seconds(now);
         booking.prefill_seconds = self.costs.prefill_seconds_of(&booking.prefix, booking.hit);
         booking.compute_seconds = self.costs.compute_seconds_of(&booking.prefix, booking.hit);
-        booking.cold_compute_seconds = self.costs.compute_seconds_of(&booking.prefix, 0);
         booking.step_seconds = self.costs.step_seconds(1, booking.tokens().into());
         self.requests += 1;
         self.count_priority(booking.class.priority, 1);
@@ -256,7 +255,6 @@ impl Worker {
         self.backlog_seconds += booking.prefill_seconds;
         self.prefill_odometer += booking.prefill_seconds;
         booking.prefill_odometer = self.prefill_odometer;
-        booking.waits_for_kv_space = self.live_tokens > self.kv_tokens.into();
     }
 
     pub(super) fn first_token(&mut self, now: Duration, booking: &mut Booking, seen: bool) {
@@ -349,11 +347,11 @@ impl Worker {
         if let Some(start) = booking.decode.filter(|start| start.seen) {
             let seconds = between(booking.dispatched_at, start.at);
             self.queueing.observe(self.costs.seconds(prefill), queued, seconds);
-            filter.observe(
-                now,
-                &mut self.slowdown,
-                Timing { work: prefill, seconds, others: queued },
-            );
+            // With no usage to show it, a miss would pass for a slow prefill.
+            if booking.found(usage).is_some() || !booking.may_well_miss() {
+                let timing = Timing { work: prefill, seconds, others: queued };
+                filter.observe(now, &mut self.slowdown, timing);
+            }
             if let Some(work) = decode {
                 let others = (self.prefill_odometer - start.prefill_odometer).max(0.0);
                 let seconds = between(start.at, now);

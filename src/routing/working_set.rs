@@ -9,7 +9,7 @@ const SPANS: u64 = 7;
 
 /// An idle session's part.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct IdleContext {
+pub(super) struct IdleTokens {
     span: u64,
     tokens: u32,
 }
@@ -22,14 +22,14 @@ pub(super) struct WorkingSet {
 }
 
 impl WorkingSet {
-    pub fn add_idle(&mut self, now: Duration, tokens: u32) -> IdleContext {
+    pub fn add_idle(&mut self, now: Duration, tokens: u32) -> IdleTokens {
         let span = now.as_secs() / SPAN_SECONDS;
         let entry = &mut self.idle[(span % SPANS) as usize];
         *entry = (span, u64::from(tokens) + if entry.0 == span { entry.1 } else { 0 });
-        IdleContext { span, tokens }
+        IdleTokens { span, tokens }
     }
 
-    pub fn remove_idle(&mut self, context: IdleContext) {
+    pub fn remove_idle(&mut self, context: IdleTokens) {
         let (span, tokens) = &mut self.idle[(context.span % SPANS) as usize];
         if *span == context.span {
             *tokens = tokens.saturating_sub(context.tokens.into());

@@ -105,7 +105,7 @@ pub(in crate::cli) struct Flags {
     /// A CPU tier of this size behind each modelled worker's pool [default: the profile's, or none]
     #[arg(long, value_name = "TOKENS", value_parser = count::<u32>(0..=Profile::MAX_COUNT), conflicts_with_all = ["worker_urls", "router"], help_heading = "Fleet")]
     pub(super) offload_tokens: Option<u32>,
-    /// The longest that a policy may hold a request, as in serve [default: 300]
+    /// The longest that a policy may hold a request, as in serve [default: 180]
     #[arg(long, value_name = "SECS", value_parser = within(0.0..=1e6), help_heading = "Fleet")]
     pub(super) max_hold_secs: Option<f64>,
     /// Hide from the router what real clients often don't give it

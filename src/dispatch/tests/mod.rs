@@ -2,6 +2,7 @@
 
 mod blame;
 mod chaos;
+mod patience;
 mod pauses;
 mod retries;
 mod slots;

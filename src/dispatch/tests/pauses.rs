@@ -12,7 +12,7 @@ fn held_and_new_requests_wait_through_a_pause() {
     rig.set_pause(0, Some(PAUSE));
     rig.serve(running);
     let newcomer = rig.hold(100);
-    assert_eq!(rig.pass(seconds(200)), []);
+    assert_eq!(rig.pass(seconds(170)), []);
     rig.set_pause(0, None);
     assert_eq!(rig.released(), [(held, 0), (newcomer, 0)]);
 }

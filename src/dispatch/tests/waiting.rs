@@ -25,7 +25,7 @@ fn a_freed_worker_releases_only_the_best_ranked_request() {
 fn no_policy_can_hold_for_ever() {
     let (mut rig, _) = busy(|_| ());
     let held = rig.hold(500);
-    assert_eq!(rig.pass(seconds(299)), []);
+    assert_eq!(rig.pass(seconds(179)), []);
     let [(request, Answer::Send(dispatch))] = rig.pass(seconds(1))[..] else { panic!() };
     assert_eq!((request, dispatch.decision), (held, "hold_limit"));
     assert_eq!(rig.dispatcher.next_wake(), None);
@@ -36,9 +36,9 @@ fn time_held_before_an_earlier_attempt_counts_towards_the_longest_hold() {
     let mut rig = Rig::new(2, "idle");
     (0..2).for_each(|_| _ = rig.send(100));
     let held = rig.hold(500);
-    assert_eq!(rig.pass(seconds(300)).len(), 1);
+    assert_eq!(rig.pass(seconds(180)).len(), 1);
     let Next::Retry(Answer::Send(second)) = rig.fail(held, status(503)) else { panic!() };
-    assert_eq!((second.decision, second.waited.held()), ("hold_limit", seconds(300)));
+    assert_eq!((second.decision, second.waited.held()), ("hold_limit", seconds(180)));
 }
 
 #[test]
@@ -101,7 +101,7 @@ fn a_held_request_waits_while_its_last_worker_is_replaced() {
         let held = rig.hold(500);
         depart(&mut rig);
         rig.end(running, AttemptEnd::Cancelled);
-        assert_eq!(rig.pass(seconds(200)), []);
+        assert_eq!(rig.pass(seconds(170)), []);
         assert_eq!(rig.dispatcher.waiting_for(WaitReason::Worker), 1);
         rig.add(2, serving(&[0]));
         assert_eq!(rig.released(), [(held, 2)]);
@@ -115,7 +115,7 @@ fn a_request_waits_for_a_worker_only_until_its_limit() {
     rig.pass(seconds(100));
     rig.dispatcher.remove_worker(rig.now, WorkerId(0));
     let waited = Waited::default().and(WaitReason::Room, seconds(100));
-    let waited = waited.and(WaitReason::Worker, seconds(200));
+    let waited = waited.and(WaitReason::Worker, seconds(80));
     assert_eq!(rig.pass(seconds(200)), [(held, Answer::Denied(Denial::NoWorker, waited))]);
 }
 
@@ -144,7 +144,7 @@ fn a_held_request_that_its_last_worker_fails_waits_for_a_successor_unless_the_wo
         assert_eq!(rig.pass(seconds(30)), []);
         if is_shutting_down {
             rig.probe(0, ProbeResult::Refused(String::new()));
-            assert_eq!(rig.pass(seconds(200)), []);
+            assert_eq!(rig.pass(seconds(140)), []);
             rig.probe(0, ProbeResult::Passed);
             assert_eq!(rig.released(), [(held, 0)]);
         } else {

@@ -75,11 +75,13 @@ impl Slowdown {
         self.0.iter().any(|phase| phase.seen.is_some())
     }
 
-    /// Counts from a typical worker that is slower by these logarithms.
+    /// Counts from a typical worker that is slower by these logarithms. This one may have changed
+    /// with it and not have shown that yet, so it is in doubt by as much.
     pub fn recentre(&mut self, logarithms: ByPhase<f64>) {
         for (phase, shift) in self.0.iter_mut().zip(logarithms) {
             if phase.seen.is_some() {
                 phase.mean -= shift;
+                phase.variance += shift * shift;
             }
         }
     }

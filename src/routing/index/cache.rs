@@ -5,8 +5,8 @@ use std::collections::{VecDeque, hash_map};
 use foldhash::HashMap;
 use hashlink::LinkedHashMap;
 use hashlink::linked_hash_map::Entry;
-use smallvec::SmallVec;
 
+use super::contents::{Contents, Occupancy};
 use crate::prefix::Prefix;
 
 /// Tiny blocks count as this many tokens, which bounds a cache's entries by its capacity.
@@ -18,43 +18,14 @@ pub(in crate::routing) struct LastUse(u64);
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Block {
-    tokens: u32,
+    pub tokens: u32,
     /// The requests in flight that use it. With none it is idle, and the engine may evict it.
-    users: u32,
+    pub users: u32,
     /// The requests that have ever used it, less those that were refused.
     uses: u32,
-    used: LastUse,
-}
-
-/// Tokens of blocks that fell idle together.
-#[derive(Debug, Clone, Copy, Default)]
-pub(in crate::routing) struct IdleRun {
-    pub last_use: LastUse,
-    pub tokens: u32,
-}
-
-pub(in crate::routing) type IdleRuns = SmallVec<[IdleRun; 2]>;
-
-/// How a worker's KV pool is taken up, in tokens. A block that prompts share counts once.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(in crate::routing) struct Occupancy {
-    /// By the prompts in flight. More than the pool means that some wait in the engine.
-    pub in_use: u64,
-    pub idle: u64,
-}
-
-impl Occupancy {
-    fn part_for(&mut self, block: &Block) -> &mut u64 {
-        if block.users > 0 { &mut self.in_use } else { &mut self.idle }
-    }
-
-    fn add(&mut self, block: &Block) {
-        *self.part_for(block) += u64::from(block.tokens);
-    }
-
-    fn remove(&mut self, block: &Block) {
-        *self.part_for(block) -= u64::from(block.tokens);
-    }
+    pub used: LastUse,
+    /// When a prompt last ended or branched here, if one has.
+    checkpoint: LastUse,
 }
 
 /// It is bounded by the worker's KV pool, or by its prompts in flight if they are more.
@@ -64,9 +35,13 @@ pub(super) struct Cache {
     blocks: LinkedHashMap<u64, Block>,
     /// Those whose turn to be evicted came while they were in use.
     pinned: HashMap<u64, Block>,
-    occupancy: Occupancy,
+    pub contents: Contents,
     pub capacity: u32,
+    /// A hit can end only at a checkpoint.
+    pub needs_checkpoints: bool,
     latest: LastUse,
+    /// The last use of the block that was evicted last. Older checkpoints have gone too.
+    evicted_until: LastUse,
     /// The latest to be evicted, oldest first, as many as would fill the room of the prompts in
     /// flight. They come back if one of those turns out to be refused.
     evicted: VecDeque<(u64, Block)>,
@@ -79,7 +54,7 @@ pub(super) struct Cache {
 
 impl Cache {
     pub fn occupancy(&self) -> Occupancy {
-        self.occupancy
+        self.contents.occupancy
     }
 
     pub fn most_blocks(&self) -> usize {
@@ -87,8 +62,11 @@ impl Cache {
     }
 
     pub fn is_in_use(&self, hash: u64) -> bool {
-        let block = self.blocks.get(&hash).or_else(|| self.pinned.get(&hash));
-        block.is_some_and(|block| block.users > 0)
+        self.get(hash).is_some_and(|block| block.users > 0)
+    }
+
+    fn get(&self, hash: u64) -> Option<&Block> {
+        self.blocks.get(&hash).or_else(|| self.pinned.get(&hash))
     }
 
     /// `None` if the block is in use or absent.
@@ -100,8 +78,8 @@ impl Cache {
     pub fn tokens_since(&self, last_use: LastUse) -> f64 {
         let oldest = self.blocks.front().map_or(last_use, |(_, block)| block.used);
         let age = |used: LastUse| (self.latest.0 + 1 - used.0) as f64;
-        self.occupancy.in_use as f64
-            + self.occupancy.idle as f64 * (age(last_use) / age(oldest)).min(1.0)
+        self.occupancy().in_use as f64
+            + self.occupancy().idle as f64 * (age(last_use) / age(oldest)).min(1.0)
     }
 
     pub fn idle_before(&self, last_use: LastUse) -> Vec<u64> {
@@ -109,34 +87,53 @@ impl Cache {
         older.filter(|(_, block)| block.users == 0).map(|(&hash, _)| hash).collect()
     }
 
-    /// Adds a user to a prompt's blocks, and returns those that were idle.
-    pub fn acquire(&mut self, prefix: &Prefix, added: impl FnMut(u64)) -> IdleRuns {
-        let mut reused = IdleRuns::new();
-        let take_up = |block: &mut Block| {
-            match reused.last_mut() {
-                _ if block.users > 0 => {}
-                Some(run) if run.last_use == block.used => run.tokens += block.tokens,
-                _ => reused.push(IdleRun { last_use: block.used, tokens: block.tokens }),
-            }
-            (block.users, block.uses) = (block.users + 1, block.uses.saturating_add(1));
-        };
-        self.touch(prefix, Some(1), take_up, added);
-        reused
+    /// How many of a prompt's leading tokens it has.
+    pub fn matched(&self, prefix: &Prefix) -> u32 {
+        let blocks = prefix.blocks();
+        let matched = blocks.partition_point(|block| self.get(block.hash).is_some());
+        blocks[..matched].last().map_or(0, |block| block.end)
     }
 
-    /// Takes a user from a prompt's blocks, and returns those that are now idle. Missing ones are
-    /// added if the prompt `was_served`.
+    /// The end of the last checkpoint within a prompt's `matched` tokens. A block that only the
+    /// engine's reports speak of is taken to be one.
+    pub fn checkpointed(&self, prefix: &Prefix, matched: u32) -> u32 {
+        let is_kept = |block: &Block| block.checkpoint > self.evicted_until;
+        let mut within = prefix.blocks_up_to(matched).iter().rev();
+        within.find(|block| self.get(block.hash).is_none_or(is_kept)).map_or(0, |block| block.end)
+    }
+
+    /// Notes a checkpoint at the last block within a prompt's first `tokens` that a longer one shares.
+    pub fn checkpoint(&mut self, prefix: &Prefix, tokens: u32) {
+        let whole = prefix.blocks_up_to(tokens).len().min(prefix.whole_blocks().len());
+        if let Some(last) = prefix.blocks()[..whole].last()
+            && let Some(block) =
+                self.blocks.get_mut(&last.hash).or_else(|| self.pinned.get_mut(&last.hash))
+        {
+            block.checkpoint = LastUse(self.latest.0 + 1);
+        }
+    }
+
+    /// Adds a user to a prompt's blocks.
+    pub fn acquire(&mut self, prefix: &Prefix, added: impl FnMut(u64)) {
+        self.contents.tidy();
+        let take_up = |block: &mut Block| {
+            block.users += 1;
+            block.uses = block.uses.saturating_add(1);
+        };
+        self.touch(prefix, Some(1), take_up, added);
+    }
+
+    /// Takes a user from a prompt's blocks, and returns the last use that they now bear. Missing ones
+    /// are added if the prompt `was_served`.
     pub fn release(
         &mut self,
         prefix: &Prefix,
         was_served: bool,
         added: impl FnMut(u64),
-    ) -> IdleRun {
-        let idle_before = self.occupancy.idle;
+    ) -> LastUse {
         let let_go = |block: &mut Block| block.users = block.users.saturating_sub(1);
         self.touch(prefix, was_served.then_some(0), let_go, added);
-        let tokens = u32::try_from(self.occupancy.idle - idle_before).unwrap_or(u32::MAX);
-        IdleRun { last_use: self.latest, tokens }
+        self.latest
     }
 
     /// Makes a prompt's blocks the most recently used, its tail older than its head so that the tail
@@ -150,29 +147,29 @@ impl Cache {
     ) {
         self.latest.0 += 1;
         let used = self.latest;
-        let mut update = |block: &mut Block, occupancy: &mut Occupancy| {
-            occupancy.remove(block);
+        let mut update = |block: &mut Block, contents: &mut Contents| {
+            contents.remove(block);
             change(block);
             block.used = used;
-            occupancy.add(block);
+            contents.add(block);
         };
         for (index, of_prompt) in prefix.blocks().iter().enumerate().rev() {
             match self.blocks.entry(of_prompt.hash) {
                 Entry::Occupied(mut entry) => {
-                    update(entry.get_mut(), &mut self.occupancy);
+                    update(entry.get_mut(), &mut self.contents);
                     entry.to_back();
                 }
                 Entry::Vacant(entry) => {
                     if !self.pinned.is_empty()
                         && let hash_map::Entry::Occupied(pinned) = self.pinned.entry(of_prompt.hash)
                     {
-                        update(entry.insert(pinned.remove()), &mut self.occupancy);
+                        update(entry.insert(pinned.remove()), &mut self.contents);
                     } else if let Some(users) = users_of_new
                         && of_prompt.end <= self.capacity
                     {
                         let tokens = prefix.block_len(index).max(LEAST_BLOCK_TOKENS);
-                        let block = Block { tokens, users, uses: 1, used };
-                        self.occupancy.add(entry.insert(block));
+                        let block = Block { tokens, users, uses: 1, used, checkpoint: LastUse(0) };
+                        self.contents.add(entry.insert(block));
                         added(of_prompt.hash);
                     }
                 }
@@ -180,14 +177,14 @@ impl Cache {
         }
     }
 
-    pub fn occupy(&mut self, key: u64, tokens: u32) -> u32 {
-        if tokens < LEAST_BLOCK_TOKENS || self.blocks.contains_key(&key) {
-            return 0;
+    pub fn occupy(&mut self, key: u64, tokens: u32) {
+        if tokens >= LEAST_BLOCK_TOKENS && !self.blocks.contains_key(&key) {
+            self.latest.0 += 1;
+            let block =
+                Block { tokens, users: 0, uses: 1, used: self.latest, checkpoint: LastUse(0) };
+            self.contents.add(&block);
+            self.blocks.insert(key, block);
         }
-        let block = Block { tokens, users: 0, uses: 1, used: self.latest };
-        self.occupancy.add(&block);
-        self.blocks.insert(key, block);
-        tokens
     }
 
     /// Takes back one use of a block, and says whether that has removed it.
@@ -208,9 +205,11 @@ impl Cache {
             if !self.blocks.contains_key(&hash) && !self.pinned.contains_key(&hash) {
                 // Its users may have ended meanwhile.
                 let block = Block { users: 0, ..block };
-                self.occupancy.add(&block);
+                self.contents.add(&block);
                 self.blocks.insert(hash, block);
                 self.blocks.to_front(&hash);
+                self.evicted_until =
+                    LastUse(block.checkpoint.max(LastUse(1)).0 - 1).min(self.evicted_until);
                 added(hash);
             }
         }
@@ -227,7 +226,7 @@ impl Cache {
 
     fn remove(&mut self, hash: u64) -> bool {
         let block = self.blocks.remove(&hash).or_else(|| self.pinned.remove(&hash));
-        block.inspect(|block| self.occupancy.remove(block)).is_some()
+        block.inspect(|block| self.contents.remove(block)).is_some()
     }
 
     /// Evicts the least recently used block, if there are more than the pool holds.
@@ -235,7 +234,8 @@ impl Cache {
         while self.tokens() > self.capacity.into() {
             let (hash, block) = self.blocks.pop_front()?;
             if block.users == 0 || !pins_blocks_in_use {
-                self.occupancy.remove(&block);
+                self.contents.remove(&block);
+                self.evicted_until = block.used;
                 self.remember_evicted(hash, block);
                 return Some(hash);
             }
@@ -246,7 +246,7 @@ impl Cache {
 
     pub fn clear(&mut self, mut removed: impl FnMut(u64)) {
         self.blocks.drain().chain(self.pinned.drain()).for_each(|(hash, _)| removed(hash));
-        self.occupancy = Occupancy::default();
+        self.contents = Contents::default();
         self.forget_evicted();
     }
 
@@ -257,7 +257,7 @@ impl Cache {
             self.evicted_tokens += u64::from(block.tokens);
         }
         while let Some(&(_, oldest)) = self.evicted.front()
-            && self.evicted_tokens - u64::from(oldest.tokens) >= self.occupancy.in_use
+            && self.evicted_tokens - u64::from(oldest.tokens) >= self.occupancy().in_use
         {
             self.evicted.pop_front();
             self.evicted_tokens -= u64::from(oldest.tokens);
@@ -270,6 +270,6 @@ impl Cache {
     }
 
     fn tokens(&self) -> u64 {
-        self.occupancy.in_use + self.occupancy.idle
+        self.occupancy().in_use + self.occupancy().idle
     }
 }

@@ -5,13 +5,15 @@
 //! token ids, and the estimate must be whole on the day that the engine's reports stop.
 
 mod cache;
+mod contents;
 mod holders;
 mod reported_ends;
 
 use foldhash::HashMap;
 
 use self::cache::Cache;
-pub(super) use self::cache::{IdleRun, IdleRuns, LastUse, Occupancy};
+pub(super) use self::cache::LastUse;
+pub use self::contents::{IdleContext, Occupancy, Owner};
 use self::holders::Holders;
 use self::reported_ends::ReportedEnds;
 use super::facts::BlockChange;
@@ -39,6 +41,40 @@ impl PrefixIndex {
         self.make_room(slot);
     }
 
+    /// Says whether a hit can end only where an earlier prompt ended or branched.
+    pub fn set_needs_checkpoints(&mut self, slot: usize, is_needed: bool) {
+        self.caches[slot].needs_checkpoints = is_needed;
+    }
+
+    pub fn needs_checkpoints(&self, slot: usize) -> bool {
+        self.caches[slot].needs_checkpoints
+    }
+
+    /// Least recently used first.
+    pub fn idle_contexts(&self, slot: usize) -> &[IdleContext] {
+        &self.caches[slot].contents.contexts
+    }
+
+    /// What one request left idle then, if it can still be told from the rest.
+    pub fn left_at(&mut self, slot: usize, last_use: LastUse) -> Option<&mut IdleContext> {
+        self.caches[slot].contents.left_at(last_use)
+    }
+
+    /// The same hit if it can end anywhere, and if it can end only at a checkpoint.
+    pub fn readings_of_hit(&self, slot: usize, prefix: &Prefix, hit: u32) -> (u32, u32) {
+        let cache = &self.caches[slot];
+        if cache.needs_checkpoints {
+            (cache.matched(prefix).max(hit), hit)
+        } else {
+            (hit, cache.checkpointed(prefix, hit))
+        }
+    }
+
+    /// Notes that an engine would keep a checkpoint after this much of a prompt that is in use.
+    pub fn checkpoint(&mut self, slot: usize, prefix: &Prefix, tokens: u32) {
+        self.caches[slot].checkpoint(prefix, tokens);
+    }
+
     pub fn clear(&mut self, slot: usize) {
         self.caches[slot].clear(|hash| self.holders.remove(hash, slot));
         self.amend(slot, BlockChange::Unconfirmed);
@@ -57,7 +93,7 @@ impl PrefixIndex {
         self.caches[slot].tokens_since(last_use)
     }
 
-    /// How many leading tokens of the prompt each slot holds.
+    /// How many leading tokens of the prompt each slot would not have to compute.
     pub fn hits(&self, prefix: &Prefix) -> Vec<u32> {
         let mut hits = vec![0; self.caches.len()];
         let mut start = 0;
@@ -71,36 +107,44 @@ impl PrefixIndex {
             }
             start = block.end;
         }
-        for (&slot, ends) in &self.reported_ends {
-            let (blocks, confirmed) = (prefix.blocks(), &self.caches[slot].confirmed);
-            let run = &blocks[..blocks.partition_point(|block| block.end <= hits[slot])];
-            hits[slot] = ends.hit(run, |hash| confirmed.contains_key(&hash)).unwrap_or(hits[slot]);
+        for (slot, (hit, cache)) in hits.iter_mut().zip(&self.caches).enumerate() {
+            if *hit == 0 {
+                continue;
+            }
+            let is_confirmed = |hash| cache.confirmed.contains_key(&hash);
+            let ends = self.reported_ends.get(&slot);
+            if let Some(exact) =
+                ends.and_then(|all| all.hit(prefix.blocks_up_to(*hit), is_confirmed))
+            {
+                *hit = exact;
+            } else if cache.needs_checkpoints {
+                *hit = cache.checkpointed(prefix, *hit);
+            }
         }
         hits
     }
 
     /// How much of a hit the requests in flight are using. They use whole prefixes, so it comes first.
     pub fn hit_in_use(&self, slot: usize, prefix: &Prefix, hit: u32) -> u32 {
-        let blocks = prefix.blocks();
-        let in_use = blocks
-            .partition_point(|block| block.end <= hit && self.caches[slot].is_in_use(block.hash));
+        let blocks = prefix.blocks_up_to(hit);
+        let in_use = blocks.partition_point(|block| self.caches[slot].is_in_use(block.hash));
         blocks[..in_use].last().map_or(0, |block| block.end)
     }
 
-    /// Marks a prompt as in use, and evicts to make room for it. Returns the idle blocks that it took up.
-    pub fn acquire(&mut self, slot: usize, prefix: &Prefix) -> IdleRuns {
-        let reused = self.caches[slot].acquire(prefix, |hash| self.holders.add(hash, slot));
+    /// Marks a prompt as in use, and evicts to make room for it.
+    pub fn acquire(&mut self, slot: usize, prefix: &Prefix) {
+        self.caches[slot].acquire(prefix, |hash| self.holders.add(hash, slot));
         self.make_room(slot);
-        reused
+        self.checkpoint(slot, prefix, prefix.tokens());
     }
 
-    /// Ends a request's use of its prompt. If it `was_served`, blocks that the estimate had lost are
-    /// there again.
-    pub fn release(&mut self, slot: usize, prefix: &Prefix, was_served: bool) -> IdleRun {
+    /// Ends a request's use of its prompt, and returns the last use that its blocks bear. If it
+    /// `was_served`, blocks that the estimate had lost are there again.
+    pub fn release(&mut self, slot: usize, prefix: &Prefix, was_served: bool) -> LastUse {
         let add = |hash| self.holders.add(hash, slot);
-        let freed = self.caches[slot].release(prefix, was_served, add);
+        let last_use = self.caches[slot].release(prefix, was_served, add);
         self.make_room(slot);
-        freed
+        last_use
     }
 
     /// Notes a prompt that was served before the router heard of it.
@@ -109,10 +153,10 @@ impl PrefixIndex {
         self.release(slot, prefix, true);
     }
 
-    /// Takes up room for tokens that no prompt will be matched against, such as a reply, and says
-    /// how much. The next [`release`](Self::release) evicts for them.
-    pub fn occupy(&mut self, slot: usize, key: u64, tokens: u32) -> u32 {
-        self.caches[slot].occupy(key, tokens)
+    /// Takes up room for tokens that no prompt will be matched against, such as a reply. The
+    /// next [`release`](Self::release) evicts for them.
+    pub fn occupy(&mut self, slot: usize, key: u64, tokens: u32) {
+        self.caches[slot].occupy(key, tokens);
     }
 
     /// Takes back the blocks that only this prompt brought, when it turns out not to have been served.

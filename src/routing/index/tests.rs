@@ -67,10 +67,35 @@ fn a_shared_prefix_counts_once_and_falls_idle_with_its_last_user() {
     index.acquire(0, &first);
     index.acquire(0, &second);
     assert_eq!(index.occupancy(0).in_use, 6144);
-    assert_eq!(
-        [index.release(0, &first, true).tokens, index.release(0, &second, true).tokens],
-        [2048, 4096]
-    );
-    let reused = index.acquire(0, &first);
-    assert_eq!(Vec::from_iter(reused.iter().map(|run| run.tokens)), [2048, 2048]);
+    index.release(0, &first, true);
+    index.release(0, &second, true);
+    assert_eq!(idle_contexts(&index), [2048, 4096]);
+    index.acquire(0, &first);
+    assert_eq!(idle_contexts(&index), [0, 2048]);
+}
+
+fn idle_contexts(index: &PrefixIndex) -> Vec<u32> {
+    index.idle_contexts(0).iter().map(|context| context.tokens).collect()
+}
+
+#[test]
+fn idle_contexts_stay_few_and_add_up_to_the_idle_tokens() {
+    let mut index = index_of_two(100_000);
+    for n in 0..3000 {
+        index.store(0, &prompt(n % 700, if n % 100 == 0 { 20_000 } else { 64 }));
+        let contexts = idle_contexts(&index);
+        assert!(contexts.len() < 40, "{contexts:?}");
+        assert_eq!(u64::from(contexts.iter().sum::<u32>()), index.occupancy(0).idle);
+    }
+}
+
+#[test]
+fn where_hits_need_checkpoints_only_a_whole_earlier_prompt_hits() {
+    let mut index = index_of_two(10_240);
+    index.set_needs_checkpoints(0, true);
+    (0..2).for_each(|slot| index.store(slot, &prompt(1, 8192)));
+    assert_eq!(index.hits(&prompt(1, 9000)), [8192, 8192]);
+    assert_eq!(index.hits(&branch(1, 7168, 2, 9000)), [0, 7168], "its tail has changed");
+    (0..2).for_each(|slot| index.store(slot, &prompt(3, 3072)));
+    assert_eq!(index.hits(&prompt(1, 9000)), [0, 7168], "its tail has been evicted");
 }

@@ -52,6 +52,7 @@ macro_rules! presets {
 
 const PRESETS: &[(&str, &str)] = presets![
     "leastdelay",
+    "leastdelay_batch",
     "leastwork",
     "leastwork_kappa",
     "unified_ab",

@@ -28,6 +28,7 @@ impl Rig {
 fn full_of_agents() -> Rig {
     let mut rig = Rig::new("leastdelay", 1);
     rig.run_agents_on(0);
+    (100..104).for_each(|chat| _ = rig.decoding(0, chat, prompt(chat, 100)));
     rig
 }
 
@@ -43,6 +44,14 @@ fn only_a_request_that_would_evict_sessions_that_are_about_to_return_waits() {
         let tokens = prefix.tokens();
         assert_eq!(full_of_agents().waits_for_room(session, prefix), waits, "{session} {tokens}");
     }
+}
+
+#[test]
+fn an_eviction_that_would_delay_nobody_else_is_cheaper_than_a_wait() {
+    let mut rig = Rig::new("leastdelay", 1);
+    rig.run_agents_on(0);
+    assert!(!rig.waits_for_room(9, prompt(9, 20_000)));
+    assert!(full_of_agents().waits_for_room(9, prompt(9, 20_000)));
 }
 
 #[test]
@@ -71,14 +80,14 @@ fn a_session_waits_until_the_others_stay_away_and_says_that_it_did() {
 fn a_session_goes_to_a_busier_worker_that_has_room() {
     let mut rig = Rig::new("leastdelay", 2);
     rig.run_agents_on(0);
-    for chat in 100..120 {
-        rig.decoding(1, chat, prompt(chat, 100));
+    for chat in 100..116 {
+        rig.decoding(u64::from(chat >= 104), chat, prompt(chat, 100));
     }
     assert_eq!(rig.route(9, prompt(9, 30_000)).0, 1);
 }
 
 #[test]
-fn while_the_others_keep_returning_the_oldest_is_let_in_before_its_longest_hold() {
+fn while_the_others_keep_returning_the_oldest_is_let_in_after_a_few_prefills_time() {
     let mut rig = full_of_agents();
     let (oldest, _) = rig.ask(8, prompt(8, 40_000));
     rig.pass(2.0);
@@ -93,7 +102,7 @@ fn while_the_others_keep_returning_the_oldest_is_let_in_before_its_longest_hold(
     };
     let (request, Answer::Send(dispatch)) = released else { panic!("{released:?}") };
     assert_eq!((request, dispatch.decision), (oldest, "waited_for_room"));
-    assert!((100..300).contains(&dispatch.waited.held().as_secs()), "{dispatch:?}");
+    assert!((10..45).contains(&dispatch.waited.held().as_secs()), "{dispatch:?}");
 }
 
 /// The cache's size after sessions of 10,240 tokens have taken turns on a worker that, as its usage
@@ -114,6 +123,6 @@ fn a_pool_is_taken_to_be_as_large_as_its_hits_show() {
     assert_eq!(capacity_after("leastdelay", 9, 9), KV_TOKENS);
     assert!((70_000..92_160).contains(&capacity_after("leastdelay", 9, 8)));
     assert!((200_000..230_000).contains(&capacity_after("leastdelay", 20, 20)));
-    assert_eq!(capacity_after("leastdelay", 4, 0), KV_TOKENS, "room was not the cause");
-    assert_eq!(capacity_after("llmd", 20, 20), KV_TOKENS);
+    assert_eq!(capacity_after("leastdelay", 3, 0), KV_TOKENS, "room was not the cause");
+    assert_eq!(capacity_after("cache_aware", 20, 20), KV_TOKENS);
 }

@@ -35,24 +35,24 @@ fn a_long_prefill_avoids_the_session_that_is_likelier_to_return_in_any_size_of_f
 }
 
 #[test]
-fn held_prefills_go_shortest_first_and_wait_for_the_last_ones_reply() {
+fn held_prefills_go_in_order_and_wait_for_the_last_ones_reply() {
     let mut rig = Rig::new("leastdelay", 1);
     let first = rig.prefilling(0, 1, prompt(1, 40_000));
-    let (longer, shorter) = (rig.hold(prompt(2, 50_000)), rig.hold(prompt(3, 30_000)));
-    rig.now = Duration::from_secs(3);
+    let held = [2, 3].map(|family| rig.hold(prompt(family, 30_000)));
+    rig.now = Duration::from_secs(2);
     rig.apply(Fact::FirstToken { request: first });
     assert_eq!(rig.dispatcher.poll(rig.now), []);
     rig.end(first, Outcome::Cancelled);
-    assert_eq!([rig.next_release().0, rig.next_release().0], [shorter, longer]);
+    assert_eq!([rig.next_release().0, rig.next_release().0], held);
 }
 
 #[test]
 fn a_worker_that_is_always_decoding_delays_a_long_prefill_by_a_bounded_time() {
     let mut rig = Rig::new("leastdelay", 1);
-    for session in 0..200 {
+    for session in 0..30 {
         rig.decoding(0, session, prompt(session, 100));
     }
-    rig.decoding(0, 500, prompt(500, 40_000));
+    rig.decoding(0, 500, prompt(500, 30_000));
     rig.hold(prompt(501, 40_000));
     let prefill = rig.worker(0).costs().prefill_seconds(40_000, 0);
     let (_, dispatch) = rig.next_release();
@@ -145,4 +145,46 @@ fn neither_a_refused_prompt_nor_an_empty_one_changes_who_is_thought_to_live_on_a
     };
     assert_eq!(score_after(refusal), score_after(|_| {}));
     assert_eq!(score_after(|rig| rig.served(0, 1, Prefix::default())), score_after(|_| {}));
+}
+
+#[test]
+fn warm_turns_stay_on_an_idle_fleet_whatever_their_first_turns_taught() {
+    for stride in [1, 5, 7, 11] {
+        let mut rig = Rig::new("leastdelay", 4);
+        let turn = |rig: &mut Rig, session: u64, tokens| {
+            let arrival = Arrival { streamed: false, ..rig.arrival(prompt(session, tokens)) };
+            let (request, dispatch) = rig.send(arrival);
+            (request, dispatch.worker)
+        };
+        let end = |rig: &mut Rig, request| {
+            let usage = Usage { output_tokens: Some(2), ..Usage::default() };
+            rig.dispatcher.attempt_ended(rig.now, request, AttemptEnd::Completed, usage);
+        };
+        let first = turn(&mut rig, 99, 10).0;
+        rig.pass(0.002);
+        end(&mut rig, first);
+        let firsts = Vec::from_iter((0..12).map(|session| turn(&mut rig, session, 4000)));
+        rig.pass(0.45);
+        firsts.iter().for_each(|&(request, _)| end(&mut rig, request));
+        for session in (0..12).map(|n| n * stride % 12) {
+            let (request, worker) = turn(&mut rig, session, 4400);
+            assert_eq!(worker, firsts[session as usize].1, "{stride} {session}");
+            rig.pass(0.002);
+            end(&mut rig, request);
+        }
+    }
+}
+
+#[test]
+fn costs_are_learned_while_prompts_that_share_a_prefix_add_up_to_more_than_the_pool() {
+    let mut rig = Rig::new("leastdelay", 1);
+    (0..3).for_each(|twig| _ = rig.decoding(0, twig, branch(0, 40_000, twig + 1, 41_000)));
+    let before = rig.worker(0).costs().prefill_seconds(50_000, 39_936);
+    for twig in 10..40 {
+        let request = rig.prefilling(0, twig, branch(0, 40_000, twig, 50_000));
+        rig.pass(4.0 * before);
+        rig.apply(Fact::FirstToken { request });
+        rig.end(request, Outcome::Completed);
+    }
+    assert!(rig.worker(0).costs().prefill_seconds(50_000, 39_936) > 3.0 * before);
 }

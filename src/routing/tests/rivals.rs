@@ -35,6 +35,33 @@ fn dynamo_weighs_a_hit_against_the_tokens_that_are_live() {
 }
 
 #[test]
+fn dynamo_counts_a_block_in_use_once_and_so_keeps_samples_of_a_prompt_together() {
+    for policy in ["dynamo", "dynamo_queue"] {
+        let mut rig = Rig::new(policy, 4);
+        rig.decoding(2, 0, branch(0, 8192, 1, 8256));
+        for sample in 2..9 {
+            let (request, answer) = rig.ask(sample, branch(0, 8192, sample, 8256));
+            assert!(
+                matches!(answer, Answer::Send(Dispatch { worker: WorkerId(2), .. })),
+                "{policy}"
+            );
+            rig.apply(Fact::FirstToken { request });
+        }
+    }
+}
+
+#[test]
+fn llmd_affinity_sends_a_partial_hit_where_it_has_the_least_to_compute() {
+    let mut rig = Rig::new("llmd_affinity", 4);
+    for family in 0..12 {
+        rig.served(family % 3, family, prompt(family, 6144));
+        let (request, answer) = rig.ask(family, prompt(family, 10_240));
+        assert!(matches!(answer, Answer::Send(sent) if sent.worker.0 == family % 3), "{answer:?}");
+        rig.end(request, Outcome::Completed);
+    }
+}
+
+#[test]
 fn llmd_leaves_the_longest_queue_unless_over_half_the_prompt_matches_there() {
     for (tokens, expected) in [(15_000, 0), (17_000, 1)] {
         let mut rig = Rig::new("llmd", 2);

@@ -31,7 +31,9 @@ fn llmd_gate_pauses_a_session_that_has_idled_and_resumes_it_only_on_its_own_work
 
 #[test]
 fn llmd_gate_lets_the_smallest_in_first_and_forces_the_rest_after_five_minutes() {
-    let mut rig = Rig::new("llmd_gate", 1);
+    let mut settings = DispatchSettings::default();
+    settings.queue.max_hold = Duration::from_secs(600);
+    let mut rig = Rig::with(PolicySpec::preset("llmd_gate").unwrap().build(), settings, 1);
     rig.decoding(0, 1, prompt(1, 50_000));
     rig.served(0, 2, prompt(2, 40_000));
     let [large, small] =

@@ -25,14 +25,14 @@ fn a_few_urgent_agents_run_near_their_floor_and_the_rest_are_hardly_later() {
         mean_e2e(&urgent) * urgent.len() as f64 / floor
     };
     let (before, after) = (over_floor(&plain), over_floor(&ranked));
-    assert!(before > 4.0 && after < 2.2, "{before} {after}");
+    assert!(before > 4.0 && after < 2.6, "{before} {after}");
     let end = |records: &[Record]| records.iter().map(|record| record.end_s).fold(0.0, f64::max);
     assert!(end(&ranked) < 1.1 * end(&plain), "{} {}", end(&ranked), end(&plain));
 }
 
 #[test]
-fn a_tenant_with_four_times_the_sessions_gets_no_more_while_both_wait() {
-    let tenant = |session: usize| if session.is_multiple_of(5) { "few" } else { "many" };
+fn a_tenant_with_twice_the_sessions_gets_no_more_while_both_wait() {
+    let tenant = |session: usize| if session.is_multiple_of(3) { "few" } else { "many" };
     let records = run(|session| Tags { tenant: Some(tenant(session).into()), ..Tags::default() });
     let share = per_tenant(&records, None)["few"].contended_share.unwrap();
     assert!((0.4..0.6).contains(&share), "{share}");

@@ -1,136 +1,131 @@
-//! The seconds that one request would cost on one worker.
+//! The seconds that one request would cost on one worker, to itself and to others.
 
-use std::time::Duration;
+use super::Decision;
+use crate::routing::{Candidate, CostModel, HoldReason, Term};
 
-use super::outlook::Outlook;
-use super::precedence;
-use super::residents::{Prospect, Resident, State};
-use super::returns::{Returns, SOON};
-use crate::routing::{Candidate, CostModel, HoldReason, Scene};
-
-/// A blocked session can go elsewhere, at this many times the cost of computing its prompt again,
-/// since that prefill harms others in turn.
-const MIGRATION_PENALTY: f64 = 2.0;
+/// An idle session is harmed by an eviction only if it returns within this many seconds.
+const SOON_SECONDS: f64 = 64.0;
+/// A session that returns behind a long prefill moves, at about this many times its own.
+const COST_OF_A_MOVE: f64 = 2.0;
+/// With no holds, an evicted session evicts another on its return, and so on: about this many.
+const CHAIN_OF_EVICTIONS: f64 = 3.0;
+/// A smaller gain is no reason to give up a hit, whatever the estimates.
+const LEAST_SECONDS_TO_MOVE: f64 = 0.05;
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Delay<'a> {
+    pub candidate: &'a Candidate<'a>,
     pub costs: &'a CostModel,
-    /// The request's own: waiting for earlier prefills and for KV space, a load from the CPU tier,
-    /// its prefill, and a typical reply.
+    /// Its own wait behind prefills, and for replies to free their KV space.
     pub queue: f64,
     pub kv_wait: f64,
+    /// Its own work.
     pub load: f64,
     pub prefill: f64,
     pub decode: f64,
-    /// Of the requests in flight, which its prefill stalls.
+    /// To the requests in flight, by its prefill and by lengthening their steps.
     pub stalled: f64,
-    /// Of the resting sessions that would return to find its prefill in their way.
+    pub slowed: f64,
+    /// To idle sessions that return during its prefill, or find their prompts gone.
     pub blocked: f64,
-    /// Of the sessions that would have to compute again what it pushes out of the cache, or that
-    /// would no longer fit there together.
     pub evicted: f64,
+    /// In favour of the worker where its conversation is cached, by the error of the estimates.
+    pub bias: f64,
 }
 
-impl<'a> Delay<'a> {
-    pub fn total(self) -> f64 {
-        self.direct_total() + self.harm_to_sessions()
+impl Delay<'_> {
+    pub fn terms(&self) -> [Term; 10] {
+        [
+            ("queue", self.queue),
+            ("kv_wait", self.kv_wait),
+            ("load", self.load),
+            ("prefill", self.prefill),
+            ("decode", self.decode),
+            ("stalled", self.stalled),
+            ("slowed", self.slowed),
+            ("blocked", self.blocked),
+            ("evicted", self.evicted),
+            ("bias", self.bias),
+        ]
     }
 
-    pub fn direct_total(self) -> f64 {
-        self.queue + self.kv_wait + self.load + self.prefill + self.decode + self.stalled
+    pub fn total(&self) -> f64 {
+        self.terms().iter().map(|(_, seconds)| seconds).sum()
     }
+}
 
-    pub fn harm_to_sessions(self) -> f64 {
-        self.blocked + self.evicted
-    }
-
-    /// The terms that need only the worker's counts.
-    pub fn direct(
-        scene: &Scene<'_>,
-        candidate: &Candidate<'_>,
-        outlook: Outlook<'_>,
-        costs: &'a CostModel,
-    ) -> Self {
+impl<'a> Decision<'a> {
+    /// A worker that seems quick is believed only so far: no session gives up a hit to try it, and
+    /// it draws no more than twice its share.
+    fn costs(&self, candidate: &'a Candidate<'a>) -> &'a CostModel {
         let worker = candidate.worker;
+        let is_over_its_share = || {
+            let (own, workers) =
+                (f64::from(worker.requests()), self.scene.candidates().len() as f64);
+            own > 2.0 * (self.scene.mean_requests() * workers - own) / (workers - 1.0) + 4.0
+        };
+        if !candidate.is_warm_home() && (self.has_warm_home || is_over_its_share()) {
+            worker.cautious_costs()
+        } else {
+            worker.costs()
+        }
+    }
+
+    /// All but the harm to idle sessions.
+    pub(super) fn direct_delay(&self, candidate: &'a Candidate<'a>) -> Delay<'a> {
+        let (scene, worker, costs) = (self.scene, candidate.worker, self.costs(candidate));
+        let reply = self.traffic.reply_tokens();
         let prefill = costs.compute_seconds_of(&scene.prefix, candidate.hit);
+        let step_before = costs.step_seconds(worker.sequences(), worker.live_tokens());
         let batch = worker.sequences().saturating_add(scene.sequences);
         let step = costs.step_seconds(batch, worker.live_tokens() + u64::from(scene.tokens()));
-        let decode = outlook.traffic.reply_tokens * step;
+        let (queue, decode) = (worker.backlog_seconds(scene.now()), reply * step);
         // The replies in flight are half written, and free their space over the time of one.
-        let replies = outlook.traffic.reply_tokens * f64::from(worker.sequences()) / 2.0;
-        let running = scene.occupancy(candidate).in_use as f64 + replies;
+        let half_replies = reply * f64::from(worker.sequences()) / 2.0;
+        let running = scene.occupancy(candidate).in_use as f64 + half_replies;
         let loaded = scene.tokens_to_load(candidate);
         let missing =
             running + f64::from(candidate.uncached + loaded) - scene.running_capacity(candidate);
-        Self {
+        let error = (self.rule.move_margin * (queue + decode)).max(LEAST_SECONDS_TO_MOVE);
+        Delay {
+            candidate,
             costs,
-            kv_wait: decode * (missing / running.max(1.0)).clamp(0.0, 1.0),
-            queue: outlook.queue_seconds(scene, candidate),
+            queue,
+            kv_wait: decode * missing.max(0.0) / running.max(1.0),
             load: costs.load_seconds(loaded),
             prefill,
             decode,
-            stalled: prefill * precedence::weighted_requests(scene, candidate),
+            stalled: prefill * self.weighted_requests(candidate),
+            slowed: (step - step_before) * half_replies,
             blocked: 0.0,
             evicted: 0.0,
+            bias: if candidate.is_warm_home() { -error } else { 0.0 },
         }
     }
 
-    pub fn with_harm_to_sessions(
-        mut self,
-        scene: &Scene<'_>,
-        candidate: &Candidate<'_>,
-        outlook: Outlook<'_>,
-    ) -> Self {
-        let costs = self.costs;
-        let recompute_tail = |resident: &Resident, tokens: u32| {
-            let prompt = resident.prompt_tokens;
-            costs.compute_seconds(prompt, prompt.saturating_sub(tokens))
-        };
-        let uncached = f64::from(candidate.uncached);
-        let mut working_set = scene.occupancy(candidate).in_use as f64 + uncached;
-        for prospect in outlook.worker.residents.evictions(scene, candidate, uncached) {
-            let Prospect { resident, is_own, lost_tokens } = prospect;
-            if is_own {
-                working_set += f64::from(resident.tokens.min(candidate.hit));
-                continue;
-            }
-            let each = resident.tokens_each();
-            let worst = self.prefill.min(MIGRATION_PENALTY * recompute_tail(resident, each));
-            let (alive, share_of_worst) =
-                self.prospects(resident, worst, scene.now(), &outlook.traffic.returns);
-            let weight = precedence::weight(scene, resident.class.priority);
-            self.blocked += weight * resident.sessions() * worst * share_of_worst;
-            working_set += alive * f64::from(resident.tokens);
-            if lost_tokens >= 1.0 {
-                let lost_each = each.min(lost_tokens as u32);
-                let sessions = lost_tokens / f64::from(lost_each);
-                self.evicted += weight * alive * sessions * recompute_tail(resident, lost_each);
+    pub(super) fn with_harm_to_idle_sessions(&self, mut delay: Delay<'a>) -> Delay<'a> {
+        let Delay { candidate, costs, queue, prefill, .. } = delay;
+        let (scene, returns) = (self.scene, &self.traffic.returns);
+        for loss in self.losses(candidate, candidate.uncached.into()) {
+            let (owner, each) = (loss.owner, loss.tokens_each());
+            let back_within = |seconds: f64| match scene.holds(owner) {
+                Some(reason) => f64::from(reason == HoldReason::Prefill),
+                None => returns.chance_within(owner.turns, loss.idle_seconds(scene), seconds),
+            };
+            let weight = self.weight_of(owner.class);
+            let own_prefill = costs
+                .compute_seconds(owner.prompt_tokens, owner.prompt_tokens.saturating_sub(each));
+            // It waits for what is left of this prefill when it returns, unless moving costs less.
+            let wait = prefill.min(COST_OF_A_MOVE * own_prefill);
+            let sessions = loss.tokens / f64::from(each);
+            delay.blocked += weight * sessions * wait * back_within(queue + prefill - wait / 2.0);
+            if loss.lost > 0.0 {
+                let recompute = self.recompute_seconds(candidate, loss);
+                delay.evicted += weight * recompute * back_within(SOON_SECONDS);
             }
         }
-        // Live sessions that don't fit together go on evicting one another.
-        let excess = working_set - scene.capacity(candidate);
-        self.evicted += self.prefill * (excess / uncached.max(1.0)).clamp(0.0, 1.0);
-        self
-    }
-
-    /// A session's chance of running again soon, and the share of `worst` that it can expect to lose.
-    fn prospects(
-        self,
-        resident: &Resident,
-        worst: f64,
-        now: Duration,
-        returns: &Returns,
-    ) -> (f64, f64) {
-        if resident.state != State::Resting {
-            let is_next = f64::from(resident.state.waits_for(HoldReason::Prefill, now));
-            return (is_next, is_next);
-        }
-        let rested = resident.rested_seconds(now);
-        let away = returns.away(resident.kind, rested);
-        let back_within = |seconds: f64| 1.0 - returns.away(resident.kind, rested + seconds) / away;
-        // It loses what is left of the prefill when it returns: a mean over the last `worst` seconds.
-        let end = self.queue + self.prefill;
-        let share = back_within(end - 0.25 * worst).midpoint(back_within(end - 0.75 * worst));
-        (back_within(SOON.as_secs_f64()), share)
+        let chain = CHAIN_OF_EVICTIONS * f64::from(candidate.worker.requests() + 1);
+        delay.evicted *= (self.unguarded * chain).max(1.0);
+        delay
     }
 }

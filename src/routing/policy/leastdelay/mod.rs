@@ -1,96 +1,210 @@
-//! Sends a request where it adds the least delay, to itself and to others.
+//! Minimises the total delay of all requests, in which a wait counts for more the longer it lasts.
 //!
-//! It asks three questions in turn. Has any worker room for the session ([`admission`])? Of those,
-//! where does the request cost least ([`placement`])? And if its prefill is long, when should that
-//! start ([`pacing`])? `docs/leastdelay.md` has the rule and its results.
+//! A request goes where it adds the least [`delay`], its own and others' alike. It is held only while
+//! sending it would harm others faster than waiting harms it: for [`room`] in a KV pool, or for
+//! the [`pacing`] of long prefills. `docs/leastdelay.md` has the rule and a worked decision.
 
-mod admission;
 mod delay;
-mod outlook;
+mod eviction;
+mod knowledge;
 mod pacing;
-mod placement;
 mod precedence;
-mod residents;
 mod returns;
-mod traffic;
+mod room;
 
 use std::time::Duration;
 
 use serde::Deserialize;
+use smallvec::SmallVec;
 
-use self::outlook::Knowledge;
-use self::placement::{Quote, Search};
-use super::duration;
-use crate::routing::{
-    Appraisal, Candidate, Choice, Event, HoldReason, Policy, Scene, Score, WaitReason,
-};
+use self::delay::Delay;
+use self::knowledge::{Knowledge, Traffic};
+use crate::routing::{Appraisal, Candidate, Choice, Event, HoldReason, Policy, Scene, Score};
 
-/// Claims on room lapse with no event to say so. A request that waits for room is looked at again
-/// after this share of its prefill, or this part of its wait so far, which keeps a backlog cheap.
-const LOOK_AGAIN: f64 = 0.25;
-const LOOKS_PER_WAIT: u32 = 16;
+/// Of a large fleet, the workers are weighed in full this many at a time, until one has room.
+const SHORTLIST: usize = 64;
 
-/// It has no settings.
+/// `policies/leastdelay.toml` says what each parameter means.
 #[derive(Debug, Clone, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, default)]
 pub(super) struct LeastDelay {
+    patience: f64,
+    base_wait_secs: f64,
+    base_wait_prefills: f64,
+    eviction_weight: f64,
+    headroom: f64,
+    negligible_share: f64,
+    hit_credit: f64,
+    long_prefill_share: f64,
+    prefill_patience: f64,
+    pause_for_running: f64,
+    pause_for_idle: f64,
+    move_margin: f64,
     #[serde(skip)]
     knowledge: Knowledge,
 }
 
-fn wait_for_room(scene: &Scene<'_>) -> Choice {
-    let prefill = scene.candidates()[0].worker.pool_costs().prefill_seconds_of(&scene.prefix, 0);
-    let look_again = duration(LOOK_AGAIN * prefill).max(scene.waited() / LOOKS_PER_WAIT);
-    Choice::hold_for(HoldReason::Room, scene.now() + look_again, scene.arrived())
+impl Default for LeastDelay {
+    fn default() -> Self {
+        Self {
+            patience: 1.0,
+            base_wait_secs: 14.0,
+            base_wait_prefills: 5.0,
+            eviction_weight: 1.0,
+            headroom: 0.14,
+            negligible_share: 0.015,
+            hit_credit: 0.2,
+            long_prefill_share: 0.7,
+            prefill_patience: 1.0,
+            pause_for_running: 1.0,
+            pause_for_idle: 0.2,
+            move_margin: 0.25,
+            knowledge: Knowledge::default(),
+        }
+    }
 }
 
-fn send(scene: &Scene<'_>, candidate: &Candidate<'_>, by_length: &'static str) -> Choice {
-    let decision = if !scene.waited.of(WaitReason::Room).is_zero() {
-        "waited_for_room"
-    } else if !candidate.is_home && scene.home().is_some_and(Candidate::is_warm_home) {
-        "moved"
-    } else {
-        by_length
-    };
-    Choice::send(candidate, decision)
+/// The rule, as it applies to one request now.
+struct Decision<'a> {
+    rule: &'a LeastDelay,
+    scene: &'a Scene<'a>,
+    traffic: &'a Traffic,
+    /// The requests that are held, for each worker.
+    backlog: f64,
+    /// The longest that it waits in all, and how much of that is left, in seconds.
+    limit: f64,
+    left: f64,
+    /// From 0 to 1, how far holds are too short to keep evicted sessions from evicting others.
+    unguarded: f64,
+    has_warm_home: bool,
+}
+
+impl<'a> Decision<'a> {
+    fn new(rule: &'a LeastDelay, scene: &'a Scene<'a>) -> Self {
+        let traffic = rule.knowledge.traffic(scene.pool());
+        let workers = scene.candidates().len() as f64;
+        let backlog = scene.held() as f64 / workers;
+        // A router that holds nothing has about this queue of prefills at each worker. The fixed
+        // part is for overload, which shows as a request held for each worker.
+        let prefills = (rule.base_wait_prefills + backlog) * traffic.held_prefill_seconds();
+        let fixed = rule.base_wait_secs * (backlog + workers.recip()).min(1.0);
+        let max_hold = scene.max_hold().as_secs_f64();
+        let limit = (rule.patience * (fixed + prefills)).min(max_hold);
+        let limit = (limit * precedence::share_of_limit(scene)).min(max_hold);
+        let unguarded = 1.0 - rule.patience.min(max_hold / rule.base_wait_secs).min(1.0);
+        let left = (limit - scene.waited().as_secs_f64()).max(0.0);
+        let has_warm_home = scene.home().is_some_and(Candidate::is_warm_home);
+        Self { rule, scene, traffic, backlog, limit, left, unguarded, has_warm_home }
+    }
+
+    /// What a further second of its wait counts for: 1 at first, and without bound at its limit.
+    fn weight(&self) -> f64 {
+        if self.left > 0.0 { self.limit / self.left } else { f64::INFINITY }
+    }
+
+    /// The least delay on any worker that has room. Harm to idle sessions is dear to work out and
+    /// only adds, so workers are tried in order of the rest.
+    fn least_delay(&self) -> Option<Delay<'a>> {
+        let ranked = |candidate| {
+            let delay = self.direct_delay(candidate);
+            (delay.total(), self.scene.random(candidate), delay)
+        };
+        let order =
+            |a: &(f64, f64, _), b: &(f64, f64, _)| a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1));
+        let mut all: SmallVec<[_; 8]> = self.scene.candidates().iter().map(ranked).collect();
+        let (mut untried, mut best) = (&mut all[..], None::<Delay<'a>>);
+        while best.is_none() && !untried.is_empty() {
+            if untried.len() > SHORTLIST {
+                untried.select_nth_unstable_by(SHORTLIST, order);
+            }
+            let (shortlist, rest) = untried.split_at_mut(untried.len().min(SHORTLIST));
+            shortlist.sort_unstable_by(order);
+            for &(direct_total, _, direct) in &*shortlist {
+                if best.is_some_and(|best| best.total() <= direct_total) {
+                    break;
+                }
+                if self.has_room(direct.candidate)
+                    && let delay = self.with_harm_to_idle_sessions(direct)
+                    && best.is_none_or(|best| delay.total() < best.total())
+                {
+                    best = Some(delay);
+                }
+            }
+            untried = rest;
+        }
+        best
+    }
+
+    fn delay(&self, candidate: &'a Candidate<'a>) -> Delay<'a> {
+        self.with_harm_to_idle_sessions(self.direct_delay(candidate))
+    }
+
+    /// Sessions grow less likely to return with no event to say so, hence the time to look again.
+    /// Looking less often at a request that has waited long keeps a large backlog cheap.
+    fn hold(&self, reason: HoldReason, look_again: f64) -> Choice {
+        let scene = self.scene;
+        let look_again = look_again.max(scene.waited().as_secs_f64() / 8.0).min(self.left);
+        Choice::hold_for(reason, scene.now() + super::duration(look_again), scene.arrived())
+    }
+
+    fn send(&self, delay: &Delay<'_>) -> Choice {
+        let decision = if !self.scene.waited_for(HoldReason::Room).is_zero() {
+            "waited_for_room"
+        } else if self.has_warm_home && !delay.candidate.is_home {
+            "moved"
+        } else if self.is_long(delay) {
+            "long_prefill"
+        } else {
+            "short_prefill"
+        };
+        Choice::send(delay.candidate, decision)
+    }
 }
 
 impl Policy for LeastDelay {
     fn score(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Score {
-        Score::new(Search::new(scene, &self.knowledge).weigh(candidate).cost())
+        Score::new(Decision::new(self, scene).delay(candidate).total())
     }
 
     fn appraise(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Appraisal {
-        let quote = Search::new(scene, &self.knowledge).weigh(candidate);
-        let has_room = Some(admission::has_room(scene, candidate, quote.outlook));
-        Appraisal { has_room, ..Appraisal::new(Score::new(quote.cost()), quote.terms()) }
+        let decision = Decision::new(self, scene);
+        let delay = decision.delay(candidate);
+        let mut appraisal = Appraisal::new(Score::new(delay.total()), delay.terms());
+        appraisal.has_room = Some(decision.has_room(candidate));
+        appraisal
     }
 
     fn choose(&self, scene: &Scene<'_>) -> Choice {
-        let mut search = Search::new(scene, &self.knowledge);
-        let Some(mut best) = search.best(None) else {
-            return wait_for_room(scene);
+        let decision = Decision::new(self, scene);
+        let Some(best) = decision.least_delay() else {
+            return decision.hold(HoldReason::Room, decision.limit / 32.0);
         };
-        let Quote { delay, outlook, .. } = best;
-        if !outlook
-            .traffic
-            .is_long(delay.prefill, delay.costs.step_seconds(1, scene.tokens().into()))
-        {
-            return send(scene, best.candidate, "short_prefill");
+        match decision.wait_for_prefills(&best) {
+            Some(seconds) => decision.hold(HoldReason::Prefill, seconds.min(1.0)),
+            None => decision.send(&best),
         }
-        let patience = pacing::patience(best);
-        if delay.queue > pacing::SLACK_SECONDS {
-            best = search.best(Some(patience)).unwrap_or(best);
-        }
-        pacing::hold(scene, best, patience)
-            .unwrap_or_else(|| send(scene, best.candidate, "long_prefill"))
     }
 
     fn on_event(&mut self, now: Duration, event: Event<'_>) {
-        self.knowledge.learn(now, event);
+        self.knowledge.learn(now, event, self.long_prefill_share);
     }
 
     fn pins_prompts_in_flight(&self) -> bool {
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_built_in_file_states_every_default() {
+        let mut file: toml::Table =
+            include_str!("../../../../policies/leastdelay.toml").parse().unwrap();
+        file.retain(|key, _| !["version", "description", "rule"].contains(&key));
+        assert_eq!(file.len(), 12);
+        let stated: LeastDelay = file.try_into().unwrap();
+        assert_eq!(format!("{stated:?}"), format!("{:?}", LeastDelay::default()));
     }
 }

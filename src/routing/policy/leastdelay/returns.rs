@@ -8,14 +8,12 @@ use std::time::Duration;
 
 use hashlink::LruCache;
 
+use crate::routing::ConversationId;
 use crate::routing::policy::MAX_SESSIONS;
-use crate::routing::{ConversationId, WorkerId};
 
-/// A session that is back within this time is taken to have been running all along.
-pub(super) const SOON: Duration = Duration::from_secs(64);
-/// Rests are counted in spans that double, from a thirtieth of a second to about 17 minutes.
-const SPANS: usize = 16;
-const FIRST_SPAN: Duration = Duration::from_micros(31_250);
+/// Rests are counted in spans that double, from a quarter of a second to about 17 minutes.
+const SPANS: usize = 13;
+const FIRST_SPAN: Duration = Duration::from_millis(250);
 /// Sessions after their first turn, their second, their third or fourth, and any later one.
 const KINDS: usize = 4;
 /// The weight of the latest rest in each kind's share.
@@ -27,24 +25,19 @@ const PRIOR_RESTS: f64 = 2.0;
 /// A span's counts are halved when they reach this, so that the table follows the traffic.
 const MEMORY_RESTS: f64 = 2000.0;
 /// Rests watched in the first span, and in any. More would teach nothing, and each costs time.
-const WATCHED_AT_FIRST: usize = 16;
+const WATCHED_AT_FIRST: usize = 64;
 const MAX_WATCHED: usize = 4096;
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(super) struct Kind(usize);
-
-#[derive(Debug, Clone, Copy, Default)]
-struct History {
-    home: Option<WorkerId>,
-    turns: u32,
-    resting_since: Option<Duration>,
-    came_back_soon: bool,
+/// The time since a conversation's last reply.
+#[derive(Debug, Clone, Copy)]
+struct Rest {
+    since: Duration,
+    kind: usize,
+    weight: f64,
 }
 
-impl History {
-    fn kind(self) -> Kind {
-        Kind((self.turns.max(1).next_power_of_two().ilog2() as usize).min(KINDS - 1))
-    }
+fn kind_after(turns: u32) -> usize {
+    (turns.clamp(1, 1 << KINDS).next_power_of_two().ilog2() as usize).min(KINDS - 1)
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -55,7 +48,7 @@ struct Tally {
 
 #[derive(Debug, Clone)]
 pub(super) struct Returns {
-    sessions: LruCache<ConversationId, History>,
+    sessions: LruCache<ConversationId, Rest>,
     /// The rests that are in each span now, oldest first.
     watched: [VecDeque<(ConversationId, Duration)>; SPANS],
     /// No later than when the next of those outlasts its span.
@@ -113,72 +106,59 @@ impl Default for Returns {
 }
 
 impl Returns {
-    fn history(&self, session: ConversationId) -> History {
-        self.sessions.peek(&session).copied().unwrap_or_default()
-    }
-
-    /// Where its last request went.
-    pub fn home(&self, session: ConversationId) -> Option<WorkerId> {
-        self.history(session).home
-    }
-
-    pub fn kind_of(&self, session: ConversationId) -> Kind {
-        self.history(session).kind()
-    }
-
-    /// Whether its latest request followed a reply within [`SOON`].
-    pub fn came_back_soon(&self, session: ConversationId) -> bool {
-        self.history(session).came_back_soon
-    }
-
-    /// Notes where its request went, and returns where the one before did.
-    pub fn set_home(&mut self, session: ConversationId, worker: WorkerId) -> Option<WorkerId> {
-        let before = self.history(session);
-        self.sessions.insert(session, History { home: Some(worker), ..before });
-        before.home
-    }
-
-    /// Notes that a session's reply has ended, and says what kind of session it is by now.
-    pub fn rest(&mut self, now: Duration, session: ConversationId) -> Kind {
+    /// Notes that a conversation's reply has ended. A typical prompt's rest has a `weight` of 1.
+    pub fn rest(&mut self, now: Duration, session: ConversationId, turns: u32, weight: f64) {
         self.age(now);
-        let before = self.history(session);
-        let history = History {
-            turns: (before.turns + 1).min(1 << KINDS),
-            resting_since: Some(now),
-            came_back_soon: false,
-            ..before
-        };
-        self.sessions.insert(session, history);
+        let kind = kind_after(turns);
+        self.sessions.insert(session, Rest { since: now, kind, weight });
         self.watch(0, (session, now));
-        self.kinds = self.kinds.map(|share| share * (1.0 - KIND_WEIGHT));
-        self.kinds[history.kind().0] += KIND_WEIGHT;
-        history.kind()
+        self.kinds = self.kinds.map(|share| share * (1.0 - KIND_WEIGHT * weight));
+        self.kinds[kind] += KIND_WEIGHT * weight;
     }
 
-    /// Notes that a session has sent a request.
+    /// Notes that a conversation has sent a request.
     pub fn wake(&mut self, now: Duration, session: ConversationId) {
         self.age(now);
-        let Some(history) = self.sessions.get_mut(&session) else { return };
-        if let Some(since) = history.resting_since.take() {
-            let kind = history.kind();
-            history.came_back_soon = now.saturating_sub(since) <= SOON;
-            self.count(kind, span_of(now.saturating_sub(since).as_secs_f64()), true);
+        if let Some(rest) = self.sessions.remove(&session) {
+            self.count(rest, span_of(now.saturating_sub(rest.since).as_secs_f64()), true);
         }
     }
 
-    /// Stops watching a session that has ended, and returns where its last request went.
-    pub fn forget(&mut self, session: ConversationId) -> Option<WorkerId> {
-        self.sessions.remove(&session)?.home
+    /// Stops watching a conversation that has ended.
+    pub fn forget(&mut self, session: ConversationId) {
+        self.sessions.remove(&session);
     }
 
-    /// The kind that most recent rests have been of.
-    pub fn commonest_kind(&self) -> Kind {
-        Kind((0..KINDS).max_by(|&a, &b| self.kinds[a].total_cmp(&self.kinds[b])).unwrap_or(0))
+    /// About how many turns most conversations have had when they fall idle.
+    pub fn commonest_turns(&self) -> u32 {
+        1 << (0..KINDS).max_by(|&a, &b| self.kinds[a].total_cmp(&self.kinds[b])).unwrap_or(0)
     }
 
-    /// The share of sessions of a kind that are still away this long after a reply.
-    pub fn away(&self, kind: Kind, seconds: f64) -> f64 {
-        let (table, span) = (&self.away[kind.0], span_of(seconds));
+    /// The idle time that keeping such a context costs for each return that it gains, if it is kept
+    /// for as long as makes that least.
+    pub fn seconds_per_return(&self, turns: u32, idle: f64) -> f64 {
+        let (table, away_now) = (&self.away[kind_after(turns)], self.away(turns, idle));
+        let (mut least, mut kept, mut before) = (f64::INFINITY, 0.0, (idle, away_now));
+        for span in span_of(idle)..SPANS {
+            let (end, away) = (SPAN_ENDS[span].as_secs_f64(), table[span + 1]);
+            kept += (end - before.0) * before.1.midpoint(away);
+            if kept >= least * away_now {
+                break;
+            }
+            least = least.min(kept / (away_now - away).max(0.0));
+            before = (end, away);
+        }
+        least
+    }
+
+    /// The chance that a conversation which has been `idle` so long returns within more `seconds`.
+    pub fn chance_within(&self, turns: u32, idle: f64, seconds: f64) -> f64 {
+        (1.0 - self.away(turns, idle + seconds) / self.away(turns, idle)).max(0.0)
+    }
+
+    /// The share of conversations that are still away this long after a reply.
+    fn away(&self, turns: u32, seconds: f64) -> f64 {
+        let (table, span) = (&self.away[kind_after(turns)], span_of(seconds));
         let Some((start, per_second)) = SPAN_BOUNDS.get(span) else { return table[SPANS] };
         table[span] + (table[span + 1] - table[span]) * (seconds - start) * per_second
     }
@@ -191,11 +171,7 @@ impl Returns {
                 watched.push_back(rest);
                 self.next_ageing = self.next_ageing.min(rest.1 + SPAN_ENDS[span]);
             }
-            None => self
-                .sessions
-                .peek_mut(&rest.0)
-                .into_iter()
-                .for_each(|history| history.resting_since = None),
+            None => _ = self.sessions.remove(&rest.0),
         }
     }
 
@@ -208,10 +184,9 @@ impl Returns {
         for (span, length) in SPAN_ENDS.into_iter().enumerate() {
             let outlasted = |(_, since): &mut (_, Duration)| now >= *since + length;
             while let Some((session, since)) = self.watched[span].pop_front_if(outlasted) {
-                if let Some(history) =
-                    self.sessions.peek(&session).filter(|h| h.resting_since == Some(since))
+                if let Some(&rest) = self.sessions.peek(&session).filter(|rest| rest.since == since)
                 {
-                    self.count(history.kind(), span, false);
+                    self.count(rest, span, false);
                     self.watch(span + 1, (session, since));
                 }
             }
@@ -222,15 +197,15 @@ impl Returns {
         self.next_ageing = next_ageing;
     }
 
-    fn count(&mut self, kind: Kind, span: usize, returned: bool) {
-        let Some(tally) = self.tallies[kind.0].get_mut(span) else { return };
+    fn count(&mut self, Rest { kind, weight, .. }: Rest, span: usize, returned: bool) {
+        let Some(tally) = self.tallies[kind].get_mut(span) else { return };
         let kept = if tally.rests >= MEMORY_RESTS { 0.5 } else { 1.0 };
         *tally = Tally {
-            rests: tally.rests * kept + 1.0,
-            returns: tally.returns * kept + f64::from(returned),
+            rests: tally.rests * kept + weight,
+            returns: tally.returns * kept + weight * f64::from(returned),
         };
-        let mut hazard = kind.0.checked_sub(1).map_or(PRIOR_HAZARD, |k| self.hazards[k][span]);
-        for kind in kind.0..KINDS {
+        let mut hazard = kind.checked_sub(1).map_or(PRIOR_HAZARD, |k| self.hazards[k][span]);
+        for kind in kind..KINDS {
             let Tally { rests, returns } = self.tallies[kind][span];
             hazard = (returns + hazard * PRIOR_RESTS) / (rests + PRIOR_RESTS);
             let (hazards, away) = (&mut self.hazards[kind], &mut self.away[kind]);
@@ -246,24 +221,37 @@ impl Returns {
 mod tests {
     use super::*;
 
-    #[test]
-    fn learns_how_many_return_and_when_from_sessions_that_never_say_goodbye() {
+    /// Of each four sessions, so many return after 5 s. Ten tiny ones that don't go beside each.
+    fn learned(returning: u64) -> Returns {
         let mut returns = Returns::default();
         for session in 0..400 {
             let ended = Duration::from_secs(session * 10);
-            returns.rest(ended, ConversationId(session));
-            if session % 4 > 0 {
+            returns.rest(ended, ConversationId(session), 1, 1.0);
+            (1..=10).for_each(|n| returns.rest(ended, ConversationId(session + 1000 * n), 1, 1e-4));
+            if session % 4 < returning {
                 returns.wake(ended + Duration::from_secs(5), ConversationId(session));
             }
         }
-        let away = [3.0, 9.0, 200.0].map(|seconds| returns.away(Kind(0), seconds));
+        returns
+    }
+
+    #[test]
+    fn learns_how_many_return_and_when_from_sessions_that_never_say_goodbye() {
+        let returns = learned(3);
+        let away = [3.0, 9.0, 200.0].map(|seconds| returns.away(1, seconds));
         assert!(
             away[0] > 0.98 && away[1..].iter().all(|away| (away - 0.25).abs() < 0.01),
             "{away:?}"
         );
-        assert!(
-            (returns.away(Kind(1), 9.0) - away[1]).abs() < 1e-9,
-            "it is unseen, so like the first"
-        );
+        assert!((returns.away(2, 9.0) - away[1]).abs() < 1e-9, "it is unseen, so like the first");
+    }
+
+    #[test]
+    fn a_return_costs_the_idle_time_of_those_that_are_kept_in_vain_too() {
+        let seconds = |returning, idle| learned(returning).seconds_per_return(1, idle);
+        // Returns are known only to lie between 4 s and 8 s.
+        assert!((seconds(4, 0.0) - 6.0).abs() < 0.2, "{}", seconds(4, 0.0));
+        assert!((seconds(2, 0.0) - 14.0).abs() < 0.5, "{}", seconds(2, 0.0));
+        assert!(seconds(0, 0.0) > 300.0 && seconds(2, 10.0) > 300.0);
     }
 }

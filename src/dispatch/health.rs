@@ -259,6 +259,13 @@ impl Health {
         self.limited_keys.get(&key).is_some_and(|&until| now < until)
     }
 
+    /// Whether it may have to be avoided for some opening, key or route.
+    pub fn has_caveats(&self) -> bool {
+        self.failing_opening.is_some()
+            || !self.limited_keys.is_empty()
+            || !self.missing_routes.is_empty()
+    }
+
     /// The router's own routes bound the list.
     pub fn note_route(&mut self, now: Duration, route: RouteId, is_missing: bool) {
         self.missing_routes.retain(|&(other, until)| other != route && now < until);

@@ -78,6 +78,8 @@ pub(super) struct Member {
     pub joined: Duration,
     /// As its health last gave it.
     pub state: WorkerState,
+    /// Likewise. A pass over the fleet then seldom needs to look at its health.
+    pub has_caveats: bool,
     pub health: Box<Health>,
     /// The length of its slow start, until it first serves.
     pub slow_start: Option<Duration>,
@@ -211,7 +213,8 @@ impl Members {
                 request.least_context = request.least_context.max(context.min(stated));
             }
         }
-        let mut reach = Reach::default();
+        let is_first_try = request.failures.is_empty() && request.inherited.is_none();
+        let mut reach = Reach { best: SmallVec::with_capacity(self.all.len()), ..Reach::default() };
         for (index, member, context) in serving() {
             reach.longest_context = reach.longest_context.max(Some(context));
             let is_suitable = if has_only {
@@ -225,7 +228,11 @@ impl Members {
                 continue;
             }
             reach.suitable.insert(index);
-            let Some(fitness) = member.fitness(now, request) else { continue };
+            let fitness = match member.state {
+                WorkerState::Serving if is_first_try && !member.has_caveats => Some(Fitness::Good),
+                _ => member.fitness(now, request),
+            };
+            let Some(fitness) = fitness else { continue };
             if reach.fitness.is_none_or(|best| fitness < best) {
                 reach.fitness = Some(fitness);
                 reach.best.clear();

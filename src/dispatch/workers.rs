@@ -63,8 +63,15 @@ impl Dispatcher {
             }
             None => {
                 let (state, health) = (WorkerState::Starting, Box::default());
-                let member =
-                    Member { id: worker, info, joined: now, state, health, slow_start: None };
+                let member = Member {
+                    has_caveats: false,
+                    id: worker,
+                    info,
+                    joined: now,
+                    state,
+                    health,
+                    slow_start: None,
+                };
                 self.members.insert(index, member);
             }
         }
@@ -219,6 +226,7 @@ impl Dispatcher {
     ) -> Option<T> {
         let member = self.members.get_mut(self.router.index_of(worker)?)?;
         let result = change(&mut member.health);
+        member.has_caveats = member.health.has_caveats();
         let (to, lapse) = member.health.state(self.now);
         self.next_lapse = self.next_lapse.min(lapse);
         let from = std::mem::replace(&mut member.state, to);

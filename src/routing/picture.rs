@@ -45,6 +45,8 @@ pub(super) struct Picture {
     pub bookings: HashMap<RequestId, Booking>,
     /// Requests that will show no first token, by when it is taken to have come.
     unstreamed: BTreeSet<(Duration, RequestId)>,
+    /// When the last worker's slow start is over.
+    pub slow_starts_end: Duration,
     dispatches: u64,
     /// No later than when the next reading of a worker's load grows too old.
     next_expiry: Option<Duration>,
@@ -62,6 +64,7 @@ impl Picture {
             ledger: ServiceLedger::default(),
             bookings: HashMap::default(),
             unstreamed: BTreeSet::new(),
+            slow_starts_end: Duration::ZERO,
             dispatches: 0,
             next_expiry: None,
         }
@@ -99,6 +102,7 @@ impl Picture {
             Fact::SlowStart { worker, over } => {
                 if let Some(&slot) = self.slots.get(&worker) {
                     self.workers[slot].slow_start = Some(SlowStart { since: now, over });
+                    self.slow_starts_end = self.slow_starts_end.max(now.saturating_add(over));
                 }
             }
             Fact::LoadReported { worker, requests } => {

@@ -265,7 +265,9 @@ impl View {
             is_home: home == Some(workers[slot].id()),
             is_new_conversation: own_home.is_none(),
         }));
-        slow_start::drop_those_at_their_share(&mut candidates, now);
+        if now < self.picture.slow_starts_end {
+            slow_start::drop_those_at_their_share(&mut candidates, now);
+        }
         candidates
     }
 }

@@ -20,9 +20,6 @@ fn progress(candidate: &Candidate<'_>, now: Duration) -> Option<f64> {
 /// Leaves out each worker in slow start that has its share of the others' mean load already. It may
 /// always have one request, and keeps the sessions that it has.
 pub(super) fn drop_those_at_their_share(candidates: &mut Vec<Candidate<'_>>, now: Duration) {
-    if candidates.iter().all(|candidate| progress(candidate, now).is_none()) {
-        return;
-    }
     let settled = candidates.iter().filter(|candidate| progress(candidate, now).is_none());
     let (count, requests) = settled.fold((0.0, 0.0), |(count, requests), candidate| {
         (count + 1.0, requests + f64::from(candidate.worker.requests()))

@@ -228,6 +228,9 @@ impl Worker {
 
     /// Estimated seconds until the prefills now pending are over.
     pub fn backlog_seconds(&self, now: Duration) -> f64 {
+        if self.queued == 0 {
+            return 0.0;
+        }
         let spent = now.saturating_sub(self.backlog_since).as_secs_f64();
         (self.backlog_seconds - spent).max(self.backlog_seconds * LEAST_SHARE_LEFT)
     }

@@ -18,7 +18,9 @@ impl WorkerSet {
     }
 
     pub fn insert(&mut self, index: usize) {
-        self.grow_to(index / BITS + 1);
+        if self.0.len() <= index / BITS {
+            self.grow_to(index / BITS + 1);
+        }
         self.0[index / BITS] |= 1 << (index % BITS);
     }
 

@@ -101,7 +101,8 @@ impl CostModel {
 
     /// Seconds for one decode step of `batch` requests holding `context_tokens` in all.
     pub fn step_seconds(&self, batch: u32, context_tokens: u64) -> f64 {
-        self.seconds(Work::decode(1.0, batch.into(), context_tokens as f64))
+        let [.., per_step, per_sequence, per_token] = self.rates;
+        per_step + per_sequence * f64::from(batch) + per_token * context_tokens as f64
     }
 
     /// The hit with which a prompt's prefill would take this long.

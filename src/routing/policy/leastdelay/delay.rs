@@ -62,7 +62,8 @@ impl<'a> Decision<'a> {
         let is_over_its_share = || {
             let (own, workers) =
                 (f64::from(worker.requests()), self.scene.candidates().len() as f64);
-            own > 2.0 * (self.scene.mean_requests() * workers - own) / (workers - 1.0) + 4.0
+            own > 4.0
+                && own > 2.0 * (self.scene.mean_requests() * workers - own) / (workers - 1.0) + 4.0
         };
         if !candidate.is_warm_home() && (self.has_warm_home || is_over_its_share()) {
             worker.cautious_costs()

@@ -15,14 +15,13 @@ mod room;
 use std::time::Duration;
 
 use serde::Deserialize;
-use smallvec::SmallVec;
 
 use self::delay::Delay;
 use self::knowledge::{Knowledge, Traffic};
 use crate::routing::{Appraisal, Candidate, Choice, Event, HoldReason, Policy, Scene, Score};
 
 /// Of a large fleet, the workers are weighed in full this many at a time, until one has room.
-const SHORTLIST: usize = 64;
+const SHORTLIST: usize = 32;
 
 /// `policies/leastdelay.toml` says what each parameter means.
 #[derive(Debug, Clone, Deserialize)]
@@ -105,13 +104,13 @@ impl<'a> Decision<'a> {
     /// The least delay on any worker that has room. Harm to idle sessions is dear to work out and
     /// only adds, so workers are tried in order of the rest.
     fn least_delay(&self) -> Option<Delay<'a>> {
-        let ranked = |candidate| {
-            let delay = self.direct_delay(candidate);
-            (delay.total(), self.scene.random(candidate), delay)
-        };
-        let order =
-            |a: &(f64, f64, _), b: &(f64, f64, _)| a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1));
-        let mut all: SmallVec<[_; 8]> = self.scene.candidates().iter().map(ranked).collect();
+        let candidates = self.scene.candidates();
+        // Of equals, the first after a random one wins.
+        let (last, first) = candidates
+            .split_at((self.scene.random(&candidates[0]) * candidates.len() as f64) as usize);
+        let delays = Vec::from_iter(first.iter().chain(last).map(|one| self.direct_delay(one)));
+        let mut all = Vec::from_iter(delays.iter().map(Delay::total).zip(0..));
+        let order = |a: &(f64, usize), b: &(f64, usize)| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1));
         let (mut untried, mut best) = (&mut all[..], None::<Delay<'a>>);
         while best.is_none() && !untried.is_empty() {
             if untried.len() > SHORTLIST {
@@ -119,7 +118,8 @@ impl<'a> Decision<'a> {
             }
             let (shortlist, rest) = untried.split_at_mut(untried.len().min(SHORTLIST));
             shortlist.sort_unstable_by(order);
-            for &(direct_total, _, direct) in &*shortlist {
+            for &(direct_total, index) in &*shortlist {
+                let direct = delays[index];
                 if best.is_some_and(|best| best.total() <= direct_total) {
                     break;
                 }

@@ -43,8 +43,8 @@ pub(super) fn arm(text: &str) -> Result<Arm, String> {
         Ok(policy) => Ok(Arm::Policy(policy)),
         Err(_) if names_a_file(text) => from_file(Path::new(text)),
         Err(error @ PolicyError::UnknownName(_)) => {
-            let own = own_rules().iter().map(|(name, _)| format!(", {name}"));
-            Err(format!("{error}{}", String::from_iter(own)))
+            let names = PolicySpec::preset_names().chain(own_rules().iter().map(|&(name, _)| name));
+            Err(format!("{error}: {}", Vec::from_iter(names).join(", ")))
         }
         Err(error) => Err(error.to_string()),
     }

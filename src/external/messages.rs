@@ -5,7 +5,8 @@ use std::time::Duration;
 use serde::ser::SerializeMap;
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::routing::{Booking, Candidate, Event, HoldReason, Outcome, Scene, Signal};
+use crate::policies::formula::Signal;
+use crate::routing::{Booking, Candidate, Event, HoldReason, Outcome, Scene};
 
 const VERSION: u32 = 1;
 

@@ -13,7 +13,8 @@ use serde::Deserialize;
 use toml::{Table, Value};
 
 use self::policy::ProgramPolicy;
-use crate::routing::{Policy, SIGNALS, Signal};
+use crate::policies::formula::{SIGNALS, Signal};
+use crate::routing::Policy;
 use crate::version;
 
 const FORMAT_VERSION: i64 = 1;

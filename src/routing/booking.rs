@@ -97,6 +97,11 @@ impl Booking {
         self.turn
     }
 
+    /// Its worker's KV pool.
+    pub fn kv_tokens(&self) -> u32 {
+        self.kv_tokens
+    }
+
     /// The length of its prompt.
     pub fn tokens(&self) -> u32 {
         self.prefix.tokens()

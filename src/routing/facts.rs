@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Class;
-use crate::prefix::{Prefix, hash_bytes};
+use crate::prefix::{Prefix, hash_bytes, hash_pair};
 use crate::usage::Usage;
 
 /// A worker's identity, which follows from its address and not from its place in a list.
@@ -36,6 +36,11 @@ impl SessionId {
     /// The id of the session that a client calls `name`.
     pub fn named(name: &[u8]) -> Self {
         Self(hash_bytes(0, name))
+    }
+
+    /// A number from 0 to 1 that every router finds the same for this session and worker.
+    pub fn draw_for(self, worker: WorkerId) -> f64 {
+        hash_pair(self.0, worker.0) as f64 / u64::MAX as f64
     }
 }
 

@@ -21,6 +21,7 @@ mod router;
 mod scene;
 mod sessions;
 mod slow_start;
+mod spec;
 #[cfg(test)]
 pub(crate) mod tests;
 mod unseen;
@@ -36,15 +37,15 @@ pub(crate) use facts::{BlockChange, CacheReport, Fact, Shape};
 pub use facts::{ConversationId, Outcome, PoolId, RequestId, SessionId, WorkerId};
 pub use index::{IdleContext, Occupancy, Owner};
 pub use miss::{Miss, MissCause, Reuse};
-pub use policy::{
-    Appraisal, Choice, Event, HoldReason, Policy, PolicyError, PolicySpec, Score, Term,
-};
-pub(crate) use policy::{Rule, SIGNALS, Signal, rule};
+pub use policy::{Appraisal, Choice, Event, HoldReason, Policy, Score, Term};
 pub(crate) use queue::{Line, Place, Queue};
+pub use queueing::Queueing;
 pub(crate) use replicas::{ReplicaId, StateDelta};
 pub use router::Explanation;
 pub(crate) use router::{Decision, Question, Router, Selection};
 pub use scene::{Candidate, Scene};
+pub(crate) use spec::{FORMULA, Rule, Rules, rule};
+pub use spec::{PolicyError, PolicySpec};
 pub use waited::{WaitReason, Waited};
 pub use worker::Worker;
 pub(crate) use worker_set::WorkerSet;

@@ -15,8 +15,9 @@ const SERIAL: f64 = 0.3;
 /// Replies with no such timing after which one is wanted. Each test that finds a wait doubles it.
 const REPLIES_BETWEEN_TESTS: RangeInclusive<u32> = 8..=128;
 
+/// Whether a worker's prefills wait for one another, as far as its replies show.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Queueing {
+pub struct Queueing {
     waited_share: f64,
     replies_between_tests: u32,
     replies_since_seen: u32,
@@ -30,10 +31,12 @@ impl Default for Queueing {
 }
 
 impl Queueing {
+    /// Whether they do.
     pub fn is_serial(self) -> bool {
         self.waited_share >= SERIAL
     }
 
+    /// Whether a prefill should be sent behind another, to find out afresh.
     /// An urgent test is not put off by those that went before.
     pub fn wants_a_test(self, urgent: bool) -> bool {
         let replies =
@@ -42,7 +45,7 @@ impl Queueing {
     }
 
     /// Learns that work worth `own` seconds, sent behind `queued` seconds of others', took `taken`.
-    pub fn observe(&mut self, own: f64, queued: f64, taken: f64) {
+    pub(super) fn observe(&mut self, own: f64, queued: f64, taken: f64) {
         if queued <= own.max(LEAST_QUEUE_SECONDS) {
             self.replies_since_seen = self.replies_since_seen.saturating_add(1);
             return;

@@ -36,7 +36,8 @@ impl Candidate<'_> {
         f64::from(self.hit) / f64::from((self.hit + self.uncached).max(1))
     }
 
-    pub(super) fn is_warm_home(&self) -> bool {
+    /// Whether the conversation's last request went here, and some of it is still cached.
+    pub fn is_warm_home(&self) -> bool {
         self.is_home && self.hit > 0 && !self.is_new_conversation
     }
 
@@ -111,7 +112,7 @@ impl<'a> Scene<'a> {
 
     /// About how many of its pool's requests wait for one reason. Replicas tell only how many they
     /// hold, which are taken to be like those here, this one included.
-    pub(super) fn held_for(&self, reason: HoldReason) -> f64 {
+    pub fn held_for(&self, reason: HoldReason) -> f64 {
         let here = self.queue.count_in(self.pool, |other| other == reason.into()) as f64;
         here + self.held_elsewhere as f64 * (here + 1.0) / (self.queue.held_by_policy() + 1) as f64
     }
@@ -122,18 +123,18 @@ impl<'a> Scene<'a> {
     }
 
     /// What a candidate's cache is found to hold, which may not be the pool that it states.
-    pub(super) fn capacity(&self, candidate: &Candidate<'_>) -> f64 {
+    pub fn capacity(&self, candidate: &Candidate<'_>) -> f64 {
         self.index.capacity(candidate.worker.slot).into()
     }
 
     /// What its requests in flight have to fit in, which a CPU tier doesn't enlarge.
-    pub(super) fn running_capacity(&self, candidate: &Candidate<'_>) -> f64 {
+    pub fn running_capacity(&self, candidate: &Candidate<'_>) -> f64 {
         let worker = candidate.worker;
         if worker.has_a_tier() { worker.kv_tokens().into() } else { self.capacity(candidate) }
     }
 
     /// The part of a candidate's hit that it would have to load from its CPU tier.
-    pub(super) fn tokens_to_load(&self, candidate: &Candidate<'_>) -> u32 {
+    pub fn tokens_to_load(&self, candidate: &Candidate<'_>) -> u32 {
         let Candidate { worker, hit, .. } = *candidate;
         let last_use = worker.has_a_tier().then(|| self.last_use_of_hit(candidate)).flatten();
         last_use.map_or(0, |used| {
@@ -141,7 +142,8 @@ impl<'a> Scene<'a> {
         })
     }
 
-    pub(super) fn occupancy(&self, candidate: &Candidate<'_>) -> Occupancy {
+    /// What a candidate's cache is thought to hold, in use and idle.
+    pub fn occupancy(&self, candidate: &Candidate<'_>) -> Occupancy {
         self.index.occupancy(candidate.worker.slot)
     }
 
@@ -165,7 +167,7 @@ impl<'a> Scene<'a> {
     }
 
     /// The part of a candidate's hit that requests in flight there are using.
-    pub(super) fn hit_in_use(&self, candidate: &Candidate<'_>) -> u32 {
+    pub fn hit_in_use(&self, candidate: &Candidate<'_>) -> u32 {
         self.index.hit_in_use(candidate.worker.slot, &self.prefix, candidate.hit)
     }
 
@@ -177,6 +179,16 @@ impl<'a> Scene<'a> {
     /// The request, as later events name it.
     pub fn request(&self) -> RequestId {
         self.request
+    }
+
+    /// The prompt, as hashes of its blocks.
+    pub fn prefix(&self) -> &Prefix {
+        &self.prefix
+    }
+
+    /// The sequences that the request decodes side by side.
+    pub fn sequences(&self) -> u32 {
+        self.sequences
     }
 
     /// The length of the prompt.
@@ -247,7 +259,7 @@ impl<'a> Scene<'a> {
     }
 
     /// The fewest and the most prefilling requests on any candidate.
-    pub(super) fn queue_range(&self) -> (u32, u32) {
+    pub fn queue_range(&self) -> (u32, u32) {
         *self.queue_range.get_or_init(|| {
             let queues = self.candidates.iter().map(|candidate| candidate.worker.prefilling());
             queues.fold((u32::MAX, 0), |(least, most), queue| (least.min(queue), most.max(queue)))

@@ -95,6 +95,11 @@ impl Worker {
         self.id
     }
 
+    /// The number of the last request that it was sent, counted over all workers from 1.
+    pub fn last_dispatch(&self) -> u64 {
+        self.last_dispatch
+    }
+
     /// Its number in this router. Numbers start at 0, and that of a removed worker is given out again.
     pub fn index(&self) -> usize {
         self.slot
@@ -137,7 +142,7 @@ impl Worker {
     }
 
     /// Its requests, with each choice and each prompt of a batch counted once it decodes.
-    pub(super) fn sequences(&self) -> u32 {
+    pub fn sequences(&self) -> u32 {
         self.requests().saturating_add(self.extra_sequences())
     }
 
@@ -154,12 +159,13 @@ impl Worker {
         self.requests
     }
 
-    pub(super) fn has_priorities(&self) -> bool {
+    /// Whether any request in flight has a priority other than 0.
+    pub fn has_priorities(&self) -> bool {
         !self.by_priority.is_empty()
     }
 
     /// How many booked requests have each priority.
-    pub(super) fn priorities(&self) -> impl Iterator<Item = (i32, u32)> {
+    pub fn priorities(&self) -> impl Iterator<Item = (i32, u32)> {
         let usual = self.requests - self.by_priority.values().sum::<u32>();
         self.by_priority
             .iter()
@@ -207,11 +213,13 @@ impl Worker {
         &self.costs
     }
 
-    pub(super) fn cautious_costs(&self) -> &CostModel {
+    /// The same, but never faster than its pool's.
+    pub fn cautious_costs(&self) -> &CostModel {
         &self.cautious_costs
     }
 
-    pub(super) fn pool_costs(&self) -> &CostModel {
+    /// The timing of its pool's workers in general.
+    pub fn pool_costs(&self) -> &CostModel {
         &self.pool_costs
     }
 
@@ -222,7 +230,8 @@ impl Worker {
         self.pool_costs = pool_costs.clone();
     }
 
-    pub(super) fn queueing(&self) -> Queueing {
+    /// Whether its prefills are found to wait for one another.
+    pub fn queueing(&self) -> Queueing {
         self.queueing
     }
 

@@ -86,11 +86,12 @@ impl CostModel {
     }
 
     /// As [`prefill_seconds`](Self::prefill_seconds), for a request that may be a batch.
-    pub(in crate::routing) fn prefill_seconds_of(&self, prefix: &Prefix, cached: u32) -> f64 {
+    pub fn prefill_seconds_of(&self, prefix: &Prefix, cached: u32) -> f64 {
         self.rates[PER_REQUEST] + self.compute_seconds_of(prefix, cached)
     }
 
-    pub(in crate::routing) fn compute_seconds_of(&self, prefix: &Prefix, cached: u32) -> f64 {
+    /// As [`compute_seconds`](Self::compute_seconds), for a request that may be a batch.
+    pub fn compute_seconds_of(&self, prefix: &Prefix, cached: u32) -> f64 {
         self.compute(Work::prefill_of(prefix, cached.min(prefix.tokens()).into()))
     }
 

@@ -9,7 +9,7 @@ use self::imports::{ModulePath, named_in};
 
 const SHARED: [&str; 7] =
     ["prefix", "usage", "summary", "clock", "version", "line_queue", "python_json"];
-const WITHOUT_IO: [&str; 4] = ["dispatch", "routing", "engine", "trace/schedule"];
+const WITHOUT_IO: [&str; 5] = ["dispatch", "routing", "policies", "engine", "trace/schedule"];
 const WITHOUT_HTTP: [&str; 2] = ["proxy/picker", "proxy/request"];
 const WITHOUT_RINGS: [&str; 6] =
     ["proxy", "report", "trace/read", "cli/compare", "gpu", "routing/costs"];

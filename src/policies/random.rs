@@ -6,7 +6,7 @@ use crate::routing::{Candidate, Policy, Scene, Score};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Random {}
+pub(crate) struct Random {}
 
 impl Policy for Random {
     fn score(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Score {

@@ -31,7 +31,7 @@ struct Admitted {
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct LlmdGate {
+pub(crate) struct LlmdGate {
     spare_after_secs: f64,
     force_after_secs: f64,
     /// The least recently used first.
@@ -145,12 +145,9 @@ impl Policy for LlmdGate {
         let next_spare = self.resting.front().map(|(_, &at)| at);
         let next_spare = next_spare.unwrap_or(scene.now() + duration(self.spare_after_secs));
         let class = if own.is_some() { Duration::ZERO } else { NEW_SESSIONS_RANK };
-        Choice::Hold {
-            until: next_spare.max(scene.now() + LEAST_HOLD).min(forced_at),
-            rank: class + Duration::from_millis(size),
-            reason: HoldReason::Room,
-            worker: own.map(|(program, _)| program.worker),
-        }
+        let until = next_spare.max(scene.now() + LEAST_HOLD).min(forced_at);
+        Choice::hold_for(HoldReason::Room, until, class + Duration::from_millis(size))
+            .on(own.map(|(program, _)| program.worker))
     }
 
     fn on_event(&mut self, now: Duration, event: Event<'_>) {
@@ -160,7 +157,7 @@ impl Policy for LlmdGate {
                 let session = booking.session();
                 let program = self.take(session).unwrap_or_else(|| Program::on(booking.worker()));
                 self.admit(session, program.begin(booking));
-                self.pause_spare_beyond(booking.worker(), booking.kv_tokens);
+                self.pause_spare_beyond(booking.worker(), booking.kv_tokens());
             }
             Event::Ended(booking, _, usage) if booking.tokens() > 0 => {
                 let session = booking.session();

@@ -5,15 +5,14 @@
 
 use serde::Deserialize;
 
-use crate::prefix::hash_pair;
 use crate::routing::{Candidate, Policy, Scene, Score};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct ConsistentHash {}
+pub(crate) struct ConsistentHash {}
 
 impl Policy for ConsistentHash {
     fn score(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Score {
-        Score::new(hash_pair(scene.session().0, candidate.worker.id().0) as f64 / u64::MAX as f64)
+        Score::new(scene.session().draw_for(candidate.worker.id()))
     }
 }

@@ -6,7 +6,7 @@ use crate::routing::{Candidate, Choice, Policy, Scene, Score};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct LlmdAffinity {
+pub(crate) struct LlmdAffinity {
     /// A worker is warm if it caches at least this share of the prompt.
     affinity_threshold: f64,
     /// Affinity is given up when the best warm worker has this much more prefill pending than the

@@ -1,44 +1,10 @@
-//! The interface that policies implement, and the built-in rules, one to a file.
-
-mod cache_aware;
-mod consistent_hash;
-mod dynamo;
-mod dynamo_queue;
-mod formula;
-mod least_requests;
-mod leastdelay;
-mod leastwork;
-mod llmd;
-mod llmd_affinity;
-mod llmd_gate;
-mod lmetric;
-mod power_of_two;
-mod program;
-mod random;
-mod round_robin;
-mod spec;
-mod sticky;
-mod sticky_least_loaded;
-mod thunderagent;
-mod unified;
+//! The interface that policies implement.
 
 use std::time::Duration;
-
-pub(crate) use formula::{SIGNALS, Signal};
-pub use spec::{PolicyError, PolicySpec};
-pub(crate) use spec::{Rule, rule};
 
 use super::{
     Booking, Candidate, ConversationId, Outcome, PoolId, Scene, SessionId, Usage, WorkerId,
 };
-
-/// The most sessions that a policy keeps in a table of its own.
-const MAX_SESSIONS: usize = 25_000;
-
-/// Seconds from a file or an estimate, which may be absurd, as a time that can be added to.
-fn duration(seconds: f64) -> Duration {
-    Duration::try_from_secs_f64(seconds.clamp(0.0, 1e9)).unwrap_or_default()
-}
 
 /// A rule for placing requests.
 ///
@@ -162,6 +128,15 @@ impl Choice {
     pub fn hold_for(reason: HoldReason, until: Duration, rank: Duration) -> Self {
         Self::Hold { until, rank, reason, worker: None }
     }
+
+    /// Makes a hold wait for one worker alone or, given none, for any.
+    #[must_use]
+    pub fn on(mut self, only: Option<WorkerId>) -> Self {
+        if let Self::Hold { worker, .. } = &mut self {
+            *worker = only;
+        }
+        self
+    }
 }
 
 /// A value and up to three tie-breaks, compared in that order. Lower is better.
@@ -181,7 +156,8 @@ impl Score {
         Self { keys: [0.0; Self::KEYS], len: 0 }.then(value)
     }
 
-    fn sum_of<const N: usize>(terms: [Term; N]) -> Self {
+    /// A score that is the sum of its terms.
+    pub fn sum_of<const N: usize>(terms: [Term; N]) -> Self {
         Self::new(terms.iter().map(|(_, value)| value).sum::<f64>())
     }
 

@@ -6,7 +6,7 @@ use crate::routing::{Candidate, Choice, Policy, Scene, Score};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct CacheAware {
+pub(crate) struct CacheAware {
     /// A match counts only if it covers more than this share of the prompt.
     cache_threshold: f64,
     /// The load is out of balance if the busiest and the idlest differ by both of these.

@@ -16,7 +16,7 @@ const LEAST_INTERVAL: Duration = Duration::from_millis(10);
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct ThunderAgent {
+pub(crate) struct ThunderAgent {
     interval_secs: f64,
     /// Shares of a worker's pool: sessions resume up to the first, and above the second are paused
     /// down to the third.
@@ -93,7 +93,7 @@ impl Policy for ThunderAgent {
     }
 
     fn choose(&self, scene: &Scene<'_>) -> Choice {
-        let pool = self.pools.get(&scene.pool);
+        let pool = self.pools.get(&scene.pool());
         let program = pool.and_then(|pool| pool.program(scene.session()));
         let is_paused = program.is_some_and(|program| program.is_paused);
         if !is_paused && let Some(own) = program.and_then(|program| scene.candidate(program.worker))
@@ -122,12 +122,12 @@ impl Policy for ThunderAgent {
     fn on_event(&mut self, now: Duration, event: Event<'_>) {
         match event {
             Event::Tick => self.tick_if_due(now),
-            Event::Held(scene, _) => self.pools.entry(scene.pool).or_default().wait(scene),
+            Event::Held(scene, _) => self.pools.entry(scene.pool()).or_default().wait(scene),
             Event::Dispatched(booking) if booking.tokens() > 0 => {
-                self.pools.entry(booking.pool).or_default().begin(now, booking);
+                self.pools.entry(booking.pool()).or_default().begin(now, booking);
             }
             Event::Ended(booking, _, usage) if booking.tokens() > 0 => {
-                if let Some(pool) = self.pools.get_mut(&booking.pool) {
+                if let Some(pool) = self.pools.get_mut(&booking.pool()) {
                     pool.end(now, booking, usage);
                 }
             }

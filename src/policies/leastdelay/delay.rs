@@ -76,9 +76,9 @@ impl<'a> Decision<'a> {
     pub(super) fn direct_delay(&self, candidate: &'a Candidate<'a>) -> Delay<'a> {
         let (scene, worker, costs) = (self.scene, candidate.worker, self.costs(candidate));
         let reply = self.traffic.reply_tokens();
-        let prefill = costs.compute_seconds_of(&scene.prefix, candidate.hit);
+        let prefill = costs.compute_seconds_of(scene.prefix(), candidate.hit);
         let step_before = costs.step_seconds(worker.sequences(), worker.live_tokens());
-        let batch = worker.sequences().saturating_add(scene.sequences);
+        let batch = worker.sequences().saturating_add(scene.sequences());
         let step = costs.step_seconds(batch, worker.live_tokens() + u64::from(scene.tokens()));
         let (queue, decode) = (worker.backlog_seconds(scene.now()), reply * step);
         // The replies in flight are half written, and free their space over the time of one.

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use hashlink::LruCache;
 
+use crate::policies::MAX_SESSIONS;
 use crate::routing::ConversationId;
-use crate::routing::policy::MAX_SESSIONS;
 
 /// Rests are counted in spans that double, from a quarter of a second to about 17 minutes.
 const SPANS: usize = 13;

@@ -32,7 +32,7 @@ pub(crate) const SIGNALS: [(&str, Signal); 19] = [
     ("decoding_tokens", |_, c| c.worker.decoding_tokens() as f64),
     ("live_tokens", |_, c| c.worker.live_tokens() as f64),
     ("kv_tokens", |_, c| c.worker.kv_tokens().into()),
-    ("prefill_seconds", |scene, c| c.worker.costs().prefill_seconds_of(&scene.prefix, c.hit)),
+    ("prefill_seconds", |scene, c| c.worker.costs().prefill_seconds_of(scene.prefix(), c.hit)),
     ("backlog_seconds", |scene, c| c.worker.backlog_seconds(scene.now())),
     ("step_seconds", |scene, c| {
         c.worker.costs().step_seconds(
@@ -165,7 +165,7 @@ fn unknown_function(text: &str) -> Option<String> {
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(try_from = "Written")]
-pub(super) struct Formula {
+pub(crate) struct Formula {
     score: Term,
     tie_breaks: Vec<Term>,
 }

@@ -6,7 +6,7 @@ use crate::routing::{Candidate, Policy, Scene, Score};
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct LMetric {
+pub(crate) struct LMetric {
     /// Count the arriving request too. Without it an idle worker scores 0 whatever it caches.
     count_self: bool,
 }

@@ -6,7 +6,7 @@ use crate::routing::{Candidate, Policy, Scene, Score};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct LeastRequests {}
+pub(crate) struct LeastRequests {}
 
 impl Policy for LeastRequests {
     fn score(&self, _: &Scene<'_>, candidate: &Candidate<'_>) -> Score {

@@ -26,7 +26,7 @@ const SHORTLIST: usize = 32;
 /// `policies/leastdelay.toml` says what each parameter means.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields, default)]
-pub(super) struct LeastDelay {
+pub(crate) struct LeastDelay {
     patience: f64,
     base_wait_secs: f64,
     base_wait_prefills: f64,
@@ -201,7 +201,7 @@ mod tests {
     #[test]
     fn the_built_in_file_states_every_default() {
         let mut file: toml::Table =
-            include_str!("../../../../policies/leastdelay.toml").parse().unwrap();
+            include_str!("../../../policies/leastdelay.toml").parse().unwrap();
         file.retain(|key, _| !["version", "description", "rule"].contains(&key));
         assert_eq!(file.len(), 12);
         let stated: LeastDelay = file.try_into().unwrap();

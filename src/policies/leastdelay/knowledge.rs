@@ -73,7 +73,7 @@ impl Traffic {
         self.returns.wake(scene.now(), scene.conversation());
         if scene.waited().is_zero() {
             let costs = scene.candidates()[0].worker.pool_costs();
-            self.held_prefill_seconds.add(costs.compute_seconds_of(&scene.prefix, 0), 1.0);
+            self.held_prefill_seconds.add(costs.compute_seconds_of(scene.prefix(), 0), 1.0);
         }
     }
 

@@ -18,7 +18,7 @@ enum Order {
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct DynamoQueue {
+pub(crate) struct DynamoQueue {
     /// A worker is busy while its pending prefill is over this many times `step_tokens`.
     queue_threshold: f64,
     /// The engine's token budget for a step.

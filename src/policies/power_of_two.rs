@@ -6,7 +6,7 @@ use crate::routing::{Candidate, Choice, Policy, Scene, Score};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct PowerOfTwo {}
+pub(crate) struct PowerOfTwo {}
 
 impl Policy for PowerOfTwo {
     fn score(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Score {

@@ -6,11 +6,11 @@ use crate::routing::{Candidate, Policy, Scene, Score};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct RoundRobin {}
+pub(crate) struct RoundRobin {}
 
 impl Policy for RoundRobin {
     // Unlike a counter, this stays fair when requests may use different sets of workers.
     fn score(&self, _: &Scene<'_>, candidate: &Candidate<'_>) -> Score {
-        Score::new(candidate.worker.last_dispatch as f64).then(candidate.worker.index() as f64)
+        Score::new(candidate.worker.last_dispatch() as f64).then(candidate.worker.index() as f64)
     }
 }

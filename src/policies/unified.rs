@@ -6,7 +6,7 @@ use crate::routing::{Candidate, Choice, Policy, Scene, Score};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct Unified {
+pub(crate) struct Unified {
     /// A session stays only if more than this share of its prompt is cached.
     min_hit_share: f64,
     /// A session leaves a worker that has more than this many times the mean load.

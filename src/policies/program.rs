@@ -52,7 +52,7 @@ impl Program {
         Self {
             last_tokens: prompt
                 .saturating_add(usage.output_tokens.unwrap_or(0))
-                .min(booking.kv_tokens),
+                .min(booking.kv_tokens()),
             last_end: now,
             turns_in_flight: self.turns_in_flight.saturating_sub(1),
             tokens_in_flight: self.tokens_in_flight.saturating_sub(booking.tokens().into()),

@@ -6,7 +6,7 @@ use crate::routing::{Appraisal, Candidate, Policy, Scene, Score, Term};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct Llmd {
+pub(crate) struct Llmd {
     prefix_weight: f64,
     queue_weight: f64,
     kv_weight: f64,

@@ -11,7 +11,7 @@ use crate::routing::{Candidate, Choice, Event, Policy, Scene, Score, SessionId, 
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct StickyLeastLoaded {
+pub(crate) struct StickyLeastLoaded {
     /// A session has ended once it has sent nothing for this long.
     session_timeout_secs: f64,
     /// Each live session's worker and last request, the longest idle first.

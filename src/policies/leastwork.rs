@@ -6,7 +6,7 @@ use crate::routing::{Appraisal, Candidate, Policy, Scene, Score};
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct LeastWork {
+pub(crate) struct LeastWork {
     /// How much each token held by a decoding request inflates the score.
     kappa: f64,
 }

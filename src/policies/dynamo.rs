@@ -6,7 +6,7 @@ use crate::routing::{Appraisal, Candidate, Policy, Scene, Score, Term};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct Dynamo {
+pub(crate) struct Dynamo {
     /// What a token to prefill counts as, against a live one.
     scale: f64,
 }

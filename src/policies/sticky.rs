@@ -6,7 +6,7 @@ use crate::routing::{Candidate, Choice, Policy, Scene, Score};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Sticky {}
+pub(crate) struct Sticky {}
 
 impl Policy for Sticky {
     fn score(&self, _: &Scene<'_>, candidate: &Candidate<'_>) -> Score {

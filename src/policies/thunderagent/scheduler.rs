@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use hashlink::LinkedHashMap;
 
-use crate::routing::policy::MAX_SESSIONS;
-use crate::routing::policy::program::Program;
+use crate::policies::MAX_SESSIONS;
+use crate::policies::program::Program;
 use crate::routing::{Booking, Scene, SessionId, Usage, WorkerId};
 
 /// Each session takes this many tokens beyond its own.
@@ -99,7 +99,7 @@ impl Scheduler {
     }
 
     pub fn begin(&mut self, now: Duration, booking: &Booking) {
-        self.backends.entry(booking.worker()).or_default().pool_tokens = booking.kv_tokens.into();
+        self.backends.entry(booking.worker()).or_default().pool_tokens = booking.kv_tokens().into();
         self.see(now, booking.session(), booking.worker(), |session| {
             session.program = session.program.begin(booking);
             (session.waiting_tokens, session.is_new) = (None, false);

@@ -5,7 +5,7 @@
 // Their tests belong to the crate.
 #![cfg(not(test))]
 
-#[expect(dead_code, reason = "only one of the rules is added")]
+#[allow(dead_code, reason = "only one of the rules is added")]
 #[path = "../src/policies/mod.rs"]
 mod policies;
 

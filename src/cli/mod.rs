@@ -15,6 +15,7 @@ mod report;
 mod serve;
 mod server_flags;
 mod signals;
+mod tenant_slo_flags;
 mod trace;
 mod trace_flags;
 mod values;

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use clap::{ArgGroup, Args, ValueHint};
 
 use super::estimate_flags::{ESTIMATING, EstimateFlags};
-use super::server_flags::{SloFlags, TOKEN_TIMEOUT};
+use super::server_flags::TOKEN_TIMEOUT;
+use super::tenant_slo_flags::TenantSloFlags;
 use super::trace_flags::{ReadFlags, ShapeFlags, WarmupFlag, WorkloadSpec, print_notes};
 use super::values::{self, count, within};
 use super::{console, policies, signals};
@@ -33,7 +34,8 @@ const ONLY_FOR_ESTIMATES: [&str; 5] = [
 Examples:
   warmlane plan --model-config config.json --gpu-model h100 --trace agents.jsonl \\
     --concurrent-sessions 100 --slo-ttft-ms 10000
-  warmlane plan --profile qwen3-32b-2xh100,qwen3-32b-4xh100 --trace traffic.jsonl --slo-ttft-ms 5000")]
+  warmlane plan --profile qwen3-32b-2xh100,qwen3-32b-4xh100 --trace traffic.jsonl \\
+    --tenant-slo-ttft-ms chat=2000,agents=60000")]
 pub(super) struct Flags {
     /// Files and folders, read as one, or - for standard input [default: the bundled synthetic trace]
     #[arg(long, value_name = "PATH", num_args = 1..)]
@@ -44,6 +46,9 @@ pub(super) struct Flags {
     /// Policies. The first is tried with every kind of worker, and the others with the best kind
     #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = policies::named_arm, value_hint = ValueHint::FilePath, default_value = "leastdelay,llmd,cache_aware")]
     policy: Vec<(String, Arm)>,
+    /// The chunk limits to try on the best kind of worker; 0 tries none
+    #[arg(long, value_name = "TOKENS,..", value_delimiter = ',', value_parser = count::<u32>(0..=Profile::MAX_COUNT), default_value = "2048")]
+    long_prefill_token_threshold: Vec<u32>,
     /// When a session's later turns are sent
     #[arg(long, value_name = "MODE", default_value = "thinktime")]
     dispatch_mode: DispatchMode,
@@ -57,7 +62,7 @@ pub(super) struct Flags {
     #[command(flatten)]
     warmup: WarmupFlag,
     #[command(flatten)]
-    slo: SloFlags,
+    slo: TenantSloFlags,
     #[command(flatten)]
     estimating: EstimateFlags,
     /// The context length [default: as the config says]
@@ -80,13 +85,14 @@ pub(super) struct Flags {
 
 impl Flags {
     pub async fn run(self, command: Vec<String>) -> Result<(), Failure> {
-        let slo = self
-            .slo
-            .slo()
-            .ok_or_else(|| Failure::input("a plan needs --slo-ttft-ms, --slo-tpot-ms or both"))?;
+        let slo = self.slo.slo().ok_or_else(|| {
+            Failure::input("a plan needs --slo-ttft-ms, --slo-tpot-ms or a tenant's own limit")
+        })?;
         let arms = Vec::from_iter(self.policy.iter().map(|(_, arm)| arm.clone()));
         Arm::check_names(&arms).map_err(Failure::Input)?;
-        let (workload, choices) = self.workload_and_choices()?;
+        let (workload, mut choices) = self.workload_and_choices()?;
+        self.slo.check_tenants(&workload.trace)?;
+        choices.add_chunk_limits(&self.long_prefill_token_threshold);
         if let Some(folder) = &self.out {
             refuse_to_replace(folder, choices.file_names())?;
         }
@@ -99,6 +105,7 @@ impl Flags {
                 repeats: SEARCH_REPEATS,
                 token_timeout_secs: Some(TOKEN_TIMEOUT.as_secs_f64()),
                 slo: Some(slo),
+                tenant_slos: self.slo.tenant_slos(),
                 warmup_secs: self.warmup.warmup_secs,
                 ..RunSettings::plain(names, self.dispatch_mode, command)
             },

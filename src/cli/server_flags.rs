@@ -157,8 +157,10 @@ pub(super) struct SloFlags {
 
 impl SloFlags {
     pub fn slo(&self) -> Option<Slo> {
-        let slo =
-            Slo { ttft_ms: self.slo_ttft_ms, tpot_ms: self.slo_tpot_ms, target: self.slo_target };
-        slo.ttft_ms.or(slo.tpot_ms).map(|_| slo)
+        self.slo_ttft_ms.or(self.slo_tpot_ms).map(|_| self.limits())
+    }
+
+    pub fn limits(&self) -> Slo {
+        Slo { ttft_ms: self.slo_ttft_ms, tpot_ms: self.slo_tpot_ms, target: self.slo_target }
     }
 }

@@ -9,8 +9,8 @@ use rayon::prelude::*;
 use tokio_util::sync::CancellationToken;
 
 use super::{Arm, Experiment, Job};
-use crate::report::{Bound, Capacity, CapacityRow, SloReport};
-use crate::run::{Record, Slo, Window, Workload};
+use crate::report::{Bound, Capacity, CapacityRow};
+use crate::run::{Attainment, Objective, Record, Slo, Window, Workload};
 use crate::trace::DispatchMode;
 
 /// Loads are tried on a ladder with this many rungs to a doubling, from 1/16 to 32.
@@ -21,19 +21,6 @@ const HIGHEST_RUNG: i64 = 40;
 const MOST_REQUESTS: f64 = 1e6;
 pub(crate) const MOST_WORKERS: usize = 1024;
 pub(crate) const SEARCH_REPEATS: u32 = 3;
-
-/// One run's verdict on an SLO.
-#[derive(Debug, Clone, Copy, Default)]
-struct Tally {
-    passed: usize,
-    judged: usize,
-}
-
-impl Tally {
-    fn meets(self, slo: Slo) -> bool {
-        self.passed as f64 / self.judged as f64 >= slo.target
-    }
-}
 
 /// One arm's runs on fleets of any size.
 #[derive(Clone, Copy)]
@@ -47,13 +34,14 @@ struct Trial<'a> {
 
 impl Trial<'_> {
     /// Judges some repeats together. `None` as soon as they have too many misses to pass.
-    fn run(self, workload: &Workload, workers: usize, repeats: Range<u32>) -> Option<Tally> {
+    fn run(self, workload: &Workload, workers: usize, repeats: Range<u32>) -> Option<Attainment> {
         let Self { experiment, arm, mode, slo, stop } = self;
         let is_closed = workload.info.concurrent_sessions.is_some();
         let settings = &experiment.settings;
+        let objective = Objective { slo, tenants: &settings.tenant_slos };
         let judged_from = settings.ramp_end(&workload.info).max(settings.warmup_end());
         let allowed = (1.0 - slo.target) * (workload.info.requests * repeats.end as usize) as f64;
-        let (mut tally, mut misses) = (Tally::default(), 0.0);
+        let (mut tally, mut misses) = (Attainment::default(), 0.0);
         for repeat in repeats {
             // A closed loop is judged only until its last session starts.
             let (mut sessions_seen, mut judged_until) = (0, 0.0_f64);
@@ -64,7 +52,7 @@ impl Trial<'_> {
                 }
                 let is_judged =
                     record.due_s >= judged_from && (!is_closed || record.due_s <= judged_until);
-                misses += f64::from(is_judged && !record.meets(slo));
+                misses += f64::from(is_judged && !objective.is_met_by(record));
                 misses <= allowed + 1.0 && arm.check().is_ok()
             };
             let job = Job { mode, arm, repeat, seed: experiment.seed };
@@ -75,8 +63,7 @@ impl Trial<'_> {
                 return None;
             }
             let window = Window::judged(&records, &workload.info, settings);
-            let SloReport { passed, judged, .. } = SloReport::of(slo, &records, window);
-            tally = Tally { passed: tally.passed + passed, judged: tally.judged + judged };
+            tally = tally.and(&Attainment::of(objective, &records, window));
         }
         Some(tally)
     }
@@ -86,7 +73,8 @@ impl Trial<'_> {
     }
 
     fn meets(self, workload: &Workload, workers: usize) -> bool {
-        self.run(workload, workers, 0..self.repeats()).is_some_and(|tally| tally.meets(self.slo))
+        self.run(workload, workers, 0..self.repeats())
+            .is_some_and(|tally| tally.holds(self.slo.target))
     }
 }
 
@@ -115,18 +103,18 @@ fn fewest_for(trial: Trial<'_>, most: usize) -> Option<usize> {
     let (Experiment { workload, settings, .. }, slo) = (trial.experiment, trial.slo);
     let as_written = RefCell::new(HashMap::default());
     let first_repeat = |workers: usize| {
-        let run = || trial.run(workload, workers, 0..1).filter(|tally| tally.meets(slo));
-        *as_written.borrow_mut().entry(workers).or_insert_with(run)
+        let run = || trial.run(workload, workers, 0..1).filter(|tally| tally.holds(slo.target));
+        as_written.borrow_mut().entry(workers).or_insert_with(run).clone()
     };
     let all_repeats = |workers: usize| {
         let first = first_repeat(workers)?;
         let rest = trial.run(workload, workers, 1..trial.repeats())?;
-        Some(Tally { passed: first.passed + rest.passed, judged: first.judged + rest.judged })
+        Some(first.and(&rest))
     };
     // Only the last steps of the search pay for the other repeats.
     let least = fewest(settings.workers, most, |workers| first_repeat(workers).is_some())?;
     fewest(least, most, |workers| {
-        workers >= least && all_repeats(workers).is_some_and(|tally| tally.meets(slo))
+        workers >= least && all_repeats(workers).is_some_and(|tally| tally.holds(slo.target))
     })
 }
 
@@ -169,7 +157,8 @@ pub(crate) fn search_capacity(
     let pairs =
         settings.modes.iter().flat_map(|&mode| experiment.arms.iter().map(move |arm| (mode, arm)));
     let rows = pairs.collect::<Vec<_>>().into_par_iter().map(search).collect();
-    (!stop.is_cancelled()).then(|| Capacity::new(slo, settings.estimate_error(), rows))
+    let objective = Objective { slo, tenants: &settings.tenant_slos };
+    (!stop.is_cancelled()).then(|| Capacity::new(objective, settings.estimate_error(), rows))
 }
 
 /// The greatest number in the range that passes, taking those below it to pass too.

@@ -4,10 +4,11 @@ use serde::Serialize;
 
 use super::candidates::{Candidate, Choices, Rejected};
 use crate::experiment::{Arm, Experiment};
-use crate::run::Slo;
+use crate::report::Standing;
+use crate::run::Objective;
 
 pub(super) struct Plan<'a> {
-    pub slo: Slo,
+    pub objective: Objective<'a>,
     pub base: &'a Experiment,
     /// What `--policy` takes for each of the base's arms.
     pub policies: &'a [String],
@@ -16,11 +17,25 @@ pub(super) struct Plan<'a> {
     pub fleets: Vec<SizedFleet<'a>>,
     pub rejected: Vec<Rejected>,
     pub range: Option<Range>,
-    /// The share of requests that met the SLO on the cheapest fleet.
-    pub pass_rate: Option<f64>,
+    /// How the cheapest fleet fared.
+    pub standing: Option<Standing>,
+    /// And with a worker less, if that leaves any.
+    pub with_one_lost: Option<Standing>,
 }
 
-/// A fleet that meets the SLO, and that wouldn't with a worker less.
+impl<'a> Plan<'a> {
+    /// The cheapest fleet that has a worker to spare. Smaller workers make for a cheaper spare.
+    pub fn with_a_spare(&self) -> Option<SizedFleet<'a>> {
+        let enlarged = self.fleets.iter().map(|fleet| SizedFleet {
+            gpus: fleet.gpus + fleet.candidate.gpus_per_worker as usize,
+            workers: fleet.workers + 1,
+            ..*fleet
+        });
+        enlarged.min_by_key(|fleet| fleet.gpus)
+    }
+}
+
+/// A fleet that holds the SLO, and that wouldn't with a worker less.
 #[derive(Debug, Clone, Serialize)]
 pub(super) struct SizedFleet<'a> {
     pub gpus: usize,

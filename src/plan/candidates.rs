@@ -40,6 +40,8 @@ pub(crate) struct Candidate {
     pub gpus_per_worker: u32,
     #[serde(flatten)]
     pub kv: KvOptions,
+    /// A chunk limit that the plan adds.
+    pub long_prefill_token_threshold: Option<u32>,
     /// As that file gives it, so that `compare` finds what the plan did.
     #[serde(skip)]
     pub timing: Profile,
@@ -53,11 +55,33 @@ pub(crate) struct Candidate {
     pub assumptions: Vec<String>,
 }
 
+impl Candidate {
+    /// How many changes to vLLM's defaults it needs.
+    pub fn changes(&self) -> usize {
+        self.kv.count() + usize::from(self.long_prefill_token_threshold.is_some())
+    }
+
+    /// Those changes, each with a comma before it.
+    pub fn options(&self) -> String {
+        let limit = self.long_prefill_token_threshold.map(|limit| format!(", chunks of {limit}"));
+        format!("{}{}", self.kv, limit.unwrap_or_default())
+    }
+
+    fn with_chunk_limit(&self, limit: u32) -> Self {
+        Self {
+            profile: self.profile.replace(".toml", &format!("-chunk{limit}.toml")),
+            long_prefill_token_threshold: Some(limit),
+            timing: Profile { long_prefill_token_threshold: limit, ..self.timing.clone() },
+            ..self.clone()
+        }
+    }
+}
+
 impl fmt::Display for Candidate {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.name {
-            Some(name) => formatter.write_str(name),
-            None => write!(formatter, "TP {}{}", self.gpus_per_worker, self.kv),
+            Some(name) => write!(formatter, "{name}{}", self.options()),
+            None => write!(formatter, "TP {}{}", self.gpus_per_worker, self.options()),
         }
     }
 }
@@ -83,6 +107,8 @@ pub(crate) struct Space {
 pub(crate) struct Choices {
     /// Estimates with equally many GPUs are together.
     pub(super) candidates: Vec<Candidate>,
+    /// Under each one's profile, the same with each chunk limit.
+    chunked: IndexMap<String, Vec<Candidate>>,
     pub(super) rejected: Vec<Rejected>,
     pub(super) warnings: IndexSet<String>,
 }
@@ -104,6 +130,7 @@ impl Choices {
                 profile: format!("worker-{number}.toml"),
                 gpus_per_worker: profile.gpus.max(1),
                 kv: KvOptions::default(),
+                long_prefill_token_threshold: None,
                 deployment: None,
                 assumptions: Vec::new(),
                 timing: as_saved(profile)?,
@@ -185,6 +212,7 @@ impl Choices {
                     profile,
                     gpus_per_worker: gpus,
                     kv,
+                    long_prefill_token_threshold: None,
                     timing,
                     name: None,
                     deployment: Some(deployment),
@@ -193,6 +221,20 @@ impl Choices {
             }
         }
         Ok(())
+    }
+
+    /// A limit of a whole step or more would change nothing, and a profile's own is left alone.
+    pub fn add_chunk_limits(&mut self, limits: &[u32]) {
+        let limits = IndexSet::<u32>::from_iter(limits.iter().copied());
+        for one in self.candidates.iter().filter(|it| it.timing.long_prefill_token_threshold == 0) {
+            let useful = limits.iter().filter(|limit| (1..one.timing.step_tokens).contains(limit));
+            let chunked = useful.map(|&limit| one.with_chunk_limit(limit));
+            self.chunked.insert(one.profile.clone(), chunked.collect());
+        }
+    }
+
+    pub(super) fn with_chunk_limits(&self, candidate: &Candidate) -> &[Candidate] {
+        self.chunked.get(&candidate.profile).map_or(&[], Vec::as_slice)
     }
 
     fn reject(&mut self, gpus: u32, reason: String) {
@@ -221,6 +263,7 @@ impl Choices {
 
     /// Of the profiles that a plan may write.
     pub fn file_names(&self) -> impl Iterator<Item = &str> {
-        self.candidates.iter().map(|candidate| candidate.profile.as_str())
+        let all = self.candidates.iter().chain(self.chunked.values().flatten());
+        all.map(|candidate| candidate.profile.as_str())
     }
 }

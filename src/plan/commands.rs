@@ -44,5 +44,8 @@ pub(super) fn vllm(candidate: &Candidate, longest_request: u32) -> Option<String
     if let Some(gib) = offload_gib {
         command += &format!(" --kv-offloading-size {gib}");
     }
+    if let Some(limit) = candidate.long_prefill_token_threshold {
+        command += &format!(" --long-prefill-token-threshold {limit}");
+    }
     Some(command + " --enable-prefix-caching --enable-prompt-tokens-details")
 }

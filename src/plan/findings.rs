@@ -8,8 +8,8 @@ use super::candidates::{Candidate, Rejected};
 use super::commands;
 use super::floor::Floor;
 use crate::calibrate::Gpu;
-use crate::report::Findings;
-use crate::run::FORMAT_VERSION;
+use crate::report::{Findings, Standing};
+use crate::run::{FORMAT_VERSION, MOST_STALLED_SHARE};
 use crate::trace::Cut;
 
 impl Plan<'_> {
@@ -17,10 +17,20 @@ impl Plan<'_> {
         let Some(best) = self.fleets.first() else { return self.why_not() };
         let Candidate { kv, timing, name, .. } = best.candidate;
         let mut verdict = vec![format!(
-            "That is the smallest fleet found to give {}, in simulation.",
-            self.question()
+            "That is the smallest fleet found to give {}, in simulation, while it keeps up and sessions \
+             spend under {:.0}% of their time waiting past the limit.",
+            self.question(),
+            100.0 * MOST_STALLED_SHARE
         )];
-        verdict.extend(self.pass_rate.map(|rate| format!("On it, {} met the SLO.", percent(rate))));
+        if let Some(standing) = &self.standing {
+            verdict.push(format!("On it, {}.", self.outcome(standing)));
+            verdict
+                .extend(standing.price.iter().map(|price| format!("The price is that {price}.")));
+        }
+        verdict.extend(self.loss_of_a_worker(best));
+        verdict.extend(best.candidate.long_prefill_token_threshold.map(|limit| {
+            format!("The workers need vLLM's --long-prefill-token-threshold {limit}.")
+        }));
         verdict.extend(self.range.map(certainty));
         if let Some(name) = name
             && !timing.description.is_empty()
@@ -31,6 +41,11 @@ impl Plan<'_> {
         verdict.extend(self.reasons());
 
         let mut warnings = self.warnings(Some(best.candidate));
+        for compared in self.standing.iter().flat_map(|standing| &standing.warnings) {
+            if !warnings.iter().any(|own| own.starts_with(compared)) {
+                warnings.push(compared.clone());
+            }
+        }
         if kv.fp8_kv {
             warnings.push(
                 "FP8 KV can change a model's answers: test it, or plan with --kv-cache-dtype bfloat16"
@@ -38,7 +53,7 @@ impl Plan<'_> {
             );
         }
         let floor = self.floor(best.candidate);
-        if floor.leaves_little_margin(self.slo) {
+        if floor.leaves_little_margin(self.objective.slo) {
             warnings.push(format!(
                 "only {} would meet the SLO even alone on an idle worker, so a slightly looser limit may need far \
                  fewer GPUs",
@@ -58,10 +73,45 @@ impl Plan<'_> {
         }
     }
 
+    fn outcome(&self, standing: &Standing) -> String {
+        let whose = if self.objective.tenants.is_empty() {
+            ""
+        } else {
+            "for the tenant that fared worst, "
+        };
+        let mut text = format!(
+            "{whose}{} met the SLO and sessions were stalled for {:.1}% of their time",
+            percent(standing.pass_rate.unwrap_or(0.0)),
+            100.0 * standing.stalled_share.unwrap_or(0.0)
+        );
+        if let Some((p99, longest)) = standing.ttft_p99_ms.zip(standing.ttft_max_ms) {
+            text += &format!(
+                ". TTFT p99 was {:.1} s, and the longest {:.1} s",
+                p99 / 1000.0,
+                longest / 1000.0
+            );
+        }
+        if !standing.keeps_up {
+            text += ". Waits grew for as long as sessions arrived";
+        }
+        text
+    }
+
+    fn loss_of_a_worker(&self, best: &SizedFleet<'_>) -> Option<String> {
+        let outcome = match best.workers {
+            1 => "nothing is served".to_owned(),
+            _ => self.outcome(self.with_one_lost.as_ref()?),
+        };
+        let spare = answer(&self.with_a_spare()?);
+        Some(format!(
+            "With one worker lost, {outcome}. To hold the SLO through that takes {spare}."
+        ))
+    }
+
     fn why_not(&self) -> Findings {
         let floors = self.choices.candidates.iter().map(|one| (one, self.floor(one)));
         let longest = self.base.workload.trace.longest_request();
-        let lateness = |floor: &Floor| match self.slo.ttft_ms {
+        let lateness = |floor: &Floor| match self.objective.slo.ttft_ms {
             Some(_) => (-floor.pass_rate, floor.ttft_ms),
             None => (-floor.pass_rate, floor.tpot_ms),
         };
@@ -85,11 +135,11 @@ impl Plan<'_> {
     fn question(&self) -> String {
         let trace = &self.base.workload.info;
         let load = trace.concurrent_sessions.map(|count| format!(" with {count} sessions at once"));
-        format!("{} on {}{}", self.slo, trace.name, load.unwrap_or_default())
+        format!("{} on {}{}", self.objective, trace.name, load.unwrap_or_default())
     }
 
     fn floor(&self, candidate: &Candidate) -> Floor {
-        Floor::of(&self.base.workload, &candidate.timing, self.slo)
+        Floor::of(&self.base.workload, &candidate.timing, self.objective)
     }
 
     /// Of the trace, of all the choices, and of the worker that the plan speaks of.
@@ -125,8 +175,12 @@ impl Plan<'_> {
             "version": FORMAT_VERSION,
             "source": "simulated",
             "answer": findings.headline,
-            "slo": self.slo,
-            "pass_rate": self.pass_rate,
+            "slo": self.objective.slo,
+            "tenant_slos": self.objective.tenants,
+            "pass_rate": self.standing.as_ref().and_then(|standing| standing.pass_rate),
+            "outcome": self.standing,
+            "with_one_lost": self.with_one_lost,
+            "with_a_spare": self.with_a_spare(),
             "options": self.fleets,
             "ruled_out": self.rejected,
             "range": self.range,
@@ -141,7 +195,7 @@ fn answer(&SizedFleet { gpus, workers, policy, candidate, .. }: &SizedFleet<'_>)
     let gpu = candidate.deployment.map_or(Gpu::OTHER, |deployment| deployment.gpu);
     let each = candidate.name.clone().unwrap_or(candidate.gpus_per_worker.to_string());
     let (gpus, workers) = (counted(gpus, &gpu.name.to_uppercase()), counted(workers, "worker"));
-    format!("{gpus}: {workers} of {each}{}, {policy}", candidate.kv)
+    format!("{gpus}: {workers} of {each}{}, {policy}", candidate.options())
 }
 
 /// Rounded down, so that a share which misses the target never reads as if it met it.

@@ -1,7 +1,7 @@
 //! The best that any fleet of one kind of worker could do: each request alone, with every possible hit.
 
 use crate::engine::Profile;
-use crate::run::{Record, Slo, Workload};
+use crate::run::{Attainment, Objective, Record, Slo, Window, Workload};
 use crate::summary::Samples;
 
 /// An answer is marginal if requests that are too slow even alone use up this share of the misses
@@ -10,7 +10,7 @@ const MARGINAL_SHARE_OF_MISSES: f64 = 0.8;
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Floor {
-    /// The share of requests that meet the SLO.
+    /// The share of requests that meet the SLO, for the tenant that fares worst.
     pub pass_rate: f64,
     /// The limits that the SLO's share of requests would meet, each taken alone.
     pub ttft_ms: f64,
@@ -18,17 +18,17 @@ pub(super) struct Floor {
 }
 
 impl Floor {
-    pub fn of(workload: &Workload, profile: &Profile, slo: Slo) -> Self {
+    pub fn of(workload: &Workload, profile: &Profile, objective: Objective<'_>) -> Self {
         let alone = |index| workload.record_alone(index, std::slice::from_ref(profile));
         let records = Vec::from_iter((0..workload.info.requests).map(alone));
         let needed = |latency: fn(&Record) -> Option<f64>| {
             let sorted = Samples::from_iter(records.iter().filter_map(latency));
-            let rank = (slo.target * sorted.values().len() as f64).ceil() as usize;
+            let rank = (objective.slo.target * sorted.values().len() as f64).ceil() as usize;
             sorted.values().get(rank.saturating_sub(1)).map_or(0.0, |ms| ms.ceil())
         };
-        let passed = records.iter().filter(|record| record.meets(slo)).count();
+        let attainment = Attainment::of(objective, &records, Window::of(&records));
         Self {
-            pass_rate: passed as f64 / records.len() as f64,
+            pass_rate: attainment.pass_rate().unwrap_or(0.0),
             ttft_ms: needed(Record::ttft_ms),
             tpot_ms: needed(Record::tpot_ms),
         }

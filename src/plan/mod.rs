@@ -20,13 +20,15 @@ use crate::calibrate::usual_error;
 use crate::engine::Profile;
 use crate::experiment::{Arm, Experiment, MOST_WORKERS, Watch, fewest_workers};
 use crate::failure::Failure;
-use crate::report::{Figures, Findings, write_comparison, write_page};
-use crate::run::{RunSettings, Slo, write_file, write_json};
+use crate::report::{Figures, Findings, Standing, write_comparison, write_page};
+use crate::run::{Objective, RunSettings, Slo, write_file, write_json};
 
 const FIRST_GUESS_GPUS: usize = 16;
 /// The error that is allowed for in a measured profile, in percent.
 const MEASURED_ERROR: f64 = 10.0;
 const FLEET_FOLDER: &str = "fleet";
+/// Within that folder.
+const ONE_LOST_FOLDER: &str = "one-lost";
 
 /// `base` has the trace, the policies and the folder. Its first policy is tried with every
 /// candidate, and the others with the best of those.
@@ -53,8 +55,14 @@ impl<'a> Planner<'a> {
         let groups = choices.search_groups().into_par_iter().with_max_len(1);
         let outcomes = groups.flat_map_iter(|group| self.size_each(&group));
         keep(outcomes.collect(), &mut fleets, &mut rejected);
-        let order = |fleet: &SizedFleet<'_>| (fleet.gpus, fleet.candidate.kv.count());
+        let order = |fleet: &SizedFleet<'_>| (fleet.gpus, fleet.candidate.changes());
         fleets.sort_by_key(order);
+        if let Some(best) = fleets.first().cloned() {
+            let chunked = choices.with_chunk_limits(best.candidate).par_iter();
+            let chunked = chunked.map(|one| self.size(one, 0, best.workers, MOST_WORKERS));
+            keep(chunked.collect(), &mut fleets, &mut rejected);
+            fleets.sort_by_key(order);
+        }
         if let Some(best) = fleets.first().cloned() {
             let with_policy = |policy: usize| {
                 let found = self.size(best.candidate, policy, best.workers, MOST_WORKERS);
@@ -72,9 +80,24 @@ impl<'a> Planner<'a> {
             return Err(Failure::Interrupted);
         }
         self.base.arms.iter().try_for_each(Arm::check)?;
-        let Self { slo, base, policies, .. } = *self;
-        let plan = Plan { slo, base, policies, choices, fleets, rejected, range, pass_rate: None };
+        let Self { base, policies, .. } = *self;
+        let objective = self.objective();
+        let plan = Plan {
+            objective,
+            base,
+            policies,
+            choices,
+            fleets,
+            rejected,
+            range,
+            standing: None,
+            with_one_lost: None,
+        };
         self.publish(plan).await
+    }
+
+    fn objective(&self) -> Objective<'a> {
+        Objective { slo: self.slo, tenants: &self.base.settings.tenant_slos }
     }
 
     /// Only a group's cheapest fleet matters, so each search after the first tries only fewer GPUs.
@@ -150,7 +173,7 @@ impl<'a> Planner<'a> {
                 "the {bound} is too small for the longest request, of {longest} tokens"
             ));
         }
-        if Floor::of(&self.base.workload, profile, self.slo).pass_rate < self.slo.target {
+        if Floor::of(&self.base.workload, profile, self.objective()).pass_rate < self.slo.target {
             return Err("too many requests miss the SLO even alone on an idle worker".to_owned());
         }
         Ok(())
@@ -180,6 +203,24 @@ impl<'a> Planner<'a> {
         Experiment { settings, folder: self.base.folder.join(FLEET_FOLDER), ..self.base.clone() }
     }
 
+    /// One run of the whole trace with a worker less, as while a lost one is being replaced.
+    async fn lose_a_worker(
+        &self,
+        mut fleet: Experiment,
+        arm: &Arm,
+    ) -> Result<Option<Standing>, Failure> {
+        if fleet.settings.workers == 1 {
+            return Ok(None);
+        }
+        fleet.settings.workers -= 1;
+        fleet.settings.repeats = 1;
+        fleet.settings.policies = vec![arm.name().to_owned()];
+        fleet.arms = vec![arm.clone()];
+        fleet.folder.push(ONE_LOST_FOLDER);
+        let compared = fleet.run(Watch { stop: self.stop, progress: &|_| () }).await?;
+        Ok(compared.and_then(|compared| compared.standing(arm.name())))
+    }
+
     /// Writes the profiles and `plan.json`, and a page with a comparison on the fleet that it recommends.
     async fn publish(&self, mut plan: Plan<'_>) -> Result<Findings, Failure> {
         let folder = &self.base.folder;
@@ -195,8 +236,9 @@ impl<'a> Planner<'a> {
             comparison = fleet.run(Watch { stop: self.stop, progress: &|_| () }).await?;
             if let Some(compared) = &comparison {
                 write_comparison(&fleet.folder, compared, Figures::Skip)?;
-                plan.pass_rate = compared.pass_rate(best.arm.name());
+                plan.standing = compared.standing(best.arm.name());
             }
+            plan.with_one_lost = self.lose_a_worker(fleet, best.arm).await?;
         }
         let findings = plan.findings();
         write_json(&folder.join("plan.json"), &plan.json(&findings))?;

@@ -43,8 +43,16 @@ impl Plan<'_> {
         if rows.len() == 2 && own.kv.count() > 0 {
             rows.push(("With neither".to_owned(), Box::new(|f| f.candidate.kv.count() == 0)));
         }
+        let has_limit = own.long_prefill_token_threshold.is_some();
+        let differs = move |fleet: &SizedFleet<'_>| {
+            fleet.candidate.long_prefill_token_threshold.is_some() != has_limit
+        };
+        if has_limit || !self.choices.with_chunk_limits(own).is_empty() {
+            let name = format!("{} a chunk limit", if has_limit { "Without" } else { "With" });
+            rows.push((name, Box::new(differs)));
+        }
         if own.name.is_some() {
-            for other in all.iter().filter(|other| other.profile != own.profile) {
+            for other in all.iter().filter(|other| other.name != own.name) {
                 let name = format!("The profile {other}");
                 rows.push((name, Box::new(|fleet| fleet.candidate.profile == other.profile)));
             }

@@ -1,11 +1,12 @@
 //! The most load and the fewest workers at which each policy meets an SLO.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 use super::table::{Cell, Table};
-use crate::run::{FORMAT_VERSION, FileError, Slo, read_json, write_json};
+use crate::run::{FORMAT_VERSION, FileError, Objective, Slo, read_json, write_json};
 use crate::trace::DispatchMode;
 
 const FILE: &str = "capacity.json";
@@ -17,6 +18,8 @@ pub(crate) struct Capacity {
     #[serde(skip_serializing_if = "Option::is_none")]
     estimate_error: Option<f64>,
     pub slo: Slo,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    tenant_slos: BTreeMap<String, Slo>,
     pub rows: Vec<CapacityRow>,
 }
 
@@ -48,8 +51,13 @@ impl Bound {
 }
 
 impl Capacity {
-    pub fn new(slo: Slo, estimate_error: Option<f64>, rows: Vec<CapacityRow>) -> Self {
-        Self { version: FORMAT_VERSION, estimate_error, slo, rows }
+    pub fn new(
+        objective: Objective<'_>,
+        estimate_error: Option<f64>,
+        rows: Vec<CapacityRow>,
+    ) -> Self {
+        let tenant_slos = objective.tenants.clone();
+        Self { version: FORMAT_VERSION, estimate_error, slo: objective.slo, tenant_slos, rows }
     }
 
     pub fn save(&self, folder: &Path) -> Result<(), FileError> {
@@ -62,7 +70,8 @@ impl Capacity {
     }
 
     pub(super) fn table(&self) -> Table {
-        let title = format!("Capacity (simulated), with {}", self.slo);
+        let objective = Objective { slo: self.slo, tenants: &self.tenant_slos };
+        let title = format!("Capacity (simulated), with {objective}");
         let mut table =
             Table::new(title, ["Policy", "Mode", "Highest load (× this trace)", "Fewest workers"]);
         for row in &self.rows {

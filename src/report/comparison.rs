@@ -13,7 +13,7 @@ use super::saturation::looks_saturated;
 use super::schema::Report;
 use super::verdict::Ranking;
 use super::words::listed;
-use crate::run::{Run, RunInfo, RunSettings, Source, Status};
+use crate::run::{Attainment, Run, RunInfo, RunSettings, Source, Status};
 use crate::trace::DispatchMode;
 
 const MOST_GROUPS_SHOWN: usize = 6;
@@ -83,6 +83,11 @@ impl Mode {
             false => self.paired.contains(&run.info.repeat),
         };
         runs.filter(counts).map(|(_, run)| run)
+    }
+
+    /// Of those repeats together.
+    pub fn attainment(&self, policy: &str) -> Attainment {
+        self.counted(policy).fold(Attainment::default(), |all, run| all.and(&run.report.attainment))
     }
 
     /// What a table's figures rest on.
@@ -199,11 +204,6 @@ impl Comparison {
         Metric::ranked_by(&self.info.settings)
     }
 
-    /// The share of a policy's requests that met the SLO in the first mode.
-    pub fn pass_rate(&self, policy: &str) -> Option<f64> {
-        self.modes.first()?.mean(metric::PASS_RATE, policy)
-    }
-
     /// The policy that wins in the first mode, if one does without clearly losing more requests
     /// to a scenario than another.
     pub fn winner(&self) -> Option<&str> {
@@ -281,13 +281,13 @@ impl Comparison {
 
     /// What the headline leaves unsaid of the workers and the SLO.
     pub(super) fn conditions(&self) -> Vec<String> {
-        let RunSettings { profiles, profile_names, slo, .. } = &self.info.settings;
+        let RunSettings { profiles, profile_names, .. } = &self.info.settings;
         let profiles = profiles.iter().enumerate().map(|(place, profile)| {
             let name = profile_names.get(place).unwrap_or(&profile.description);
             let name = if name.is_empty() { "unnamed" } else { name.trim_end_matches('.') };
             format!("Profile: {name}, with a KV pool of {} tokens.", profile.kv_tokens)
         });
-        profiles.chain(slo.map(|slo| format!("SLO: {slo}."))).collect()
+        profiles.chain(self.info.settings.objective().map(|slo| format!("SLO: {slo}."))).collect()
     }
 
     /// `Some` if its figures come from an estimate, with the usual error if that is known.

@@ -7,7 +7,7 @@ use std::fmt;
 use foldhash::HashMap;
 use serde::Serialize;
 
-use crate::run::{Record, Slo};
+use crate::run::{Objective, Record};
 use crate::summary::{Summary, ratio};
 use crate::trace::Tags;
 
@@ -74,11 +74,17 @@ pub(crate) struct GroupReport {
     pub contended_share: Option<f64>,
 }
 
-pub(super) fn per_priority(records: &[Record], slo: Option<Slo>) -> BTreeMap<i32, GroupReport> {
+pub(super) fn per_priority(
+    records: &[Record],
+    slo: Option<Objective<'_>>,
+) -> BTreeMap<i32, GroupReport> {
     split(records, slo, |record| record.priority)
 }
 
-pub(crate) fn per_tenant(records: &[Record], slo: Option<Slo>) -> BTreeMap<String, GroupReport> {
+pub(crate) fn per_tenant(
+    records: &[Record],
+    slo: Option<Objective<'_>>,
+) -> BTreeMap<String, GroupReport> {
     let groups = split(records, slo, |record| record.tenant.as_deref().unwrap_or(NO_TENANT));
     groups.into_iter().map(|(name, report)| (name.to_owned(), report)).collect()
 }
@@ -86,7 +92,7 @@ pub(crate) fn per_tenant(records: &[Record], slo: Option<Slo>) -> BTreeMap<Strin
 /// Empty if all the requests are of one group.
 fn split<'a, K: Copy + Ord + std::hash::Hash>(
     records: &'a [Record],
-    slo: Option<Slo>,
+    slo: Option<Objective<'_>>,
     key: impl Fn(&'a Record) -> K,
 ) -> BTreeMap<K, GroupReport> {
     if records.windows(2).all(|pair| key(&pair[0]) == key(&pair[1])) {
@@ -109,7 +115,7 @@ fn split<'a, K: Copy + Ord + std::hash::Hash>(
             floor_e2e_ms: members.iter().filter_map(|record| record.floor_e2e_ms).collect(),
             held_ms: members.iter().map(|record| record.held_ms).collect(),
             slo_pass_rate: slo.and_then(|slo| {
-                let passed = members.iter().filter(|record| record.meets(slo));
+                let passed = members.iter().filter(|record| slo.is_met_by(record));
                 ratio(passed.count() as f64, members.len() as f64)
             }),
             contended_share: ratio(

@@ -78,6 +78,9 @@ pub(super) const DECODE_TPS: Metric =
         .called("decode throughput");
 pub(super) const PASS_RATE: Metric =
     higher("slo_pass_rate", "SLO met", Unit::Share, |r| r.slo?.pass_rate).called("SLO pass rate");
+pub(super) const STALLED: Metric =
+    lower("slo_stalled_share", "Stalled", Unit::Share, |r| r.slo?.stalled_share)
+        .called("share of time stalled");
 pub(super) const GOODPUT: Metric =
     higher("goodput_rps", "Goodput req/s", Unit::PerSecond, |r| r.slo?.goodput_rps)
         .called("goodput");
@@ -122,7 +125,7 @@ const RETRIED: Metric = lower("retried_requests", "Requests retried", Unit::Requ
 })
 .called("number of requests retried");
 
-pub(super) const ALL: [Metric; 31] = [
+pub(super) const ALL: [Metric; 32] = [
     TTFT_MEAN,
     time("ttft_p50", "TTFT p50", |r| r.ttft_ms.p50),
     TTFT_P90,
@@ -142,6 +145,7 @@ pub(super) const ALL: [Metric; 31] = [
     APC,
     DECODE_TPS,
     PASS_RATE,
+    STALLED,
     GOODPUT,
     HELD_SHARE,
     HELD_MAX,
@@ -265,7 +269,7 @@ pub(crate) fn check_measurable(settings: &RunSettings, workload: &Workload) -> R
         }
     }
     let metric = ranked_by.overall();
-    if [PASS_RATE, GOODPUT].contains(&metric) && settings.slo.is_none() {
+    if [PASS_RATE, STALLED, GOODPUT].contains(&metric) && settings.slo.is_none() {
         return needs("--slo-ttft-ms or --slo-tpot-ms");
     }
     if [CONCURRENCY, SUSTAINED_DECODE_TPS].contains(&metric) && trace.concurrent_sessions.is_none()

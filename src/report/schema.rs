@@ -11,7 +11,9 @@ use super::sessions::{Concurrency, Moves, WorkingSetReport};
 use super::throughput::Throughput;
 use super::words::counts;
 use super::workers::{Spread, WorkerReport, per_worker};
-use crate::run::{Record, Run, SessionSpan, Slo, Source, Split, Status, TraceInfo, Window};
+use crate::run::{
+    Attainment, Objective, Record, Run, SessionSpan, Slo, Source, Split, Status, TraceInfo, Window,
+};
 use crate::summary::{Summary, ratio};
 
 /// Each class's name and the input length that it stops short of.
@@ -65,6 +67,8 @@ pub(crate) struct Report {
     pub slowest_request: Option<usize>,
     pub prompt_drift: Option<PromptDrift>,
     pub slo: Option<SloReport>,
+    #[serde(skip)]
+    pub attainment: Attainment,
     pub concurrency: Option<Concurrency>,
     pub working_set: Option<WorkingSetReport>,
     pub moved: Option<Moves>,
@@ -105,18 +109,30 @@ pub(crate) struct SloReport {
     /// Failed requests count against it.
     pub pass_rate: Option<f64>,
     pub goodput_rps: Option<f64>,
+    /// The share of their time that sessions waited past the limit, for the tenant that fared worst.
+    pub stalled_share: Option<f64>,
+    pub keeps_up: bool,
 }
 
 impl SloReport {
     /// Judges the requests that were due in the window. Goodput counts those that ended in it, since
     /// more are due in a closed loop's than it has the time to serve.
-    pub fn of(slo: Slo, records: &[Record], window: Option<Window>) -> Self {
+    fn of(
+        objective: Objective<'_>,
+        attainment: &Attainment,
+        records: &[Record],
+        window: Option<Window>,
+    ) -> Self {
         let within = |time: f64| window.is_some_and(|window| window.contains(time));
         let due = || records.iter().filter(|record| within(record.due_s));
-        let (judged, passed) = (due().count(), due().filter(|record| record.meets(slo)).count());
-        let good = records.iter().filter(|record| within(record.end_s) && record.meets(slo));
+        let (judged, passed) =
+            (due().count(), due().filter(|record| objective.is_met_by(record)).count());
+        let good =
+            records.iter().filter(|record| within(record.end_s) && objective.is_met_by(record));
         Self {
-            slo,
+            slo: objective.slo,
+            stalled_share: attainment.stalled_share(),
+            keeps_up: attainment.keeps_up(),
             judged,
             passed,
             pass_rate: ratio(passed as f64, judged as f64),
@@ -133,6 +149,9 @@ impl Report {
         let succeeded = Vec::from_iter(measured.iter().filter(|record| record.is_ok()));
         let window = Window::of(records);
         let full_load = Window::judged(records, &info.trace, &info.settings);
+        let objective = info.settings.objective();
+        let attainment =
+            objective.map(|it| Attainment::of(it, records, full_load)).unwrap_or_default();
         let per_worker = per_worker(run, window);
         let errors = || records.iter().filter_map(|record| record.error.as_ref());
         let hit_rate = |hits: &mut dyn Iterator<Item = (u32, u32)>| {
@@ -165,8 +184,8 @@ impl Report {
             per_worker,
             decisions: counts(records.iter().filter_map(|record| record.decision.as_deref())),
             per_class: per_class(&succeeded),
-            per_priority: per_priority(measured, info.settings.slo),
-            per_tenant: per_tenant(measured, info.settings.slo),
+            per_priority: per_priority(measured, objective),
+            per_tenant: per_tenant(measured, objective),
             errors: counts(errors().map(|error| error.cause.as_str())),
             error_examples: errors().rev().map(|e| (e.cause.clone(), e.message.clone())).collect(),
             floor: floor(measured),
@@ -189,7 +208,8 @@ impl Report {
                 .max_by(|a, b| a.e2e_ms().total_cmp(&b.e2e_ms()))
                 .map(|record| record.index),
             prompt_drift: prompt_drift(&all_succeeded),
-            slo: info.settings.slo.map(|slo| SloReport::of(slo, records, full_load)),
+            slo: objective.map(|it| SloReport::of(it, &attainment, records, full_load)),
+            attainment,
             concurrency: full_load.and_then(|window| Concurrency::of(run, window)),
             working_set: WorkingSetReport::of(info),
             moved: Moves::of(records),

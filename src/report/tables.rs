@@ -111,7 +111,7 @@ fn means(title: String, mode: &Mode, metrics: &[Metric]) -> Table {
 fn main(comparison: &Comparison, mode: &Mode) -> Table {
     let (mut shown, ranked_by) = (MAIN.to_vec(), comparison.ranked_by());
     if comparison.info.settings.slo.is_some() {
-        shown.extend([metric::PASS_RATE, metric::GOODPUT]);
+        shown.extend([metric::PASS_RATE, metric::STALLED, metric::GOODPUT]);
     }
     if !shown.contains(&ranked_by) {
         shown.push(ranked_by);

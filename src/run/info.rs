@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{Slo, SweepPoint, WorkingSet};
+use super::{Objective, Slo, SweepPoint, WorkingSet};
 use crate::engine::Profile;
 use crate::scenario::Scenario;
 use crate::trace::{Cut, DispatchMode};
@@ -135,6 +135,9 @@ pub(crate) struct RunSettings {
     /// How prompts were sent, if they were.
     pub prompts: Option<PromptSettings>,
     pub slo: Option<Slo>,
+    /// The tenants that have limits of their own.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub tenant_slos: BTreeMap<String, Slo>,
     /// The key of the verdict's metric. `None` for mean E2E.
     pub rank_by: Option<String>,
     /// Requests that are due before this are served, but not judged.
@@ -171,6 +174,7 @@ impl RunSettings {
             scaled_clock: false,
             prompts: None,
             slo: None,
+            tenant_slos: BTreeMap::new(),
             rank_by: None,
             warmup_secs: None,
             sweep: None,
@@ -178,6 +182,10 @@ impl RunSettings {
             timeline: false,
             command,
         }
+    }
+
+    pub fn objective(&self) -> Option<Objective<'_>> {
+        Some(Objective { slo: self.slo?, tenants: &self.tenant_slos })
     }
 
     /// The workers at the start, and those that join.

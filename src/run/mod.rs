@@ -1,6 +1,7 @@
 //! What a run leaves behind, whether simulated or live: a record a request, and a description.
 //! Every report is a function of these alone.
 
+mod attainment;
 mod file;
 mod info;
 mod misses;
@@ -15,6 +16,7 @@ mod workload;
 
 use std::borrow::Cow;
 
+pub(crate) use attainment::{Attainment, MOST_STALLED_SHARE};
 pub(crate) use file::{FileError, LineWriter, read_json, read_text, write_file, write_json};
 pub(crate) use info::{
     PromptSettings, Replication, RunInfo, RunSettings, Source, Status, TraceInfo, Withheld,
@@ -22,7 +24,7 @@ pub(crate) use info::{
 };
 pub(crate) use misses::Misses;
 pub(crate) use record::{Decoding, GpuSample, Record, RequestError, Split, millis, seconds};
-pub(crate) use slo::Slo;
+pub(crate) use slo::{Objective, Slo};
 pub(crate) use store::RunWriter;
 pub(crate) use sweep::{Axis, SweepPoint};
 pub(crate) use timeline::{Load, Stay, Timeline};

@@ -1,10 +1,11 @@
 //! A service-level objective.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::Decoding;
+use super::{Decoding, Record};
 
 /// What a request must meet, and the share of requests that must meet it.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -24,19 +25,53 @@ impl Slo {
     }
 }
 
+/// An SLO, with the tenants that have their own.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Objective<'a> {
+    pub slo: Slo,
+    pub tenants: &'a BTreeMap<String, Slo>,
+}
+
+impl Objective<'_> {
+    pub fn of(self, record: &Record) -> Slo {
+        let own = record.tenant.as_deref().and_then(|name| self.tenants.get(name));
+        own.copied().unwrap_or(self.slo)
+    }
+
+    pub fn is_met_by(self, record: &Record) -> bool {
+        record.meets(self.of(record))
+    }
+}
+
+impl Slo {
+    /// Empty if it has none.
+    fn limits(&self) -> String {
+        let limits = [("TTFT", self.ttft_ms), ("TPOT", self.tpot_ms)];
+        let limits =
+            limits.iter().filter_map(|(name, limit)| Some(format!("{name} ≤ {} ms", (*limit)?)));
+        Vec::from_iter(limits).join(" and ")
+    }
+
+    fn percent(&self) -> f64 {
+        (self.target * 1e6).round() / 1e4
+    }
+}
+
 impl fmt::Display for Slo {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let limits = [("TTFT", self.ttft_ms), ("TPOT", self.tpot_ms)];
-        let limits: Vec<_> = limits
-            .iter()
-            .filter_map(|(name, limit)| Some(format!("{name} ≤ {} ms", (*limit)?)))
-            .collect();
-        write!(
-            formatter,
-            "{} for {}% of requests",
-            limits.join(" and "),
-            (self.target * 1e6).round() / 1e4
-        )
+        write!(formatter, "{} for {}% of requests", self.limits(), self.percent())
+    }
+}
+
+impl fmt::Display for Objective<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.tenants.is_empty() {
+            return self.slo.fmt(formatter);
+        }
+        let named = self.tenants.iter().map(|(name, slo)| (name.as_str(), slo.limits()));
+        let all = named.chain([("others", self.slo.limits())]).filter(|(_, own)| !own.is_empty());
+        let all = Vec::from_iter(all.map(|(name, limits)| format!("{limits} to {name}")));
+        write!(formatter, "{}, for {}% of the requests of each", all.join(", "), self.slo.percent())
     }
 }
 

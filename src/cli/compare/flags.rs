@@ -6,7 +6,8 @@ use clap::{Args, ValueEnum, ValueHint};
 
 use super::sweep::SweepFlag;
 use crate::cli::policies;
-use crate::cli::server_flags::{AccessFlags, GpuFlags, RestartFlags, SloFlags};
+use crate::cli::server_flags::{AccessFlags, GpuFlags, RestartFlags};
+use crate::cli::tenant_slo_flags::TenantSloFlags;
 use crate::cli::trace_flags::{ReadFlags, ShapeFlags, WarmupFlag};
 use crate::cli::values::{self, MAX_REPLICAS, MAX_WORKERS, ScenarioFile, count, factor, within};
 use crate::engine::{Profile, SchedulingPolicy};
@@ -140,7 +141,7 @@ pub(in crate::cli) struct Flags {
     #[command(flatten)]
     pub(super) replicas: ReplicaFlags,
     #[command(flatten)]
-    pub(super) slo: SloFlags,
+    pub(super) slo: TenantSloFlags,
     /// Don't search for each policy's highest load and fewest workers
     #[arg(long, help_heading = "Service-level objective")]
     pub(super) skip_capacity: bool,

@@ -26,6 +26,7 @@ impl Flags {
     }
 
     pub(super) fn check_tenants(&self, trace: &Trace) -> Result<(), Failure> {
+        self.slo.check_tenants(trace)?;
         let tenants = trace.requests.iter().filter_map(|request| request.tags().tenant.as_deref());
         let tenants: IndexSet<&str> = tenants.collect();
         if let Some((name, _)) =
@@ -216,6 +217,7 @@ impl Flags {
             scaled_clock: matches!(fleet, Testbed::Mock(_)),
             prompts,
             slo: self.slo.slo(),
+            tenant_slos: self.slo.tenant_slos(),
             rank_by: self.rank_by.clone(),
             warmup_secs: self.warmup.warmup_secs,
             sweep: None,

@@ -105,8 +105,7 @@ impl Sweep {
             Axis::Workers => self.across(mode).rev().collect(),
             Axis::Replicas | Axis::Profile | Axis::Parameter(_) => return None,
         };
-        let met =
-            |mode: &Mode| mode.mean(metric::PASS_RATE, policy).is_some_and(|rate| rate >= target);
+        let met = |mode: &Mode| mode.attainment(policy).holds(target);
         let steps = easiest_first.iter().take_while(|(_, mode)| met(mode)).count();
         let bound = |last: usize| Bound {
             value: easiest_first[last].0,

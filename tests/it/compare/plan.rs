@@ -111,3 +111,102 @@ fn prompts_far_longer_than_a_profile_was_measured_with_are_warned_of() {
         }
     }
 }
+
+/// A worker whose pool holds one request of `steady_traffic`, which then takes about a second.
+fn with_a_narrow_worker() -> Scratch {
+    let here = Scratch::new();
+    here.write(
+        "worker.toml",
+        "gpus = 2\nkv_tokens = 1600\nmax_model_len = 1600\nstep_tokens = 8192\nmax_sequences = 1\n\
+         front = 0.0\nfront_per_token = 0.0\nstep = 0.01\ndecode_per_request = 0.0\n\
+         decode_per_context_token = 0.0\nprefill_per_token = 1e-6\nprefill_per_token_squared = 0.0\n",
+    );
+    here
+}
+
+/// Requests come 0.4 s apart, so it takes three such workers to keep up. One in 25 is chat's.
+fn steady_traffic() -> String {
+    let row = |n: u32| {
+        let tenant = if n % 25 == 24 { "chat" } else { "agents" };
+        let row = serde_json::json!({"chat_id": n, "timestamp": 0.4 * f64::from(n),
+            "input_length": 1000, "output_length": 100, "tenant": tenant});
+        format!("{row}\n")
+    };
+    (0..100).map(row).collect()
+}
+
+const NARROW: &str = "plan --trace trace.jsonl --profile worker.toml --policy least_requests";
+
+#[test]
+fn a_fleet_must_keep_up_though_only_tpot_is_limited_and_a_lost_worker_is_priced() {
+    let here = with_a_narrow_worker();
+    here.write("trace.jsonl", steady_traffic());
+    let said = here.succeeds(&format!("{NARROW} --slo-tpot-ms 50 --out plan")).stdout;
+    let plan = here.json("plan/plan.json");
+    assert_eq!(plan["options"][0]["workers"], 3, "{said}");
+    assert_eq!(plan["with_one_lost"]["pass_rate"], 1.0);
+    assert_eq!(plan["with_one_lost"]["keeps_up"], false);
+    assert_eq!(plan["with_a_spare"]["gpus"], 8);
+    assert!(said.contains("Waits grew") && said.contains("takes 8 GPUs: 4 workers"), "{said}");
+}
+
+#[test]
+fn a_small_tenants_own_limit_is_not_hidden_by_the_others() {
+    let here = with_a_narrow_worker();
+    here.write("trace.jsonl", steady_traffic());
+    let plan =
+        |limits: &str| here.succeeds(&format!("{NARROW} --tenant-slo-ttft-ms {limits}")).stdout;
+    assert!(plan("chat=2000,agents=60000").starts_with("6 GPUs"));
+    assert!(plan("chat=1,agents=60000").starts_with("No fleet"));
+    here.fails(&format!("{NARROW} --tenant-slo-ttft-ms chta=1"), 2, "no tenant `chta`");
+    here.fails(&format!("{NARROW} --tenant-slo-ttft-ms 1"), 2, "NAME=MS");
+}
+
+#[test]
+fn agents_that_starve_are_not_hidden_by_those_that_are_served() {
+    let here = with_a_narrow_worker();
+    // One agent's 200 short turns pass, but for the two that wait 15 s behind another's long ones.
+    let turns = |session: u32, turns: u32, output: u32| {
+        (0..turns).map(move |turn| {
+            let row = serde_json::json!({"session_id": session, "timestamp": 0, "delay": 0,
+                "input_length": 10 + turn, "output_length": output});
+            format!("{row}\n")
+        })
+    };
+    here.write("trace.jsonl", String::from_iter(turns(0, 2, 1500).chain(turns(1, 200, 2))));
+    let compare = "compare --trace trace.jsonl --profile worker.toml --policy least_requests \
+        --dispatch-mode thinktime --slo-ttft-ms 1000 --workers 1 --repeats 1 --skip-figures --out one";
+    here.succeeds(compare);
+    let verdict = &here.json("one/verdict.json")["thinktime"];
+    let mean = |key: &str| verdict[key]["policies"]["least_requests"]["mean"].as_f64().unwrap();
+    assert!(mean("slo_pass_rate") > 0.95 && mean("slo_stalled_share") > 0.3, "{verdict}");
+    assert_eq!(here.json("one/capacity.json")["rows"][0]["fewest_workers"]["value"], 2.0);
+    here.succeeds(&format!("{NARROW} --slo-ttft-ms 1000 --out plan"));
+    assert_eq!(here.json("plan/plan.json")["options"][0]["workers"], 2);
+}
+
+#[test]
+fn a_chunk_limit_is_chosen_where_it_saves_a_worker() {
+    let here = with_a_narrow_worker();
+    let wide = here
+        .text("worker.toml")
+        .replace("1600", "100000")
+        .replace("sequences = 1", "sequences = 64");
+    here.write("worker.toml", wide.replace("1e-6", "1e-4"));
+    // Short prompts keep coming through a prefill of 6 s, in steps of 0.8 s or of 0.05 s.
+    let row = |n: u32| {
+        let row = serde_json::json!({"chat_id": n, "timestamp": 0.2 * f64::from(n),
+            "input_length": if n == 5 { 60_000 } else { 20 }, "output_length": 50});
+        format!("{row}\n")
+    };
+    here.write("trace.jsonl", String::from_iter((0..60).map(row)));
+    let flags =
+        "--policy leastwork --long-prefill-token-threshold 512 --slo-ttft-ms 500 --out plan";
+    let said =
+        here.succeeds(&format!("plan --trace trace.jsonl --profile worker.toml {flags}")).stdout;
+    assert!(said.starts_with("2 GPUs: 1 worker of worker, chunks of 512"), "{said}");
+    assert!(said.contains("Without a chunk limit") && said.contains("nothing is served"), "{said}");
+    assert!(
+        here.text("plan/worker-1-chunk512.toml").contains("long_prefill_token_threshold = 512")
+    );
+}

@@ -200,7 +200,11 @@ impl Dispatcher {
 
     pub(crate) fn delta(&mut self, now: Duration) -> Option<StateDelta> {
         self.catch_up(now);
-        self.router.delta(now, &self.queue)
+        let mut delta = self.router.delta(now, &self.queue)?;
+        if delta.has_snapshot() {
+            delta.backlogs = self.backlogs(now);
+        }
+        Some(delta)
     }
 
     /// A delta that isn't `current` was sent while this replica was not listening.

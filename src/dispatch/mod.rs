@@ -62,6 +62,7 @@ mod settings;
 #[cfg(test)]
 mod tests;
 mod waiting;
+mod wanted;
 mod workers;
 
 pub use answer::{Answer, AttemptEnd, Denial, Dispatch, Next, Waiting};
@@ -74,5 +75,6 @@ pub(crate) use health::Pause;
 pub use health::WorkerState;
 pub use members::{ModelList, WorkerInfo};
 pub use settings::{DispatchSettings, Failover, Probes, QueueLimits, Timeout, Timeouts};
+pub(crate) use wanted::WorkersWanted;
 pub use workers::ProbeResult;
 pub(crate) use workers::{EngineReading, StateChange};

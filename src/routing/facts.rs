@@ -21,7 +21,9 @@ impl WorkerId {
 }
 
 /// The workers that serve one model. They share what is learned of them.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct PoolId(pub u64);
 
 /// A request, through all its attempts. The driver keeps these unique among live requests.

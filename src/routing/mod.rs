@@ -7,6 +7,7 @@
 mod booking;
 mod class;
 mod costs;
+mod demand;
 mod facts;
 mod index;
 mod miss;
@@ -33,6 +34,7 @@ mod working_set;
 pub use booking::Booking;
 pub use class::{Class, TenantId};
 pub use costs::CostModel;
+pub(crate) use demand::{Backlog, Backlogs, Held};
 pub(crate) use facts::{BlockChange, CacheReport, Fact, Shape};
 pub use facts::{ConversationId, Outcome, PoolId, RequestId, SessionId, WorkerId};
 pub use index::{IdleContext, Occupancy, Owner};

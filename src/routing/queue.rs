@@ -87,6 +87,12 @@ impl Queue {
         wanted.map(|(_, positions)| positions.len()).sum()
     }
 
+    /// The requests that a policy holds, each with the pool that it waits for.
+    pub fn held_for_pools(&self) -> impl Iterator<Item = (RequestId, PoolId)> {
+        let held = self.places.iter().filter(|(_, place)| place.line.reason.is_the_policys());
+        held.map(|(&request, place)| (request, place.line.pool))
+    }
+
     pub fn place(&self, request: RequestId) -> Option<&Place> {
         self.places.get(&request)
     }

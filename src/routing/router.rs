@@ -204,9 +204,14 @@ impl Router {
 
     /// The prompts in flight on a worker, and those of its sessions that have lately fallen idle.
     pub fn working_set_tokens(&self, now: Duration, worker: &Worker) -> u64 {
+        self.running_tokens(worker) + worker.working_set.idle_tokens(now)
+    }
+
+    /// The first of those two parts.
+    pub fn running_tokens(&self, worker: &Worker) -> u64 {
         // The first count leaves out every shared prefix, and the second may be cut to the pool.
         let in_use = self.view.picture.index.occupancy(worker.slot).in_use;
-        worker.working_set.in_flight.max(in_use) + worker.working_set.idle_tokens(now)
+        worker.working_set.in_flight.max(in_use)
     }
 
     pub fn knows_session(&self, session: SessionId) -> bool {

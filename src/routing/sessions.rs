@@ -139,6 +139,10 @@ impl Sessions {
         self.conversations.peek(&conversation).map(|known| known.home.worker)
     }
 
+    pub fn home_of(&self, conversation: ConversationId) -> Option<&Home> {
+        self.conversations.peek(&conversation).map(|known| &known.home)
+    }
+
     pub fn home_mut(&mut self, conversation: ConversationId) -> Option<&mut Home> {
         self.conversations.peek_mut(&conversation).map(|known| &mut known.home)
     }

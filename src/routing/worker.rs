@@ -54,6 +54,8 @@ pub struct Worker {
     backlog_since: Duration,
     /// Estimated seconds of all prefills ever sent: differences give the stall between two times.
     prefill_odometer: f64,
+    /// The same, less the fixed delays, which keep no engine busy.
+    pub(crate) compute_odometer: f64,
     /// The prefills of the requests that were sent since some time, and have been completed.
     throughput_window: (Duration, Work),
 }
@@ -86,6 +88,7 @@ impl Worker {
             backlog_seconds: 0.0,
             backlog_since: Duration::ZERO,
             prefill_odometer: 0.0,
+            compute_odometer: 0.0,
             throughput_window: Default::default(),
         }
     }
@@ -266,6 +269,7 @@ impl Worker {
         self.working_set.in_flight += u64::from(booking.own_tokens);
         self.backlog_seconds += booking.prefill_seconds;
         self.prefill_odometer += booking.prefill_seconds;
+        self.compute_odometer += booking.compute_seconds;
         booking.prefill_odometer = self.prefill_odometer;
     }
 

@@ -14,6 +14,13 @@ pub(super) struct IdleTokens {
     tokens: u32,
 }
 
+impl IdleTokens {
+    /// 0 once it has lapsed.
+    pub fn counted(self, now: Duration) -> u32 {
+        if self.span + SPANS > now.as_secs() / SPAN_SECONDS { self.tokens } else { 0 }
+    }
+}
+
 #[derive(Debug, Default)]
 pub(super) struct WorkingSet {
     pub in_flight: u64,

@@ -7,6 +7,7 @@ mod pauses;
 mod retries;
 mod slots;
 mod waiting;
+mod wanted;
 
 use std::sync::Arc;
 use std::time::Duration;

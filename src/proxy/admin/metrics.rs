@@ -21,6 +21,8 @@ const QUEUED: Family =
     ("warmlane_queued_requests", "Requests waiting for a place under --max-concurrent-requests.");
 const HELD: Family = ("warmlane_held_requests", "Requests that wait for anything but a slot.");
 const WAITING: Family = ("warmlane_waiting_requests", "Held requests, by what they wait for.");
+const WANTED: Family =
+    ("warmlane_workers_wanted", "The workers that the pool should have, for an autoscaler.");
 const BUFFERED: Family = ("warmlane_buffered_bytes", "Request bodies in memory.");
 const SESSIONS: Family = ("warmlane_sessions", "Sessions remembered.");
 const EJECTIONS: Family =
@@ -59,6 +61,9 @@ fn render(admin: &Admin) -> String {
     }
     for (reason, requests) in waiting {
         page.gauge(WAITING, &label("reason", reason), requests as f64);
+    }
+    for (pool, &workers) in admin.control.scaling.workers_wanted().iter() {
+        page.gauge(WANTED, &[Label::new("pool", pool.clone())], f64::from(workers));
     }
     let policy = Label::new("policy", fleet.settings.load().policy.name().to_owned());
     page.gauge(INFO, &[Label::new("version", env!("CARGO_PKG_VERSION")), policy], 1.0);

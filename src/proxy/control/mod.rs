@@ -9,6 +9,7 @@ mod kv;
 mod pages;
 mod probe;
 mod reload;
+mod scaling;
 mod sharing;
 
 use std::sync::Arc;
@@ -18,6 +19,7 @@ pub(crate) use self::gpus::sample_gpus;
 use self::probe::Prober;
 use self::reload::{Configuration, Reloads};
 pub(crate) use self::reload::{Reloaded, Reloader};
+use self::scaling::Scaling;
 use self::sharing::Sharing;
 use crate::proxy::accounting::RecordKey;
 use crate::proxy::fleet::Fleet;
@@ -34,6 +36,7 @@ const CATCHING_UP: Duration = Duration::from_secs(5);
 pub(crate) struct Control {
     pub prober: Prober,
     pub reloads: Reloads,
+    pub scaling: Scaling,
     pub sharing: Option<Arc<Sharing>>,
 }
 
@@ -59,12 +62,13 @@ impl Control {
         supervisor.keep("probing", prober.clone().keep_probing());
         supervisor.keep("reading lists of models", prober.clone().keep_relisting());
         supervisor.keep("KV events", kv::keep_following(fleet.clone(), client, supervisor.clone()));
+        let scaling = Scaling::start(fleet.clone(), &supervisor);
         let sharing =
             settings.redis.clone().map(|url| Arc::new(Sharing::new(url, fleet, record_key)));
         if let Some(sharing) = &sharing {
             supervisor.keep("sharing with replicas", sharing.clone().keep_sharing());
             let _ = tokio::time::timeout(CATCHING_UP, sharing.caught_up.cancelled()).await;
         }
-        Self { prober, reloads, sharing }
+        Self { prober, reloads, scaling, sharing }
     }
 }

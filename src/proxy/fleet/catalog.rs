@@ -46,7 +46,11 @@ fn base_of(models: &[Model]) -> Option<&Model> {
 
 /// The pool of a worker with this list. Adapters come and go, and don't change it.
 pub(super) fn pool_serving(models: &[Model]) -> PoolId {
-    base_of(models).map(|model| PoolId(hash_bytes(0, model.id.as_bytes()))).unwrap_or_default()
+    base_of(models).map(|model| pool_named(&model.id)).unwrap_or_default()
+}
+
+fn pool_named(name: &str) -> PoolId {
+    PoolId(hash_bytes(0, name.as_bytes()))
 }
 
 /// Every name on a worker's list, with its context.
@@ -116,6 +120,11 @@ impl Catalog {
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.names.keys().map(String::as_str)
+    }
+
+    /// The model that a pool is named after.
+    pub fn name_of(&self, pool: PoolId) -> Option<&str> {
+        self.names().find(|name| pool_named(name) == pool)
     }
 
     /// The name that stands for a model and its aliases.

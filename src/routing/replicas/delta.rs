@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::routing::{Fact, RequestId};
+use crate::routing::{Backlogs, Fact, RequestId};
 
 /// One process's identity. A router that restarts takes a new one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -22,6 +22,8 @@ pub(crate) struct StateDelta {
     /// Now and then, all its requests in flight, which mends the load that lost deltas left.
     pub(super) snapshot: Option<Vec<InFlight>>,
     pub(super) holding: Option<Holding>,
+    /// What it holds for each pool. Only a delta with a snapshot says.
+    pub backlogs: Backlogs,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,7 +42,7 @@ pub(super) struct Holding {
 
 impl StateDelta {
     /// Names the layout of the bytes. Any change to the types in a delta needs a new name.
-    pub const FORMAT: &str = "v3";
+    pub const FORMAT: &str = "v4";
 
     pub fn encode(&self) -> Vec<u8> {
         rmp_serde::to_vec(self).expect("a delta holds only the facts that can be written")
@@ -53,6 +55,10 @@ impl StateDelta {
             _ => true,
         };
         rmp_serde::from_slice(bytes).ok().filter(|delta: &Self| delta.facts.iter().all(is_sound))
+    }
+
+    pub fn has_snapshot(&self) -> bool {
+        self.snapshot.is_some()
     }
 
     /// What is still true of it after it has been kept back.

@@ -16,7 +16,7 @@ pub(crate) use self::delta::{ReplicaId, StateDelta};
 use self::peer::Peer;
 pub(super) use self::peer::Update;
 use super::picture::Picture;
-use super::{Fact, Queue, RequestId, WaitReason};
+use super::{Backlog, Fact, PoolId, Queue, RequestId, WaitReason};
 
 const SNAPSHOT_INTERVAL: Duration = Duration::from_secs(2);
 /// A peer that is silent for this long is taken to be dead, and later is forgotten.
@@ -102,6 +102,7 @@ impl Replicas {
             facts: self.unsent.drain(..).map(|(_, fact)| fact).collect(),
             is_late,
             snapshot,
+            backlogs: Vec::new(),
             holding: first.map(|(rank, _)| Holding {
                 requests: u32::try_from(queue.held_by_policy()).unwrap_or(u32::MAX),
                 first_rank: rank.as_secs_f64() - now.as_secs_f64(),
@@ -154,6 +155,10 @@ impl Replicas {
 
     pub fn live_peers(&self) -> usize {
         self.peers.values().filter(|peer| peer.is_live).count()
+    }
+
+    pub fn backlogs(&self) -> impl Iterator<Item = &(PoolId, Backlog)> {
+        self.peers.values().filter(|peer| peer.holding.is_some()).flat_map(|peer| &peer.backlogs)
     }
 
     pub fn held_elsewhere(&self) -> usize {

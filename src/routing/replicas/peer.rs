@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use super::delta::{Holding, InFlight, ReplicaId, StateDelta};
 use crate::prefix::hash_pair;
 use crate::routing::picture::Picture;
-use crate::routing::{Fact, Outcome, Policy, RequestId, Shape, Usage, WorkerId};
+use crate::routing::{Backlogs, Fact, Outcome, Policy, RequestId, Shape, Usage, WorkerId};
 
 const MAX_CLAIMS: usize = 100_000;
 /// A delta that took this much longer than the quickest would distort the timings in it.
@@ -45,6 +45,7 @@ pub(super) struct Peer {
     pub heard_at: Duration,
     pub is_live: bool,
     pub holding: Option<Holding>,
+    pub backlogs: Backlogs,
     /// Our clock on hearing less its clock on sending, at the least lately.
     quickest: f64,
     /// By this router's names for them.
@@ -58,6 +59,7 @@ impl Peer {
             heard_at: now,
             is_live: false,
             holding: None,
+            backlogs: Vec::new(),
             quickest: f64::INFINITY,
             claims: BTreeMap::new(),
         }
@@ -79,6 +81,7 @@ impl Peer {
             (self.heard_at, self.is_live, self.holding) = (update.now, true, delta.holding);
         }
         if let Some(snapshot) = &delta.snapshot {
+            self.backlogs.clone_from(&delta.backlogs);
             self.reconcile(snapshot, is_current, update);
         }
     }

@@ -80,3 +80,21 @@ fn a_batch_of_embeddings_is_never_held() {
     let batch = serde_json::json!({"input": Vec::from_iter((2..200).map(|n| text(n, 500)))});
     assert_eq!(router.send(&post("/v1/embeddings", batch)).ok().header("x-warmlane-held-ms"), None);
 }
+
+#[test]
+fn held_requests_raise_the_workers_wanted_of_their_own_pool() {
+    let (fleet, other) = (Fleet::silent(1), Fake::new());
+    fleet[0].serve_models(&["m"]);
+    other.serve_models(&["other"]);
+    let (router, _first, _second) = holding_one(&fleet);
+    let _more = Vec::from_iter((2..12).map(|seed| router.open(&stream(&text(seed, 90_000)))));
+    router.admin(&post("/workers", serde_json::json!({"url": other.url}))).ok();
+    until("more workers to be wanted", || {
+        let metrics = router.metrics();
+        metrics.sum("workers_wanted pool=m") > 2.0
+            && metrics.values("workers_wanted pool=other") == [1.0]
+    });
+    until("the status to say so", || {
+        router.admin(&get("/status")).json()["workers_wanted"]["m"].as_u64() > Some(2)
+    });
+}

@@ -25,12 +25,16 @@ function tiles(status) {
   const fullness = share(status.working_set_tokens, status.kv_tokens);
   const waitingInAll = sum(Object.values(waiting));
   const runningDetail = status.running_requests === 0 && waiting.room > 0 ? "room is kept for sessions between turns" : "requests on workers";
+  const wanted = sum(Object.values(status.workers_wanted));
+  const serving = status.workers.filter((worker) => worker.state === "serving").length;
+  const byPool = Object.keys(status.workers_wanted).length > 1 ? `; ${listed(status.workers_wanted, ([pool, count]) => `${count} for ${pool}`)}` : "";
   return [
     tile("Running", status.running_requests, runningDetail, chart(history.requests, step)),
     tile("Waiting", waitingInAll, listed(waiting, ([reason, count]) => `${count} for ${REASONS[reason]}`) || "in the router",
       chart(history.waiting, step), waiting.room + waiting.queue > 0 ? "warn" : ""),
     tile("Working set", percent(fullness), `${compact(status.working_set_tokens)} of ${compact(status.kv_tokens)} KV tokens`,
       chart(history.working_set_ratio, step, { limit: 1 }), fullness > 1 ? "warn" : ""),
+    tile("Workers wanted", wanted, `${serving} serving${byPool}`, null, wanted > serving ? "warn" : ""),
     tile("Cache hit rate", percent(status.hit_rate), "over the last minute", chart(history.hit_rate, step)),
     tile("Ended in the last minute", sum(Object.values(outcomes)),
       listed(outcomes, ([outcome, count]) => `${count} ${spaced(outcome)}`) || "requests", null),

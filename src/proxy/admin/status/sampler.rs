@@ -39,6 +39,8 @@ struct Status<'a> {
     working_set_tokens: u64,
     /// Of the workers that are serving.
     kv_tokens: u64,
+    /// By pool.
+    workers_wanted: &'a BTreeMap<String, u32>,
     history_step_s: u64,
     history: Columns,
     workers: Vec<WorkerRow>,
@@ -130,6 +132,7 @@ impl Sampler {
         self.fleet.offer(now, point, SPAN);
         self.gather_slow_requests(now);
         let longest_waiting = self.admin.accounting.recent.longest_waiting().into_iter();
+        let workers_wanted = self.admin.control.scaling.workers_wanted();
         let status = Status {
             version: env!("CARGO_PKG_VERSION"),
             policy: settings.policy.name(),
@@ -143,6 +146,7 @@ impl Sampler {
             prefill_by_cause: self.prefill_by_cause(now),
             working_set_tokens,
             kv_tokens,
+            workers_wanted: &workers_wanted,
             history_step_s: STEP.as_secs(),
             history: self.fleet.columns(),
             workers,

@@ -33,6 +33,6 @@ pub(crate) use accounting::{AccessLogFile, Outputs, RecordKey, TraceFile, Tracin
 pub(crate) use control::{Reloaded, Reloader};
 pub(crate) use server::{AdminPort, Launch, Running};
 pub(crate) use settings::{
-    Discovery, EventSource, ExtraRoute, HealthCheck, Keys, KvEvents, Limits, Link, Settings,
-    Source, Tenant, WorkerSpec,
+    ApiServer, Discovery, DnsName, EventSource, ExtraRoute, HealthCheck, Keys, KvEvents, Limits,
+    Link, Pods, Settings, Source, Tenant, WorkerFile, WorkerSpec,
 };

@@ -1,13 +1,16 @@
 //! The flags by which `serve` finds its workers.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Args;
 use indexmap::IndexSet;
 
+use super::kubernetes::KubernetesFlags;
 use crate::cli::values::{in_seconds, seconds, within};
-use crate::proxy::{Discovery, Source};
+use crate::failure::Failure;
+use crate::proxy::{Discovery, DnsName, Source, WorkerFile};
 use crate::transport::Address;
 
 #[derive(Debug, Args)]
@@ -19,7 +22,9 @@ pub(super) struct DiscoveryFlags {
     /// A TOML file to watch, which lists workers as `worker_urls = ["http://..."]`
     #[arg(long, value_name = "FILE")]
     worker_file: Option<PathBuf>,
-    /// The time between look-ups of those names and that file
+    #[command(flatten)]
+    kubernetes: KubernetesFlags,
+    /// The time between look-ups of those names, that file and those Pods
     #[arg(long, value_name = "SECS", value_parser = seconds, default_value = in_seconds(Discovery::DEFAULT.interval))]
     discovery_interval_secs: Duration,
     /// Slow start: how long a new worker takes to reach its full share; 0 for at once
@@ -28,14 +33,22 @@ pub(super) struct DiscoveryFlags {
 }
 
 impl DiscoveryFlags {
-    pub fn discovery(&self) -> Discovery {
-        let names = self.worker_dns.iter().cloned().map(Source::Dns);
-        let sources: IndexSet<_> =
-            names.chain(self.worker_file.clone().map(Source::File)).collect();
-        Discovery {
-            sources: sources.into_iter().collect(),
+    /// `ca_file` is what the router trusts for its workers.
+    pub fn discovery(&self, ca_file: Option<&Path>) -> Result<Discovery, Failure> {
+        let mut sources = Vec::<Arc<dyn Source>>::new();
+        for name in IndexSet::<_>::from_iter(&self.worker_dns) {
+            sources.push(Arc::new(DnsName(name.clone())));
+        }
+        if let Some(path) = &self.worker_file {
+            sources.push(Arc::new(WorkerFile(path.clone())));
+        }
+        if let Some(pods) = self.kubernetes.pods(ca_file)? {
+            sources.push(Arc::new(pods));
+        }
+        Ok(Discovery {
+            sources,
             interval: self.discovery_interval_secs,
             slow_start: Duration::from_secs_f64(self.ease_in_secs),
-        }
+        })
     }
 }

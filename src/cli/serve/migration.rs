@@ -43,7 +43,7 @@ const IGNORED: [(&str, &str); 12] = [
 ];
 
 /// Flags for what warmlane doesn't do, and the remedy.
-const LACKING: [(&str, &str); 6] = [
+const LACKING: [(&str, &str); 5] = [
     (
         "api-key-validation-urls",
         "no outside service is asked about keys. List the clients' keys in --client-api-keys or --tenants",
@@ -51,10 +51,6 @@ const LACKING: [(&str, &str); 6] = [
     (
         "wasm-middleware wasm-middleware-sha256 wasm-middleware-route",
         "there are no plugins. Run that logic in a gateway in front, and let only the gateway in with --client-api-keys",
-    ),
-    (
-        "service-discovery selector service-discovery-port service-discovery-namespace",
-        "put the selector in a headless service, and give --worker-dns http://SERVICE.NAMESPACE.svc:PORT",
     ),
     (
         "vllm-pd-disaggregation prefill decode prefill-policy decode-policy prefill-selector decode-selector \

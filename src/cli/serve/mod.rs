@@ -2,6 +2,7 @@
 
 mod discovery;
 mod flags;
+mod kubernetes;
 mod kv_events;
 mod migration;
 mod reload;

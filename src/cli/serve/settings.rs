@@ -18,7 +18,7 @@ const CACHE_AWARE: &str = "cache_aware";
 impl Flags {
     pub(super) fn settings(&self) -> Result<Settings, Failure> {
         let Self { routing, timeouts, failure, limits, security, .. } = self;
-        let discovery = self.discovery.discovery();
+        let discovery = self.discovery.discovery(security.ca_cert.as_deref())?;
         let settings = Settings {
             workers: self.workers(!discovery.sources.is_empty())?,
             discovery,
@@ -103,7 +103,7 @@ impl Flags {
     fn workers(&self, discovers: bool) -> Result<Vec<WorkerSpec>, Failure> {
         // A file that an editor has just emptied must not empty the fleet.
         let urls = self.worker_urls.as_deref().or(discovers.then_some(&[])).ok_or_else(|| {
-            Failure::input("give the workers with --worker-urls, --worker-dns or --worker-file; to start with none, give --worker-urls with no value")
+            Failure::input("give the workers with --worker-urls, --worker-dns, --worker-file or --service-discovery; to start with none, give --worker-urls with no value")
         })?;
         let ranks = self.routing.intra_node_data_parallel_size;
         let gpus = self.gpus.groups(urls.len() * ranks as usize)?;

@@ -15,7 +15,7 @@ type Listed = Result<Vec<WorkerSpec>, String>;
 
 /// One source, and what it last said.
 struct WatchedSource {
-    source: Source,
+    source: Arc<dyn Source>,
     workers: Vec<WorkerSpec>,
     /// Why the last look-up failed.
     trouble: Option<String>,
@@ -23,7 +23,7 @@ struct WatchedSource {
 }
 
 impl WatchedSource {
-    fn new(source: Source) -> Self {
+    fn new(source: Arc<dyn Source>) -> Self {
         Self { source, workers: Vec::new(), trouble: None, lookup: BlockingCall::new() }
     }
 
@@ -82,7 +82,7 @@ impl WatchedSources {
         let sources = &settings.discovery.sources;
         let mut new = Vec::new();
         for source in
-            sources.iter().filter(|&s| self.watched.iter().all(|watch| watch.source != *s))
+            sources.iter().filter(|&s| self.watched.iter().all(|watch| *watch.source != **s))
         {
             let mut watch = WatchedSource::new(source.clone());
             let workers = watch.look_up(settings.ranks).await;

@@ -125,12 +125,17 @@ impl Lists {
     /// Adds the listed workers, and drains the rest.
     fn apply(&mut self, registry: &Registry, settings: &Settings) -> Vec<Arc<Upstream>> {
         let slow_start = if self.running { settings.discovery.slow_start } else { Duration::ZERO };
-        // One that is now found by another name must show that name's certificate.
-        let is_renamed = |worker: &Arc<Upstream>| {
-            let name = worker.spec.address.tls_name();
-            self.spec(worker.id).is_some_and(|spec| spec.address.tls_name() != name)
+        // One that is now found by another name must show that name's certificate, and a new Pod on
+        // an old address has neither the cache nor the faults of the old.
+        let is_replaced = |worker: &Arc<Upstream>| {
+            let old = &worker.spec;
+            self.spec(worker.id).is_some_and(|new| {
+                let instances = new.instance.as_ref().zip(old.instance.as_ref());
+                new.address.tls_name() != old.address.tls_name()
+                    || instances.is_some_and(|(new, old)| new != old)
+            })
         };
-        registry.remove(registry.all().into_iter().filter(is_renamed).map(|worker| worker.id));
+        registry.remove(registry.all().into_iter().filter(is_replaced).map(|worker| worker.id));
         let listed = || self.given.iter().chain(&self.found);
         let added: Vec<_> = listed()
             .filter_map(|(_, spec)| registry.add(spec, settings.kv_tokens, slow_start))

@@ -12,6 +12,8 @@ pub(crate) struct WorkerSpec {
     pub address: Address,
     pub rank: Option<u32>,
     pub gpus: Option<GpuGroup>,
+    /// Tells it from an earlier server at its address, where its source can.
+    pub instance: Option<String>,
 }
 
 impl WorkerSpec {
@@ -45,6 +47,7 @@ impl WorkerSpec {
             address: address.clone(),
             rank: (ranks > 1).then_some(rank),
             gpus: None,
+            instance: None,
         })
     }
 

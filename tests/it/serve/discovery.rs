@@ -19,7 +19,7 @@ fn watching(workers: &[Fake], flags: &str) -> Router {
 }
 
 /// Returns once a whole look-up has begun and ended with this outcome.
-fn await_lookup(router: &Router, outcome: &str) {
+pub fn await_lookup(router: &Router, outcome: &str) {
     let count = || router.metrics().sum(&format!("discovery_lookups_total outcome={outcome}"));
     let before = count();
     until("a look-up", || count() >= before + 3.0);

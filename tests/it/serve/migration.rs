@@ -25,6 +25,7 @@ fn a_command_line_with_every_shared_flag_runs_with_only_the_programs_name_change
         --health-success-threshold 2 --health-check-timeout-secs 5 --health-check-interval-secs 60 \
         --health-check-endpoint /health --max-concurrent-requests 32768 --queue-size 0 \
         --enable-trace --otlp-traces-endpoint {1} --otel-sampling-ratio 0.1 --otel-excluded-paths /health \
+        --service-discovery --selector app=vllm --service-discovery-port 8000 --service-discovery-namespace llm \
         --queue-timeout-secs 60 --kv-event-source {0}=tcp://{1} --kv-event-replay-source {0}=tcp://{1}",
         worker.url,
         worker.url.trim_start_matches("http://"),
@@ -36,7 +37,8 @@ fn a_command_line_with_every_shared_flag_runs_with_only_the_programs_name_change
     listed.sort_unstable();
     assert_eq!(given, listed);
 
-    let router = Router::start(Scratch::new(), &line);
+    let api = Fake::new();
+    let router = Router::start(Scratch::new(), &format!("{line} --kubernetes-url {}", api.url));
     assert_eq!(router.served_by(&chat("hi")), 0);
     assert_eq!(router.admin(&get("/workers")).json()["policy"], "cache_aware");
 }
@@ -63,8 +65,8 @@ fn flags_that_we_lack_are_reported_together_each_with_its_remedy() {
     let (here, lacking) = (Scratch::new(), flags_under("Flags that are refused"));
     let line =
         format!("{} --log-dir=logs --policy kv_aware --max-tree-size 1", lacking.join(" x "));
-    let message = here.fails(&line, 2, "--worker-dns http://").stderr;
-    assert_eq!(lacking.len(), 23);
+    let message = here.fails(&line, 2, "--access-log FILE").stderr;
+    assert_eq!(lacking.len(), 19);
     for flag in lacking.into_iter().chain(["--policy kv_aware"]) {
         assert!([",", ":"].iter().any(|end| message.contains(&format!("{flag}{end}"))), "{flag}");
     }
@@ -75,7 +77,7 @@ fn flags_that_we_lack_are_reported_together_each_with_its_remedy() {
 
 #[test]
 fn only_with_no_policy_does_the_log_say_that_requests_may_be_held() {
-    let says_so = |flags| Router::over(&[Fake::new()], flags).log().contains("for up to 300 s");
+    let says_so = |flags| Router::over(&[Fake::new()], flags).log().contains("for up to 180 s");
     assert_eq!(
         ["", "--policy leastdelay", "--cache-threshold 0.3"].map(says_so),
         [true, false, false]

@@ -22,6 +22,7 @@ mod mock;
 mod models;
 mod overload;
 mod placement;
+mod pods;
 mod reload;
 mod replicas;
 mod rollouts;

@@ -1,87 +1,36 @@
-//! The places that list workers, and one look-up in each. Look-ups block.
+//! Workers listed in a file.
 
 use std::fmt;
 use std::fs::File;
 use std::io::Read;
-use std::net::{IpAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::worker_spec::WorkerSpec;
-use crate::dispatch::DispatchSettings;
-use crate::transport::Address;
+use super::source::Source;
+use crate::proxy::settings::worker_spec::WorkerSpec;
 use crate::version;
 
 const FORMAT_VERSION: i64 = 1;
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
-#[derive(Debug, Clone)]
-pub(crate) struct Discovery {
-    pub sources: Vec<Source>,
-    pub interval: Duration,
-    /// How long a worker that joins a running router takes to get its full share.
-    pub slow_start: Duration,
-}
+#[derive(Debug)]
+pub(crate) struct WorkerFile(pub PathBuf);
 
-impl Discovery {
-    pub const DEFAULT: Self = Self {
-        sources: Vec::new(),
-        interval: Duration::from_secs(5),
-        slow_start: DispatchSettings::SLOW_START,
-    };
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(crate) enum Source {
-    /// Each IP address of the URL's host is a server.
-    Dns(Address),
-    File(PathBuf),
-}
-
-impl fmt::Display for Source {
+impl fmt::Display for WorkerFile {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Dns(name) => name.fmt(formatter),
-            Self::File(path) => path.display().fmt(formatter),
-        }
+        self.0.display().fmt(formatter)
     }
 }
 
-impl Source {
-    /// `ranks` is the number of workers behind each server.
-    pub fn look_up(&self, ranks: u32) -> Result<Vec<WorkerSpec>, String> {
-        match self {
-            Self::Dns(name) => {
-                let sockets = (name.host(), 0).to_socket_addrs().map_err(|e| e.to_string())?;
-                let servers = servers_at(name, sockets.map(|socket| socket.ip()))?;
-                WorkerSpec::list(&servers, ranks, &[])
-            }
-            Self::File(path) => workers_in(&read(path)?, ranks),
-        }
+impl Source for WorkerFile {
+    fn look_up(&self, ranks: u32) -> Result<Vec<WorkerSpec>, String> {
+        workers_in(&read(&self.0)?, ranks)
     }
-}
-
-/// In an order that doesn't depend on the resolver's.
-fn servers_at(name: &Address, ips: impl Iterator<Item = IpAddr>) -> Result<Vec<Address>, String> {
-    // A link-local address needs a zone, which a URL can't hold.
-    let is_usable = |ip: &IpAddr| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-    let mut ips: Vec<IpAddr> = ips.map(|ip| ip.to_canonical()).filter(is_usable).collect();
-    // A dual-stack server has an address in each family, and must not count twice.
-    if ips.iter().any(IpAddr::is_ipv4) {
-        ips.retain(IpAddr::is_ipv4);
-    }
-    ips.sort_unstable();
-    ips.dedup();
-    if ips.is_empty() {
-        return Err("it has no usable address".to_owned());
-    }
-    ips.into_iter().map(|ip| name.at(ip).map_err(|error| error.to_string())).collect()
 }
 
 /// The path is opened afresh each time, so a swapped link or a renamed file is followed.
-fn read(path: &Path) -> Result<String, String> {
+pub(super) fn read(path: &Path) -> Result<String, String> {
     let mut text = String::new();
     let file = File::open(path);
     match file.and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text)) {
@@ -132,25 +81,6 @@ where
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn servers(name: &str, ips: &str) -> Result<String, String> {
-        let ips = ips.split_whitespace().map(|ip| ip.parse().unwrap());
-        let servers = servers_at(&name.parse().unwrap(), ips)?;
-        Ok(Vec::from_iter(servers.iter().map(Address::to_string)).join(" "))
-    }
-
-    #[test]
-    fn each_server_of_a_name_counts_once_and_keeps_the_rest_of_the_url() {
-        for (name, ips, expected) in [
-            ("http://w:1", "10.0.0.2 10.0.0.1 10.0.0.2", "http://10.0.0.1:1 http://10.0.0.2:1"),
-            ("http://w:1", "fd00::1 ::ffff:10.0.0.1 10.0.0.1", "http://10.0.0.1:1"),
-            ("http://w:1", "fd00::2 fe80::1 fd00::1", "http://[fd00::1]:1 http://[fd00::2]:1"),
-            ("https://w/llm", "fd00::1", "https://[fd00::1]/llm"),
-        ] {
-            assert_eq!(servers(name, ips).unwrap(), expected);
-        }
-        assert!(servers("http://w", "").is_err() && servers("http://w", "fe80::1").is_err());
-    }
 
     #[test]
     fn no_part_of_a_list_passes_for_the_whole() {

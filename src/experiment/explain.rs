@@ -104,7 +104,7 @@ impl Experiment {
                     offers: offers.clone(),
                 })
             };
-            let records = self.simulate(&job, watch, None, stop)?;
+            let records = self.simulate(&job, watch, None, &mut Vec::new(), stop)?;
             let record = records.into_iter().find(|record| record.index == index);
             let record = record.ok_or(Failure::Interrupted)?;
             let (offers, times_offered) = std::mem::take(&mut *offers.lock());

@@ -149,11 +149,12 @@ impl Experiment {
             worker_totals: None,
             pool_tokens: self.modelled_pool_tokens(),
             working_set: None,
+            fleet_sizes: Vec::new(),
         }
     }
 
     fn modelled_pool_tokens(&self) -> Option<u64> {
-        if matches!(self.fleet, Testbed::Running(_)) {
+        if matches!(self.fleet, Testbed::Running(_)) || self.settings.autoscale.is_some() {
             return None;
         }
         let profiles = self.settings.profiles.iter().cycle().take(self.settings.workers);

@@ -9,7 +9,7 @@ use super::{Experiment, Job, Watch};
 use crate::failure::Failure;
 use crate::report::RunSummary;
 use crate::routing::Policy;
-use crate::run::{Misses, Record, RunWriter, Timeline, Workload};
+use crate::run::{FleetSizes, Misses, Record, RunWriter, Timeline, Workload};
 use crate::sim::{Routers, Simulation};
 
 impl Experiment {
@@ -44,11 +44,15 @@ impl Experiment {
         job: &Job<'_>,
         wrap: impl Fn(Box<dyn Policy>) -> Box<dyn Policy>,
         timeline: Option<&mut Timeline>,
+        sizes: &mut FleetSizes,
         stop: &CancellationToken,
     ) -> Result<Vec<Record>, Failure> {
         let simulation = self.simulation(job, &self.workload, self.settings.workers, wrap);
         let mut records = simulation.map_or_else(Vec::new, |simulation| {
-            simulation.with_timeline(timeline).run_while(stop, |_| job.arm.check().is_ok())
+            simulation
+                .with_timeline(timeline)
+                .with_autoscale(self.settings.autoscale, sizes)
+                .run_while(stop, |_| job.arm.check().is_ok())
         });
         job.arm.check()?;
         Misses::new(&self.workload, &self.settings.profiles).explain(&mut records);
@@ -64,7 +68,9 @@ impl Experiment {
             let folder = self.folder_of(job);
             let mut writer = RunWriter::create(&folder, self.info(job))?;
             let mut timeline = self.settings.timeline.then(Timeline::default);
-            let records = self.simulate(job, |policy| policy, timeline.as_mut(), watch.stop)?;
+            let sizes = &mut writer.info_mut().fleet_sizes;
+            let records =
+                self.simulate(job, |policy| policy, timeline.as_mut(), sizes, watch.stop)?;
             (watch.progress)(records.len());
             timeline.map(|timeline| timeline.save(&folder, &records)).transpose()?;
             writer.add_records(records)?;

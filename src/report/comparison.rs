@@ -13,7 +13,7 @@ use super::saturation::looks_saturated;
 use super::schema::Report;
 use super::verdict::Ranking;
 use super::words::listed;
-use crate::run::{Attainment, Run, RunInfo, RunSettings, Source, Status};
+use crate::run::{Attainment, Autoscale, Run, RunInfo, RunSettings, Source, Status};
 use crate::trace::DispatchMode;
 
 const MOST_GROUPS_SHOWN: usize = 6;
@@ -252,6 +252,9 @@ impl Comparison {
             1 => " on 1 worker".to_owned(),
             workers => format!(" on {workers} workers"),
         };
+        let workers = settings.autoscale.map_or(workers, |Autoscale { min_workers, startup_secs, rule }| {
+            format!(" on {min_workers} to {} workers that start in {startup_secs} s, scaled on `{rule}`", settings.workers)
+        });
         let replicas = match (settings.replication.replicas, settings.replication.delay_ms) {
             (..=1, _) => String::new(),
             (replicas, Some(delay)) => format!(" behind {replicas} replicas {delay} ms apart"),

@@ -28,7 +28,7 @@ pub(super) struct Curves {
     pub start_s: f64,
     /// How long from then until only stragglers are left, and any scenario is over.
     pub busy_s: f64,
-    /// Only a run with a scenario has one.
+    /// Only a run with a scenario or an autoscaler has one.
     pub course: Option<Course>,
 }
 
@@ -41,11 +41,13 @@ pub(super) struct Course {
     /// Counts of the requests that had ended by each bin's end.
     pub failed: Vec<(f64, f64)>,
     pub retried: Vec<(f64, f64)>,
+    /// Empty unless the fleet is autoscaled.
+    pub workers: Vec<(f64, f64)>,
     pub end_s: f64,
 }
 
 impl Course {
-    fn of(records: &[Record], window: Window) -> Self {
+    fn of(records: &[Record], sizes: &[(f64, usize)], window: Window) -> Self {
         let time_at = |bins: f64| window.start + window.seconds() * bins / TIME_BINS as f64;
         let means = |latency_ms: fn(&Record) -> Option<f64>| {
             let mut bins = vec![Vec::new(); TIME_BINS];
@@ -64,7 +66,13 @@ impl Course {
             let before = |edge: usize| bins.iter().filter(|&&bin| bin < edge).count() as f64;
             (0..=TIME_BINS).map(|edge| (time_at(edge as f64), before(edge))).collect()
         };
+        let size_at = |edge: usize| {
+            let time = time_at(edge as f64);
+            let &(_, size) = sizes[..sizes.partition_point(|&(at, _)| at <= time)].last()?;
+            Some((time, size as f64))
+        };
         Self {
+            workers: (0..=TIME_BINS).filter_map(size_at).collect(),
             ttft_s: means(Record::ttft_ms),
             e2e_s: means(|record| Some(record.e2e_ms())),
             failed: so_far(|record| !record.is_ok()),
@@ -101,7 +109,8 @@ impl Curves {
             floor_e2e_ms: curve(|record| record.floor_e2e_ms),
             start_s: window.start,
             busy_s: busy_until(run).min(window.end) - window.start,
-            course: run.info.settings.scenario.as_ref().map(|_| Course::of(&run.records, window)),
+            course: (run.info.settings.scenario.is_some() || run.info.settings.autoscale.is_some())
+                .then(|| Course::of(&run.records, &run.info.fleet_sizes, window)),
             requests_in_flight: grid(placed, &|share| coverage(share.stays(), window, 1.0)),
             utilization: match gpu_captured {
                 true => grid(true, &|share| gpu_row(share, window)),

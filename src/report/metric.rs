@@ -97,6 +97,10 @@ pub(super) const SESSIONS_MOVED: Metric =
 pub(super) const TIME_TO_FINISH: Metric =
     lower("time_to_finish_s", "Time to finish", Unit::Seconds, |r| r.window_s)
         .called("time to finish");
+/// On a fixed fleet it would only repeat the time to finish.
+pub(super) const WORKER_TIME: Metric =
+    lower("worker_seconds", "Worker time", Unit::Seconds, |r| r.peak_workers.and(r.worker_seconds))
+        .called("worker time");
 pub(super) const CONCURRENCY: Metric =
     higher("concurrency_reached", "Sessions at once", Unit::Sessions, |r| r.concurrency?.reached)
         .called("concurrency");
@@ -125,7 +129,7 @@ const RETRIED: Metric = lower("retried_requests", "Requests retried", Unit::Requ
 })
 .called("number of requests retried");
 
-pub(super) const ALL: [Metric; 32] = [
+pub(super) const ALL: [Metric; 33] = [
     TTFT_MEAN,
     time("ttft_p50", "TTFT p50", |r| r.ttft_ms.p50),
     TTFT_P90,
@@ -152,6 +156,7 @@ pub(super) const ALL: [Metric; 32] = [
     TURNS_MOVED,
     SESSIONS_MOVED,
     TIME_TO_FINISH,
+    WORKER_TIME,
     CONCURRENCY,
     SUSTAINED_DECODE_TPS,
     WORKING_SET_MEAN,
@@ -269,6 +274,9 @@ pub(crate) fn check_measurable(settings: &RunSettings, workload: &Workload) -> R
         }
     }
     let metric = ranked_by.overall();
+    if metric == WORKER_TIME && settings.autoscale.is_none() {
+        return needs("--autoscale");
+    }
     if [PASS_RATE, STALLED, GOODPUT].contains(&metric) && settings.slo.is_none() {
         return needs("--slo-ttft-ms or --slo-tpot-ms");
     }

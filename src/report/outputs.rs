@@ -139,9 +139,13 @@ fn exhibits(comparison: &Comparison) -> Vec<Exhibit> {
         exhibit
     };
     let courses = comparison.modes.iter().map(|mode| {
-        let heading = format!("Latency and losses through the scenario, {}", mode.name);
+        let (file, heading) = match comparison.info.settings.autoscale {
+            Some(_) => ("workers", "Workers and latency over time"),
+            None => ("scenario", "Latency and losses through the scenario"),
+        };
+        let heading = format!("{heading}, {}", mode.name);
         let section = Section::new(heading, "From repeat 0. Latencies leave out failed requests.");
-        over_time(format!("scenario-{}", mode.name), section, comparison.course_panels(mode))
+        over_time(format!("{file}-{}", mode.name), section, comparison.course_panels(mode))
     });
     all.splice(1..1, courses);
     for (position, mode) in comparison.modes.iter().enumerate() {

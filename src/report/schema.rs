@@ -36,6 +36,11 @@ pub(crate) struct Report {
     /// The requests that were due in the warm-up.
     pub n_warmup: usize,
     pub window_s: Option<f64>,
+    /// The time that workers were paid for in that window.
+    pub worker_seconds: Option<f64>,
+    /// Only an autoscaled run has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peak_workers: Option<usize>,
     pub ttft_ms: Summary,
     pub tpot_ms: Summary,
     pub e2e_ms: Summary,
@@ -167,6 +172,8 @@ impl Report {
             n_ok: all_succeeded.len(),
             n_warmup: records.len() - measured.len(),
             window_s: window.map(Window::seconds),
+            worker_seconds: window.and_then(|window| info.worker_seconds(window)),
+            peak_workers: info.fleet_sizes.iter().map(|&(_, size)| size).max(),
             ttft_ms: succeeded.iter().filter_map(|record| record.ttft_ms()).collect(),
             tpot_ms: succeeded.iter().filter_map(|record| record.tpot_ms()).collect(),
             e2e_ms: succeeded.iter().map(|record| record.e2e_ms()).collect(),

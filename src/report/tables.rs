@@ -113,6 +113,7 @@ fn main(comparison: &Comparison, mode: &Mode) -> Table {
     if comparison.info.settings.slo.is_some() {
         shown.extend([metric::PASS_RATE, metric::STALLED, metric::GOODPUT]);
     }
+    shown.extend(comparison.info.settings.autoscale.map(|_| metric::WORKER_TIME));
     if !shown.contains(&ranked_by) {
         shown.push(ranked_by);
     }

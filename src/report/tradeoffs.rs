@@ -6,12 +6,13 @@ use super::words::listed;
 
 /// Each metric, and the multiple of the best policy's figure from which it is worth naming.
 /// Tails vary more by chance than means do.
-const TRADEOFFS: [(Metric, f64); 5] = [
+const TRADEOFFS: [(Metric, f64); 6] = [
     (metric::E2E_MEAN, 1.05),
     (metric::TTFT_P99, 1.5),
     (metric::TTFT_MAX, 1.5),
     (metric::E2E_P99, 1.5),
     (metric::TIME_TO_FINISH, 1.05),
+    (metric::WORKER_TIME, 1.05),
 ];
 /// No one would notice less, however large a multiple it is.
 const LEAST_GAP_MS: f64 = 100.0;

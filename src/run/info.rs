@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{Objective, Slo, SweepPoint, WorkingSet};
+use super::{Autoscale, FleetSizes, Objective, Slo, SweepPoint, WorkingSet};
 use crate::engine::Profile;
 use crate::scenario::Scenario;
 use crate::trace::{Cut, DispatchMode};
@@ -147,6 +147,8 @@ pub(crate) struct RunSettings {
     /// What befalls the workers. Those that it adds are not among `workers`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scenario: Option<Scenario>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub autoscale: Option<Autoscale>,
     /// Each run writes `timeline.json`.
     #[serde(default)]
     pub timeline: bool,
@@ -179,6 +181,7 @@ impl RunSettings {
             warmup_secs: None,
             sweep: None,
             scenario: None,
+            autoscale: None,
             timeline: false,
             command,
         }
@@ -243,6 +246,9 @@ pub(crate) struct RunInfo {
     pub pool_tokens: Option<u64>,
     /// Worked out when the run ends, since it needs the prompts, which records don't hold.
     pub working_set: Option<WorkingSet>,
+    /// Only an autoscaled run has any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub fleet_sizes: FleetSizes,
 }
 
 fn zero_as_null<S: Serializer>(count: &usize, serializer: S) -> Result<S::Ok, S::Error> {

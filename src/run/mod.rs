@@ -2,6 +2,7 @@
 //! Every report is a function of these alone.
 
 mod attainment;
+mod autoscale;
 mod file;
 mod info;
 mod misses;
@@ -17,6 +18,7 @@ mod workload;
 use std::borrow::Cow;
 
 pub(crate) use attainment::{Attainment, MOST_STALLED_SHARE};
+pub(crate) use autoscale::{Autoscale, FleetSizes, ScalingRule};
 pub(crate) use file::{FileError, LineWriter, read_json, read_text, write_file, write_json};
 pub(crate) use info::{
     PromptSettings, Replication, RunInfo, RunSettings, Source, Status, TraceInfo, Withheld,

@@ -13,6 +13,8 @@ pub(super) enum Step {
     /// The scenario's next change.
     Change,
     Probes,
+    /// The autoscaler reads its gauge, and workers that it started or drained come and go.
+    Scale,
     /// The router looks whether a request's worker has been silent for too long.
     Silence(usize),
     /// A request's client looks whether it has waited too long for a token.

@@ -1,6 +1,7 @@
 //! The schedule, the dispatcher and a fleet of engines, driven in virtual time.
 
 mod agenda;
+mod autoscaler;
 mod clients;
 mod flights;
 mod routers;
@@ -15,6 +16,7 @@ use foldhash::HashMap;
 use tokio_util::sync::CancellationToken;
 
 use self::agenda::{Agenda, Step};
+use self::autoscaler::Autoscaler;
 use self::clients::Clients;
 use self::flights::Flight;
 pub(crate) use self::routers::Routers;
@@ -44,6 +46,7 @@ pub(crate) struct Simulation<'a> {
     changes: VecDeque<(Duration, usize, Change)>,
     /// There is a scenario, so workers are probed and their silences are timed.
     workers_fail: bool,
+    autoscaler: Option<Box<Autoscaler<'a>>>,
     now: Duration,
     agenda: Agenda,
     flights: HashMap<usize, Flight>,
@@ -75,6 +78,7 @@ impl<'a> Simulation<'a> {
             index_of: HashMap::default(),
             changes: VecDeque::new(),
             workers_fail: false,
+            autoscaler: None,
             now: Duration::ZERO,
             agenda: Agenda::default(),
             flights: HashMap::default(),
@@ -161,6 +165,7 @@ impl<'a> Simulation<'a> {
                 }
             }
             Step::Probes => self.probe(),
+            Step::Scale => self.scale(),
             Step::Silence(index) => self.check_silence(index),
             Step::Patience(index) => self.check_patience(index),
             Step::Poll => {

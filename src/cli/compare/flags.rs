@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum, ValueHint};
 
+use super::autoscale::AutoscaleFlags;
 use super::sweep::SweepFlag;
 use crate::cli::policies;
 use crate::cli::server_flags::{AccessFlags, GpuFlags, RestartFlags};
@@ -88,6 +89,8 @@ pub(in crate::cli) struct Flags {
     /// A TOML file of events that crash, restart, hang, slow, drain and add modelled workers. Retries and ejection are then on, as in serve
     #[arg(long, value_name = "FILE", value_parser = ScenarioFile::read, value_hint = ValueHint::AnyPath, help_heading = "Fleet")]
     pub(super) scenario: Option<ScenarioFile>,
+    #[command(flatten)]
+    pub(super) scaling: AutoscaleFlags,
     /// With --fleet mock, run the whole clock faster; otherwise, compress only the schedule
     #[arg(long, value_name = "X", value_parser = factor, default_value_t = 1.0, help_heading = "Fleet")]
     pub(super) speed: f64,

@@ -1,5 +1,6 @@
 //! `warmlane compare`.
 
+mod autoscale;
 mod flags;
 mod points;
 mod settings;
@@ -36,6 +37,7 @@ impl Flags {
         let searches = matches!(fleet, Testbed::Simulated)
             && self.sweep.is_none()
             && self.scenario.is_none()
+            && settings.autoscale.is_none()
             && !self.skip_capacity;
         let spec = self.workload_spec(&common, fleet, settings);
         let capacity = if searches { settings.slo.zip(Some(trace)) } else { None };

@@ -46,6 +46,9 @@ impl Flags {
         let is_swept =
             self.sweep.iter().flat_map(|sweep| &sweep.points).any(|p| p.axis == Axis::Replicas);
         let is_real = !self.is_simulated();
+        if is_real && self.scaling.settings().is_some() {
+            return Err(Failure::input("--autoscale works only in simulation"));
+        }
         if is_real && self.explain.is_some() {
             return Err(Failure::input(
                 "--explain works only in simulation: a running router has POST /explain",
@@ -195,7 +198,7 @@ impl Flags {
                 .into_iter()
                 .collect(),
             repeats: self.repeats.unwrap_or(repeats),
-            workers: self.workers.unwrap_or(workers),
+            workers: self.workers.or(self.scaling.max_workers()).unwrap_or(workers),
             worker_urls: self.worker_urls.iter().map(ToString::to_string).collect(),
             profiles,
             profile_names,
@@ -222,6 +225,7 @@ impl Flags {
             warmup_secs: self.warmup.warmup_secs,
             sweep: None,
             scenario: None,
+            autoscale: self.scaling.settings(),
             timeline: self.timeline,
             command,
         })

@@ -61,6 +61,9 @@ impl FromStr for SweepFlag {
 }
 
 pub(super) fn set_workers(experiment: &mut Experiment, workers: usize) -> Result<(), Failure> {
+    if experiment.settings.autoscale.is_some() {
+        return Err(Failure::input("--sweep can't change the workers that --autoscale chooses"));
+    }
     if experiment.arms.iter().any(|arm| matches!(arm, Arm::Outside { .. })) {
         return Err(Failure::input("--sweep can't change the workers of an outside --router"));
     }

@@ -40,11 +40,23 @@ impl Comparison {
             let chart = Chart::Timeline { lines: lines.collect(), marks: self.event_marks(0.0) };
             panel(title, "seconds into the run", unit, chart)
         };
-        vec![
+        let mut panels = vec![
             over_time("TTFT mean, by when due", "seconds", |course| &course.ttft_s),
             over_time("E2E mean, by when due", "seconds", |course| &course.e2e_s),
             over_time("Failed so far", "requests", |course| &course.failed),
-            over_time("Retried so far, by when ended", "requests", |course| &course.retried),
-        ]
+        ];
+        if self.info.settings.autoscale.is_some() {
+            panels.insert(
+                0,
+                over_time("Workers, with those starting or draining", "workers", |course| {
+                    &course.workers
+                }),
+            );
+        } else {
+            panels.push(over_time("Retried so far, by when ended", "requests", |course| {
+                &course.retried
+            }));
+        }
+        panels
     }
 }

@@ -1,5 +1,6 @@
 //! `warmlane compare`, `replay` and `report`.
 
+mod autoscale;
 mod bad_input;
 mod clients;
 mod closed_loop;

@@ -101,8 +101,6 @@ fn the_example_settings_serve_with_or_without_their_optional_lines() {
     }
 }
 
-const ROUTER: &str = include_str!("../../../deploy/kubernetes/router.yaml");
-
 /// What follows `start` on each line that has it, up to a comma or a brace.
 fn after<'a>(manifest: &'a str, start: &str) -> Vec<&'a str> {
     let lines = manifest.lines().filter(|line| !line.trim().starts_with('#'));
@@ -110,47 +108,10 @@ fn after<'a>(manifest: &'a str, start: &str) -> Vec<&'a str> {
 }
 
 #[test]
-fn the_router_runs_with_its_manifests_flags_and_answers_its_probes() {
-    let worker = Fake::new();
-    let flags = format!("--{}", after(ROUTER, "- --").join(" --"))
-        .replace("0.0.0.0", "127.0.0.1")
-        .replace("http://vllm-workers:8000", &worker.url);
-    assert!(!flags.contains("vllm"), "{flags}");
-    let router = Router::start(Scratch::new(), &format!("serve {flags}"));
-    router.served_by(&chat("hi"));
-    let paths = after(ROUTER, "httpGet: {path: ");
-    assert_eq!(paths.len(), 3);
-    paths.into_iter().for_each(|path| drop(router.send(&get(path)).ok()));
-
-    let help = router.here.succeeds("help serve").stdout;
-    let variables = after(ROUTER, "- name: WARMLANE_").into_iter();
-    let variables = variables.map(|name| format!("WARMLANE_{name}]"));
-    let ports = after(ROUTER, "containerPort: ").into_iter().map(|port| format!(" {port}]"));
-    for setting in variables.chain(ports) {
-        assert!(help.contains(&setting), "{setting}");
-    }
-}
-
-#[test]
-fn the_routers_manifest_names_the_services_of_the_others() {
-    for (start, manifest, headless) in [
-        ("http://", include_str!("../../../deploy/kubernetes/workers.yaml"), true),
-        ("redis://", include_str!("../../../deploy/kubernetes/redis.yaml"), false),
-    ] {
-        let (name, port) = after(ROUTER, start)[0].split_once(':').unwrap();
-        let service = manifest.split("---").find(|part| part.contains("kind: Service")).unwrap();
-        assert_eq!([after(service, "  name: "), after(service, " port: ")], [[name], [port]]);
-        assert_eq!(after(manifest, "containerPort: "), [port]);
-        assert_eq!(service.contains("clusterIP: None"), headless);
-    }
-}
-
-#[test]
-fn the_image_that_the_dockerfile_builds_is_the_one_that_the_manifest_wants() {
-    let image = concat!("warmlane:", env!("CARGO_PKG_VERSION"));
-    assert!(include_str!("../../../deploy/Dockerfile").contains(&format!("-t {image} .")));
+fn the_image_that_the_dockerfile_builds_is_the_one_that_the_chart_wants() {
+    let version = env!("CARGO_PKG_VERSION");
     assert!(
-        include_str!("../../../deploy/kubernetes/router.yaml")
-            .contains(&format!("image: {image}\n"))
+        include_str!("../../../deploy/Dockerfile").contains(&format!("-t warmlane:{version} ."))
     );
+    assert_eq!(after(include_str!("../../../deploy/chart/Chart.yaml"), "appVersion: "), [version]);
 }

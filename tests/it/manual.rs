@@ -53,7 +53,7 @@ fn the_other_commands_that_need_no_server_run_on_small_inputs() {
     assert!(offline.len() > 5);
     for command in offline {
         // A closed loop would copy the sessions back up.
-        let command = command.replace("--concurrent-sessions 100", "--concurrent-sessions 1");
+        let command = command.replace("--concurrent-sessions 24", "--concurrent-sessions 1");
         let smaller = if command.starts_with("compare") { "--sessions 4 --repeats 1" } else { "" };
         here.succeeds(&format!("{command} {smaller}"));
     }

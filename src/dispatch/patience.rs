@@ -15,6 +15,8 @@ use crate::routing::TenantId;
 const EVIDENCE: usize = 3;
 /// Ages are the same if they differ by at most this share.
 const TOLERANCE: f64 = 0.02;
+/// A client that leaves sooner was not waiting for a reply.
+const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
 /// A hold may take this share of a timeout, which leaves the rest for the engine.
 const SHARE_FOR_A_HOLD: f64 = 0.6;
 /// A timeout that hasn't shown for this long may have been raised.
@@ -54,6 +56,9 @@ impl Client {
 impl Patience {
     /// Notes that a request which had waited was abandoned at this age, with no token sent.
     pub fn note_departure(&mut self, now: Duration, arrival: &Arrival, age: Duration) {
+        if age < SHORTEST_TIMEOUT {
+            return;
+        }
         let key = (arrival.class.tenant, arrival.key);
         let mut client = self.0.remove(&key).unwrap_or_default();
         let tolerance = age.mul_f64(TOLERANCE);

@@ -36,7 +36,7 @@ fn three_timeouts_shorten_that_tenants_holds_for_some_hours() {
 #[test]
 fn people_who_leave_and_a_job_that_is_cancelled_show_no_timeout() {
     let mut rig = busy();
-    [5, 40, 17, 9, 61, 23].into_iter().for_each(|age| give_up_after(&mut rig, 1, age));
+    [0, 5, 0, 40, 0, 17, 9, 61, 23].into_iter().for_each(|age| give_up_after(&mut rig, 1, age));
     give_up_after(&mut rig, 50, 3);
     assert_eq!(longest_hold(&mut rig, TenantId::default()), 180);
 }

@@ -85,14 +85,14 @@ impl<'a> Decision<'a> {
         let half_replies = reply * f64::from(worker.sequences()) / 2.0;
         let running = scene.occupancy(candidate).in_use as f64 + half_replies;
         let loaded = scene.tokens_to_load(candidate);
-        let missing =
-            running + f64::from(candidate.uncached + loaded) - scene.running_capacity(candidate);
+        let capacity = scene.running_capacity(candidate).max(1.0);
+        let missing = running + f64::from(candidate.uncached + loaded) - capacity;
         let error = (self.rule.move_margin * (queue + decode)).max(LEAST_SECONDS_TO_MOVE);
         Delay {
             candidate,
             costs,
             queue,
-            kv_wait: decode * missing.max(0.0) / running.max(1.0),
+            kv_wait: decode * missing.max(0.0) / capacity,
             load: costs.load_seconds(loaded),
             prefill,
             decode,

@@ -12,6 +12,8 @@ use crate::routing::{Booking, Event, Outcome, PoolId, Scene, Usage, WorkerId};
 
 /// A mean follows about this many of the latest values.
 const MEMORY: f64 = 500.0;
+/// Misses are followed more closely, since overload comes on quickly.
+const MEMORY_OF_MISSES: f64 = 80.0;
 /// The first guesses count as one request of this prompt and this reply.
 const FIRST_PROMPT_TOKENS: f64 = 1000.0;
 const FIRST_REPLY_TOKENS: f64 = 200.0;
@@ -27,8 +29,8 @@ struct RunningMean {
 }
 
 impl RunningMean {
-    fn add(&mut self, value: f64, weight: f64) {
-        self.weight = self.weight * (1.0 - MEMORY.recip()) + weight;
+    fn add(&mut self, value: f64, weight: f64, memory: f64) {
+        self.weight = self.weight * (1.0 - memory.recip()) + weight;
         self.mean += (value - self.mean) * weight / self.weight;
     }
 }
@@ -40,6 +42,7 @@ pub(super) struct Traffic {
     prompt_tokens: RunningMean,
     reply_tokens: RunningMean,
     held_prefill_seconds: RunningMean,
+    missed_share: RunningMean,
 }
 
 impl Default for Traffic {
@@ -50,6 +53,7 @@ impl Default for Traffic {
             prompt_tokens: guess(FIRST_PROMPT_TOKENS),
             reply_tokens: guess(FIRST_REPLY_TOKENS),
             held_prefill_seconds: RunningMean::default(),
+            missed_share: RunningMean::default(),
         }
     }
 }
@@ -60,8 +64,13 @@ impl Traffic {
     }
 
     /// What the requests that have lately been held take to prefill with no hit.
-    pub fn held_prefill_seconds(&self) -> f64 {
-        self.held_prefill_seconds.mean
+    pub fn held_prefill_seconds(&self) -> Option<f64> {
+        (self.held_prefill_seconds.weight > 0.0).then_some(self.held_prefill_seconds.mean)
+    }
+
+    /// Of recent prompt tokens, those that a conversation's later turn was expected to compute.
+    pub fn missed_share(&self) -> f64 {
+        self.missed_share.mean
     }
 
     /// Whether a prefill takes over this share of a typical reply's decoding.
@@ -73,15 +82,22 @@ impl Traffic {
         self.returns.wake(scene.now(), scene.conversation());
         if scene.waited().is_zero() {
             let costs = scene.candidates()[0].worker.pool_costs();
-            self.held_prefill_seconds.add(costs.compute_seconds_of(scene.prefix(), 0), 1.0);
+            self.held_prefill_seconds.add(costs.compute_seconds_of(scene.prefix(), 0), 1.0, MEMORY);
         }
+    }
+
+    fn note_dispatch(&mut self, now: Duration, booking: &Booking) {
+        self.returns.wake(now, booking.conversation());
+        let tokens = f64::from(booking.tokens());
+        let missed = if booking.turn() > 1 { booking.uncached() } else { 0 };
+        self.missed_share.add(f64::from(missed) / tokens, tokens, MEMORY_OF_MISSES);
     }
 
     fn note_reply(&mut self, now: Duration, booking: &Booking, usage: Usage) {
         let tokens = f64::from(booking.tokens());
-        self.prompt_tokens.add(tokens, tokens);
+        self.prompt_tokens.add(tokens, tokens, MEMORY);
         if let Some(output @ 1..) = usage.output_tokens {
-            self.reply_tokens.add(output.into(), tokens);
+            self.reply_tokens.add(output.into(), tokens, MEMORY);
         }
         let weight = (tokens / self.prompt_tokens.mean).min(HEAVIEST_REST);
         self.returns.rest(now, booking.conversation(), booking.turn(), weight);
@@ -111,8 +127,7 @@ impl Knowledge {
             Event::Held(scene, _) => self.pools.entry(scene.pool()).or_default().note_held(scene),
             // A request with no prompt is no turn of its session.
             Event::Dispatched(booking) if booking.tokens() > 0 => {
-                let traffic = self.pools.entry(booking.pool()).or_default();
-                traffic.returns.wake(now, booking.conversation());
+                self.pools.entry(booking.pool()).or_default().note_dispatch(now, booking);
             }
             Event::FirstToken(booking) => {
                 let (compute, step) = (booking.compute_seconds(), booking.step_seconds());

@@ -12,6 +12,7 @@ mod precedence;
 mod returns;
 mod room;
 
+use std::ops::Range;
 use std::time::Duration;
 
 use serde::Deserialize;
@@ -22,6 +23,10 @@ use crate::routing::{Appraisal, Candidate, Choice, Event, HoldReason, Policy, Sc
 
 /// Of a large fleet, the workers are weighed in full this many at a time, until one has room.
 const SHORTLIST: usize = 32;
+/// A pool is fully overloaded when this many requests are held for each worker, or as the share of
+/// later turns' tokens that miss the cache rises through this range.
+const FULL_BACKLOG: f64 = 2.0;
+const MISSED_SHARE: Range<f64> = 0.25..0.35;
 
 /// `policies/leastdelay.toml` says what each parameter means.
 #[derive(Debug, Clone, Deserialize)]
@@ -48,7 +53,7 @@ impl Default for LeastDelay {
         Self {
             patience: 1.0,
             base_wait_secs: 14.0,
-            base_wait_prefills: 5.0,
+            base_wait_prefills: 4.0,
             eviction_weight: 1.0,
             headroom: 0.14,
             negligible_share: 0.015,
@@ -70,9 +75,9 @@ struct Decision<'a> {
     traffic: &'a Traffic,
     /// The requests that are held, for each worker.
     backlog: f64,
-    /// The longest that it waits in all, and how much of that is left, in seconds.
-    limit: f64,
-    left: f64,
+    /// The longest that it waits for room, and for long prefills, in seconds since it came.
+    room_limit: f64,
+    prefill_limit: f64,
     /// From 0 to 1, how far holds are too short to keep evicted sessions from evicting others.
     unguarded: f64,
     has_warm_home: bool,
@@ -81,24 +86,41 @@ struct Decision<'a> {
 impl<'a> Decision<'a> {
     fn new(rule: &'a LeastDelay, scene: &'a Scene<'a>) -> Self {
         let traffic = rule.knowledge.traffic(scene.pool());
-        let workers = scene.candidates().len() as f64;
-        let backlog = scene.held() as f64 / workers;
-        // A router that holds nothing has about this queue of prefills at each worker. The fixed
-        // part is for overload, which shows as a request held for each worker.
-        let prefills = (rule.base_wait_prefills + backlog) * traffic.held_prefill_seconds();
-        let fixed = rule.base_wait_secs * (backlog + workers.recip()).min(1.0);
-        let max_hold = scene.max_hold().as_secs_f64();
-        let limit = (rule.patience * (fixed + prefills)).min(max_hold);
-        let limit = (limit * precedence::share_of_limit(scene)).min(max_hold);
-        let unguarded = 1.0 - rule.patience.min(max_hold / rule.base_wait_secs).min(1.0);
-        let left = (limit - scene.waited().as_secs_f64()).max(0.0);
-        let has_warm_home = scene.home().is_some_and(Candidate::is_warm_home);
-        Self { rule, scene, traffic, backlog, limit, left, unguarded, has_warm_home }
+        let backlog = scene.held() as f64 / scene.candidates().len() as f64;
+        let own_prefill =
+            || scene.candidates()[0].worker.pool_costs().compute_seconds(scene.tokens(), 0);
+        let prefill = traffic.held_prefill_seconds().unwrap_or_else(own_prefill);
+        let (max_hold, share) = (scene.max_hold().as_secs_f64(), precedence::share_of_limit(scene));
+        // A router that holds nothing has about this queue at each worker.
+        let limit = |overload: f64| {
+            let base = rule.base_wait_secs + rule.base_wait_prefills * prefill;
+            let queue = (1.0 + backlog) * prefill + overload * base;
+            ((rule.patience * queue).min(max_hold) * share).min(max_hold)
+        };
+        let missed =
+            (traffic.missed_share() - MISSED_SHARE.start) / (MISSED_SHARE.end - MISSED_SHARE.start);
+        Self {
+            rule,
+            scene,
+            traffic,
+            backlog,
+            room_limit: limit(missed.max(backlog / FULL_BACKLOG).min(1.0)),
+            prefill_limit: limit(1.0),
+            unguarded: 1.0 - rule.patience.min(max_hold / rule.base_wait_secs).min(1.0),
+            has_warm_home: scene.home().is_some_and(Candidate::is_warm_home),
+        }
     }
 
-    /// What a further second of its wait counts for: 1 at first, and without bound at its limit.
+    /// How much longer it may be held for a reason, in seconds.
+    fn left(&self, reason: HoldReason) -> f64 {
+        let limit = if reason == HoldReason::Room { self.room_limit } else { self.prefill_limit };
+        (limit - self.scene.waited().as_secs_f64()).max(0.0)
+    }
+
+    /// What a further second of waiting for room counts for: 1 at first, and with no bound at its limit.
     fn weight(&self) -> f64 {
-        if self.left > 0.0 { self.limit / self.left } else { f64::INFINITY }
+        let left = self.left(HoldReason::Room);
+        if left > 0.0 { self.room_limit / left } else { f64::INFINITY }
     }
 
     /// The least delay on any worker that has room. Harm to idle sessions is dear to work out and
@@ -143,7 +165,7 @@ impl<'a> Decision<'a> {
     /// Looking less often at a request that has waited long keeps a large backlog cheap.
     fn hold(&self, reason: HoldReason, look_again: f64) -> Choice {
         let scene = self.scene;
-        let look_again = look_again.max(scene.waited().as_secs_f64() / 8.0).min(self.left);
+        let look_again = look_again.max(scene.waited().as_secs_f64() / 8.0).min(self.left(reason));
         Choice::hold_for(reason, scene.now() + super::duration(look_again), scene.arrived())
     }
 
@@ -177,7 +199,7 @@ impl Policy for LeastDelay {
     fn choose(&self, scene: &Scene<'_>) -> Choice {
         let decision = Decision::new(self, scene);
         let Some(best) = decision.least_delay() else {
-            return decision.hold(HoldReason::Room, decision.limit / 32.0);
+            return decision.hold(HoldReason::Room, decision.room_limit / 32.0);
         };
         match decision.wait_for_prefills(&best) {
             Some(seconds) => decision.hold(HoldReason::Prefill, seconds.min(1.0)),

@@ -42,7 +42,10 @@ impl Decision<'_> {
             .map_or(0.0, |ended| pause - scene.now().saturating_sub(ended).as_secs_f64());
         let waited = scene.waited_for(HoldReason::Prefill).as_secs_f64();
         let patience_left = rule.prefill_patience * (delay.stalled + to_idle) - waited;
-        let wait = pause_left.max(delay.queue - SLACK_SECONDS).min(patience_left).min(self.left);
+        let wait = pause_left
+            .max(delay.queue - SLACK_SECONDS)
+            .min(patience_left)
+            .min(self.left(HoldReason::Prefill));
         (wait > 0.0).then_some(wait)
     }
 }

@@ -14,7 +14,7 @@ impl Decision<'_> {
         let (rule, scene, returns) = (self.rule, self.scene, &self.traffic.returns);
         let Candidate { worker, uncached, .. } = *candidate;
         if f64::from(uncached) < rule.negligible_share * scene.running_capacity(candidate)
-            || self.left == 0.0
+            || self.weight().is_infinite()
         {
             return true;
         }

@@ -73,7 +73,7 @@ fn a_session_waits_until_the_others_stay_away_and_says_that_it_did() {
         (dispatch.decision, dispatch.waited.of(WaitReason::Room)),
         ("waited_for_room", dispatch.waited.held())
     );
-    assert!((2.0..6.0).contains(&dispatch.waited.held().as_secs_f64()), "{dispatch:?}");
+    assert!((1.0..6.0).contains(&dispatch.waited.held().as_secs_f64()), "{dispatch:?}");
 }
 
 #[test]

@@ -25,7 +25,7 @@ fn a_few_urgent_agents_run_near_their_floor_and_the_rest_are_hardly_later() {
         mean_e2e(&urgent) * urgent.len() as f64 / floor
     };
     let (before, after) = (over_floor(&plain), over_floor(&ranked));
-    assert!(before > 4.0 && after < 2.6, "{before} {after}");
+    assert!(before > 4.0 && after < 0.5 * before, "{before} {after}");
     let end = |records: &[Record]| records.iter().map(|record| record.end_s).fold(0.0, f64::max);
     assert!(end(&ranked) < 1.1 * end(&plain), "{} {}", end(&ranked), end(&plain));
 }

@@ -17,12 +17,12 @@ PROFILE = ROOT / "profiles/qwen3-32b-2xh100.toml"
 WORKERS = 2
 # vllm-router keeps real time, so the workers, the schedule and the routers' limits are all scaled.
 SPEED = 20
-MAX_HOLD_SECONDS = 300
+MAX_HOLD_SECONDS = 180
 # The scheduler's own defaults.
 SCHEDULER_SECONDS = {
     "metrics_interval_seconds": 1,
     "queue_timeout_seconds": 600,
-    "force_resume_timeout_seconds": MAX_HOLD_SECONDS,
+    "force_resume_timeout_seconds": 300,
     "paused_retention_ttl_seconds": 1800,
     "shared_prefix_freshness_warmup_seconds": 100,
     "max_acting_ttl_seconds": 10,

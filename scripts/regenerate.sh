@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Remakes results/bundled and figs/ but for the live page's screenshot. Records are left out of git.
+# It needs matplotlib.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -19,3 +20,6 @@ cp "$scratch"/figs/{comparison,distributions,classes,limits}.svg "$scratch"/figs
     --sweep concurrent_sessions=20,30,40,60,80,120,160 --dispatch-mode thinktime --repeats 3 \
     --policy leastdelay,llmd_gate,thunderagent,dynamo_queue,llmd,cache_aware --out "$scratch/agents"
 cp "$scratch/agents/figs/sweep-thinktime.svg" figs/agents.svg
+
+python3 scripts/mean_and_tail.py "$scratch/agents.jsonl" figs/mean-and-tail.svg \
+    --profile qwen3-32b-2xh100 --concurrent-sessions 60 --repeats 3

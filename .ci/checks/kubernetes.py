@@ -66,7 +66,7 @@ def render(*values: str) -> str:
 
 
 def is_ready() -> bool:
-    command = [BIN / "kubectl", "get", "--raw", "/readyz"]
+    command = [str(BIN / "kubectl"), "get", "--raw", "/readyz"]
     return subprocess.run(command, capture_output=True, check=False).returncode == 0
 
 

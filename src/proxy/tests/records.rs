@@ -10,13 +10,13 @@ use crate::routing::WaitReason;
 async fn a_request_that_is_left_while_held_says_how_long_it_waited_and_for_what() {
     let rig = Rig::new(1, "leastdelay");
     let _filling = rig.lease(rig.request(90_000, true)).await;
-    assert!(timeout(seconds(7), rig.request(90_000, true).lease()).await.is_err());
+    assert!(timeout(seconds(3), rig.request(90_000, true).lease()).await.is_err());
     assert_eq!(rig.outcomes(), [RequestOutcome::Abandoned]);
     let record = rig.ended.0.lock()[0].clone();
     assert_eq!((record.stage, record.attempts.len()), (Stage::Hold, 0));
     assert_eq!(
         (record.waited.total(), record.waited.of(WaitReason::Room)),
-        (seconds(7), seconds(7))
+        (seconds(3), seconds(3))
     );
     assert!(record.conversation.is_some());
     assert_eq!(rig.fleet.dispatcher.with(|dispatcher, _| dispatcher.held()), 0);

@@ -35,15 +35,20 @@ def main() -> None:
         axes.plot(*zip(*(points[name] for name in names), strict=True), style, label=label)
     labelled: list[tuple[float, float]] = []
     width, height = (max(axis) for axis in zip(*points.values(), strict=True))
-    for name in [*dial, *sorted([*PLAIN, *HOLDING], key=lambda name: points[name][1])]:
+    for name in sorted([*dial, *PLAIN, *HOLDING], key=lambda name: -points[name][1]):
         x, y = points[name]
-        while any(abs(x - a) < width / 6 and abs(y - b) < height / 36 for a, b in labelled):
-            y += height / 200
+        # Those with shorter tails than ours are labelled to the left, clear of the curve.
+        is_left = x < points[dial[1]][0] and name not in dial
+        x = width / 50 if is_left else x + width / 40
+        while any(abs(x - a) < width / 10 and abs(y - b) < height / 28 for a, b in labelled):
+            y -= height / 200
         labelled.append((x, y))
         text = "1, the default" if name == f"{OURS}-1" else name.removeprefix(f"{OURS}-")
-        line = {"arrowstyle": "-", "color": "0.8", "shrinkB": 4, "relpos": (0, 0.5)}
-        axes.annotate(text, points[name], (x + width / 50, y), va="center", arrowprops=line)
-    axes.set(xlabel="TTFT p99, s", ylabel="Mean E2E, s", xlim=(0, 1.2 * width), ylim=(0, None))
+        line = {"arrowstyle": "-", "color": "0.8", "shrinkB": 4, "relpos": (int(is_left), 0.5)}
+        axes.annotate(text, points[name], (x, y), va="center", arrowprops=line)
+    axes.set(
+        xlabel="TTFT p99, s", ylabel="Mean E2E, s", xlim=(0, 1.2 * width), ylim=(0, 1.1 * height)
+    )
     axes.set_title("Agents that outgrow the KV pools, simulated. Lower left is better", loc="left")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower left", frameon=False)

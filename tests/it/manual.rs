@@ -54,7 +54,8 @@ fn the_other_commands_that_need_no_server_run_on_small_inputs() {
     for command in offline {
         // A closed loop would copy the sessions back up.
         let command = command.replace("--concurrent-sessions 24", "--concurrent-sessions 1");
-        let smaller = if command.starts_with("compare") { "--sessions 4 --repeats 1" } else { "" };
+        let is_large = command.starts_with("compare") && !command.contains("--sessions");
+        let smaller = if is_large { "--sessions 4 --repeats 1" } else { "" };
         here.succeeds(&format!("{command} {smaller}"));
     }
 }

@@ -92,7 +92,10 @@ impl Dispatcher {
         if reach.fitness.is_none_or(|fitness| fitness > worst) {
             return Verdict::Deny(self.lack_of_workers(request, &reach));
         }
-        let fits = Some(request.arrival.needs.prompt_tokens) < reach.longest_context;
+        // What a worker will most likely refuse isn't held, so that its client hears so soon.
+        let needs = &request.arrival.needs;
+        let fits = Some(needs.prompt_tokens) < reach.longest_context
+            && (shape.prefix.prompts() > 1 || Some(shape.prefix.tokens()) <= reach.longest_context);
         let question = self.question(request, shape, &reach.best);
         let deadline = now.saturating_add(question.max_hold.saturating_sub(question.waited.held()));
         let may_hold = may_wait && now < deadline && request.arrival.generates && fits;

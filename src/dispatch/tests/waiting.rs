@@ -340,3 +340,12 @@ fn a_change_offers_a_few_requests_however_many_tenants_wait() {
     rig.dispatcher.first_token(rig.now, running);
     assert_eq!((rig.released(), *offers.lock()), (vec![], 16));
 }
+
+#[test]
+fn a_prompt_that_is_estimated_to_fit_no_worker_is_not_held() {
+    let mut rig = Rig::new(0, "idle");
+    rig.add(0, with_context(0, 10_000));
+    rig.send(100);
+    rig.hold(9_900);
+    rig.send(10_500);
+}

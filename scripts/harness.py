@@ -10,6 +10,7 @@ import time
 import urllib.request
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from http.client import HTTPResponse
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -79,6 +80,19 @@ def mocks(workers: int, *flags: Word, niceness: int = 0) -> Iterator[list[str]]:
     with running(["nice", "-n", niceness, *words], stdout=subprocess.PIPE) as process:
         assert process.stdout
         yield [process.stdout.readline().strip() for _ in range(workers)]
+
+
+class ScriptedWorker(BaseHTTPRequestHandler):
+    """It passes probes and lists the model `m`. A subclass answers the POSTs."""
+
+    def answer(self, status: int, body: bytes) -> None:
+        self.send_response(status)
+        self.send_header("content-length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def do_GET(self) -> None:
+        self.answer(200, b'{"data": [{"id": "m"}]}')
 
 
 class Router(NamedTuple):

@@ -6,13 +6,13 @@ import queue
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from typing import Any
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
-from harness import expect, post, router, soon
+from harness import ScriptedWorker, expect, post, router, soon
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 SECRET = "xylophone"
@@ -23,16 +23,7 @@ heard: "queue.Queue[str]" = queue.Queue()
 statuses: "queue.Queue[int]" = queue.Queue()
 
 
-class WorkerAndCollector(BaseHTTPRequestHandler):
-    def answer(self, status: int, body: bytes) -> None:
-        self.send_response(status)
-        self.send_header("content-length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def do_GET(self) -> None:
-        self.answer(200, b'{"data": [{"id": "m"}]}')
-
+class WorkerAndCollector(ScriptedWorker):
     def do_POST(self) -> None:
         body = self.rfile.read(int(self.headers["content-length"]))
         if self.path == "/v1/traces":

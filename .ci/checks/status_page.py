@@ -17,7 +17,7 @@ import time
 import urllib.error
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from playwright.sync_api import Page, sync_playwright
 from harness import (
     WARMLANE,
     Router,
+    ScriptedWorker,
     Word,
     expect,
     get,
@@ -126,20 +127,11 @@ def overload_shows(workers: list[str]) -> None:
         expect(TOKEN not in page.url, "a token in the address works, and is taken out of it")
 
 
-class Worker(BaseHTTPRequestHandler):
+class Worker(ScriptedWorker):
     """Answers with each of `statuses`, and then repeats the last. With none, it hangs."""
 
     statuses: list[int]
     never = threading.Event()
-
-    def answer(self, status: int, body: bytes) -> None:
-        self.send_response(status)
-        self.send_header("content-length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def do_GET(self) -> None:
-        self.answer(200, b'{"data": [{"id": "m"}]}')
 
     def do_POST(self) -> None:
         self.rfile.read(int(self.headers["content-length"]))

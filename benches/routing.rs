@@ -58,8 +58,10 @@ impl Traffic {
 
     /// Routes one request and ends the oldest. Returns the time that the decision took.
     fn next(&mut self) -> Duration {
-        let (arrival, now) = (self.arrival(), self.now());
-        let (request, started) = (arrival.request, Instant::now());
+        let arrival = self.arrival();
+        let now = self.now();
+        let request = arrival.request;
+        let started = Instant::now();
         let answer = self.dispatcher.arrive(now, arrival);
         let taken = started.elapsed();
         if answer == Answer::Wait {

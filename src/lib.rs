@@ -5,17 +5,14 @@
 mod bench;
 mod calibrate;
 pub mod cli;
-mod clock;
 pub mod dispatch;
 mod engine;
 mod experiment;
-mod exposition;
 mod external;
-mod failure;
+mod formats;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod gpu;
-mod line_queue;
 mod load;
 mod mock;
 mod plan;
@@ -23,17 +20,14 @@ mod policies;
 mod prefix;
 mod presets;
 mod proxy;
-mod python_json;
 mod report;
 pub mod routing;
 mod run;
+mod runtime;
 mod scenario;
 mod sim;
-mod summary;
 mod trace;
 mod transport;
-mod usage;
-mod version;
 mod wire;
 
 pub use cli::Cli;

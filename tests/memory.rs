@@ -34,6 +34,7 @@ fn distinct_prompts_and_sessions_level_off_though_the_clock_is_frozen() {
         line.trim_end_matches("kB").trim().parse::<u32>().unwrap()
     };
     // A table that kept as little as an id for each request would add 800 KB.
-    let (full, later) = (kilobytes_after(0..60_000), kilobytes_after(60_000..160_000));
+    let full = kilobytes_after(0..60_000);
+    let later = kilobytes_after(60_000..160_000);
     assert!(later < full + 600, "{full} KB, and then {later}");
 }

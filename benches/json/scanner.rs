@@ -75,7 +75,8 @@ fn chat(messages: usize, bytes: usize) -> serde_json::Value {
 }
 
 fn micros_a_call(read: fn(&[u8]) -> usize, body: &[u8]) -> f64 {
-    let (start, mut calls) = (Instant::now(), 0);
+    let start = Instant::now();
+    let mut calls = 0;
     while start.elapsed() < ROUND {
         (0..20).for_each(|_| assert!(read(black_box(body)) > 0));
         calls += 20;

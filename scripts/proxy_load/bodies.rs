@@ -84,8 +84,10 @@ impl Bodies {
 
     /// A path and a body.
     pub fn next_request(&mut self) -> (&'static str, String) {
-        let (round, place) = (self.made / self.starts.len(), self.made % self.starts.len());
-        let (start, random) = (&mut self.starts[place], &mut self.random);
+        let round = self.made / self.starts.len();
+        let place = self.made % self.starts.len();
+        let start = &mut self.starts[place];
+        let random = &mut self.random;
         self.made += 1;
         let (path, prompt) = match self.scenario {
             Scenario::TokenIds => {
@@ -96,7 +98,7 @@ impl Bodies {
                 ("/v1/chat/completions", format!(r#""messages":[{start},{question}]"#))
             }
             Scenario::LongChat => {
-                let is_new = round % TURNS == 0;
+                let is_new = round.is_multiple_of(TURNS);
                 if is_new {
                     *start = system(0, 8192);
                 }

@@ -25,7 +25,8 @@ pub fn load(
         latencies.extend(thread.join().map_err(|_| io::Error::other("a client panicked"))??);
     }
     latencies.sort();
-    let (requests, seconds) = (latencies.len(), started.elapsed().as_secs_f64());
+    let requests = latencies.len();
+    let seconds = started.elapsed().as_secs_f64();
     let p99 = latencies[requests * 99 / 100].as_micros();
     Ok(format!(r#"{{"requests":{requests},"seconds":{seconds},"p99_us":{p99}}}"#))
 }

@@ -23,7 +23,8 @@ impl Connection {
     pub fn read_message(&mut self) -> io::Result<()> {
         self.first_line = self.line()?;
         self.body.clear();
-        let (mut length, mut is_chunked) = (0, false);
+        let mut length = 0;
+        let mut is_chunked = false;
         while let Some((name, value)) = self.line()?.split_once(':') {
             if name.eq_ignore_ascii_case("content-length") {
                 length = value.trim().parse().map_err(io::Error::other)?;

@@ -32,7 +32,8 @@ fn answer_all(stream: TcpStream) -> io::Result<()> {
     let mut connection = Connection::new(stream)?;
     loop {
         connection.read_message()?;
-        let (out, body) = (connection.writer(), &connection.body[..]);
+        let out = connection.writer();
+        let body = &connection.body[..];
         match connection.first_line.split(' ').nth(1).unwrap_or_default() {
             "/v1/chat/completions" if is_streamed(body) => stream_tokens(out),
             "/v1/chat/completions" => reply(out, "200 OK", CHAT),

@@ -53,7 +53,8 @@ impl Dataset {
         let rows = rows(&text).map_err(|error| {
             FileError::new(path, format!("it is not JSON or JSON Lines: {error}"))
         })?;
-        let (mut items, mut first_unusable) = (Vec::new(), None);
+        let mut items = Vec::new();
+        let mut first_unusable = None;
         for row in &rows {
             match serde_json::from_str(row.get()).ok().as_ref().and_then(item) {
                 Some(item) => items.push(item),
@@ -71,8 +72,8 @@ impl Dataset {
             ));
         }
         if let Some(offset) = first_unusable {
-            let (line, unusable) =
-                (text[..offset].matches('\n').count() + 1, rows.len() - items.len());
+            let line = text[..offset].matches('\n').count() + 1;
+            let unusable = rows.len() - items.len();
             tracing::warn!(
                 "{}: {unusable} rows without {EXPECTED} are left out, the first on line {line}",
                 path.display()

@@ -21,7 +21,7 @@ pub(crate) use settings::Bench;
 
 use self::trial::Trial;
 use crate::experiment::Watch;
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 use crate::report::Findings;
 
 #[derive(Debug)]

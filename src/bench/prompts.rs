@@ -81,7 +81,8 @@ impl Prompts {
             Content::SchemaRequests => {
                 let schema =
                     self.schemas.as_ref().map(|schemas| &schemas.of_request(turn.index).0.document);
-                let (number, schema) = (turn.serial + 1, schema.unwrap_or(&Value::Null));
+                let number = turn.serial + 1;
+                let schema = schema.unwrap_or(&Value::Null);
                 Question::Text(format!(
                     "{number}. Write one short JSON value that is valid against this schema: {schema}"
                 ))

@@ -6,7 +6,7 @@ use super::settings::Bench;
 use super::summary::Summary;
 use super::trial::Trial;
 use crate::experiment::Watch;
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 
 /// A search ends when the feasible and the infeasible rate are this close, as a ratio.
 const PRECISION: f64 = 1.05;
@@ -101,7 +101,8 @@ impl Bench {
         done: &mut Vec<Trial>,
         watch: Watch<'_>,
     ) -> Result<(), Failure> {
-        let (mut feasible, mut infeasible) = (None, None);
+        let mut feasible = None;
+        let mut infeasible = None;
         while let Some(rate) = next_rate(start, feasible, infeasible)
             && self.add_trial(rate, done, watch).await?
         {
@@ -125,7 +126,8 @@ mod tests {
         for (limit, expected) in
             [(0.01, None), (0.3, Some(0.3)), (37.0, Some(37.0)), (1e9, Some(1024.0))]
         {
-            let (mut feasible, mut infeasible) = (None, None);
+            let mut feasible = None;
+            let mut infeasible = None;
             while let Some(rate) = next_rate(1.0, feasible, infeasible) {
                 if rate <= limit {
                     feasible = Some(rate);

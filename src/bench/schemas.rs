@@ -54,7 +54,8 @@ impl Schemas {
             files = entries.flatten().map(|entry| entry.path()).filter(is_schema).collect();
             files.sort();
         }
-        let (mut all, mut unusable) = (Vec::new(), Vec::new());
+        let mut all = Vec::new();
+        let mut unusable = Vec::new();
         for schema in files.iter().map(|file| Schema::read(file)) {
             schema.map_or_else(|error| unusable.push(error), |schema| all.push(schema));
         }

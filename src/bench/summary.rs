@@ -7,8 +7,8 @@ use serde::Serialize;
 use super::Bench;
 use super::row::Row;
 use super::trial::Trial;
+use crate::formats::summary::{Samples, ratio};
 use crate::run::Slo;
-use crate::summary::{Samples, ratio};
 
 #[derive(Debug, Clone, Serialize)]
 pub(super) struct Distribution {
@@ -32,7 +32,9 @@ impl FromIterator<f64> for Distribution {
         let samples: Samples = values.into_iter().collect();
         let [min, p25, p50, p75, p90, p95, p99, max] =
             [0, 25, 50, 75, 90, 95, 99, 100].map(|p| samples.percentile(p));
-        let (n, mean, std) = (samples.values().len(), samples.mean(), samples.deviation());
+        let n = samples.values().len();
+        let mean = samples.mean();
+        let std = samples.deviation();
         Self { n, mean, std, min, p25, p50, p75, p90, p95, p99, max, samples }
     }
 }
@@ -48,7 +50,8 @@ pub(super) struct Score {
 impl Score {
     fn of(rows: &[&Row], verdict: fn(&Row) -> Option<bool>) -> Option<Self> {
         let verdicts = || rows.iter().filter_map(|row| verdict(row));
-        let (judged, right) = (verdicts().count(), verdicts().filter(|&right| right).count());
+        let judged = verdicts().count();
+        let right = verdicts().filter(|&right| right).count();
         Some(Self { judged, right, share: ratio(right as f64, judged as f64)? })
     }
 }
@@ -105,7 +108,8 @@ impl Summary {
         };
         let duration_s = trials.iter().map(|trial| trial.duration()).sum();
         let per_second = |count: Option<u64>| ratio(count? as f64, duration_s);
-        let (input, output) = (total(|row| row.prompt_tokens), total(|row| row.output_tokens));
+        let input = total(|row| row.prompt_tokens);
+        let output = total(|row| row.output_tokens);
         let mut errors = BTreeMap::new();
         for error in rows.iter().filter_map(|row| row.error.as_ref()) {
             *errors.entry(error.cause.clone()).or_default() += 1;

@@ -10,12 +10,12 @@ use tokio::task::JoinSet;
 use super::prompts::RequestSpec;
 use super::row::Row;
 use super::settings::Bench;
-use crate::clock::Clock;
 use crate::experiment::Watch;
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 use crate::load::Target;
 use crate::prefix::hash_pair;
 use crate::run::LineWriter;
+use crate::runtime::clock::Clock;
 
 #[derive(Debug)]
 pub(super) struct Trial {
@@ -43,7 +43,8 @@ impl Bench {
         watch: Watch<'_>,
     ) -> Result<Option<Trial>, Failure> {
         let target = Arc::new(self.access.target(self.address.clone()));
-        let (first_serial, cache_salt) = (number * (self.warm_ups + self.requests), rand::random());
+        let first_serial = number * (self.warm_ups + self.requests);
+        let cache_salt = rand::random();
         let turn = |index: usize, is_warm_up: bool| {
             let serial = (first_serial + index + if is_warm_up { self.requests } else { 0 }) as u64;
             RequestSpec { index, serial, seed: self.seed, cache_salt, is_warm_up }
@@ -63,7 +64,8 @@ impl Bench {
             (index, probe)
         });
         let mut file = LineWriter::create(folder.join("requests.jsonl"))?;
-        let (mut rows, mut in_flight) = (Vec::new(), JoinSet::new());
+        let mut rows = Vec::new();
+        let mut in_flight = JoinSet::new();
         // Each body is built as the one before is sent, so ahead of its own time.
         let mut next = upcoming.next();
         let clock = Clock::start(1.0);

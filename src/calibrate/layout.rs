@@ -5,7 +5,7 @@
 
 use super::probes::Prober;
 use crate::engine::Profile;
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 
 /// Well past any model's window, and short enough to be quick.
 const LONGEST_PROBE: u32 = 16_384;

@@ -14,11 +14,11 @@ use http::uri::PathAndQuery;
 use self::fit::Observation;
 use self::probes::Prober;
 use crate::engine::Profile;
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
+use crate::formats::summary::Samples;
 use crate::load::{Served, Target};
 use crate::report::Findings;
 use crate::report::table::{Cell, Table};
-use crate::summary::Samples;
 use crate::trace::TokenRange;
 use crate::wire::EngineMetrics;
 
@@ -87,7 +87,8 @@ pub(crate) async fn calibrate(
         table.push(seen.shape, millis.into_iter().chain([Cell::Number(error(seen), 1)]));
     }
     let errors: Samples = checks.iter().map(|seen| error(seen).abs()).collect();
-    let (mean, worst) = (errors.mean().unwrap_or(f64::NAN), errors.max().unwrap_or(f64::NAN));
+    let mean = errors.mean().unwrap_or(f64::NAN);
+    let worst = errors.max().unwrap_or(f64::NAN);
     if mean > POOR_FIT {
         warnings.push("the profile fits poorly: make sure that this is one worker, not a router, and that it has no other traffic".to_owned());
     }
@@ -111,7 +112,8 @@ pub(crate) async fn calibrate(
 
 /// Empty if it can't be had.
 async fn page(target: &Target, path: &'static str) -> bytes::Bytes {
-    let (path, access) = (PathAndQuery::from_static(path), &target.access);
+    let path = PathAndQuery::from_static(path);
+    let access = &target.access;
     target
         .client
         .fetch(&target.address, &path, access.key.as_ref(), access.token_timeout)

@@ -6,11 +6,11 @@ use std::time::Duration;
 use futures_util::future::{join, try_join_all};
 
 use super::fit::{Observation, Shape};
-use crate::clock::Clock;
 use crate::engine::Profile;
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
+use crate::formats::summary::Samples;
 use crate::load::{Forced, Measurement, Probe, Target, forced_completion};
-use crate::summary::Samples;
+use crate::runtime::clock::Clock;
 use crate::trace::TokenRange;
 use crate::wire::{Api, EngineMetrics};
 
@@ -196,7 +196,8 @@ impl<'a> Prober<'a> {
             self.send(rand::random(), tokens, 1).await
         })
         .await;
-        let (beside, long) = (beside?, long?);
+        let beside = beside?;
+        let long = long?;
         let during =
             beside.token_times.windows(2).filter(|pair| pair[1] > long.sent && pair[0] < long.end);
         let gaps: Vec<f64> = during.map(|pair| (pair[1] - pair[0]).as_secs_f64()).collect();
@@ -230,7 +231,8 @@ impl<'a> Prober<'a> {
         for _ in 0..fillers {
             self.send(rand::random(), filler, 1).await?;
         }
-        let (loaded, warm) = (self.send(seed, tokens, 1).await?, self.send(seed, tokens, 1).await?);
+        let loaded = self.send(seed, tokens, 1).await?;
+        let warm = self.send(seed, tokens, 1).await?;
         let seconds = (seconds_to_first_token(&loaded) - seconds_to_first_token(&warm)).max(0.0);
         Ok(loaded
             .usage

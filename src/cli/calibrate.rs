@@ -11,7 +11,7 @@ use super::server_flags::AccessFlags;
 use super::values::{context_length, count, within};
 use crate::calibrate::{Deployment, Estimate, KvDtype, Sizes, calibrate, estimate};
 use crate::engine::Profile;
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 use crate::report::Findings;
 use crate::run::{FileError, write_file, write_json};
 use crate::transport::Address;

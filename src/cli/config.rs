@@ -9,8 +9,8 @@ use clap::{Arg, ArgAction, ArgMatches, Command, ValueHint};
 use toml::{Table, Value};
 
 use super::policies::own_rules;
+use crate::formats::version;
 use crate::run::read_text;
-use crate::version;
 
 const FORMAT_VERSION: i64 = 1;
 const CONFIG: &str = "config";

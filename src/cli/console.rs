@@ -15,10 +15,10 @@ use tracing_subscriber::layer::{Context, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{Layer, field::Visit};
 
-use crate::failure::Failure;
-use crate::line_queue::{LineQueue, write_whole_lines};
+use crate::experiment::failure::Failure;
 use crate::report::Findings;
 use crate::report::table::printable;
+use crate::runtime::line_queue::{LineQueue, write_whole_lines};
 
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 /// Once it is set, standard error is written only through it, so that a stuck reader stops nothing.

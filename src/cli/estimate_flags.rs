@@ -7,7 +7,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use super::values::within;
 use crate::calibrate::{Config, Deployment, Gpu, Quantization};
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 use crate::run::{FileError, read_text};
 
 pub(super) const ESTIMATING: &str = "Estimating, with no server";

@@ -3,7 +3,7 @@
 use super::console;
 use super::policies::own_rules;
 use crate::engine::Profile;
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 use crate::report::table::{Cell, Table};
 use crate::routing::PolicySpec;
 

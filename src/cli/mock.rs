@@ -8,10 +8,10 @@ use clap::{Args, ValueHint};
 
 use super::values::{self, MAX_WORKERS, ScenarioFile, count, factor, within};
 use super::{console, signals};
-use crate::clock::Clock;
 use crate::engine::{Profile, SchedulingPolicy};
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 use crate::mock::{self, EngineKind, KvPorts, Mock, MockError, MockFleet, MockSettings};
+use crate::runtime::clock::Clock;
 use crate::scenario::Scenario;
 use crate::transport::{Address, Port, bind};
 

@@ -26,7 +26,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use serde::de::DeserializeOwned;
 
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 use crate::routing::{self, Policy, Rule};
 
 #[derive(Debug, Parser)]

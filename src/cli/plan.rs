@@ -13,10 +13,10 @@ use super::values::{self, count, within};
 use super::{console, policies, signals};
 use crate::calibrate::{KvDtype, is_hybrid};
 use crate::engine::Profile;
+use crate::experiment::failure::Failure;
 use crate::experiment::{
     Arm, Experiment, SEARCH_REPEATS, Testbed, claim_folder, refuse_to_replace,
 };
-use crate::failure::Failure;
 use crate::plan::{Choices, Planner, Space};
 use crate::run::{FileError, RunSettings, Workload};
 use crate::trace::{DispatchMode, Shaping};
@@ -128,8 +128,8 @@ impl Flags {
             let is_hybrid = profiles.iter().any(|(_, profile)| profile.is_hybrid());
             return Ok((self.workload(longest, is_hybrid)?, choices));
         };
-        let (config, mut deployment) =
-            (self.estimating.config(path)?, self.estimating.deployment()?);
+        let config = self.estimating.config(path)?;
+        let mut deployment = self.estimating.deployment()?;
         deployment.sizes.max_model_len = self.max_model_len;
         let model_limit = self.max_model_len.or(config.context_length());
         let workload = self.workload(model_limit, is_hybrid(&config, &deployment))?;

@@ -7,8 +7,8 @@ use toml::{Table, Value};
 
 use super::values::names_a_file;
 use crate::experiment::Arm;
+use crate::experiment::failure::Failure;
 use crate::external::Program;
-use crate::failure::Failure;
 use crate::routing::{PolicyError, PolicySpec, Rule};
 use crate::run::read_text;
 

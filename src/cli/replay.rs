@@ -11,8 +11,8 @@ use super::trace_flags::{ReadFlags, ShapeFlags, WarmupFlag, WorkloadSpec, print_
 use super::values::{self, factor};
 use super::{console, signals};
 use crate::engine::Profile;
+use crate::experiment::failure::Failure;
 use crate::experiment::{Arm, Experiment, Results, Testbed, Watch, claim_folder};
-use crate::failure::Failure;
 use crate::load::PromptFormat;
 use crate::report::Figures;
 use crate::run::RunSettings;
@@ -98,7 +98,8 @@ impl Flags {
             folder: claim_folder(self.out.as_deref(), "replay")?,
         };
         print_notes(&experiment.workload.trace);
-        let (stop, bar) = (signals::stop_token()?, console::progress_bar(experiment.size()));
+        let stop = signals::stop_token()?;
+        let bar = console::progress_bar(experiment.size());
         let run = experiment
             .run_single(
                 &servers,

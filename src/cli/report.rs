@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use super::console;
 use super::values::count;
 use crate::experiment::Results;
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 use crate::report::{AccessLog, Figures, agreement, before_and_after};
 
 #[derive(Debug, Args)]

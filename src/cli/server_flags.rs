@@ -7,8 +7,8 @@ use std::time::Duration;
 use clap::Args;
 
 use super::values::{in_seconds, seconds, secret, within};
+use crate::experiment::failure::Failure;
 use crate::experiment::{Restart, Servers};
-use crate::failure::Failure;
 use crate::gpu::{GpuGroup, Gpus};
 use crate::load::{Access, PromptFormat, Served};
 use crate::proxy::Settings;

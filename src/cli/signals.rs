@@ -3,7 +3,7 @@
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 
 /// SIGINT and SIGTERM, caught from the moment that this is made.
 pub(super) struct Stops(Signal, Signal);
@@ -36,7 +36,8 @@ pub(super) fn survive_file_size_limit() {
 
 /// Cancelled by the first signal, so that what has finished can be reported. A second ends the process.
 pub(super) fn stop_token() -> Result<CancellationToken, Failure> {
-    let (mut stops, token) = (Stops::catch()?, CancellationToken::new());
+    let mut stops = Stops::catch()?;
+    let token = CancellationToken::new();
     let stop = token.clone();
     tokio::spawn(async move {
         stops.next().await;

@@ -6,7 +6,7 @@ use clap::Args;
 
 use super::server_flags::SloFlags;
 use super::values::within;
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 use crate::run::Slo;
 use crate::trace::Trace;
 
@@ -35,7 +35,8 @@ impl TenantSloFlags {
     }
 
     pub fn tenant_slos(&self) -> BTreeMap<String, Slo> {
-        let (mut slos, common) = (BTreeMap::new(), self.common.limits());
+        let mut slos = BTreeMap::new();
+        let common = self.common.limits();
         for (name, limit) in &self.tenant_slo_ttft_ms {
             slos.entry(name.clone()).or_insert(common).ttft_ms = Some(*limit);
         }

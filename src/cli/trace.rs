@@ -8,7 +8,7 @@ use clap::Subcommand;
 use super::console;
 use super::trace_flags::{ReadFlags, ShapeFlags, WorkloadSpec, print_note, print_notes};
 use super::values::count;
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 use crate::report::{trace_figure, trace_findings};
 use crate::run::write_file;
 use crate::trace::{self, Cut, Shaping, Stats, SynthKind, Trace};
@@ -73,16 +73,18 @@ impl Command {
     pub fn run(self) -> Result<(), Failure> {
         match self {
             Self::Stats { paths, json, figs, read } => {
-                let (name, stats) = (WorkloadSpec::name_of(&paths), Stats::of(&read.read(&paths)?));
+                let name = WorkloadSpec::name_of(&paths);
+                let stats = Stats::of(&read.read(&paths)?);
                 stats.notes.iter().for_each(|note| print_note(note));
                 figs.map(|folder| trace_figure(&name, &stats).save(&folder, "trace"))
                     .transpose()?;
-                match json {
-                    true => console::write_out(|out| {
+                if json {
+                    console::write_out(|out| {
                         serde_json::to_writer_pretty(&mut *out, &stats)?;
                         writeln!(out)
-                    }),
-                    false => console::print(trace_findings(&name, &stats)),
+                    })
+                } else {
+                    console::print(trace_findings(&name, &stats))
                 }
             }
             Self::Convert { paths, out, seed, shape, read } => {

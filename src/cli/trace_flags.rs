@@ -6,7 +6,7 @@ use std::sync::Arc;
 use clap::Args;
 
 use super::values::{count, factor, within};
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 use crate::run::Workload;
 use crate::trace::{
     self, BlockSize, DispatchMode, MAX_REQUESTS, MAX_TOKENS, ReadOptions, Shaping, TagFilter,

@@ -8,7 +8,7 @@ use clap::builder::RangedU64ValueParser;
 use indexmap::IndexSet;
 
 use crate::engine::Profile;
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 use crate::proxy::WorkerSpec;
 use crate::run::read_text;
 use crate::scenario::Scenario;
@@ -112,8 +112,8 @@ pub(super) fn context_length(text: &str) -> Result<u32, String> {
     let units = [('k', 1e3), ('K', 1024.0), ('m', 1e6), ('M', 1024.0 * 1024.0)];
     let with_unit = units.iter().find_map(|&(end, unit)| Some((text.strip_suffix(end)?, unit)));
     let (number, unit) = with_unit.unwrap_or((text, 1.0));
-    let (tokens, most) =
-        (number.trim().parse().map(|n: f64| (n * unit).round()), Profile::MAX_COUNT);
+    let tokens = number.trim().parse().map(|n: f64| (n * unit).round());
+    let most = Profile::MAX_COUNT;
     match tokens {
         Ok(tokens) if (2.0..=most as f64).contains(&tokens) => Ok(tokens as u32),
         _ => Err(format!("expected from 2 to {most} tokens, such as 131072 or 128K")),

@@ -108,7 +108,8 @@ impl Dispatcher {
         else {
             return Err(AttemptError::Silent(timeouts.between_bytes()));
         };
-        let (streamed, retries) = (request.arrival.streamed, request.failures.len());
+        let streamed = request.arrival.streamed;
+        let retries = request.failures.len();
         let member = self.member(attempt.worker);
         let Some(since) = since else {
             let is_asleep = member.is_some_and(|one| one.state == WorkerState::Asleep);
@@ -183,12 +184,12 @@ impl Dispatcher {
     fn obstacle_to_retry(&mut self, request: &Request) -> Option<Next> {
         let last = request.failures.last()?;
         let terms = last.error.retry();
-        let is_doubted = || {
+        let is_suspect = || {
             request.arrival.uses_engine
                 && request.failures_of_kind(Retry::IfOutlier) == 1
                 && self.member(last.attempt.worker).is_some_and(|it| it.health.breaker.is_outlier())
         };
-        if terms == Retry::Never || terms == Retry::IfOutlier && !is_doubted() {
+        if terms == Retry::Never || terms == Retry::IfOutlier && !is_suspect() {
             return Some(Next::Done);
         }
         let most_free =

@@ -40,7 +40,8 @@ impl Dispatcher {
     }
 
     pub(super) fn credit_success(&mut self, request: &mut Request, attempt: Attempt) {
-        let (now, arrival) = (self.now, &request.arrival);
+        let now = self.now;
+        let arrival = &request.arrival;
         self.served_openings.insert(request.opening());
         self.update_health(attempt.worker, |health| {
             health.breaker.ended(attempt.dispatched);
@@ -57,7 +58,8 @@ impl Dispatcher {
 
     /// For a request whose client has left.
     pub(super) fn judge_departure(&mut self, request: &Request, attempt: Attempt) {
-        let (now, limit) = (self.now, self.settings.timeouts.to_begin(request.arrival.streamed));
+        let now = self.now;
+        let limit = self.settings.timeouts.to_begin(request.arrival.streamed);
         let was_in_vain = !attempt.has_output && !self.met_a_pause(attempt);
         let waited_in_vain = self.update_health(attempt.worker, |health| {
             health.breaker.ended(attempt.dispatched);
@@ -76,7 +78,9 @@ impl Dispatcher {
         may_retry: bool,
     ) {
         let FailedAttempt { attempt, ref error, .. } = *failure;
-        let (now, worker, probes) = (self.now, attempt.worker, self.settings.probes);
+        let now = self.now;
+        let worker = attempt.worker;
+        let probes = self.settings.probes;
         if self.member_for(attempt).is_none() {
             return;
         }
@@ -121,7 +125,8 @@ impl Dispatcher {
 
     /// For a worker that keeps erring: whether this error is more evidence against it.
     fn adds_to_pattern(&mut self, request: &Request, attempt: Attempt) -> bool {
-        let (now, opening) = (self.now, request.opening());
+        let now = self.now;
+        let opening = request.opening();
         let session = request.arrival.session.map_or(request.conversation.0, |name| name.0);
         // An application that no worker has served may be what is broken, in all of its sessions.
         let is_served = self.served_openings.contains(opening);
@@ -151,7 +156,8 @@ impl Dispatcher {
     }
 
     fn leave_alone(&mut self, attempt: Attempt, error: &AttemptError) {
-        let (now, rests) = (self.now, self.settings.failover.rests);
+        let now = self.now;
+        let rests = self.settings.failover.rests;
         let is_full = *error == AttemptError::Full;
         let has_just_paused = self.update_health(attempt.worker, |health| {
             let has_just_paused = !is_full && !health.is_paused();
@@ -175,7 +181,8 @@ impl Dispatcher {
         if self.settings.failover.eject_after.is_none() && failure.error.blame() == Blame::Open {
             return false;
         }
-        let (now, peers) = (self.now, self.members.peers_of(member));
+        let now = self.now;
+        let peers = self.members.peers_of(member);
         let may_suspect = self.members.may_take_out(now, member);
         let may_be_clients = failure.error.retry() == Retry::IfOutlier;
         let keeps_erring = self.update_health(failure.attempt.worker, |health| {
@@ -222,9 +229,10 @@ impl Dispatcher {
 
     fn count_failure(&mut self, attempt: Attempt, error: &AttemptError) {
         let Some(member) = self.member_for(attempt) else { return };
-        let (now, failover) = (self.now, self.settings.failover);
-        let (peers, may_eject) =
-            (self.members.peers_of(member), self.members.may_take_out(now, member));
+        let now = self.now;
+        let failover = self.settings.failover;
+        let peers = self.members.peers_of(member);
+        let may_eject = self.members.may_take_out(now, member);
         self.update_health(attempt.worker, |health| {
             health.last_failure = Some(error.to_string());
             health.breaker.failed(now, &failover, peers, may_eject);

@@ -71,7 +71,7 @@ pub(super) enum Retry {
     Budgeted,
     /// It counts only towards the request's own limit.
     Plain,
-    /// It looks like the client's error, and is doubted only if the worker gives many such.
+    /// It looks like the client's error, and is suspect only if the worker gives many such.
     IfOutlier,
     Never,
 }

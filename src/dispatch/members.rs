@@ -92,7 +92,7 @@ pub(super) enum Fitness {
     /// It is serving, but has lately failed this request or its like, or refused this client.
     Avoided,
     /// It is thought to be failing, though it may well work.
-    Doubtful,
+    Suspect,
     /// It has not been heard from. A newcomer tries it, but a request that has waited waits on.
     Absent,
     /// It has asked to be left alone.
@@ -292,7 +292,7 @@ impl Member {
             }
             WorkerState::Resting => Fitness::Resting,
             WorkerState::Paused | WorkerState::Asleep => Fitness::Paused,
-            _ => Fitness::Doubtful,
+            _ => Fitness::Suspect,
         })
     }
 }

@@ -25,7 +25,8 @@ enum Verdict {
 impl Dispatcher {
     /// A request that `has_slot` has been given one, or has one from the attempt that just failed.
     pub(super) fn offer(&mut self, mut request: Box<Request>, has_slot: bool) -> Answer {
-        let (id, now) = (request.arrival.request, self.now);
+        let id = request.arrival.request;
+        let now = self.now;
         let before = self.queue.remove(id);
         if let (Some(place), Stage::Waiting { since, .. }) = (&before, request.stage) {
             request.waited = request.waited.and(place.line.reason, now - since);
@@ -84,7 +85,9 @@ impl Dispatcher {
             until,
         };
         if may_wait && let Some(until) = self.awaits_a_worker_until(request, &reach) {
-            let (pool, rank, until) = (PoolId::default(), request.arrived, until.min(deadline));
+            let pool = PoolId::default();
+            let rank = request.arrived;
+            let until = until.min(deadline);
             return self.wait(place(WaitReason::Worker, pool, reach.suitable, rank, until), false);
         }
         // A retry has its error to give, and would only be given another.
@@ -190,7 +193,8 @@ impl Dispatcher {
     }
 
     fn send(&mut self, mut request: Box<Request>, shape: &Shape, selection: Selection) -> Dispatch {
-        let (now, conversation) = (self.now, request.conversation);
+        let now = self.now;
+        let conversation = request.conversation;
         let reuse = self.router.reuse(conversation, shape, selection);
         self.router.book(now, &self.question(&request, shape, &[]), selection);
         let Selection { worker, decision, hit, moved, .. } = selection;
@@ -198,7 +202,8 @@ impl Dispatcher {
             self.update_health(worker, |health| health.breaker.dispatched(now));
         }
         request.stage = Stage::Running(Attempt { worker, dispatched: now, has_output: false });
-        let (session, waited) = (shape.session_in(conversation), request.waited);
+        let session = shape.session_in(conversation);
+        let waited = request.waited;
         self.requests.insert(request.arrival.request, request);
         Dispatch {
             worker,

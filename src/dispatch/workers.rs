@@ -62,7 +62,8 @@ impl Dispatcher {
                 self.members.note_departure(now, &old);
             }
             None => {
-                let (state, health) = (WorkerState::Starting, Box::default());
+                let state = WorkerState::Starting;
+                let health = Box::default();
                 let member = Member {
                     has_caveats: false,
                     id: worker,

@@ -108,9 +108,10 @@ impl Engine {
             while let Some(entry) =
                 self.arriving.first_entry().filter(|entry| entry.key().0 <= self.clock)
             {
-                match self.scheduler.profile.async_scheduling && !is_idle {
-                    true => self.noticed.push(entry.remove()),
-                    false => self.scheduler.enqueue(entry.remove()),
+                if self.scheduler.profile.async_scheduling && !is_idle {
+                    self.noticed.push(entry.remove())
+                } else {
+                    self.scheduler.enqueue(entry.remove())
                 }
             }
             self.skip_quiet_steps(self.next_ready().map_or(now, |ready| now.min(ready - 1)));

@@ -135,7 +135,8 @@ impl Scheduler {
                 break;
             }
         }
-        let (mut batch, mut prefill) = (Batch::default(), Prefill::default());
+        let mut batch = Batch::default();
+        let mut prefill = Prefill::default();
         for part in step.scheduled {
             match part {
                 Scheduled::Decode { context_tokens, .. } => {

@@ -93,7 +93,8 @@ impl StepTimes {
     }
 
     fn apart_from_reading(&self, batch: Batch, steps: u32) -> Picos {
-        let (steps, requests) = (Picos::from(steps), Picos::from(batch.requests));
+        let steps = Picos::from(steps);
+        let requests = Picos::from(batch.requests);
         let context = steps * Picos::from(batch.context_tokens)
             + requests * steps * steps.saturating_sub(1) / 2;
         steps * (self.step + requests * self.per_request) + context * self.per_context_token
@@ -104,7 +105,8 @@ impl StepTimes {
         if self.of(batch, limit) <= time {
             return limit;
         }
-        let (mut fitting, mut too_many) = (0, limit);
+        let mut fitting = 0;
+        let mut too_many = limit;
         while too_many - fitting > 1 {
             let middle = fitting.midpoint(too_many);
             if self.of(batch, middle) <= time {

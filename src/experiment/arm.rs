@@ -2,8 +2,8 @@
 
 use indexmap::IndexSet;
 
+use crate::experiment::failure::Failure;
 use crate::external::Program;
-use crate::failure::Failure;
 use crate::routing::{Policy, PolicySpec};
 use crate::transport::Address;
 

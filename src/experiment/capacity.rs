@@ -41,10 +41,12 @@ impl Trial<'_> {
         let objective = Objective { slo, tenants: &settings.tenant_slos };
         let judged_from = settings.ramp_end(&workload.info).max(settings.warmup_end());
         let allowed = (1.0 - slo.target) * (workload.info.requests * repeats.end as usize) as f64;
-        let (mut tally, mut misses) = (Attainment::default(), 0.0);
+        let mut tally = Attainment::default();
+        let mut misses = 0.0;
         for repeat in repeats {
             // A closed loop is judged only until its last session starts.
-            let (mut sessions_seen, mut judged_until) = (0, 0.0_f64);
+            let mut sessions_seen = 0;
+            let mut judged_until = 0.0_f64;
             let goes_on = |record: &Record| {
                 if record.session >= sessions_seen {
                     (sessions_seen, judged_until) =
@@ -80,7 +82,8 @@ impl Trial<'_> {
 
 /// Fewer workers are harder, so the search is over their negative.
 fn fewest(start: usize, most: usize, passes: impl Fn(usize) -> bool) -> Option<usize> {
-    let (start, most) = (start.min(most) as i64, most as i64);
+    let start = start.min(most) as i64;
+    let most = most as i64;
     let found =
         last_passing(-start, -most, -1, |negative| passes(negative.unsigned_abs() as usize));
     found.map(|negative| negative.unsigned_abs() as usize)
@@ -127,7 +130,8 @@ pub(crate) fn search_capacity(
     stop: &CancellationToken,
 ) -> Option<Capacity> {
     let Experiment { workload, settings, .. } = experiment;
-    let (searches, done) = (settings.modes.len() * experiment.arms.len(), AtomicUsize::new(0));
+    let searches = settings.modes.len() * experiment.arms.len();
+    let done = AtomicUsize::new(0);
     let search = |(mode, arm): (DispatchMode, &Arm)| {
         let trial = Trial { experiment, arm, mode, slo, stop };
         let load = |rung: i64| ((rung as f64 / RUNGS).exp2() * 100.0).round() / 100.0;
@@ -164,8 +168,10 @@ pub(crate) fn search_capacity(
 /// The greatest number in the range that passes, taking those below it to pass too.
 /// It strides out from `start`, since the far ends are the dearest to try.
 fn last_passing(start: i64, least: i64, most: i64, passes: impl Fn(i64) -> bool) -> Option<i64> {
-    let (mut passing, mut failing) = (least - 1, most + 1);
-    let (mut next, mut stride) = (start, 2);
+    let mut passing = least - 1;
+    let mut failing = most + 1;
+    let mut next = start;
+    let mut stride = 2;
     while failing - passing > 1 {
         if passes(next) {
             passing = next;

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use tokio_util::sync::CancellationToken;
 
 use super::{Experiment, Job};
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 use crate::report::{Appraised, Explanation, Offer};
 use crate::routing::{Appraisal, Candidate, Choice, Event, Policy, RequestId, Scene, Score};
 
@@ -94,8 +94,8 @@ impl Experiment {
         }
         let explain = |job: Job<'_>| {
             let offers = Arc::<Mutex<Offers>>::default();
-            let (request, workers) =
-                (RequestId(index as u64), job.worker_order(self.settings.workers));
+            let request = RequestId(index as u64);
+            let workers = job.worker_order(self.settings.workers);
             let watch = |policy| -> Box<dyn Policy> {
                 Box::new(Watched {
                     policy,

@@ -66,7 +66,8 @@ fn make_dated_folder(kind: &str) -> Result<PathBuf, FileError> {
     let parent = Path::new(DEFAULT_PARENT);
     fs::create_dir_all(parent).map_err(|error| cannot_make(parent, &error))?;
     let name = format!("{}-{kind}", jiff::Timestamp::now().strftime("%Y-%m-%dT%H%M%SZ"));
-    let (mut folder, mut number) = (parent.join(&name), 1);
+    let mut folder = parent.join(&name);
+    let mut number = 1;
     loop {
         match fs::create_dir(&folder) {
             Ok(()) => return Ok(folder),

@@ -7,15 +7,15 @@ use super::fleet::LOOPBACK;
 use super::meter::Meter;
 use super::mocks::LoopbackMocks;
 use super::{Arm, Experiment, Job, Servers, Testbed, Watch};
-use crate::clock::Clock;
 use crate::dispatch::DispatchSettings;
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 use crate::gpu::{Reading, Sampler};
 use crate::load::{Replay, UNREACHABLE};
 use crate::proxy::{Launch, Running, Settings, WorkerSpec};
 use crate::report::RunSummary;
 use crate::routing::PolicySpec;
 use crate::run::{GpuSample, Misses, Record, Run, RunInfo, RunWriter, Timeline, seconds};
+use crate::runtime::clock::Clock;
 use crate::transport::{Address, bind};
 
 const MEBIBYTE: f64 = (1 << 20) as f64;
@@ -136,7 +136,8 @@ impl Experiment {
         let clock = clock.restarted_in(Replay::LEAD);
         let (sampler, samples) = sample_gpus(servers, clock)?;
         let mut misses = Misses::new(&self.workload, &self.settings.profiles);
-        let (mut any_placed, mut met_an_outage) = (false, false);
+        let mut any_placed = false;
+        let mut met_an_outage = false;
         let replayed = replay.run(schedule, template_tokens, clock, watch.stop, |mut record| {
             // A router's numbers for the workers are not the user's.
             if by_counters {

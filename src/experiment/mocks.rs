@@ -3,11 +3,11 @@
 use std::convert::Infallible;
 
 use super::fleet::LOOPBACK;
-use crate::clock::Clock;
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 use crate::mock::{Mock, MockFleet, MockSettings};
 use crate::proxy::Running;
 use crate::run::RunSettings;
+use crate::runtime::clock::Clock;
 use crate::scenario::{Change, Scenario};
 use crate::transport::{Address, Port, bind};
 

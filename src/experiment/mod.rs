@@ -3,6 +3,7 @@
 mod arm;
 mod capacity;
 mod explain;
+pub(crate) mod failure;
 mod fleet;
 mod folder;
 mod live;
@@ -29,7 +30,7 @@ pub(crate) use stored::Results;
 use tokio_util::sync::CancellationToken;
 
 use crate::dispatch::DispatchSettings;
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 use crate::prefix::hash_pair;
 use crate::report::{Comparison, RunSummary, check_measurable};
 use crate::run::{FORMAT_VERSION, RunInfo, RunSettings, Source, Status, Workload};

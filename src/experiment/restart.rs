@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::fleet::POLL;
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 use crate::load::{Access, DiscoveryError};
 use crate::transport::Address;
 

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::stored::{points_in, runs_in};
 use super::{Experiment, Job};
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 use crate::report::RunSummary;
 use crate::run::{FileError, Run, RunInfo, Status};
 
@@ -45,7 +45,8 @@ impl Experiment {
 
     /// The runs that the folder holds complete, and the jobs that are left.
     pub(super) fn split_off_finished(&self) -> Result<(Vec<RunSummary>, Vec<Job<'_>>), FileError> {
-        let (mut finished, mut left) = (Vec::new(), Vec::new());
+        let mut finished = Vec::new();
+        let mut left = Vec::new();
         for job in self.jobs() {
             let folder = self.folder_of(&job);
             let run = Run::is_in(&folder).then(|| Run::load(&folder)).transpose()?;
@@ -63,7 +64,8 @@ impl Experiment {
     /// Has a kept run judged as the new ones are, now and by `report`: the ranking or the warm-up may
     /// have been changed, and runs of 0.1.0 don't say that they were closed loops.
     fn bring_up_to_date(&self, kept: &mut RunInfo, folder: &Path) -> Result<(), FileError> {
-        let (settings, trace) = (&self.settings, &self.workload.info);
+        let settings = &self.settings;
+        let trace = &self.workload.info;
         if kept.settings.rank_by == settings.rank_by
             && kept.settings.warmup_secs == settings.warmup_secs
             && kept.trace.concurrent_sessions == trace.concurrent_sessions

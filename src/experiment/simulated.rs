@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use tokio_util::sync::CancellationToken;
 
 use super::{Experiment, Job, Watch};
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 use crate::report::RunSummary;
 use crate::routing::Policy;
 use crate::run::{FleetSizes, Misses, Record, RunWriter, Timeline, Workload};
@@ -23,7 +23,8 @@ impl Experiment {
     ) -> Option<Simulation<'a>> {
         job.arm.check().ok()?;
         let schedule = job.schedule(workload, self.settings.speed);
-        let (profiles, order) = (&self.settings.profiles, job.worker_order(workers));
+        let profiles = &self.settings.profiles;
+        let order = job.worker_order(workers);
         let routers = Routers::with(
             |seed| job.arm.build(seed).map(&wrap),
             job.dispatch_settings(&self.settings),

@@ -13,9 +13,9 @@ use serde::Deserialize;
 use toml::{Table, Value};
 
 use self::policy::ProgramPolicy;
+use crate::formats::version;
 use crate::policies::formula::{SIGNALS, Signal};
 use crate::routing::Policy;
-use crate::version;
 
 const FORMAT_VERSION: i64 = 1;
 

@@ -61,7 +61,8 @@ impl ProgramPolicy {
     }
 
     fn choice_of(&self, answer: Answer, scene: &Scene<'_>) -> Result<Choice, String> {
-        let (request, candidates) = (id(scene.request().0), scene.candidates());
+        let request = id(scene.request().0);
+        let candidates = scene.candidates();
         if answer.request != request {
             return Err(format!("the scene was of request {request}: answer each scene once"));
         }

@@ -6,7 +6,7 @@ use http::uri::PathAndQuery;
 
 use super::group::GpuId;
 use super::reading::Figure;
-use crate::exposition::{Sample, samples};
+use crate::formats::exposition::{Sample, samples};
 use crate::transport::{Address, Client, FetchError};
 
 const TIMEOUT: Duration = Duration::from_secs(2);

@@ -36,8 +36,8 @@ impl Sampler {
         let stopped = stop.clone();
         let thread = std::thread::Builder::new().name("gpus".to_owned()).spawn(move || {
             runtime.block_on(stopped.run_until_cancelled(async {
-                let (client, mut ticks) =
-                    (Client::new(&gpus.client), tokio::time::interval(INTERVAL));
+                let client = Client::new(&gpus.client);
+                let mut ticks = tokio::time::interval(INTERVAL);
                 ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
                 loop {
                     ticks.tick().await;

@@ -11,10 +11,10 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::Access;
 use super::body::{Forced, forced_chat, with_plain_output};
-use crate::clock::Clock;
+use crate::prefix::Usage;
 use crate::run::{Decoding, RequestError, millis};
+use crate::runtime::clock::Clock;
 use crate::transport::{Address, Call, Client, ReplyBody, SendError, root_cause};
-use crate::usage::Usage;
 use crate::wire::{Api, Phase, Placement, Progress, ReplyWatcher, fault_in, header};
 
 /// The cause of a request for which no connection could be made.
@@ -122,7 +122,8 @@ impl Target {
         }
         let mut measurement = Measurement { sent: clock.now(), ..Measurement::default() };
         let mut watcher = ReplyWatcher::reading(probe.detailed);
-        let (forced_tokens, detailed) = (probe.forced_tokens, probe.detailed);
+        let forced_tokens = probe.forced_tokens;
+        let detailed = probe.detailed;
         let most_events = forced_tokens.unwrap_or(0).saturating_add(MAX_EXTRA_EVENTS);
         let wanted =
             Wanted { detailed, most_events, by: Instant::now() + self.access.token_timeout };
@@ -178,7 +179,8 @@ impl Target {
         let Probe { mut headers, body, .. } = probe;
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         headers.extend(self.access.key.as_ref().map(|key| (AUTHORIZATION, key.bearer())));
-        let (address, method) = (&self.address, &Method::POST);
+        let address = &self.address;
+        let method = &Method::POST;
         let call = Call { address, method, path: &path, headers: &headers, body: &body };
         let response = timeout(self.access.token_timeout, self.client.send(call))
             .await

@@ -10,9 +10,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::body::{Forced, PromptFormat, forced_chat, forced_completion};
 use super::{Probe, Target};
-use crate::clock::Clock;
 use crate::engine::Profile;
 use crate::run::{Record, Withheld, Workload, millis, seconds};
+use crate::runtime::clock::Clock;
 use crate::trace::{Prompts, Schedule, TokenRange};
 use crate::wire::header;
 
@@ -90,9 +90,10 @@ impl Replay {
     fn probe(&self, index: usize, template_tokens: u32) -> Probe {
         let trace = &self.workload.trace;
         let request = &trace.requests[index];
-        let (prompts, model) =
-            (Prompts::new(trace, self.salt, self.tokens), self.target.access.model.as_deref());
-        let (input, output) = (request.input_tokens, request.output_tokens);
+        let prompts = Prompts::new(trace, self.salt, self.tokens);
+        let model = self.target.access.model.as_deref();
+        let input = request.input_tokens;
+        let output = request.output_tokens;
         let asks_for_usage = !self.withheld.contains(&Withheld::Usage);
         let reply = Forced { model, output_tokens: output, asks_for_usage };
         let body = match self.format {

@@ -18,7 +18,8 @@ pub(super) struct Prompt {
 impl Prompt {
     /// As in vLLM, a checkpoint's event has the ids of its whole step, and hashes for only a few.
     fn stored(&self, run: &[&StoredPage], profile: &Profile) -> Option<Value> {
-        let (first, last) = (run.first()?, run.last()?);
+        let first = run.first()?;
+        let last = run.last()?;
         let id_at = |at: u32| self.token_ids.get(at as usize).copied().unwrap_or(GENERATED_ID);
         let (kind, block_size) = match first.page.is_checkpoint.then_some(profile.window_tokens) {
             None => ("full_attention", profile.page_tokens),
@@ -140,7 +141,8 @@ mod tests {
         engine.note_cache_changes();
         engine.submit(Duration::ZERO, Sequence::new(0, prefix.clone(), output_tokens));
         engine.advance(Duration::from_secs(100), &mut Vec::new());
-        let (salt, session) = (Some("tenant-a".to_owned()), session.map(str::to_owned));
+        let salt = Some("tenant-a".to_owned());
+        let session = session.map(str::to_owned);
         let prompt = Prompt { token_ids, salt, session, prefix };
         events(engine.cache_changes(), &profile, |_| Some(&prompt))
     }
@@ -178,7 +180,8 @@ mod tests {
         let events = published("checkpoint_tokens = 32\noffload_tokens = 9000000", None, 1);
         assert_eq!(each(&events, "medium"), json!(["GPU", "GPU", "CPU", "CPU", "CPU"]));
         assert_eq!(each(&events, "group_idx"), json!([1, 0, 1, 0, 0]));
-        let (state, last_block) = (&events[0], &events[1]["block_hashes"][1]);
+        let state = &events[0];
+        let last_block = &events[1]["block_hashes"][1];
         assert_eq!(state["kv_cache_spec_kind"], "mamba");
         assert_eq!(state["block_hashes"], json!([last_block]));
         assert_eq!(state["token_ids"], events[1]["token_ids"]);

@@ -40,7 +40,8 @@ pub(super) async fn generate(
     headers: &HeaderMap,
     bytes: &[u8],
 ) -> Result<Response, ApiError> {
-    let (arrived, settings) = (worker.clock.now(), &worker.settings);
+    let arrived = worker.clock.now();
+    let settings = &worker.settings;
     if headers
         .get(CONTENT_TYPE)
         .is_some_and(|kind| !kind.as_bytes().starts_with(b"application/json"))
@@ -50,7 +51,8 @@ pub(super) async fn generate(
         ));
     }
     let body = Body::parse(bytes, settings)?;
-    let (prompts, streamed) = (body.prompts(api)?, body.stream == Some(true));
+    let prompts = body.prompts(api)?;
+    let streamed = body.stream == Some(true);
     let reply = reply_to(&body, api, &prompts, headers, worker)?;
     if worker.intake() == Intake::Refusing {
         let message = "Generation is paused. Try again after it has been resumed.";
@@ -101,7 +103,8 @@ fn reply_to(
     headers: &HeaderMap,
     worker: &EngineDriver,
 ) -> Result<Reply, ApiError> {
-    let (choices, settings) = (body.choices(api, prompts.len())?, &worker.settings);
+    let choices = body.choices(api, prompts.len())?;
+    let settings = &worker.settings;
     let sequence = |(index, prompt): (usize, &Vec<u32>)| {
         let output = body.output(api, prompt.len(), settings)?;
         Ok(Sequence {

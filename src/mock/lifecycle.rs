@@ -12,7 +12,7 @@ use super::publisher::Publisher;
 use super::routes;
 use super::settings::MockSettings;
 use super::worker::{EngineDriver, Intake};
-use crate::clock::Clock;
+use crate::runtime::clock::Clock;
 use crate::scenario::Change;
 use crate::transport::{Port, Server};
 

@@ -26,7 +26,8 @@ pub(super) fn metrics(worker: &EngineDriver) -> String {
     } else {
         of_vllm(worker, &model)
     };
-    let (mut page, mut last_name) = (String::new(), "");
+    let mut page = String::new();
+    let mut last_name = "";
     // Writing to a string can't fail.
     for (name, labels, value) in all {
         if std::mem::replace(&mut last_name, name) != name {

@@ -76,7 +76,8 @@ impl Publisher {
         // A publisher never learns who heard it, so how a peer's turn ends is of no interest.
         let mut peers = JoinSet::new();
         loop {
-            let (log, has_room) = (self.log.clone(), peers.len() < MAX_PEERS);
+            let log = self.log.clone();
+            let has_room = peers.len() < MAX_PEERS;
             tokio::select! {
                 Some(peer) = subscribers.next(), if has_room => {
                     peers.spawn(async move { publish(peer, &log).await });

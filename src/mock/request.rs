@@ -127,9 +127,10 @@ impl<'a> Body<'a> {
             _ if self.messages.is_null() => Vec::new(),
             _ => vec![tokens::render(&self.tools, &self.system, &self.messages)],
         };
-        match prompts.is_empty() || prompts.iter().any(Vec::is_empty) {
-            true => Err(bad_request("You must pass at least one prompt")),
-            false => Ok(prompts),
+        if prompts.is_empty() || prompts.iter().any(Vec::is_empty) {
+            Err(bad_request("You must pass at least one prompt"))
+        } else {
+            Ok(prompts)
         }
     }
 
@@ -152,7 +153,8 @@ impl<'a> Body<'a> {
         prompt_tokens: usize,
         settings: &MockSettings,
     ) -> Result<Output, ApiError> {
-        let (sampling, limit) = (self.sampling(), settings.profile.longest_request());
+        let sampling = self.sampling();
+        let limit = settings.profile.longest_request();
         let room = i64::from(limit) - prompt_tokens as i64;
         let own_length =
             if sampling.ignore_eos == Some(true) { None } else { settings.output_tokens };
@@ -177,7 +179,8 @@ impl<'a> Body<'a> {
                 "Requested token count exceeds the model's maximum context length of {limit} tokens."
             )));
         }
-        let (most, least) = (wanted.min(room), sampling.min_tokens.unwrap_or(0));
+        let most = wanted.min(room);
+        let least = sampling.min_tokens.unwrap_or(0);
         if least > most {
             return Err(bad_request(format!(
                 "min_tokens must be less than or equal to max_tokens={most}, got {least}."

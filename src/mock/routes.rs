@@ -34,15 +34,16 @@ pub(super) fn app(worker: Arc<EngineDriver>) -> Router {
                 .unwrap_or_else(|error| refusal(error, api))
         })
     };
-    let own = match worker.settings.is_sglang() {
-        true => control::sglang_routes()
+    let own = if worker.settings.is_sglang() {
+        control::sglang_routes()
             .route("/generate", generating(Api::Generate))
-            .route("/health", get(slow_health)),
-        false => control::vllm_routes()
+            .route("/health", get(slow_health))
+    } else {
+        control::vllm_routes()
             .route("/inference/v1/generate", generating(Api::Generate))
             .route("/health", get(StatusCode::OK))
             .route("/version", get(Json(json!({"version": "0.32.0"}))))
-            .route("/kv_event_sources", get(kv_event_sources)),
+            .route("/kv_event_sources", get(kv_event_sources))
     };
     own.route("/v1/completions", generating(Api::Completions))
         .route("/v1/chat/completions", generating(Api::Chat))

@@ -10,8 +10,8 @@ use tokio::sync::{Notify, watch};
 use super::events::{Prompt, events};
 use super::publisher::Log;
 use super::settings::MockSettings;
-use crate::clock::Clock;
 use crate::engine::{Engine, Event, Gauges, Profile, Sequence};
+use crate::runtime::clock::Clock;
 use crate::scenario::EngineClock;
 
 /// How far one sequence has got.
@@ -128,8 +128,9 @@ impl EngineDriver {
             engine_clock: EngineClock::default(),
         };
         let started_at = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let (state, changed, is_idle) =
-            (Mutex::new(state), Notify::new(), watch::Sender::new(true));
+        let state = Mutex::new(state);
+        let changed = Notify::new();
+        let is_idle = watch::Sender::new(true);
         Arc::new(Self { settings, clock, started_at, log, state, changed, is_idle })
     }
 
@@ -151,7 +152,8 @@ impl EngineDriver {
                 Some(_) => (prompt.prefix.clone(), Some(prompt)),
                 None => (prompt.prefix, None),
             };
-            let (prompt_tokens, progress) = (prefix.tokens(), sender.clone());
+            let prompt_tokens = prefix.tokens();
+            let progress = sender.clone();
             state
                 .listeners
                 .insert(id, Listener { prompt, prompt_tokens, output_tokens, index, progress });

@@ -21,7 +21,8 @@ pub(super) fn router(binary: &str, fleet: &SizedFleet<'_>) -> Option<String> {
 
 /// `None` for a measured worker, which its owner starts already.
 pub(super) fn vllm(candidate: &Candidate, longest_request: u32) -> Option<String> {
-    let (deployment, timing) = (candidate.deployment?, &candidate.timing);
+    let deployment = candidate.deployment?;
+    let timing = &candidate.timing;
     let model = match deployment.quantization {
         None | Some(Quantization::None) => "MODEL".to_owned(),
         Some(format) => format!("MODEL_IN_{format}").to_uppercase(),

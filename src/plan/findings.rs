@@ -194,7 +194,8 @@ impl Plan<'_> {
 fn answer(&SizedFleet { gpus, workers, policy, candidate, .. }: &SizedFleet<'_>) -> String {
     let gpu = candidate.deployment.map_or(Gpu::OTHER, |deployment| deployment.gpu);
     let each = candidate.name.clone().unwrap_or(candidate.gpus_per_worker.to_string());
-    let (gpus, workers) = (counted(gpus, &gpu.name.to_uppercase()), counted(workers, "worker"));
+    let gpus = counted(gpus, &gpu.name.to_uppercase());
+    let workers = counted(workers, "worker");
     format!("{gpus}: {workers} of {each}{}, {policy}", candidate.options())
 }
 

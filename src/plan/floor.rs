@@ -1,8 +1,8 @@
 //! The best that any fleet of one kind of worker could do: each request alone, with every possible hit.
 
 use crate::engine::Profile;
+use crate::formats::summary::Samples;
 use crate::run::{Attainment, Objective, Record, Slo, Window, Workload};
-use crate::summary::Samples;
 
 /// An answer is marginal if requests that are too slow even alone use up this share of the misses
 /// that the SLO allows.

@@ -18,8 +18,8 @@ pub(crate) use self::candidates::{Choices, Space};
 use self::floor::Floor;
 use crate::calibrate::usual_error;
 use crate::engine::Profile;
+use crate::experiment::failure::Failure;
 use crate::experiment::{Arm, Experiment, MOST_WORKERS, Watch, fewest_workers};
-use crate::failure::Failure;
 use crate::report::{Figures, Findings, Standing, write_comparison, write_page};
 use crate::run::{Objective, RunSettings, Slo, write_file, write_json};
 
@@ -51,7 +51,8 @@ fn keep<T, E>(outcomes: Vec<Result<T, E>>, found: &mut Vec<T>, missed: &mut Vec<
 
 impl<'a> Planner<'a> {
     pub async fn run(&self, choices: &'a Choices) -> Result<Findings, Failure> {
-        let (mut fleets, mut rejected) = (Vec::new(), choices.rejected.clone());
+        let mut fleets = Vec::new();
+        let mut rejected = choices.rejected.clone();
         let groups = choices.search_groups().into_par_iter().with_max_len(1);
         let outcomes = groups.flat_map_iter(|group| self.size_each(&group));
         keep(outcomes.collect(), &mut fleets, &mut rejected);
@@ -103,7 +104,8 @@ impl<'a> Planner<'a> {
     /// Only a group's cheapest fleet matters, so each search after the first tries only fewer GPUs.
     /// That mostly takes one run, which ends as soon as it has missed the SLO.
     fn size_each(&self, group: &[&'a Candidate]) -> Vec<Result<SizedFleet<'a>, Rejected>> {
-        let (mut outcomes, mut fewest_gpus) = (Vec::new(), None::<usize>);
+        let mut outcomes = Vec::new();
+        let mut fewest_gpus = None::<usize>;
         for &candidate in group {
             let each = candidate.gpus_per_worker as usize;
             let cheaper = fewest_gpus.map(|gpus| (gpus - 1) / each);
@@ -130,7 +132,8 @@ impl<'a> Planner<'a> {
         guess: usize,
         most: usize,
     ) -> Result<SizedFleet<'a>, Rejected> {
-        let (arm, policy) = (&self.base.arms[policy], &self.policies[policy]);
+        let arm = &self.base.arms[policy];
+        let policy = &self.policies[policy];
         let worker = candidate.to_string();
         let found = self.search(&candidate.timing, arm, guess, most);
         match &found {
@@ -165,8 +168,8 @@ impl<'a> Planner<'a> {
 
     /// Rules a profile out without a simulation, if its requests are too slow even alone.
     fn check_floor(&self, profile: &Profile) -> Result<(), String> {
-        let (longest, limit) =
-            (self.base.workload.trace.longest_request(), profile.longest_request());
+        let longest = self.base.workload.trace.longest_request();
+        let limit = profile.longest_request();
         if longest > limit {
             let bound = if profile.is_limited_by_its_pool() { "KV pool" } else { "context length" };
             return Err(format!(

@@ -28,7 +28,8 @@ impl Plan<'_> {
     }
 
     fn alternatives(&self, best: &SizedFleet<'_>) -> Vec<(String, IsInstead<'_>)> {
-        let (own, all) = (best.candidate, &self.choices.candidates);
+        let own = best.candidate;
+        let all = &self.choices.candidates;
         let mut rows = Vec::<(String, IsInstead<'_>)>::new();
         type IsOn = fn(KvOptions) -> bool;
         let switches: [(&str, IsOn); 2] =
@@ -74,7 +75,8 @@ impl Plan<'_> {
         let mut table = Table::new("Every fleet that was sized", header);
         for &SizedFleet { gpus, workers, policy, candidate, .. } in &self.fleets {
             let pool = Cell::number(Some(f64::from(candidate.timing.kv_tokens) / 1000.0));
-            let (policy, profile) = (Cell::text(policy), Cell::text(&candidate.profile));
+            let policy = Cell::text(policy);
+            let profile = Cell::text(&candidate.profile);
             table.push(candidate, [policy, Cell::count(workers), Cell::count(gpus), pool, profile]);
         }
         table

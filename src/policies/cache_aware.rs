@@ -28,7 +28,8 @@ impl Policy for CacheAware {
 
     fn choose(&self, scene: &Scene<'_>) -> Choice {
         let loads = || scene.candidates().iter().map(|c| f64::from(c.worker.requests()));
-        let (least, most) = (loads().fold(f64::MAX, f64::min), loads().fold(0.0, f64::max));
+        let least = loads().fold(f64::MAX, f64::min);
+        let most = loads().fold(0.0, f64::max);
         if most - least > self.balance_abs_threshold && most > least * self.balance_rel_threshold {
             return Choice::send(scene.lowest(|c| Score::new(c.worker.requests())), "rebalance");
         }

@@ -206,8 +206,8 @@ mod tests {
         for length in [1, 63, 64, 65, 512, 2048, 2049, 5000] {
             let ids: Vec<u32> = (0..length).map(|n| n * 37 % 120_000).collect();
             let ends = |prefix: &Prefix| prefix.blocks().iter().map(|b| b.end).collect::<Vec<_>>();
-            let (from_ids, from_trace) =
-                (Prefix::from_token_ids(&ids), Prefix::from_hashes(length, u64::from));
+            let from_ids = Prefix::from_token_ids(&ids);
+            let from_trace = Prefix::from_hashes(length, u64::from);
             assert_eq!(from_ids.tokens(), length);
             assert_eq!(ends(&from_ids), ends(&from_trace));
             assert_eq!(from_ids.ragged, from_trace.ragged);
@@ -232,14 +232,16 @@ mod tests {
             }
             builder.finish()
         };
-        let (short, long) = (chat(10_000), chat(1_000_000));
+        let short = chat(10_000);
+        let long = chat(1_000_000);
         assert!(long.blocks().len() < 5000 && long.tokens() == 4_000_000);
         assert!(shared_tokens(&short, &long) > 39_800);
     }
 
     #[test]
     fn ids_that_only_start_with_the_same_digits_share_nothing() {
-        let (a, b) = (Prefix::from_token_ids(&[1234]), Prefix::from_token_ids(&[12345]));
+        let a = Prefix::from_token_ids(&[1234]);
+        let b = Prefix::from_token_ids(&[12345]);
         assert_eq!(shared_tokens(&a, &b), 0);
     }
 
@@ -250,7 +252,8 @@ mod tests {
             builder.text(&[b'x'; 12_000]);
             builder.finish()
         };
-        let (coarse, fine) = (build(4.0), build(2.0));
+        let coarse = build(4.0);
+        let fine = build(2.0);
         assert_eq!((coarse.tokens(), fine.tokens()), (3000, 6000));
         assert_eq!((coarse.nominal_tokens(), fine.nominal_tokens()), (3000, 3000));
         assert_eq!(shared_tokens(&coarse, &fine), 3000);

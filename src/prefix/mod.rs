@@ -6,6 +6,7 @@
 mod builder;
 mod estimate;
 mod outline;
+mod usage;
 
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ pub(crate) use estimate::BytesPerToken;
 pub(crate) use outline::{Difference, MessageKind, Outline};
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
+pub use usage::Usage;
 
 /// One link of a [`Prefix`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -196,7 +198,8 @@ pub(crate) fn hash_token_ids(chain: u64, ids: &[u32]) -> u64 {
 }
 
 fn spelled(ids: &[u32]) -> Vec<u8> {
-    let (mut text, mut digits) = (Vec::new(), itoa::Buffer::new());
+    let mut text = Vec::new();
+    let mut digits = itoa::Buffer::new();
     for &id in ids {
         text.extend_from_slice(digits.format(id).as_bytes());
         text.push(b',');

@@ -23,9 +23,9 @@ use super::picker::Picker;
 use super::series::Series;
 use super::settings::Settings;
 use super::supervisor::Supervisor;
-use crate::clock::Clock;
 use crate::dispatch::{AttemptOutcome, Dispatcher};
 use crate::gpu::{Gpus, Sampler};
+use crate::runtime::clock::Clock;
 use crate::transport::{Address, Client, Server, accept};
 
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
@@ -78,9 +78,12 @@ impl Running {
     pub async fn start(launch: Launch) -> io::Result<Self> {
         let Launch { settings, clock, public, threads, admin, tls, reloader, gpus, outputs } =
             launch;
-        let (limits, client) = (settings.limits.clone(), settings.client.clone());
-        let (fleet, limiter) = (Fleet::new(settings, clock), Limiter::new(&limits));
-        let (series, supervisor) = (Arc::new(Series::new()), Supervisor::default());
+        let limits = settings.limits.clone();
+        let client = settings.client.clone();
+        let fleet = Fleet::new(settings, clock);
+        let limiter = Limiter::new(&limits);
+        let series = Arc::new(Series::new());
+        let supervisor = Supervisor::default();
         let record_key = outputs.recording.as_ref().map(|file| file.key.clone());
         let accounting = Arc::new(Accounting::start(outputs, &fleet, &series, &supervisor)?);
         let picker = Arc::new(Picker::new(fleet.clone(), &series));
@@ -95,8 +98,9 @@ impl Running {
             let _spawning_there = control_thread.handle.enter();
             supervisor.keep("the metrics' upkeep", keep_up(series.clone()));
             if let Some(AdminPort { listener, is_local, shares_worker_routes }) = admin {
-                let (fleet, limiter, accounting) =
-                    (fleet.clone(), limiter.clone(), accounting.clone());
+                let fleet = fleet.clone();
+                let limiter = limiter.clone();
+                let accounting = accounting.clone();
                 let admin = Arc::new(Admin {
                     fleet,
                     limiter,

@@ -5,8 +5,8 @@ use super::findings::Findings;
 use super::metric::{APC, E2E_MEAN, TTFT_MEAN};
 use super::table::{Cell, Table};
 use super::tables::cell;
+use crate::formats::summary::ratio;
 use crate::run::Source;
-use crate::summary::ratio;
 
 const COMPARED: [super::metric::Metric; 3] = [TTFT_MEAN, E2E_MEAN, APC];
 
@@ -34,7 +34,8 @@ pub(crate) fn agreement(measured: &Comparison, simulated: &Comparison) -> Option
             findings.verdict.push(order(source, real, model, &shared));
         }
     }
-    let (real, model) = (&measured.info.settings, &simulated.info.settings);
+    let real = &measured.info.settings;
+    let model = &simulated.info.settings;
     if real.workers != model.workers || (real.speed != model.speed && !real.scaled_clock) {
         findings.warnings.push(
             "the two differ in workers or speed, so the error is not only the model's".to_owned(),
@@ -50,7 +51,8 @@ fn errors(source: Source, real: &Mode, model: &Mode, policies: &[&String]) -> Ta
     let mut table = Table::new(real.name, ["Policy".to_owned()].into_iter().chain(columns));
     for policy in policies {
         let cells = COMPARED.iter().flat_map(|&metric| {
-            let (real, model) = (real.mean(metric, policy), model.mean(metric, policy));
+            let real = real.mean(metric, policy);
+            let model = model.mean(metric, policy);
             let error =
                 real.zip(model).and_then(|(real, model)| ratio(100.0 * (model - real), real));
             [cell(metric, real), cell(metric, model), Cell::fixed(error, 1)]
@@ -67,11 +69,14 @@ fn order(source: Source, real: &Mode, model: &Mode, policies: &[&String]) -> Str
         names.sort_by(|a, b| e2e(a).total_cmp(&e2e(b)));
         names.join(", ")
     };
-    let (name, real, model) = (real.name, ordered(real), ordered(model));
-    match real == model {
-        true => format!("Under {name}, the order by mean E2E held: {real}."),
-        false => format!(
+    let name = real.name;
+    let real = ordered(real);
+    let model = ordered(model);
+    if real == model {
+        format!("Under {name}, the order by mean E2E held: {real}.")
+    } else {
+        format!(
             "Under {name}, the order by mean E2E didn't hold: {source} {real}; simulated {model}."
-        ),
+        )
     }
 }

@@ -8,8 +8,8 @@ use super::panels::panel;
 use super::schema::{Report, UNEXPLAINED};
 use super::table::{Cell, Table};
 use super::words::{listed, time_span};
+use crate::formats::summary::{Samples, ratio};
 use crate::run::{MissCause, Split};
-use crate::summary::{Samples, ratio};
 
 /// A part of a gain isn't worth naming below this share of it.
 const LEAST_SHARE_OF_GAIN: f64 = 0.1;
@@ -114,8 +114,10 @@ impl<'a> Breakdown<'a> {
 pub(super) fn source_of_gain(comparison: &Comparison, mode: &Mode) -> Option<String> {
     let metric = comparison.ranked_by();
     let ranking = mode.ranking(metric)?;
-    let (winner, next) = (ranking.winner()?, ranking.runner_up(metric.better)?);
-    let (own, theirs) = (mean_split(mode, winner)?.parts(), mean_split(mode, next)?.parts());
+    let winner = ranking.winner()?;
+    let next = ranking.runner_up(metric.better)?;
+    let own = mean_split(mode, winner)?.parts();
+    let theirs = mean_split(mode, next)?.parts();
     let mut gains =
         Vec::from_iter((0..own.len()).map(|at| (Split::NAMES[at], theirs[at] - own[at])));
     gains.sort_by(|a, b| b.1.abs().total_cmp(&a.1.abs()));

@@ -78,9 +78,12 @@ impl Mode {
     /// The paired repeats of a policy or, if there are none, what there is of its first run.
     pub fn counted(&self, policy: &str) -> impl Iterator<Item = &RunSummary> {
         let runs = self.runs.get(policy).into_iter().flatten().enumerate();
-        let counts = |(place, run): &(usize, &RunSummary)| match self.paired.is_empty() {
-            true => *place == 0,
-            false => self.paired.contains(&run.info.repeat),
+        let counts = |(place, run): &(usize, &RunSummary)| {
+            if self.paired.is_empty() {
+                *place == 0
+            } else {
+                self.paired.contains(&run.info.repeat)
+            }
         };
         runs.filter(counts).map(|(_, run)| run)
     }

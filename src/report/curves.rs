@@ -1,8 +1,8 @@
 //! What figures draw of a run, thinned so that its records can be let go.
 
 use super::workers::{WorkerRecords, by_worker};
+use crate::formats::summary::{Samples, ratio};
 use crate::run::{Record, Run, Window};
-use crate::summary::{Samples, ratio};
 
 const TIME_BINS: usize = 48;
 /// Grids are kept finer than they are drawn, since only their start may be.
@@ -98,9 +98,8 @@ impl Curves {
         };
         let shares: Vec<_> = by_worker(run, Some(window)).into_values().collect();
         let placed = shares.iter().any(|share| !share.records.is_empty());
-        let grid = |known: bool, row: &dyn Fn(&WorkerRecords<'_>) -> Vec<Option<f64>>| match known {
-            true => grouped(&shares.iter().map(row).collect::<Vec<_>>()),
-            false => Grid::new(),
+        let grid = |known: bool, row: &dyn Fn(&WorkerRecords<'_>) -> Vec<Option<f64>>| {
+            if known { grouped(&shares.iter().map(row).collect::<Vec<_>>()) } else { Grid::new() }
         };
         Self {
             ttft_ms: curve(Record::ttft_ms),
@@ -112,9 +111,10 @@ impl Curves {
             course: (run.info.settings.scenario.is_some() || run.info.settings.autoscale.is_some())
                 .then(|| Course::of(&run.records, &run.info.fleet_sizes, window)),
             requests_in_flight: grid(placed, &|share| coverage(share.stays(), window, 1.0)),
-            utilization: match gpu_captured {
-                true => grid(true, &|share| gpu_row(share, window)),
-                false => grid(placed, &|s| coverage(s.busy_periods().into_iter(), window, 100.0)),
+            utilization: if gpu_captured {
+                grid(true, &|share| gpu_row(share, window))
+            } else {
+                grid(placed, &|s| coverage(s.busy_periods().into_iter(), window, 100.0))
             },
         }
     }

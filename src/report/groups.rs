@@ -7,8 +7,8 @@ use std::fmt;
 use foldhash::HashMap;
 use serde::Serialize;
 
+use crate::formats::summary::{Summary, ratio};
 use crate::run::{Objective, Record};
-use crate::summary::{Summary, ratio};
 use crate::trace::Tags;
 
 /// Past this many, only the groups with the most requests are reported.

@@ -265,7 +265,8 @@ pub(crate) fn metric_key(text: &str) -> Result<String, String> {
 
 /// Says what is missing if runs with these settings would not have the metric to rank by.
 pub(crate) fn check_measurable(settings: &RunSettings, workload: &Workload) -> Result<(), String> {
-    let (ranked_by, trace) = (Metric::ranked_by(settings), &workload.trace);
+    let ranked_by = Metric::ranked_by(settings);
+    let trace = &workload.trace;
     let needs = |flags: &str| Err(format!("--rank-by {} needs {flags}", ranked_by.key()));
     if let Some(group) = ranked_by.group {
         let members = trace.requests.iter().filter(|request| group.has(request.tags()));

@@ -6,8 +6,8 @@ use super::figure::{Bar, BarGroup, Chart, Line, Panel, Pen, Scale};
 use super::metric::{self, Metric, Unit};
 use super::schema::CLASSES;
 use super::tables::class_ttft_ms;
+use crate::formats::summary::Samples;
 use crate::run::Source;
-use crate::summary::Samples;
 
 type Curve = fn(&Curves) -> &Vec<(f64, f64)>;
 
@@ -83,9 +83,12 @@ impl Comparison {
         let from_gpus = self.has_gpu_readings() || self.info.source == Source::Live;
         let bar = |mode: &Mode, policy: &str| {
             let workers = mode.runs.get(policy)?[0].report.per_worker.values();
-            let percent = |worker: &super::workers::WorkerReport| match from_gpus {
-                true => worker.gpu_util_mean,
-                false => worker.busy_share.map(|share| 100.0 * share),
+            let percent = |worker: &super::workers::WorkerReport| {
+                if from_gpus {
+                    worker.gpu_util_mean
+                } else {
+                    worker.busy_share.map(|share| 100.0 * share)
+                }
             };
             let dots: Vec<f64> = workers.filter_map(percent).collect();
             Some(Bar { value: Samples::from_iter(dots.clone()).mean()?, interval: None, dots })

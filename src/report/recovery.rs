@@ -3,8 +3,8 @@
 //! Requests differ a hundredfold in length, so a mean latency says more of the traffic than of the
 //! fleet. A stretch of time is judged by its slowdown instead: its requests' latency over their floor.
 
+use crate::formats::summary::ratio;
 use crate::run::Record;
-use crate::summary::ratio;
 
 /// The stretch that must be calm is this share of the time for which the fleet was loaded.
 const STRETCH_SHARE: f64 = 0.1;

@@ -1,7 +1,7 @@
 //! Whether a run mostly measured queues.
 
+use crate::formats::summary::ratio;
 use crate::run::Record;
-use crate::summary::ratio;
 
 /// TTFT this many times what it would be without queues, for a quarter of a run, is saturation.
 const SATURATED_SLOWDOWN: f64 = 4.0;

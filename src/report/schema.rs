@@ -11,10 +11,10 @@ use super::sessions::{Concurrency, Moves, WorkingSetReport};
 use super::throughput::Throughput;
 use super::words::counts;
 use super::workers::{Spread, WorkerReport, per_worker};
+use crate::formats::summary::{Summary, ratio};
 use crate::run::{
     Attainment, Objective, Record, Run, SessionSpan, Slo, Source, Split, Status, TraceInfo, Window,
 };
-use crate::summary::{Summary, ratio};
 
 /// Each class's name and the input length that it stops short of.
 pub(super) const CLASSES: [(&str, u32); 4] =
@@ -130,8 +130,8 @@ impl SloReport {
     ) -> Self {
         let within = |time: f64| window.is_some_and(|window| window.contains(time));
         let due = || records.iter().filter(|record| within(record.due_s));
-        let (judged, passed) =
-            (due().count(), due().filter(|record| objective.is_met_by(record)).count());
+        let judged = due().count();
+        let passed = due().filter(|record| objective.is_met_by(record)).count();
         let good =
             records.iter().filter(|record| within(record.end_s) && objective.is_met_by(record));
         Self {

@@ -9,7 +9,7 @@ use super::metric::{Better, E2E_MEAN, Metric, WORKING_SET_MEAN, WORKING_SET_PEAK
 use super::tradeoffs::tradeoffs;
 use super::verdict::{Ranking, TIE_MARGIN};
 use super::words::listed;
-use crate::summary::ratio;
+use crate::formats::summary::ratio;
 
 pub(super) const COVERAGE: &str = "Intervals are 95%, on paired differences, and allow for the \
     number of policies. They cover what is arbitrary in replaying this trace (start times, worker \
@@ -17,7 +17,8 @@ pub(super) const COVERAGE: &str = "Intervals are 95%, on paired differences, and
 
 /// A sentence for each mode, one on whether the mode matters, and what the load was.
 pub(super) fn verdict(comparison: &Comparison) -> Vec<String> {
-    let (modes, metric) = (&comparison.modes, comparison.ranked_by());
+    let modes = &comparison.modes;
+    let metric = comparison.ranked_by();
     let mut sentences = Vec::new();
     if comparison.policies.len() > 1 {
         sentences
@@ -167,7 +168,8 @@ fn working_set(comparison: &Comparison, mode: &Mode) -> Option<String> {
 fn effect_of_mode(comparison: &Comparison) -> Option<String> {
     let [first, second] = &comparison.modes[..] else { return None };
     let metric = comparison.ranked_by();
-    let (a, b) = (first.ranking(metric)?, second.ranking(metric)?);
+    let a = first.ranking(metric)?;
+    let b = second.ranking(metric)?;
     if a.repeats < 2 || b.repeats < 2 {
         return None;
     }

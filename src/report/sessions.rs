@@ -3,8 +3,8 @@
 use foldhash::{HashMap, HashSet};
 use serde::Serialize;
 
+use crate::formats::summary::{Samples, ratio};
 use crate::run::{Record, Run, RunInfo, SessionSpan, Status, Window, WorkingSet};
-use crate::summary::{Samples, ratio};
 
 /// A closed loop, from when it was full and warm until its last session started.
 #[derive(Debug, Clone, Copy, Serialize)]
@@ -35,7 +35,8 @@ impl Concurrency {
 
 /// A reply's tokens are taken to have come evenly.
 fn generated_in(window: Window, record: &Record) -> Option<f64> {
-    let (first, last) = (record.first_token_s?, record.last_token_s?);
+    let first = record.first_token_s?;
+    let last = record.last_token_s?;
     let share = ratio(window.overlap(first, last), last - first);
     Some(f64::from(record.output_tokens?) * share.unwrap_or(window.contains(last).into()))
 }
@@ -51,7 +52,8 @@ pub(crate) struct WorkingSetReport {
 
 impl WorkingSetReport {
     pub(super) fn of(info: &RunInfo) -> Option<Self> {
-        let (needed, pool_tokens) = (info.working_set?, info.pool_tokens);
+        let needed = info.working_set?;
+        let pool_tokens = info.pool_tokens;
         let over_pools = |tokens: f64| ratio(tokens, pool_tokens? as f64);
         Some(Self {
             needed,
@@ -82,12 +84,15 @@ impl Moves {
         // Records of an earlier release name no parent.
         let has_parents = records.iter().any(|record| record.parent.is_some());
         let mut latest = HashMap::<usize, &Record>::default();
-        let (mut later_turns, mut turns) = (0_usize, 0);
-        let (mut returned, mut moved) = (HashSet::default(), HashSet::default());
+        let mut later_turns = 0_usize;
+        let mut turns = 0;
+        let mut returned = HashSet::default();
+        let mut moved = HashSet::default();
         for record in records {
-            let before = match has_parents {
-                true => record.parent.and_then(by_index),
-                false => latest.insert(record.session, record).filter(|r| r.turn < record.turn),
+            let before = if has_parents {
+                record.parent.and_then(by_index)
+            } else {
+                latest.insert(record.session, record).filter(|r| r.turn < record.turn)
             };
             let Some((from, to)) = before.and_then(|before| before.worker).zip(record.worker)
             else {

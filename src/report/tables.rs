@@ -8,7 +8,7 @@ use super::metric::{self, Better, Metric, Unit};
 use super::schema::{CLASSES, Report};
 use super::table::{Cell, Table};
 use super::verdict::Ranking;
-use crate::summary::Samples;
+use crate::formats::summary::Samples;
 
 const MAIN: [Metric; 9] = [
     metric::TTFT_MEAN,
@@ -109,7 +109,8 @@ fn means(title: String, mode: &Mode, metrics: &[Metric]) -> Table {
 }
 
 fn main(comparison: &Comparison, mode: &Mode) -> Table {
-    let (mut shown, ranked_by) = (MAIN.to_vec(), comparison.ranked_by());
+    let mut shown = MAIN.to_vec();
+    let ranked_by = comparison.ranked_by();
     if comparison.info.settings.slo.is_some() {
         shown.extend([metric::PASS_RATE, metric::STALLED, metric::GOODPUT]);
     }

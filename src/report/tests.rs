@@ -145,8 +145,8 @@ fn a_repeat_that_wholly_failed_drops_out_for_all_and_a_policy_that_always_did_is
 fn equal_policies_with_their_own_draws_get_a_false_winner_no_more_often_than_stated() {
     let shaping = Shaping { start_spread: Some(1.0), fit_tokens: Some(2000), ..Shaping::default() };
     let workload = Workload::new(String::new(), shaping.apply(synthesize(8, 1), 0).unwrap());
-    let (policy, profiles) =
-        (PolicySpec::preset("random").unwrap(), [Profile::preset("h20").unwrap()]);
+    let policy = PolicySpec::preset("random").unwrap();
+    let profiles = [Profile::preset("h20").unwrap()];
     let mean_e2e = |starts: u64, draws: u64| {
         let schedule = Schedule::new(&workload.trace, DispatchMode::Thinktime, 1.0, Some(starts));
         let settings = DispatchSettings { seed: draws, ..DispatchSettings::for_experiment(false) };
@@ -155,7 +155,8 @@ fn equal_policies_with_their_own_draws_get_a_false_winner_no_more_often_than_sta
             .run(&Default::default());
         records.iter().map(Record::e2e_ms).sum::<f64>() / records.len() as f64
     };
-    let (seeds, repeats) = (100, 6);
+    let seeds = 100;
+    let repeats = 6;
     let has_a_winner = |seed: &u64| {
         let arms = [("a", 0), ("b", 1), ("c", 2)].map(|(name, arm)| {
             (
@@ -279,7 +280,8 @@ fn verdict_with_a_tail(held: f64, change: impl Fn(&mut Run)) -> String {
     let summary = |(policy, repeat): (&str, u32)| {
         let request = |index: usize| {
             let held = if policy == "a" && index < 3 { held } else { 0.0 };
-            let (due, ttft) = (index as f64, if policy == "a" { 1.0 + held } else { 2.0 });
+            let due = index as f64;
+            let ttft = if policy == "a" { 1.0 + held } else { 2.0 };
             let times = [due, due + ttft, due + ttft];
             Record { held_ms: 1000.0 * held, ..record(index, 0, times, [9, 0, 1]) }
         };

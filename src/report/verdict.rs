@@ -50,7 +50,8 @@ impl Estimate {
 fn interval(samples: &[f64], error_rate: f64) -> Option<(f64, f64)> {
     let count = samples.len() as f64;
     let t = StudentsT::new(0.0, 1.0, count - 1.0).ok()?.inverse_cdf(1.0 - error_rate / 2.0);
-    let (mean, margin) = (samples.mean(), t * samples.std_dev() / count.sqrt());
+    let mean = samples.mean();
+    let margin = t * samples.std_dev() / count.sqrt();
     Some((mean - margin, mean + margin))
 }
 
@@ -96,7 +97,8 @@ impl Ranking {
     pub fn shortfall(&self, policy: &str, better: Better) -> Option<(f64, (f64, f64))> {
         let estimate = self.policies.get(policy)?;
         let (one, other) = estimate.vs_best?;
-        let (one, other) = (better.shortfall(one), better.shortfall(other));
+        let one = better.shortfall(one);
+        let other = better.shortfall(other);
         Some((
             better.shortfall(estimate.mean - self.leading_mean()),
             (one.min(other), one.max(other)),
@@ -133,7 +135,8 @@ mod tests {
 
     #[test]
     fn equal_policies_are_told_apart_no_more_often_than_stated() {
-        let (mut random, noise) = (Pcg64Mcg::seed_from_u64(1), LogNormal::new(0.0, 0.3).unwrap());
+        let mut random = Pcg64Mcg::seed_from_u64(1);
+        let noise = LogNormal::new(0.0, 0.3).unwrap();
         let trials = 600;
         let wrong = (0..trials).filter(|_| {
             let draws =

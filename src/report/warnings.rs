@@ -135,7 +135,8 @@ fn short_of_concurrency(comparison: &Comparison) -> Option<String> {
 
 fn lagging(comparison: &Comparison) -> Option<String> {
     let noticeable = |RunSummary { report, info, .. }: &RunSummary| {
-        let (lag, ttft) = (report.lag_ms.mean?, report.ttft_ms.mean?);
+        let lag = report.lag_ms.mean?;
+        let ttft = report.ttft_ms.mean?;
         let real_lag = if info.settings.scaled_clock { lag / info.settings.speed } else { lag };
         (lag > NOTICEABLE_LAG_SHARE * ttft && real_lag > TIMER_TICK_MS).then_some(lag)
     };

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::throughput::Throughput;
+use crate::formats::summary::{Samples, ratio};
 use crate::run::{GpuSample, Record, Run, Source, Window, WorkerTotals};
-use crate::summary::{Samples, ratio};
 
 #[derive(Debug, Clone, Default, Serialize)]
 pub(crate) struct WorkerReport {

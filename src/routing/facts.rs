@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Class;
+use crate::prefix::Usage;
 use crate::prefix::{Prefix, hash_bytes, hash_pair};
-use crate::usage::Usage;
 
 /// A worker's identity, which follows from its address and not from its place in a list.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

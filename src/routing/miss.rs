@@ -6,8 +6,8 @@
 use std::sync::Arc;
 
 use super::WorkerId;
+use crate::prefix::Usage;
 use crate::prefix::{Difference, Outline, Prefix};
-use crate::usage::Usage;
 
 /// A template ends a prompt with the opening of a reply, which the next turn may not repeat.
 const TEMPLATE_TOKENS: u32 = 32;
@@ -116,7 +116,8 @@ impl Reuse {
         worker: WorkerId,
         predicted_hit: u32,
     ) -> Self {
-        let (tokens, blocks) = (prefix.tokens(), prefix.blocks());
+        let tokens = prefix.tokens();
+        let blocks = prefix.blocks();
         let new = Self {
             tokens,
             predicted_hit,

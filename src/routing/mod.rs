@@ -52,4 +52,4 @@ pub use waited::{WaitReason, Waited};
 pub use worker::Worker;
 pub(crate) use worker_set::WorkerSet;
 
-pub use crate::usage::Usage;
+pub use crate::prefix::Usage;

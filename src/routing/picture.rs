@@ -355,7 +355,9 @@ impl Picture {
         outcome: Outcome,
         usage: Usage,
     ) -> LastUse {
-        let (index, slot, prefix) = (&mut self.index, booking.slot, &booking.prefix);
+        let index = &mut self.index;
+        let slot = booking.slot;
+        let prefix = &booking.prefix;
         let was_refused = booking.was_refused(outcome);
         // The engine will have said how far the prefill got, and will never remove the rest.
         let was_cut_short = outcome == Outcome::Cancelled
@@ -387,7 +389,8 @@ impl Picture {
 
     fn join_pool(&mut self, now: Duration, slot: usize, id: PoolId) {
         self.empty_pools.retain(|&empty| empty != id);
-        let (pool, worker) = (self.pools.entry(id).or_default(), &mut self.workers[slot]);
+        let pool = self.pools.entry(id).or_default();
+        let worker = &mut self.workers[slot];
         pool.members.insert(slot);
         (worker.pool, worker.slowdown) = (id, Slowdown::default());
         worker.take_costs(now, pool.costs.model());

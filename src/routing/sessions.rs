@@ -189,7 +189,8 @@ impl Sessions {
     fn continued(&self, turn: Turn<'_>, Found { block, anchor }: Found) -> Option<ConversationId> {
         let Anchor::Of { conversation, history, is_opening } = anchor else { return None };
         let last = self.conversations.peek(&conversation)?;
-        let (prefix, shared) = (turn.prefix, turn.prefix.blocks()[block]);
+        let prefix = turn.prefix;
+        let shared = turn.prefix.blocks()[block];
         let is_longer = prefix.nominal_tokens() > last.nominal_tokens;
         // Some agents keep their whole history in one message.
         let may_grow_in_place =
@@ -269,7 +270,8 @@ impl Sessions {
         worker: WorkerId,
         hit: u32,
     ) -> Option<Home> {
-        let (prefix, found) = (turn.prefix, self.find(turn));
+        let prefix = turn.prefix;
+        let found = self.find(turn);
         let before = self.conversations.peek(&conversation);
         let kept = found.filter(|&found| self.continued(turn, found) == Some(conversation));
         let history = before.map_or(0, |before| before.history.wrapping_add(kept.is_none().into()));
@@ -314,7 +316,8 @@ impl Sessions {
         found: Option<Found>,
     ) {
         let own = |is_opening| Anchor::Of { conversation, history, is_opening };
-        let (last_block, first_new) = (turn.last_block(), found.map_or(0, |found| found.block + 1));
+        let last_block = turn.last_block();
+        let first_new = found.map_or(0, |found| found.block + 1);
         if let Some(Found { block, anchor: Anchor::Of { conversation: owner, .. } }) = found {
             let hash = turn.prefix.blocks()[block].hash;
             // A request that branches off another's end leaves that to be continued.

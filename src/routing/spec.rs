@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use toml::{Table, Value};
 
 use super::Policy;
-use crate::version;
+use crate::formats::version;
 
 const FORMAT_VERSION: i64 = 1;
 /// The rule of a file that gives a `score` and names none.

@@ -327,7 +327,8 @@ impl Worker {
     ) {
         let (since, done) = self.throughput_window;
         if dispatched_at >= since {
-            let (done, elapsed) = (done.plus(prefill), now.saturating_sub(since));
+            let done = done.plus(prefill);
+            let elapsed = now.saturating_sub(since);
             filter.bound_compute(&self.slowdown, done, elapsed.as_secs_f64());
             let is_over = elapsed / REQUESTS_PER_WINDOW > now.saturating_sub(dispatched_at);
             self.throughput_window = if is_over { (now, Work::default()) } else { (since, done) };
@@ -375,7 +376,8 @@ impl Worker {
             }
         } else if let Some(decode) = decode {
             let others = queued + self.prefill_odometer - booking.prefill_odometer;
-            let (work, seconds) = (prefill.plus(decode), between(booking.dispatched_at, now));
+            let work = prefill.plus(decode);
+            let seconds = between(booking.dispatched_at, now);
             self.queueing.observe(self.costs.seconds(work), queued, seconds);
             filter.observe(now, &mut self.slowdown, Timing { work, seconds, others });
         }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::{Objective, Record, Window};
-use crate::summary::ratio;
+use crate::formats::summary::ratio;
 
 /// The share of their time that sessions may spend waiting past the limit.
 pub(crate) const MOST_STALLED_SHARE: f64 = 0.05;

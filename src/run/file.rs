@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::FORMAT_VERSION;
-use crate::version;
+use crate::formats::version;
 
 const MAX_TEXT_BYTES: u64 = 1 << 20;
 
@@ -133,7 +133,9 @@ pub(super) fn read_lines<T: DeserializeOwned>(path: &Path) -> Result<Vec<T>, Fil
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
         opened => BufReader::new(opened.map_err(|error| FileError::new(path, error))?),
     };
-    let (mut items, mut line, mut number) = (Vec::new(), Vec::new(), 0);
+    let mut items = Vec::new();
+    let mut line = Vec::new();
+    let mut number = 0;
     while file.read_until(b'\n', &mut line).map_err(|error| FileError::new(path, error))? > 0 {
         number += 1;
         match serde_json::from_slice(&line) {

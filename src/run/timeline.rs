@@ -89,8 +89,8 @@ impl Timeline {
                 changes_in_held.extend([(micros(start), 1), (micros(end), -1)]);
             }
             for &Stay { worker, start, admitted, first_token, end, .. } in stays {
-                let (admitted, first_token) =
-                    (admitted.unwrap_or(start), first_token.unwrap_or(end));
+                let admitted = admitted.unwrap_or(start);
+                let first_token = first_token.unwrap_or(end);
                 let phases = [
                     ("queue", start, admitted),
                     ("prefill", admitted, first_token),
@@ -107,7 +107,8 @@ impl Timeline {
         }
         for (&worker, loads) in &self.loads {
             for &(time, Load { kv_usage, running, waiting }) in loads {
-                let (process, time) = (process_of(worker), micros(time));
+                let process = process_of(worker);
+                let time = micros(time);
                 events.count(
                     process,
                     time,

@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 
 use super::{Record, RunSettings, TraceInfo};
-use crate::summary::ratio;
+use crate::formats::summary::ratio;
 
 /// In seconds of the run.
 #[derive(Debug, Clone, Copy, PartialEq)]

@@ -49,8 +49,11 @@ impl WorkingSet {
         }
         changes.sort_unstable_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
 
-        let (mut prompts, mut outputs) = (tree.union(), 0);
-        let (mut since, mut token_seconds, mut peak_tokens) = (window.start, 0.0, 0);
+        let mut prompts = tree.union();
+        let mut outputs = 0;
+        let mut since = window.start;
+        let mut token_seconds = 0.0;
+        let mut peak_tokens = 0;
         for (time, change, index, output) in changes {
             token_seconds += (prompts.tokens() + outputs) as f64 * window.overlap(since, time);
             since = time;

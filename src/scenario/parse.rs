@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use toml::Spanned;
 
 use super::{Action, DEFAULT_FACTOR, Scenario, ScenarioEvent};
-use crate::version;
+use crate::formats::version;
 
 const FORMAT_VERSION: i64 = 1;
 const MOST_EVENTS: usize = 1000;

@@ -113,7 +113,8 @@ impl<'a> Simulation<'a> {
     }
 
     fn stop_worker(&mut self, worker: usize) -> Pod {
-        let (now, id) = (self.now, self.workers[worker].id);
+        let now = self.now;
+        let id = self.workers[worker].id;
         self.routers.dispatchers().for_each(|dispatcher| dispatcher.remove_worker(now, id));
         self.change(worker, Change::Crash);
         Pod::Absent

@@ -73,7 +73,7 @@ mod tests {
     use foldhash::HashMap;
 
     use super::*;
-    use crate::summary::Samples;
+    use crate::formats::summary::Samples;
     use crate::trace::synthesize;
 
     fn withholding(withheld: &[Withheld]) -> Clients {
@@ -113,10 +113,11 @@ mod tests {
     fn estimated_lengths_are_off_by_up_to_15_percent_and_the_same_for_one_block_everywhere() {
         let workload = Workload::new(String::new(), synthesize(100, 1));
         let clients = withholding(&[Withheld::Tokens]);
-        let (mut ends, mut errors) = (HashMap::default(), Vec::new());
+        let mut ends = HashMap::default();
+        let mut errors = Vec::new();
         for (index, request) in workload.trace.requests.iter().enumerate() {
-            let (estimated, exact) =
-                (clients.arrival(&workload, index, 4.0).prefix, workload.tree.router_prefix(index));
+            let estimated = clients.arrival(&workload, index, 4.0).prefix;
+            let exact = workload.tree.router_prefix(index);
             assert_eq!(estimated.whole_blocks().len(), exact.whole_blocks().len());
             for (block, true_block) in estimated.blocks().iter().zip(exact.blocks()) {
                 assert_eq!(block.hash, true_block.hash);

@@ -93,7 +93,8 @@ impl Simulation<'_> {
     }
 
     fn send(&mut self, index: usize, dispatch: Dispatch) {
-        let (now, worker) = (self.now, self.index_of[&dispatch.worker]);
+        let now = self.now;
+        let worker = self.index_of[&dispatch.worker];
         let page_tokens = self.profile_of(worker).page_tokens;
         let Some(Flight { record, silence, worker: on, sent_at, .. }) =
             self.flights.get_mut(&index)
@@ -191,7 +192,8 @@ impl Simulation<'_> {
         if flight.last_resort.is_none() || error.outcome() != AttemptOutcome::Unreachable {
             flight.last_resort = Some(error);
         }
-        let (now, usage) = (self.now, self.clients.counted(output.map_or(0, |it| it.tokens)));
+        let now = self.now;
+        let usage = self.clients.counted(output.map_or(0, |it| it.tokens));
         match self.dispatcher_of(index).attempt_ended(now, id_of(index), end, usage) {
             Next::Retry(answer) => self.answer(index, answer),
             Next::Done | Next::GiveUp => self.refuse(index, Denial::NoWorker),
@@ -225,7 +227,8 @@ impl Simulation<'_> {
 
     /// Tokens are not steps of the simulation, so a deadline moves on only when it falls due.
     pub(super) fn check_silence(&mut self, index: usize) {
-        let (now, output) = (self.now, self.output_by_now(index));
+        let now = self.now;
+        let output = self.output_by_now(index);
         let since = output.filter(|_| self.clients.stream).map(|output| output.last_at);
         let Some(flight) = self.flights.get_mut(&index) else { return };
         let dispatcher = &mut self.routers.of(id_of(index)).dispatcher;
@@ -240,7 +243,8 @@ impl Simulation<'_> {
 
     /// The client gives up, unless it has had a token lately.
     pub(super) fn check_patience(&mut self, index: usize) {
-        let (now, output) = (self.now, self.output_by_now(index));
+        let now = self.now;
+        let output = self.output_by_now(index);
         let Some(flight) = self.flights.get_mut(&index) else { return };
         let deadline = output.map(|output| output.last_at.saturating_add(self.patience));
         if deadline > Some(now) {

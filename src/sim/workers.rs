@@ -61,8 +61,10 @@ impl<'a> Simulation<'a> {
     /// Adds a worker to every router, which probes it at once.
     pub(super) fn announce_worker(&mut self, worker: usize, slow_start: Duration) {
         let profile = self.profile_of(worker);
-        let (kv_tokens, offload_tokens) = (profile.published_kv_tokens(), profile.offload_tokens);
-        let (now, id) = (self.now, self.workers[worker].id);
+        let kv_tokens = profile.published_kv_tokens();
+        let offload_tokens = profile.offload_tokens;
+        let now = self.now;
+        let id = self.workers[worker].id;
         for dispatcher in self.routers.dispatchers() {
             let info = WorkerInfo { offload_tokens, ..WorkerInfo::with_kv_tokens(kv_tokens) };
             dispatcher.add_worker(now, id, info);
@@ -130,7 +132,8 @@ impl<'a> Simulation<'a> {
     }
 
     fn set_draining(&mut self, worker: usize, draining: bool) {
-        let (now, id) = (self.now, self.workers[worker].id);
+        let now = self.now;
+        let id = self.workers[worker].id;
         self.routers.dispatchers().for_each(|one| one.set_draining(now, id, draining));
     }
 

@@ -62,7 +62,8 @@ impl Trace {
     }
 
     pub(super) fn cut_sessions_at(&mut self, limit: u32) -> Result<(), ShapeError> {
-        let (before, sessions) = (self.requests.len(), self.sessions.len());
+        let before = self.requests.len();
+        let sessions = self.sessions.len();
         let too_long = self.requests.iter().filter(|request| request.total_tokens() > limit);
         let cut = foldhash::HashSet::from_iter(too_long.map(|request| request.session)).len();
         self.retain(|request, parent_kept| parent_kept && request.total_tokens() <= limit);
@@ -149,8 +150,8 @@ impl Trace {
         // Two tokens are kept back, since a prompt is rounded up and an output is at least 1.
         let block_share = f64::from(self.block_tokens) * f64::from(limit - 2) / f64::from(longest);
         let merged = (LEAST_SCALED_BLOCK / block_share).ceil() as u64;
-        let (old, new) =
-            (u64::from(self.block_tokens) * merged, (block_share * merged as f64) as u64);
+        let old = u64::from(self.block_tokens) * merged;
+        let new = (block_share * merged as f64) as u64;
         for request in &mut self.requests {
             request.input_tokens = (u64::from(request.input_tokens) * new).div_ceil(old) as u32;
             request.output_tokens = (u64::from(request.output_tokens) * new / old).max(1) as u32;

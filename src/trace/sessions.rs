@@ -26,7 +26,8 @@ impl Trace {
         let ramp = ramp.unwrap_or(mean_length.floor().min(LONGEST_DEFAULT_RAMP));
         let micros = |seconds: f64| (seconds * 1e6) as u64;
         let mut openings = (0..at_once).map(|slot| micros(ramp * slot as f64 / at_once as f64));
-        let (mut free_at, mut start) = (BinaryHeap::new(), 0);
+        let mut free_at = BinaryHeap::new();
+        let mut start = 0;
         // Later timestamps say when sessions would start if each took as long as it did in the trace.
         self.move_sessions(|length| {
             let next = openings.next().or_else(|| free_at.pop().map(|Reverse(end)| end));
@@ -55,7 +56,8 @@ impl Trace {
         at_once: usize,
         random: &mut Pcg64Mcg,
     ) -> Result<(), ShapeError> {
-        let (sessions, needed) = (self.sessions.len(), at_once.saturating_mul(SESSIONS_PER_SLOT));
+        let sessions = self.sessions.len();
+        let needed = at_once.saturating_mul(SESSIONS_PER_SLOT);
         if sessions >= needed {
             return Ok(());
         }
@@ -75,7 +77,8 @@ impl Trace {
         flags: &str,
         random: &mut Pcg64Mcg,
     ) -> Result<(), ShapeError> {
-        let (sessions, requests) = (self.sessions.len(), self.requests.len());
+        let sessions = self.sessions.len();
+        let requests = self.requests.len();
         let rounds = wanted.div_ceil(sessions);
         if rounds.saturating_mul(requests) > MAX_REQUESTS {
             return Err(ShapeError(format!(

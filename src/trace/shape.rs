@@ -191,9 +191,11 @@ impl Trace {
     }
 
     fn keep_window(&mut self, start: f64, end: f64) -> Result<(), ShapeError> {
-        let (before, duration) = (self.requests.len(), self.duration());
+        let before = self.requests.len();
+        let duration = self.duration();
         self.retain(|request, _| (start..end).contains(&request.timestamp));
-        let (kept, end) = (self.requests.len(), end.min(duration));
+        let kept = self.requests.len();
+        let end = end.min(duration);
         if kept == 0 {
             return Err(ShapeError(format!(
                 "no request lies between --window-start-secs and --window-end-secs: the trace runs from 0 to {duration} s"
@@ -215,8 +217,8 @@ mod tests {
 
     #[test]
     fn multiplying_raises_the_load_and_not_the_reuse() {
-        let (once, thrice) =
-            (shaped(Shaping::default()), shaped(Shaping { load: Some(3.0), ..Shaping::default() }));
+        let once = shaped(Shaping::default());
+        let thrice = shaped(Shaping { load: Some(3.0), ..Shaping::default() });
         assert_eq!(
             (thrice.sessions, thrice.input_tokens),
             (3 * once.sessions, 3 * once.input_tokens)

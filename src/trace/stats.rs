@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::{Clock, Format, PromptTree, Shaping, Trace};
-use crate::summary::{Samples, Summary};
+use crate::formats::summary::{Samples, Summary};
 
 const SMALLEST_CACHE: u64 = 1 << 12;
 

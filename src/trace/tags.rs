@@ -84,7 +84,8 @@ impl Trace {
             if let Some(parent) = self.requests[index].parent.map(|parent| &self.requests[parent])
                 && !stays(parent)
             {
-                let (ancestor, earlier_think) = (parent.parent, parent.think.unwrap_or(0.0));
+                let ancestor = parent.parent;
+                let earlier_think = parent.think.unwrap_or(0.0);
                 let request = &mut self.requests[index];
                 (request.parent, request.think) =
                     (ancestor, request.think.map(|own| own + earlier_think));
@@ -133,7 +134,8 @@ mod tests {
 
     #[test]
     fn tags_are_written_back() {
-        let (trace, mut text) = (parse(ROWS), Vec::new());
+        let trace = parse(ROWS);
+        let mut text = Vec::new();
         write(&trace, &mut text).unwrap();
         let tags =
             |trace: &Trace| Vec::from_iter(trace.requests.iter().map(Request::tags).cloned());

@@ -122,7 +122,8 @@ impl Client {
     /// fault, it is sent once more on a new one.
     pub async fn send(&self, call: Call<'_>) -> Result<Response<ReplyBody>, SendError> {
         let idle = self.pool.to(call.address);
-        let (mut pooled, mut first_failure) = (idle.take(), None);
+        let mut pooled = idle.take();
+        let mut first_failure = None;
         loop {
             let (mut connection, is_reused) = match pooled.take() {
                 Some(connection) => (connection, true),

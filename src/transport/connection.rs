@@ -46,7 +46,9 @@ pub(super) fn closed_early() -> io::Error {
 fn request_head(call: &Call<'_>) -> Vec<u8> {
     let mut head = Vec::with_capacity(512);
     let mut add = |parts: &[&[u8]]| parts.iter().for_each(|part| head.extend_from_slice(part));
-    let (method, base, path) = (call.method.as_str(), call.address.base_path(), call.path.as_str());
+    let method = call.method.as_str();
+    let base = call.address.base_path();
+    let path = call.path.as_str();
     add(&[method.as_bytes(), b" ", base.as_bytes(), path.as_bytes(), b" HTTP/1.1\r\n"]);
     add(&[b"host: ", call.address.host_header().as_bytes(), b"\r\n"]);
     for (name, value) in call.headers {
@@ -84,7 +86,9 @@ impl Connection {
     pub async fn exchange(&mut self, call: &Call<'_>) -> Result<Opening, NoReply> {
         let head = request_head(call);
         let mut unsent = Buf::chain(&head[..], &call.body[..]);
-        let (mut written, mut received, mut reply) = (None, Vec::new(), None);
+        let mut written = None;
+        let mut received = Vec::new();
+        let mut reply = None;
         let mut had_begun = false;
         let head = poll_fn(|context| {
             if written.is_none()

@@ -149,7 +149,8 @@ impl Framing {
 #[cfg(any(test, fuzzing))]
 pub(crate) fn read_in_pieces(reply: &[u8], size: usize) -> Option<(Vec<u8>, String)> {
     let (head, length) = parse_head(reply).ok()??;
-    let (mut framing, mut body) = (Framing::of(&head, &Method::POST).ok()?, Vec::new());
+    let mut framing = Framing::of(&head, &Method::POST).ok()?;
+    let mut body = Vec::new();
     reply[length..].chunks(size).for_each(|piece| _ = framing.decode(piece, &mut body));
     Some((body, format!("{framing:?}")))
 }

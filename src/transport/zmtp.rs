@@ -243,7 +243,9 @@ impl Decoder {
 /// What follows a greeting, had it come in reads of this size, and whether it was then refused.
 #[cfg(any(test, fuzzing))]
 pub(crate) fn read_in_pieces(bytes: &[u8], read_bytes: usize) -> (Vec<Vec<Bytes>>, bool) {
-    let (mut decoder, mut unread, mut messages) = (Decoder::default(), BytesMut::new(), Vec::new());
+    let mut decoder = Decoder::default();
+    let mut unread = BytesMut::new();
+    let mut messages = Vec::new();
     for read in bytes.chunks(read_bytes) {
         unread.extend_from_slice(read);
         while let Some(item) = decoder.decode(&mut unread).transpose() {

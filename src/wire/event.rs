@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::fault::{Fault, fault_in};
 use super::progress::{Phase, Progress};
 use super::view::MAX_CHOICES;
-use crate::usage::Usage;
+use crate::prefix::Usage;
 
 const MAX_TEXT_BYTES: usize = 16 << 20;
 

@@ -28,7 +28,8 @@ impl LastValue {
     }
 
     fn feed(&mut self, bytes: &[u8]) {
-        let (key, carried) = (self.key, self.carried.len());
+        let key = self.key;
+        let carried = self.carried.len();
         self.after.iter_mut().for_each(|kept| keep_some(kept, bytes));
         self.carried.extend(bytes.iter().take(key.len() - 1));
         let across_reads = || memmem::find(&self.carried, key).map(|at| at + key.len() - carried);

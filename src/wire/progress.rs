@@ -2,7 +2,7 @@
 
 use super::fault::Fault;
 use super::placement::Placement;
-use crate::usage::Usage;
+use crate::prefix::Usage;
 
 /// How far a reply has got. Until it has begun, another worker's could take its place.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]

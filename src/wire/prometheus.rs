@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::exposition::{Sample, samples};
+use crate::formats::exposition::{Sample, samples};
 
 /// Beyond any real counter, and so far below the largest float that no sum overflows.
 const MOST: f64 = 1e18;

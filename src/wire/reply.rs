@@ -130,7 +130,7 @@ fn take_event(progress: &mut Progress, data: &[u8], reading: Reading) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::usage::Usage;
+    use crate::prefix::Usage;
     use crate::wire::captured;
 
     fn watch(mut watcher: ReplyWatcher, name: &str, read_size: usize) -> Progress {

@@ -92,7 +92,8 @@ mod tests {
         for line_end in ["\n", "\r\n", "\r"] {
             let bytes = stream.replace('\n', line_end).into_bytes();
             for size in 1..=bytes.len() {
-                let (mut splitter, mut events) = (EventSplitter::default(), Vec::new());
+                let mut splitter = EventSplitter::default();
+                let mut events = Vec::new();
                 for read in bytes.chunks(size) {
                     splitter.feed(read, |(Item::Event(text) | Item::Comment(text))| {
                         events.push(String::from_utf8(text.to_vec()).unwrap());

@@ -94,7 +94,8 @@ impl Api {
     /// For a route that may take any kind of body.
     pub fn of_body(body: &[u8], max_depth: usize) -> Self {
         let Ok(tape) = Tape::scan(body, max_depth) else { return Self::Other };
-        let (root, members) = (tape.root(), Members::of(tape.root()));
+        let root = tape.root();
+        let members = Members::of(tape.root());
         let has_prompts = |api: &Self| bare_prompts(*api, root, &members).is_some();
         match members {
             Members { messages: Some(_), system: Some(_), .. } => Self::Messages,
@@ -141,7 +142,8 @@ impl RequestView {
         keying_for: impl FnOnce(Option<&str>) -> K,
     ) -> Result<Self, ScanError> {
         let tape = Tape::scan(body, max_depth)?;
-        let (root, mut members) = (tape.root(), Members::of(tape.root()));
+        let root = tape.root();
+        let mut members = Members::of(tape.root());
         members.previous_response_id.take_if(|_| api != Api::Responses);
         let model = name(members.model);
         let mut key = opened_key(api, root, &members, keying_for(model.as_deref()).into());
@@ -201,7 +203,8 @@ pub(crate) fn prompts_of_batch(
     most: usize,
 ) -> Result<Vec<Prefix>, ScanError> {
     let tape = Tape::scan(body, max_depth)?;
-    let (root, members) = (tape.root(), Members::of(tape.root()));
+    let root = tape.root();
+    let members = Members::of(tape.root());
     let opened = opened_key(api, root, &members, builder.into());
     let prompts = bare_prompts(api, root, &members).into_iter().flat_map(each_of_batch);
     let prompts = prompts.chain(conversations_of_batch(members.messages).into_iter().flatten());
@@ -232,7 +235,8 @@ mod tests {
 
     /// The share of the first prompt with which the second begins.
     fn shared(api: Api, a: &Value, b: &Value) -> f64 {
-        let (a, b) = (view(api, a).prefix, view(api, b).prefix);
+        let a = view(api, a).prefix;
+        let b = view(api, b).prefix;
         let common = a.blocks().iter().zip(b.blocks()).take_while(|(a, b)| a.hash == b.hash).last();
         common.map_or(0.0, |(block, _)| f64::from(block.end) / f64::from(a.tokens()))
     }

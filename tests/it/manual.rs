@@ -30,7 +30,8 @@ fn commands(page: &str) -> Vec<String> {
 
 #[test]
 fn the_commands_for_comparing_run_as_written() {
-    let (here, commands) = (Scratch::new(), commands(include_str!("../../docs/comparing.md")));
+    let here = Scratch::new();
+    let commands = commands(include_str!("../../docs/comparing.md"));
     assert!(commands.len() > 3);
     for command in commands {
         here.succeeds(&command);
@@ -83,7 +84,8 @@ fn every_flag_in_a_command_of_the_manual_exists() {
 
 #[test]
 fn every_policy_and_signal_is_in_the_manual() {
-    let (here, page) = (Scratch::new(), include_str!("../../docs/policies.md"));
+    let here = Scratch::new();
+    let page = include_str!("../../docs/policies.md");
     here.write("typo.toml", "score = 'x'");
     let refusal = here.fails("compare --policy typo.toml", 2, "the signals are ").stderr;
     let signals =

@@ -34,7 +34,8 @@ fn assert_keeps(then: &Value, now: &Value, path: &str) {
             then.iter().zip(now).for_each(|(then, now)| assert_keeps(then, now, path));
         }
         (Value::Number(then), Value::Number(now)) => {
-            let (then, now) = (then.as_f64().unwrap(), now.as_f64().unwrap());
+            let then = then.as_f64().unwrap();
+            let now = now.as_f64().unwrap();
             assert!((then - now).abs() <= 1e-9 * then.abs(), "{path} was {then}, and is {now}");
         }
         _ => assert_eq!(then, now, "{path}"),

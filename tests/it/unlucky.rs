@@ -116,7 +116,8 @@ fn run_limited(here: &Scratch, arguments: &str, input: &str, bytes: u64) -> Outc
 #[test]
 fn a_run_that_runs_out_of_room_keeps_its_records_and_says_how_to_go_on() {
     let (here, server) = setting();
-    let (trace, url) = (here.text("trace.jsonl"), &server.url);
+    let trace = here.text("trace.jsonl");
+    let url = &server.url;
     let full = "requests.jsonl: cannot write: File too large";
 
     let compare = format!("{COMPARE} --trace - --out a");
@@ -186,7 +187,8 @@ fn a_read_only_folder_is_named_before_any_request_is_sent() {
             fs::set_permissions(entry.unwrap().path(), Permissions::from_mode(mode)).unwrap();
         }
     };
-    let (url, page) = (&server.url, here.text("done/index.html"));
+    let url = &server.url;
+    let page = here.text("done/index.html");
     set_mode(0o555);
     let outcomes = [
         (format!("{COMPARE} --trace trace.jsonl"), "results"),

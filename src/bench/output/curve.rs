@@ -82,7 +82,8 @@ impl Bench {
             trials.iter().filter(|trial| !trial.rows.is_empty()).collect();
         trials.sort_by(|a, b| a.rate.unwrap_or_default().total_cmp(&b.rate.unwrap_or_default()));
         let point = |pooled: &[&Trial]| {
-            let (rate, summary) = (pooled[0].rate.unwrap_or_default(), Summary::of(self, pooled));
+            let rate = pooled[0].rate.unwrap_or_default();
+            let summary = Summary::of(self, pooled);
             let each: Vec<Summary> =
                 pooled.iter().map(|trial| Summary::of(self, &[trial])).collect();
             Point {

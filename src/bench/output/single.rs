@@ -102,7 +102,8 @@ impl Bench {
         folder: &Path,
         with_figures: bool,
     ) -> Result<Findings, FileError> {
-        let (summary, complete) = (Summary::of(self, &[trial]), trial.rows.len() == self.requests);
+        let summary = Summary::of(self, &[trial]);
+        let complete = trial.rows.len() == self.requests;
         let mut results = self.preamble(complete);
         let workload = &mut results["workload"];
         workload["rate"] = json!(trial.rate);

@@ -9,7 +9,7 @@ use crate::bench::row::Row;
 use crate::bench::summary::Summary;
 use crate::bench::trial::Trial;
 use crate::bench::{ArrivalKind, Bench};
-use crate::summary::Samples;
+use crate::formats::summary::Samples;
 use crate::wire::Api;
 
 fn ttft_ms(row: &Row) -> Option<f64> {

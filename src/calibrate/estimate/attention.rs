@@ -67,7 +67,8 @@ impl Attention {
 
     fn recurrent(kind: Kind, weights: f64, state_values: f64) -> Self {
         let state_bytes = state_values * STATE_BYTES;
-        let (request_bytes, token_flops) = (2.0 * state_bytes, state_values * STATE_FLOPS);
+        let request_bytes = 2.0 * state_bytes;
+        let token_flops = state_values * STATE_FLOPS;
         Self { state_bytes, request_bytes, token_flops, ..Self::of_weights(kind, weights) }
     }
 }
@@ -135,7 +136,8 @@ impl Layout<'_> {
 
     /// Each GPU keeps at least one whole KV head.
     fn grouped(&self, layer: usize, kind: Kind) -> Attention {
-        let (config, heads) = (self.config, self.heads / self.gpus);
+        let config = self.config;
+        let heads = self.heads / self.gpus;
         let [own_heads, own_size] = match kind {
             Kind::Window => ["swa_num_key_value_heads", "swa_head_dim"],
             _ => ["num_global_key_value_heads", "global_head_dim"],
@@ -159,8 +161,8 @@ impl Layout<'_> {
     }
 
     fn windowed(&self, layer: usize) -> Result<Attention, String> {
-        let (window, full) =
-            (self.config.required(&["sliding_window"])?, self.grouped(layer, Kind::Window));
+        let window = self.config.required(&["sliding_window"])?;
+        let full = self.grouped(layer, Kind::Window);
         let state_bytes = window * full.kv_bytes;
         Ok(Attention {
             state_bytes,
@@ -171,7 +173,8 @@ impl Layout<'_> {
     }
 
     fn latent(&self, layer: usize, rank: f64) -> Attention {
-        let (config, heads) = (self.config, self.heads / self.gpus);
+        let config = self.config;
+        let heads = self.heads / self.gpus;
         let size = |key, usual| config.number(&[key]).unwrap_or(usual);
         let [plain, rotary, value] = [
             size("qk_nope_head_dim", 128.0),
@@ -197,7 +200,9 @@ impl Layout<'_> {
 
     /// DeepSeek-V4 keeps one entry for every few tokens, beside a short window of whole ones.
     fn compressed(&self, layer: usize) -> Result<Attention, String> {
-        let (config, heads, size) = (self.config, self.heads / self.gpus, self.head_size());
+        let config = self.config;
+        let heads = self.heads / self.gpus;
+        let size = self.head_size();
         let [query_rank, output_rank] =
             [config.required(&["q_lora_rank"])?, config.required(&["o_lora_rank"])?];
         let groups = config.number(&["o_groups"]).unwrap_or(1.0);
@@ -241,7 +246,8 @@ impl Layout<'_> {
     }
 
     fn linear(&self) -> Attention {
-        let (config, kimis) = (self.config, self.config.get("linear_attn_config"));
+        let config = self.config;
+        let kimis = self.config.get("linear_attn_config");
         let heads = |key| {
             config.number(&[key]).or(positive(&kimis["num_heads"])).unwrap_or(self.heads)
                 / self.gpus

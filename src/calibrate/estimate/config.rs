@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::python_json;
+use crate::formats::python_json;
 
 /// Far beyond any model's widths and counts, and low enough that their products stay finite.
 const MOST: f64 = 1e9;

@@ -77,7 +77,8 @@ pub(crate) fn estimate(
 ) -> Result<Estimate, EstimateError> {
     let model = Model::of(config, deployment).map_err(EstimateError::Config)?;
     let Deployment { gpu, gpus, .. } = *deployment;
-    let (amounts, kv_bits) = (model.amounts(gpu), 8 * model.kv_value_bytes as u32);
+    let amounts = model.amounts(gpu);
+    let kv_bits = 8 * model.kv_value_bytes as u32;
     let time =
         |key: &str| EFFICIENCY.times[key].iter().map(|(name, unit)| unit * amounts[&**name]).sum();
     let profile = Profile {
@@ -177,7 +178,8 @@ fn sized(
 }
 
 fn context_warnings(config: &Config, deployment: &Deployment, profile: &Profile) -> Vec<String> {
-    let (stated, pool) = (config.context_length(), profile.longest_request());
+    let stated = config.context_length();
+    let pool = profile.longest_request();
     let Some(wanted) = deployment.sizes.max_model_len.or(stated) else {
         return vec![
             "the config gives no context length, so a request may fill the KV pool (--max-model-len)"
@@ -201,7 +203,8 @@ fn context_warnings(config: &Config, deployment: &Deployment, profile: &Profile)
 
 fn assumptions(config: &Config, model: &Model, deployment: &Deployment) -> Vec<String> {
     let layers = |kinds: &[Kind], what: &str| {
-        let (some, all) = (model.layers_of(kinds), model.attentions.len());
+        let some = model.layers_of(kinds);
+        let all = model.attentions.len();
         (some > 0).then(|| format!("{some} of {all} attention layers {what}"))
     };
     let when = |holds: bool, text: &str| holds.then(|| text.to_owned());

@@ -40,10 +40,12 @@ impl Model {
             return Err(format!("it has more than the limit of {MOST_LAYERS} layers"));
         }
         let heads = config.required(&["num_attention_heads", "n_head"])?;
-        let (gpus, kv_value_bytes) = (deployment.gpus.into(), deployment.kv_dtype.bytes(config));
-        let (layout, experts) =
-            (Layout { config, hidden, heads, gpus, kv_value_bytes }, Experts::of(config)?);
-        let (mut attentions, mut feed_forwards) = (Vec::new(), Vec::new());
+        let gpus = deployment.gpus.into();
+        let kv_value_bytes = deployment.kv_dtype.bytes(config);
+        let layout = Layout { config, hidden, heads, gpus, kv_value_bytes };
+        let experts = Experts::of(config)?;
+        let mut attentions = Vec::new();
+        let mut feed_forwards = Vec::new();
         let first_sharing = layers - config.number(&["num_kv_shared_layers"]).unwrap_or(0.0);
         for layer in 0..layers as usize {
             let attention = layout.attention(layer)?;
@@ -138,7 +140,8 @@ impl Model {
 
     /// Counts of kernels, and seconds that work would take at the GPU's published rates.
     pub fn amounts(&self, gpu: Gpu) -> Amounts {
-        let (bandwidth, flops) = (gpu.terabytes_per_second * 1e12, gpu.teraflops * 1e12);
+        let bandwidth = gpu.terabytes_per_second * 1e12;
+        let flops = gpu.teraflops * 1e12;
         let blocks = (self.attentions.len() + self.feed_forwards.len()) as f64;
         let expert_layers = self.over_feed_forward(|layer| f64::from(layer.experts > 0.0));
         let multiplying =

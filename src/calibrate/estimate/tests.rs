@@ -38,7 +38,8 @@ fn profile(config: &Value, deployment: Deployment) -> Profile {
 
 #[track_caller]
 fn assert_near(value: impl Into<f64>, expected: impl Into<f64>, tolerance: f64) {
-    let (value, expected) = (value.into(), expected.into());
+    let value = value.into();
+    let expected = expected.into();
     assert!((value / expected - 1.0).abs() <= tolerance, "{value}, not {expected}");
 }
 
@@ -143,7 +144,8 @@ fn reading_experts_stops_growing_once_a_batch_reaches_them_all() {
 #[test]
 fn fewer_bits_and_more_memory_enlarge_the_pool() {
     let pool = |deployment| f64::from(profile(&llama_8b(), deployment).kv_tokens);
-    let (h100, token_bytes) = (on("h100", 1), 131_072.0);
+    let h100 = on("h100", 1);
+    let token_bytes = 131_072.0;
     let plain = pool(h100);
     assert_near(pool(Deployment { kv_dtype: KvDtype::Fp8, ..h100 }), 2.0 * plain, 0.001);
     let fp8 = pool(Deployment { quantization: Some(Quantization::Fp8), ..h100 });

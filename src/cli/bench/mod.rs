@@ -9,8 +9,8 @@ use super::{console, signals};
 use crate::bench::{
     ArrivalKind, Arrivals, Bench, Content, Dataset, Goal, OperatingPoint, Prompts, Schemas,
 };
+use crate::experiment::failure::Failure;
 use crate::experiment::{Watch, claim_folder};
-use crate::failure::Failure;
 use crate::load::Served;
 use crate::run::Source;
 use crate::wire::Api;
@@ -23,7 +23,8 @@ const MATCHING_TRIALS: usize = 3;
 
 impl Flags {
     pub(super) async fn run(self, command: Vec<String>) -> Result<(), Failure> {
-        let (goal, arrivals) = (self.goal()?, self.arrivals()?);
+        let goal = self.goal()?;
+        let arrivals = self.arrivals()?;
         let dataset = self.dataset.as_deref().map(Dataset::read).transpose()?;
         let schemas = self
             .schema
@@ -62,7 +63,8 @@ impl Flags {
 
         let trials =
             if let Goal::Curve { rates, trials, .. } = &goal { rates.len() * trials } else { 1 };
-        let (stop, bar) = (signals::stop_token()?, console::progress_bar(trials * requests));
+        let stop = signals::stop_token()?;
+        let bar = console::progress_bar(trials * requests);
         let progress = |ended: usize| {
             // A search doesn't know how many trials it will take.
             bar.inc_length(if Some(bar.position()) == bar.length() { requests as u64 } else { 0 });

@@ -17,8 +17,8 @@ use self::points::Common;
 use super::report::{conclude, point_to_records};
 use super::trace_flags::print_note;
 use super::{console, policies, signals};
+use crate::experiment::failure::Failure;
 use crate::experiment::{Arm, Experiment, Results, Testbed, Watch, claim_folder, search_capacity};
-use crate::failure::Failure;
 use crate::report::Figures;
 
 impl Flags {

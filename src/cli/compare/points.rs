@@ -11,8 +11,8 @@ use super::sweep::{SweepFlag, set_in_profiles, set_parameter, set_workers};
 use crate::cli::config::in_a_line;
 use crate::cli::trace_flags::WorkloadSpec;
 use crate::engine::Profile;
+use crate::experiment::failure::Failure;
 use crate::experiment::{Experiment, Testbed};
-use crate::failure::Failure;
 use crate::run::{Axis, RunSettings, SweepPoint, Workload};
 use crate::trace::{Shaping, Trace};
 
@@ -31,7 +31,8 @@ pub(super) struct Common<'a> {
 
 /// The flags with one number changed. `None` if no flag of that name takes a number.
 fn with_flag(words: &[OsString], name: &str, value: f64) -> Option<Result<Flags, String>> {
-    let (command, long) = (Flags::augment_args(Command::new("compare")), name.replace('_', "-"));
+    let command = Flags::augment_args(Command::new("compare"));
+    let long = name.replace('_', "-");
     let flag = command.get_arguments().find(|flag| flag.get_long() == Some(&long))?;
     flag.get_value_names()?.first().filter(|name| NUMBERS.contains(&name.as_str()))?;
     let words = words.iter().cloned().chain([format!("--{long}={value}").into()]);
@@ -120,8 +121,8 @@ impl Flags {
             }
             _ => {}
         }
-        let (spec, trace) =
-            (flags.workload_spec(common, &fleet, &settings), || common.trace.clone());
+        let spec = flags.workload_spec(common, &fleet, &settings);
+        let trace = || common.trace.clone();
         let workload = match (axis, setting, earlier) {
             (Axis::Load, ..) => spec.workload(trace(), *value)?.into(),
             (Axis::ConcurrentSessions, ..) => {

@@ -4,8 +4,8 @@ use std::str::FromStr;
 
 use crate::cli::values::{self, MAX_REPLICAS, MAX_WORKERS, factor, within};
 use crate::engine::Profile;
+use crate::experiment::failure::Failure;
 use crate::experiment::{Arm, Experiment, Testbed};
-use crate::failure::Failure;
 use crate::run::{Axis, SweepPoint};
 use crate::trace::MAX_REQUESTS;
 

@@ -9,7 +9,7 @@ use indexmap::IndexSet;
 
 use super::kubernetes::KubernetesFlags;
 use crate::cli::values::{in_seconds, seconds, within};
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 use crate::proxy::{Discovery, DnsName, Source, WorkerFile};
 use crate::transport::Address;
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 
 use crate::cli::values::count;
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 use crate::proxy::{ApiServer, Pods};
 use crate::transport::Address;
 
@@ -86,7 +86,8 @@ fn own_cluster() -> Result<Address, Failure> {
             ))
         })
     };
-    let (host, port) = (variable("KUBERNETES_SERVICE_HOST")?, variable("KUBERNETES_SERVICE_PORT")?);
+    let host = variable("KUBERNETES_SERVICE_HOST")?;
+    let port = variable("KUBERNETES_SERVICE_PORT")?;
     let host = if host.contains(':') { format!("[{host}]") } else { host };
     format!("https://{host}:{port}").parse().map_err(|cause| {
         Failure::Input(format!("KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT: {cause}"))

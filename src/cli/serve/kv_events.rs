@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use clap::Args;
 
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 use crate::proxy::{EventSource, KvEvents, Link};
 use crate::transport::Address;
 use crate::wire::kv::Endpoint;

@@ -20,14 +20,14 @@ pub(super) use self::migration::{translate, with_a_tip};
 use self::settings::DEFAULT_POLICY;
 use super::console;
 use super::signals::{self, Stops};
-use crate::clock::Clock;
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 use crate::gpu::Gpus;
-use crate::line_queue::LineQueue;
 use crate::proxy::{
     AccessLogFile, AdminPort, Launch, Outputs, RecordKey, Running, Settings, TraceFile,
 };
 use crate::run::FileError;
+use crate::runtime::clock::Clock;
+use crate::runtime::line_queue::LineQueue;
 use crate::transport::{Identity, bind, resolve};
 
 /// Beyond this, threads would only wait for the routing state.
@@ -48,7 +48,8 @@ impl Flags {
         };
         let stderr = console::log_for_operators(level, self.log_format == LogFormat::Json);
         let stderr = stderr.map_err(Failure::cannot_start)?;
-        let (mut stops, mut hangups) = (Stops::catch()?, signals::hangups()?);
+        let mut stops = Stops::catch()?;
+        let mut hangups = signals::hangups()?;
 
         let naming = |flag: &'static str| move |error| Failure::Input(format!("{error} ({flag})"));
         let admin_is_local = resolve(&self.prometheus_host, self.prometheus_port)
@@ -105,7 +106,8 @@ impl Flags {
     }
 
     fn warn_of_risky_settings(&self, settings: &Settings, admin_is_local: bool) {
-        let (keys, longest_hold) = (&settings.keys, self.routing.max_hold_secs);
+        let keys = &settings.keys;
+        let longest_hold = self.routing.max_hold_secs;
         if self.policy.is_none() && settings.policy.name() == DEFAULT_POLICY && longest_hold > 0.0 {
             tracing::info!(
                 "the default policy may hold a request for up to {longest_hold} s when the fleet is overloaded (--max-hold-secs, --policy)"
@@ -143,7 +145,8 @@ impl Flags {
             AccessLogFile::open(path)
                 .map_err(|error| FileError::new(path, format!("cannot open --access-log: {error}")))
         });
-        let (recording, access_log) = (recording.transpose()?, access_log.transpose()?);
+        let recording = recording.transpose()?;
+        let access_log = access_log.transpose()?;
         Ok(Outputs { recording, access_log, tracing: self.spans.tracing(), stderr: Some(stderr) })
     }
 }

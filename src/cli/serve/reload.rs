@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::Flags;
 use super::settings::check_worker_routes;
 use crate::cli::{Command, Invocation};
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 use crate::proxy::{Reloaded, Reloader};
 use crate::transport::Identity;
 

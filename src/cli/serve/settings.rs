@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::flags::{Flags, RoutingFlags};
 use crate::cli::values::secret;
 use crate::dispatch::{DispatchSettings, Failover, Probes, QueueLimits, Timeouts};
-use crate::failure::Failure;
+use crate::experiment::failure::Failure;
 use crate::proxy::{HealthCheck, Keys, Limits, Settings, Tenant, WorkerSpec};
 use crate::routing::PolicySpec;
 use crate::run::{FileError, read_text};

@@ -76,7 +76,8 @@ fn one_that_fails_everything_costs_two_requests_whatever_it_says() {
 
 #[test]
 fn one_that_fails_every_other_request_is_taken_out_too() {
-    let (mut rig, fails) = (Rig::new(4, "round_robin"), Cell::new(true));
+    let mut rig = Rig::new(4, "round_robin");
+    let fails = Cell::new(true);
     rig.load(40, |worker| (worker == 0 && fails.replace(!fails.get())).then(|| status(500)));
     assert_eq!(rig.states(), "ejected serving serving serving");
 }
@@ -172,7 +173,8 @@ fn a_worker_that_alone_breaks_its_streams_is_taken_out() {
 #[test]
 fn workers_that_break_streams_are_taken_out_though_there_are_two_or_it_is_every_other_one() {
     for (faulty, every) in [(2, 1), (1, 2)] {
-        let (mut rig, streams) = (Rig::new(4, "round_robin"), Cell::new(0));
+        let mut rig = Rig::new(4, "round_robin");
+        let streams = Cell::new(0);
         for _ in 0..80 {
             let arrival = rig.arrival(100);
             rig.stream(&arrival, |worker| {

@@ -70,7 +70,8 @@ impl World {
         let timeouts =
             Timeouts { first_token: seconds(15), request: seconds(15), ..Timeouts::DEFAULT };
         let settings = DispatchSettings { queue: limits, timeouts, ..DispatchSettings::default() };
-        let (policy, count) = (*POLICIES.choose(&mut random).unwrap(), random.random_range(1..=3));
+        let policy = *POLICIES.choose(&mut random).unwrap();
+        let count = random.random_range(1..=3);
         let replica = |id| {
             let policy = PolicySpec::preset(policy).unwrap().build();
             let mut dispatcher = Dispatcher::new(policy, settings.clone());
@@ -104,8 +105,8 @@ impl World {
     }
 
     fn probe(&mut self, replica: usize, worker: WorkerId) {
-        let (condition, dispatcher) =
-            (self.conditions[worker.0 as usize], &mut self.replicas[replica]);
+        let condition = self.conditions[worker.0 as usize];
+        let dispatcher = &mut self.replicas[replica];
         if condition == Condition::Dead {
             return dispatcher.probed(self.now, worker, ProbeResult::Refused(String::new()));
         }
@@ -116,7 +117,8 @@ impl World {
 
     fn arrive(&mut self) {
         self.arrivals += 1;
-        let (request, random) = (RequestId(self.arrivals), &mut self.random);
+        let request = RequestId(self.arrivals);
+        let random = &mut self.random;
         let arrival = self.to_repeat.pop().unwrap_or_else(|| {
             let session = random.random_range(0..30);
             let tokens = *[200, 5000, 30_000, 70_000].choose(random).unwrap();
@@ -217,8 +219,10 @@ impl World {
 
     fn disturb(&mut self) {
         use Condition::*;
-        let (now, worker) = (self.now, self.random.random_range(0..WORKERS));
-        let (id, all) = (WorkerId(worker), self.replicas.iter_mut());
+        let now = self.now;
+        let worker = self.random.random_range(0..WORKERS);
+        let id = WorkerId(worker);
+        let all = self.replicas.iter_mut();
         match self.random.random_range(0..12) {
             0 => all.for_each(|dispatcher| dispatcher.remove_worker(now, id)),
             1 => all.for_each(|dispatcher| dispatcher.set_draining(now, id, true)),
@@ -313,8 +317,8 @@ impl World {
                 if !is_held || reach.fitness != Some(members::Fitness::Good) {
                     continue;
                 }
-                let (request, shape) =
-                    (&dispatcher.requests[&id], dispatcher.requests[&id].arrival.shape());
+                let request = &dispatcher.requests[&id];
+                let shape = dispatcher.requests[&id].arrival.shape();
                 let question = dispatcher.question(request, &shape, &reach.best);
                 let choice =
                     dispatcher.router.explain(self.now, &question, &dispatcher.queue).choice;

@@ -141,7 +141,8 @@ impl Rig {
         arrival: &Arrival,
         error_of: impl Fn(u64) -> Option<AttemptError>,
     ) -> (Vec<u64>, bool) {
-        let (mut next, mut tried) = (Next::Retry(self.ask(arrival)), Vec::new());
+        let mut next = Next::Retry(self.ask(arrival));
+        let mut tried = Vec::new();
         while let Next::Retry(Answer::Send(Dispatch { worker, .. })) = next {
             tried.push(worker.0);
             let Some(error) = error_of(worker.0) else {
@@ -160,7 +161,8 @@ impl Rig {
 
     /// Lets time pass, and returns the answers that came in it.
     fn pass(&mut self, time: Duration) -> Vec<(RequestId, Answer)> {
-        let (end, mut answers) = (self.now + time, Vec::new());
+        let end = self.now + time;
+        let mut answers = Vec::new();
         while let Some(wake) = self.dispatcher.next_wake().filter(|&wake| wake <= end) {
             self.now = self.now.max(wake);
             answers.extend(self.dispatcher.poll(self.now));

@@ -87,7 +87,8 @@ fn deaths_in_mid_reply_count_across_a_clients_retries_but_breaks_with_no_death_d
 #[test]
 fn a_request_that_has_hung_two_workers_goes_to_no_third_though_they_pass_their_probes() {
     let mut rig = Rig::new(6, "round_robin");
-    let (poison, timeout) = (rig.arrival(100), Timeouts::DEFAULT.to_begin(true));
+    let poison = rig.arrival(100);
+    let timeout = Timeouts::DEFAULT.to_begin(true);
     let (hung, _) = rig.carry_as(&poison, |_| Some(AttemptError::Silent(timeout)));
     rig.pass(seconds(1));
     hung.iter().for_each(|&worker| rig.probe(worker, ProbeResult::Passed));

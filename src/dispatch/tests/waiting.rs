@@ -283,7 +283,8 @@ fn retries_teach_the_policy_nothing_of_when_sessions_return() {
         let explanation = rig.dispatcher.explain(rig.now, newcomer).unwrap();
         explanation.appraisals[0].1.terms.iter().find(|(name, _)| *name == "evicted").unwrap().1
     };
-    let (once, retried) = (harm_after(1), harm_after(3));
+    let once = harm_after(1);
+    let retried = harm_after(3);
     assert!(once > 0.0 && (retried / once - 1.0).abs() < 0.05, "{once} {retried}");
 }
 

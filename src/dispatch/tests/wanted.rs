@@ -21,7 +21,8 @@ fn overload(rig: &mut Rig) -> Vec<RequestId> {
 
 #[test]
 fn held_requests_raise_it_within_30_seconds_and_it_falls_over_minutes() {
-    let (rig, wanted) = (&mut Rig::new(1, "idle"), &mut WorkersWanted::default());
+    let rig = &mut Rig::new(1, "idle");
+    let wanted = &mut WorkersWanted::default();
     rig.add(1, serving(&[1]));
     assert_eq!(follow(rig, wanted, 5), [1, 1]);
     let held = overload(rig);
@@ -58,7 +59,8 @@ fn a_replica_counts_what_another_holds_until_that_falls_silent() {
 #[test]
 fn prefill_alone_raises_it_whatever_the_size_of_the_fleet() {
     for workers in [1, 8] {
-        let (rig, wanted) = (&mut Rig::new(workers, "round_robin"), &mut WorkersWanted::default());
+        let rig = &mut Rig::new(workers, "round_robin");
+        let wanted = &mut WorkersWanted::default();
         for _ in 0..100 {
             // Each is estimated at 0.216 s, and has gone by the time of the sample.
             for _ in 0..10 {
@@ -73,7 +75,8 @@ fn prefill_alone_raises_it_whatever_the_size_of_the_fleet() {
 
 #[test]
 fn large_batches_raise_it_though_they_take_little_memory() {
-    let (rig, wanted) = (&mut Rig::new(4, "round_robin"), &mut WorkersWanted::default());
+    let rig = &mut Rig::new(4, "round_robin");
+    let wanted = &mut WorkersWanted::default();
     // On each worker, they make a step three times as long.
     for _ in 0..400 {
         let (request, _) = rig.send(16);
@@ -84,7 +87,8 @@ fn large_batches_raise_it_though_they_take_little_memory() {
 
 #[test]
 fn a_pool_keeps_its_figure_for_an_hour_after_its_last_worker() {
-    let (rig, wanted) = (&mut Rig::new(0, "idle"), &mut WorkersWanted::default());
+    let rig = &mut Rig::new(0, "idle");
+    let wanted = &mut WorkersWanted::default();
     rig.add(1, serving(&[1]));
     follow(rig, wanted, 1);
     rig.dispatcher.remove_worker(rig.now, WorkerId(1));

@@ -32,7 +32,8 @@ impl Profile {
 
     /// What computing the tokens from `start` to `end` of a prompt adds to a step.
     pub(in crate::engine) fn prefill_seconds(&self, start: u32, end: u32) -> f64 {
-        let (start, end) = (f64::from(start), f64::from(end));
+        let start = f64::from(start);
+        let end = f64::from(end);
         (end - start) * (self.prefill_per_token + self.prefill_per_token_squared * (end + start))
     }
 
@@ -79,13 +80,11 @@ impl Profile {
     /// A request's latencies with the worker to itself and `cached` tokens of its prompt there.
     pub fn alone(&self, tokens: u32, cached: u32, output_tokens: u32) -> Latency {
         let hit = self.usable_hit(tokens, cached);
-        let (full_steps, rest) =
-            ((tokens - hit) / self.step_tokens, (tokens - hit) % self.step_tokens);
+        let full_steps = (tokens - hit) / self.step_tokens;
+        let rest = (tokens - hit) % self.step_tokens;
         let overhead = |chunk: u32| {
-            let (arithmetic, own) = (
-                self.prefill_per_token * f64::from(chunk),
-                self.step + self.read_seconds(chunk, chunk),
-            );
+            let arithmetic = self.prefill_per_token * f64::from(chunk);
+            let own = self.step + self.read_seconds(chunk, chunk);
             if chunk == 0 { 0.0 } else { own.max(self.prefill_step - arithmetic) }
         };
         let steps = f64::from(full_steps) * overhead(self.step_tokens) + overhead(rest);

@@ -7,7 +7,7 @@ mod presets;
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::layout::{Layers, Layout};
-use crate::version;
+use crate::formats::version;
 
 const FORMAT_VERSION: u32 = 1;
 const MOST_DRAFT_TOKENS: u32 = 64;

@@ -206,7 +206,8 @@ proptest! {
 
 /// The order in which requests end, each given as its arrival, prompt, output and priority.
 fn finishing_order(profile: Profile, requests: &[(u64, u32, u32, i32)]) -> Vec<u64> {
-    let (mut engine, mut events) = (Engine::new(profile), Vec::new());
+    let mut engine = Engine::new(profile);
+    let mut events = Vec::new();
     for (id, &(millis, tokens, output, priority)) in (0..).zip(requests) {
         let sequence = Sequence::new(id, prompt(id, tokens), output).with_priority(priority);
         engine.submit(Duration::from_millis(millis), sequence);

@@ -65,7 +65,8 @@ impl Reply {
 
     /// The events for what has happened since the last call.
     pub fn events(&mut self, now: &[Generated]) -> String {
-        let (shape, before) = (shape_of(&self.heading), self.progress());
+        let shape = shape_of(&self.heading);
+        let before = self.progress();
         self.sequences.iter_mut().zip(now).for_each(|(one, &now)| one.generated = now);
         let is_first = before.iter().all(|&one| one == Generated::default());
         let mut events = if is_first { shape.opening(&self.sequences) } else { Vec::new() };

@@ -78,7 +78,8 @@ impl Shape for Responses<'_> {
     }
 
     fn closing(&self, all: &[Sequence]) -> Vec<Value> {
-        let (text, next) = (all[0].text(), OPENING_EVENTS + all[0].token_events);
+        let text = all[0].text();
+        let next = OPENING_EVENTS + all[0].token_events;
         let item = self.item(json!([output_text(&text)]), "completed");
         vec![
             self.part_event(

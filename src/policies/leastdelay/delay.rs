@@ -60,8 +60,8 @@ impl<'a> Decision<'a> {
     fn costs(&self, candidate: &'a Candidate<'a>) -> &'a CostModel {
         let worker = candidate.worker;
         let is_over_its_share = || {
-            let (own, workers) =
-                (f64::from(worker.requests()), self.scene.candidates().len() as f64);
+            let own = f64::from(worker.requests());
+            let workers = self.scene.candidates().len() as f64;
             own > 4.0
                 && own > 2.0 * (self.scene.mean_requests() * workers - own) / (workers - 1.0) + 4.0
         };
@@ -74,13 +74,16 @@ impl<'a> Decision<'a> {
 
     /// All but the harm to idle sessions.
     pub(super) fn direct_delay(&self, candidate: &'a Candidate<'a>) -> Delay<'a> {
-        let (scene, worker, costs) = (self.scene, candidate.worker, self.costs(candidate));
+        let scene = self.scene;
+        let worker = candidate.worker;
+        let costs = self.costs(candidate);
         let reply = self.traffic.reply_tokens();
         let prefill = costs.compute_seconds_of(scene.prefix(), candidate.hit);
         let step_before = costs.step_seconds(worker.sequences(), worker.live_tokens());
         let batch = worker.sequences().saturating_add(scene.sequences());
         let step = costs.step_seconds(batch, worker.live_tokens() + u64::from(scene.tokens()));
-        let (queue, decode) = (worker.backlog_seconds(scene.now()), reply * step);
+        let queue = worker.backlog_seconds(scene.now());
+        let decode = reply * step;
         // The replies in flight are half written, and free their space over the time of one.
         let half_replies = reply * f64::from(worker.sequences()) / 2.0;
         let running = scene.occupancy(candidate).in_use as f64 + half_replies;
@@ -106,9 +109,11 @@ impl<'a> Decision<'a> {
 
     pub(super) fn with_harm_to_idle_sessions(&self, mut delay: Delay<'a>) -> Delay<'a> {
         let Delay { candidate, costs, queue, prefill, .. } = delay;
-        let (scene, returns) = (self.scene, &self.traffic.returns);
+        let scene = self.scene;
+        let returns = &self.traffic.returns;
         for loss in self.losses(candidate, candidate.uncached.into()) {
-            let (owner, each) = (loss.owner, loss.tokens_each());
+            let owner = loss.owner;
+            let each = loss.tokens_each();
             let back_within = |seconds: f64| match scene.holds(owner) {
                 Some(reason) => f64::from(reason == HoldReason::Prefill),
                 None => returns.chance_within(owner.turns, loss.idle_seconds(scene), seconds),

@@ -29,7 +29,9 @@ impl<'a> Decision<'a> {
         candidate: &Candidate<'_>,
         wanted: f64,
     ) -> impl Iterator<Item = Loss<'a>> + use<'a> {
-        let (scene, hit, occupancy) = (self.scene, candidate.hit, self.scene.occupancy(candidate));
+        let scene = self.scene;
+        let hit = candidate.hit;
+        let occupancy = self.scene.occupancy(candidate);
         let free = scene.capacity(candidate) - (occupancy.in_use + occupancy.idle) as f64;
         let mut to_evict = wanted - free;
         let contexts = scene.idle_contexts(candidate).iter().filter(|context| context.tokens > 0);
@@ -45,7 +47,8 @@ impl<'a> Decision<'a> {
 
     /// An engine evicts a prompt from its end. Where a hit needs a checkpoint, that loses all of it.
     pub(super) fn recompute_seconds(&self, candidate: &Candidate<'_>, loss: Loss<'_>) -> f64 {
-        let (each, prompt) = (f64::from(loss.tokens_each()), loss.owner.prompt_tokens);
+        let each = f64::from(loss.tokens_each());
+        let prompt = loss.owner.prompt_tokens;
         let is_whole = self.scene.needs_checkpoints(candidate);
         let lost_each = if is_whole { each } else { each.min(loss.lost) };
         let kept = prompt.saturating_sub(lost_each as u32);

@@ -130,7 +130,8 @@ impl Knowledge {
                 self.pools.entry(booking.pool()).or_default().note_dispatch(now, booking);
             }
             Event::FirstToken(booking) => {
-                let (compute, step) = (booking.compute_seconds(), booking.step_seconds());
+                let compute = booking.compute_seconds();
+                let step = booking.step_seconds();
                 if self.traffic(booking.pool()).is_long(compute, step, long_share) {
                     self.long_prefills_ended.insert(booking.worker(), now);
                 }

@@ -90,7 +90,8 @@ impl<'a> Decision<'a> {
         let own_prefill =
             || scene.candidates()[0].worker.pool_costs().compute_seconds(scene.tokens(), 0);
         let prefill = traffic.held_prefill_seconds().unwrap_or_else(own_prefill);
-        let (max_hold, share) = (scene.max_hold().as_secs_f64(), precedence::share_of_limit(scene));
+        let max_hold = scene.max_hold().as_secs_f64();
+        let share = precedence::share_of_limit(scene);
         // A router that holds nothing has about this queue at each worker.
         let limit = |overload: f64| {
             let base = rule.base_wait_secs + rule.base_wait_prefills * prefill;
@@ -133,7 +134,8 @@ impl<'a> Decision<'a> {
         let delays = Vec::from_iter(first.iter().chain(last).map(|one| self.direct_delay(one)));
         let mut all = Vec::from_iter(delays.iter().map(Delay::total).zip(0..));
         let order = |a: &(f64, usize), b: &(f64, usize)| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1));
-        let (mut untried, mut best) = (&mut all[..], None::<Delay<'a>>);
+        let mut untried = &mut all[..];
+        let mut best = None::<Delay<'a>>;
         while best.is_none() && !untried.is_empty() {
             if untried.len() > SHORTLIST {
                 untried.select_nth_unstable_by(SHORTLIST, order);

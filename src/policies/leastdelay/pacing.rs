@@ -23,11 +23,14 @@ impl Decision<'_> {
 
     /// How much longer it should wait, if at all.
     pub(super) fn wait_for_prefills(&self, delay: &Delay<'_>) -> Option<f64> {
-        let (rule, scene, candidate) = (self.rule, self.scene, delay.candidate);
+        let rule = self.rule;
+        let scene = self.scene;
+        let candidate = delay.candidate;
         if !self.is_long(delay) || self.outranks_most(candidate) {
             return None;
         }
-        let (worker, to_idle) = (candidate.worker, delay.blocked + delay.evicted);
+        let worker = candidate.worker;
+        let to_idle = delay.blocked + delay.evicted;
         let held = scene.held_for(HoldReason::Prefill) / scene.candidates().len() as f64;
         let is_a_test = held >= HELD_FOR_A_TEST[0]
             && worker.queueing().wants_a_test(held >= HELD_FOR_A_TEST[1])

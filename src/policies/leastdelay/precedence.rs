@@ -37,7 +37,8 @@ impl Decision<'_> {
 
     /// The requests in flight on a worker, each by the weight of its priority.
     pub(super) fn weighted_requests(&self, candidate: &Candidate<'_>) -> f64 {
-        let (worker, own) = (candidate.worker, self.scene.class().priority);
+        let worker = candidate.worker;
+        let own = self.scene.class().priority;
         if own == 0 && !worker.has_priorities() {
             return worker.requests().into();
         }
@@ -49,7 +50,8 @@ impl Decision<'_> {
 
     /// Whether most of the requests in flight on a worker are less urgent than this one.
     pub(super) fn outranks_most(&self, candidate: &Candidate<'_>) -> bool {
-        let (worker, own) = (candidate.worker, self.scene.class().priority);
+        let worker = candidate.worker;
+        let own = self.scene.class().priority;
         let less_urgent = worker.priorities().filter(|&(priority, _)| priority > own);
         2 * less_urgent.map(|(_, requests)| requests).sum::<u32>() > worker.booked_requests()
     }

@@ -137,10 +137,14 @@ impl Returns {
     /// The idle time that keeping such a context costs for each return that it gains, if it is kept
     /// for as long as makes that least.
     pub fn seconds_per_return(&self, turns: u32, idle: f64) -> f64 {
-        let (table, away_now) = (&self.away[kind_after(turns)], self.away(turns, idle));
-        let (mut least, mut kept, mut before) = (f64::INFINITY, 0.0, (idle, away_now));
+        let table = &self.away[kind_after(turns)];
+        let away_now = self.away(turns, idle);
+        let mut least = f64::INFINITY;
+        let mut kept = 0.0;
+        let mut before = (idle, away_now);
         for span in span_of(idle)..SPANS {
-            let (end, away) = (SPAN_ENDS[span].as_secs_f64(), table[span + 1]);
+            let end = SPAN_ENDS[span].as_secs_f64();
+            let away = table[span + 1];
             kept += (end - before.0) * before.1.midpoint(away);
             if kept >= least * away_now {
                 break;
@@ -158,7 +162,8 @@ impl Returns {
 
     /// The share of conversations that are still away this long after a reply.
     fn away(&self, turns: u32, seconds: f64) -> f64 {
-        let (table, span) = (&self.away[kind_after(turns)], span_of(seconds));
+        let table = &self.away[kind_after(turns)];
+        let span = span_of(seconds);
         let Some((start, per_second)) = SPAN_BOUNDS.get(span) else { return table[SPANS] };
         table[span] + (table[span + 1] - table[span]) * (seconds - start) * per_second
     }
@@ -208,7 +213,8 @@ impl Returns {
         for kind in kind..KINDS {
             let Tally { rests, returns } = self.tallies[kind][span];
             hazard = (returns + hazard * PRIOR_RESTS) / (rests + PRIOR_RESTS);
-            let (hazards, away) = (&mut self.hazards[kind], &mut self.away[kind]);
+            let hazards = &mut self.hazards[kind];
+            let away = &mut self.away[kind];
             hazards[span] = hazard;
             for later in span..SPANS {
                 away[later + 1] = away[later] * (1.0 - hazards[later]);

@@ -11,7 +11,9 @@ use crate::routing::{Candidate, HoldReason};
 
 impl Decision<'_> {
     pub(super) fn has_room(&self, candidate: &Candidate<'_>) -> bool {
-        let (rule, scene, returns) = (self.rule, self.scene, &self.traffic.returns);
+        let rule = self.rule;
+        let scene = self.scene;
+        let returns = &self.traffic.returns;
         let Candidate { worker, uncached, .. } = *candidate;
         if f64::from(uncached) < rule.negligible_share * scene.running_capacity(candidate)
             || self.weight().is_infinite()
@@ -49,7 +51,9 @@ impl Decision<'_> {
     /// What doesn't fit beside the requests in flight waits in the engine, and then evicts each of
     /// them as soon as its reply ends.
     fn recomputing_for_those_in_flight(&self, candidate: &Candidate<'_>, wanted: f64) -> f64 {
-        let (scene, worker, returns) = (self.scene, candidate.worker, &self.traffic.returns);
+        let scene = self.scene;
+        let worker = candidate.worker;
+        let returns = &self.traffic.returns;
         let free = scene.capacity(candidate) - scene.occupancy(candidate).in_use as f64 - wanted;
         if free >= candidate.hit.into()
             || worker.live_tokens() == 0

@@ -185,9 +185,12 @@ impl Scheduler {
             if self.used(worker) as f64 <= marks.pause_down_to * pool_tokens {
                 break;
             }
-            self.change(id, |session| match is_running {
-                true => session.pauses_after_reply = true,
-                false => session.program.is_paused = true,
+            self.change(id, |session| {
+                if is_running {
+                    session.pauses_after_reply = true
+                } else {
+                    session.program.is_paused = true
+                }
             });
         }
     }

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use super::append_file::AppendFile;
 use super::summary::Summary;
-use crate::line_queue::{LineQueue, write_whole_lines};
 use crate::proxy::request::{Milestone, Observer, RequestRecord};
 use crate::proxy::supervisor::Supervisor;
+use crate::runtime::line_queue::{LineQueue, write_whole_lines};
 
 /// About 7,000 lines.
 const MOST_QUEUED_BYTES: usize = 4 << 20;

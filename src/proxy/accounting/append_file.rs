@@ -40,7 +40,8 @@ impl AppendFile {
     /// Logs when it begins to fail, and when that passes.
     pub fn append(&mut self, lines: &[u8]) -> io::Result<()> {
         let outcome = self.write(lines);
-        let (purpose, path) = (self.purpose, self.path.display());
+        let purpose = self.purpose;
+        let path = self.path.display();
         match (&outcome, std::mem::replace(&mut self.is_failing, outcome.is_err())) {
             (Err(error), false) => {
                 tracing::error!(

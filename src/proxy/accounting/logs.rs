@@ -6,7 +6,8 @@ pub(super) struct Logs;
 
 fn attempt_ended(attempt: &Attempt, record: &RequestRecord) {
     let Some((ended, outcome)) = attempt.ended else { return };
-    let (request_id, worker) = (&*record.id, &attempt.worker.url);
+    let request_id = &*record.id;
+    let worker = &attempt.worker.url;
     if let Some(error) = &attempt.error {
         let is_workers_failure = RequestOutcome::from(outcome).is_workers_failure();
         if record.is_committed() && is_workers_failure {

@@ -23,11 +23,11 @@ pub(crate) use self::recorder::{RecordKey, TraceFile};
 pub(crate) use self::spans::{Spans, Tracing};
 pub(crate) use self::summary::millis;
 use self::tenants::TenantMetrics;
-use crate::line_queue::LineQueue;
 use crate::proxy::fleet::Fleet;
 use crate::proxy::request::{Observer, Observers};
 use crate::proxy::series::{Family, Series, label};
 use crate::proxy::supervisor::Supervisor;
+use crate::runtime::line_queue::LineQueue;
 
 const DROPPED_LINES: Family = (
     "warmlane_log_lines_dropped_total",

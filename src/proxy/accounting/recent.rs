@@ -121,7 +121,8 @@ impl Observer for Recent {
             Milestone::Ended(outcome) => {
                 self.outcomes[outcome as usize].fetch_add(1, Relaxed);
                 if outcome != RequestOutcome::Ok {
-                    let (status, cause) = (record.status, record.cause());
+                    let status = record.status;
+                    let cause = record.cause();
                     let problem = Problem { outcome: outcome.into(), status, cause };
                     *self.problems.lock().entry(problem).or_default() += 1;
                 }

@@ -75,7 +75,8 @@ enum Cause<'a> {
 
 impl<'a> Summary<'a> {
     pub fn of(record: &'a RequestRecord) -> Self {
-        let (attempt, waited) = (record.deciding_attempt(), record.waited);
+        let attempt = record.deciding_attempt();
+        let waited = record.waited;
         let usage = attempt.map(|attempt| attempt.usage).unwrap_or_default();
         let since_arrival = |time: Duration| millis(time.saturating_sub(record.arrived));
         let outcome = record.ended.map(|(_, outcome)| outcome);

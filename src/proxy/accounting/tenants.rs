@@ -49,7 +49,8 @@ impl TenantMetrics {
 
     fn handles(&self, name: &Arc<str>) -> Arc<Handles> {
         let register = || {
-            let (series, tenant) = (&self.series, [Label::new("tenant", name.clone())]);
+            let series = &self.series;
+            let tenant = [Label::new("tenant", name.clone())];
             let requests = |outcome: &RequestOutcome| {
                 let outcome = Label::new("outcome", <&str>::from(outcome));
                 series.counter(REQUESTS, &[tenant[0].clone(), outcome])

@@ -51,14 +51,16 @@ impl WorkerStatus {
 
     fn of(worker: &Arc<Upstream>, fleet: &Fleet) -> Option<Self> {
         let readings = worker.readings.lock();
-        let (id, url) = (id_of(worker), worker.url.clone());
+        let id = id_of(worker);
+        let url = worker.url.clone();
         let models =
             readings.models.as_ref().map(|all| all.iter().map(|one| one.id.clone()).collect());
         let relayed = worker.counts.relayed();
         let generated = readings.engine.output_tokens.unwrap_or(0.0) as u64;
         let progress = generated.saturating_add(relayed.token_events + relayed.requests);
         fleet.dispatcher.with(|dispatcher, now| {
-            let (load, router) = (dispatcher.worker(worker.id)?, dispatcher.router());
+            let load = dispatcher.worker(worker.id)?;
+            let router = dispatcher.router();
             Some(Self {
                 index: worker.index,
                 id,

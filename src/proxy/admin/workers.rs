@@ -49,7 +49,8 @@ pub(super) async fn add(State(admin): Shared, body: Bytes) -> JsonResult {
     }
     let NewWorker { url } = serde_json::from_slice(&body)
         .map_err(|error| bad_request(format!("expected {{\"url\": \"http://...\"}}: {error}")))?;
-    let (address, fleet) = (url.parse::<Address>().map_err(bad_request)?, &admin.fleet);
+    let address = url.parse::<Address>().map_err(bad_request)?;
+    let fleet = &admin.fleet;
     let added = fleet.roster.give(&fleet.registry, &fleet.settings.load(), &address)?;
     admin.control.prober.probe_new(added).await;
     Ok(listing(fleet))

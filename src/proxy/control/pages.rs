@@ -44,7 +44,8 @@ impl Pages<'_> {
     }
 
     async fn fetch(&self, path: &'static str) -> Result<Bytes, FetchError> {
-        let (path, key) = (PathAndQuery::from_static(path), self.settings.keys.worker.as_ref());
+        let path = PathAndQuery::from_static(path);
+        let key = self.settings.keys.worker.as_ref();
         self.client
             .fetch(&self.worker.spec.address, &path, key, self.settings.health_check.timeout)
             .await
@@ -52,7 +53,8 @@ impl Pages<'_> {
 
     /// Says whether its list has changed.
     pub async fn read_models(&self) -> Result<bool, FetchError> {
-        let (worker, page) = (self.worker, self.fetch("/v1/models").await);
+        let worker = self.worker;
+        let page = self.fetch("/v1/models").await;
         if let Err(FetchError::Status(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)) = page
             && !std::mem::replace(&mut worker.readings.lock().warned_of_models, true)
         {
@@ -69,7 +71,8 @@ impl Pages<'_> {
 
     /// Returns the reading before, and this one.
     async fn read_metrics(&self) -> (EngineMetrics, EngineMetrics) {
-        let (worker, page) = (self.worker, self.fetch("/metrics").await);
+        let worker = self.worker;
+        let page = self.fetch("/metrics").await;
         let metrics = page.as_ref().map(|page| EngineMetrics::parse(page, worker.spec.rank));
         let metrics = metrics.unwrap_or_default();
         if has_answered(&page)

@@ -50,7 +50,8 @@ impl Prober {
 
     pub fn probe_new(&self, workers: Vec<Arc<Upstream>>) -> FirstProbes {
         let start = |worker| self.supervisor.spawn("a probe", self.clone().probe(worker));
-        let (probes, fleet) = (join_all(workers.into_iter().map(start)), self.fleet.clone());
+        let probes = join_all(workers.into_iter().map(start));
+        let fleet = self.fleet.clone();
         Box::pin(async move {
             probes.await;
             fleet.registry.refresh_catalog();
@@ -66,7 +67,8 @@ impl Prober {
 
     /// Says whether any list has changed.
     async fn relist(&self) -> bool {
-        let (settings, registry) = (self.fleet.settings.load_full(), &self.fleet.registry);
+        let settings = self.fleet.settings.load_full();
+        let registry = &self.fleet.registry;
         let mut workers = registry.all();
         self.fleet.dispatcher.with(|all, _| workers.retain(|worker| all.is_up(worker.id)));
         let pages = Vec::from_iter(workers.iter().map(|worker| self.pages(worker, &settings)));
@@ -81,7 +83,8 @@ impl Prober {
     }
 
     async fn check_health(&self, worker: &Upstream, settings: &Settings) -> Result<(), FetchError> {
-        let (check, key) = (&settings.health_check, settings.keys.worker.as_ref());
+        let check = &settings.health_check;
+        let key = settings.keys.worker.as_ref();
         let longest = check.timeout.max(SGLANG_HEALTH_TIMEOUT);
         let mut fetching = pin!(self.client.fetch(&worker.spec.address, &check.path, key, longest));
         match timeout(check.timeout, &mut fetching).await {

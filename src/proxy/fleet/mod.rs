@@ -28,8 +28,8 @@ use self::shared_dispatcher::SharedDispatcher;
 pub(crate) use self::ticket::Ticket;
 use self::upstream::Upstreams;
 pub(crate) use self::upstream::{TaggedPrompt, Upstream};
-use crate::clock::Clock;
 use crate::proxy::settings::Settings;
+use crate::runtime::clock::Clock;
 
 /// What serving and the control plane both work on.
 pub(crate) struct Fleet {

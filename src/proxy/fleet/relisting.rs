@@ -34,7 +34,8 @@ impl Relisting {
     }
 
     fn next_reading(&self) -> u64 {
-        let (mut readings, now) = (self.readings.lock(), Instant::now());
+        let mut readings = self.readings.lock();
+        let now = Instant::now();
         let rested_at = readings.rested_at.map_or(now, |at| at.max(now)) + BETWEEN_READINGS;
         if readings.asked_for == readings.begun && rested_at <= now + BURST * BETWEEN_READINGS {
             readings.asked_for += 1;

@@ -10,10 +10,10 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
 use super::upstream::Upstreams;
-use crate::clock::Clock;
 use crate::dispatch::{Answer, Dispatcher, StateChange, WorkerState};
 use crate::proxy::settings::Settings;
 use crate::routing::{RequestId, StateDelta};
+use crate::runtime::clock::Clock;
 
 pub(crate) struct SharedDispatcher {
     dispatcher: Mutex<Dispatcher>,
@@ -52,7 +52,8 @@ impl SharedDispatcher {
     /// Runs `step` on the dispatcher. The time is read under the lock, so it never goes backwards.
     pub fn with<T>(&self, step: impl FnOnce(&mut Dispatcher, Duration) -> T) -> T {
         let mut dispatcher = self.dispatcher.lock();
-        let (wake_before, delta_before) = (dispatcher.next_wake(), dispatcher.next_delta());
+        let wake_before = dispatcher.next_wake();
+        let delta_before = dispatcher.next_delta();
         let result = step(&mut dispatcher, self.clock.now());
         if is_sooner(dispatcher.next_wake(), wake_before) {
             self.wake_changed.notify_one();

@@ -67,7 +67,8 @@ async fn receive(
 ) -> Result<(Inbound, Accepted, RequestFacts), Refusal> {
     let tenant = headers::tenant(&head.headers, &settings.keys)?;
     record.tenant = tenant.as_ref().map(|tenant| tenant.name.clone());
-    let (fleet, accepted) = (&frontend.fleet, frontend.limiter.accept()?);
+    let fleet = &frontend.fleet;
+    let accepted = frontend.limiter.accept()?;
     // It is refused now, by what its headers say, if it would be once its body had been read.
     let class = headers::class(&head.headers, None, tenant.as_deref());
     fleet.dispatcher.with(|dispatcher, _| dispatcher.check_queue(class))?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use crate::clock::SlidingTimer;
+use crate::runtime::clock::SlidingTimer;
 use crate::wire::KEEP_ALIVE;
 
 pub(super) struct KeepAlive {

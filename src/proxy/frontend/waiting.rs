@@ -99,7 +99,8 @@ mod tests {
 
     /// When the headers and the first keep-alives come, in seconds, for a stream that is never answered.
     async fn heard_from(retry_window: Duration) -> Vec<f64> {
-        let (timeouts, start) = (Timeouts { retry_window, ..Timeouts::DEFAULT }, Instant::now());
+        let timeouts = Timeouts { retry_window, ..Timeouts::DEFAULT };
+        let start = Instant::now();
         let wait = Wait {
             headers_due: start + timeouts.to_send_headers(),
             between_keep_alives: timeouts.between_keep_alives(),

@@ -44,7 +44,8 @@ pub(super) struct WorkerReply {
 
 impl WorkerReply {
     pub fn new(head: &Parts, body: ReplyBody, lease: &mut Lease) -> Self {
-        let (record, is_compressed) = (lease.record(), head.headers.contains_key(CONTENT_ENCODING));
+        let record = lease.record();
+        let is_compressed = head.headers.contains_key(CONTENT_ENCODING);
         let watcher = match head.status.is_success() && headers::is_event_stream(&head.headers) {
             _ if is_compressed => ReplyWatcher::plain(Api::Other),
             true if record.sequences > 1 => ReplyWatcher::by_choice(),
@@ -87,7 +88,8 @@ impl WorkerReply {
 
     /// Fails the attempt, for a reply whose status is an error.
     pub async fn note_refusal(&mut self, head: &Parts, lease: &mut Lease) {
-        let (code, retry_after) = (head.status.as_u16(), headers::retry_after(&head.headers));
+        let code = head.status.as_u16();
+        let retry_after = headers::retry_after(&head.headers);
         // Only with these can the worker's words change what is done.
         let is_telling = matches!(code, 400 | 404 | 405 | 500 | 501 | 503);
         let words = if is_telling { self.read_error().await } else { Bytes::new() };
@@ -210,7 +212,8 @@ impl WorkerReply {
             return lease.note_output();
         }
         let before = self.watcher.progress();
-        let (tokens_before, had_id) = (before.token_events, before.response_id.is_some());
+        let tokens_before = before.token_events;
+        let had_id = before.response_id.is_some();
         let phase_before = before.phase;
         self.watcher.feed(bytes);
         let progress = self.watcher.progress();
@@ -252,7 +255,8 @@ impl WorkerReply {
 
     /// Ends the attempt by what the reply held. A 200 proves nothing.
     fn judge(&self, lease: &mut Lease) {
-        let (progress, usage) = (self.watcher.progress(), self.usage(lease));
+        let progress = self.watcher.progress();
+        let usage = self.usage(lease);
         if !self.watcher.is_stream() {
             lease.worker.counts.note_plain_tokens(usage.output_tokens.unwrap_or(0));
         }

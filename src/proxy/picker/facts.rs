@@ -67,7 +67,8 @@ pub(crate) fn finish_session(named: SessionId, tenant: Option<&Tenant>, fleet: &
 
 /// Takes the facts' prefix.
 pub(crate) fn arrival_of(facts: &mut RequestFacts, fleet: &Fleet) -> Arrival {
-    let (view, catalog) = (&mut facts.view, fleet.registry.catalog.load());
+    let view = &mut facts.view;
+    let catalog = fleet.registry.catalog.load();
     let name = view.model.as_deref();
     let sglangs_base = name.and_then(|name| catalog.sglangs_base_of(name));
     let is_forwarded =

@@ -25,7 +25,8 @@ pub(super) struct Expected {
 impl Expected {
     /// The counts that could be true.
     pub fn plausible(self, usage: Usage) -> Usage {
-        let (ours, sequences) = (self.prompt_tokens.map(u64::from), u64::from(self.sequences));
+        let ours = self.prompt_tokens.map(u64::from);
+        let sequences = u64::from(self.sequences);
         let is_near_ours = |theirs: u64| match ours {
             // Some servers count the prompt once for each choice.
             Some(ours) => {

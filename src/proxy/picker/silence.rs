@@ -3,10 +3,10 @@
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use crate::clock::SlidingTimer;
 use crate::dispatch::{AttemptError, Dispatcher, Timeouts};
 use crate::proxy::fleet::Fleet;
 use crate::routing::RequestId;
+use crate::runtime::clock::SlidingTimer;
 
 pub(super) struct Silence {
     /// `None` before any output.

@@ -10,10 +10,10 @@ use bytes::Bytes;
 use super::attempt::Attempt;
 use super::record::{RequestOutcome, RequestRecord, Stage};
 use super::refusal::Refusal;
-use crate::clock::Clock;
 use crate::dispatch::{AttemptError, AttemptOutcome, Dispatch, Waiting};
 use crate::proxy::fleet::Upstream;
 use crate::routing::{RequestId, Usage, WaitReason, Waited};
+use crate::runtime::clock::Clock;
 use crate::wire::Api;
 
 #[derive(Debug, Clone, Copy)]

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use serde::Deserialize;
 
+use crate::formats::version;
 use crate::routing::{Class, TenantId};
 use crate::transport::Secret;
-use crate::version;
 
 const FORMAT_VERSION: u32 = 1;
 /// Each has series on the metrics page, and each key is compared on every request.
@@ -105,7 +105,8 @@ impl Tenant {
                 "a name has 1 to {MOST_NAME_BYTES} bytes of letters, digits, spaces and _-.@"
             ));
         }
-        let (priority, weight) = (entry.priority, entry.weight.unwrap_or(1.0));
+        let priority = entry.priority;
+        let weight = entry.weight.unwrap_or(1.0);
         let highest_priority = entry.highest_priority.unwrap_or(priority);
         if highest_priority > priority {
             return Err("`highest_priority` can't exceed `priority`, since lower goes first".into());

@@ -22,7 +22,8 @@ impl WorkerSpec {
 
     /// The workers behind some URLs. `gpus` is empty, or has an entry for each worker.
     pub fn list(urls: &[Address], ranks: u32, gpus: &[GpuGroup]) -> Result<Vec<Self>, String> {
-        let (workers, entries) = (urls.len().saturating_mul(ranks as usize), gpus.len());
+        let workers = urls.len().saturating_mul(ranks as usize);
+        let entries = gpus.len();
         if workers > Self::MOST {
             return Err(format!("that is {workers} workers, and the limit is {}", Self::MOST));
         }

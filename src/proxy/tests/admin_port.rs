@@ -17,7 +17,8 @@ async fn with_no_token_only_its_metrics_are_open() {
     for (call, status) in
         [("GET /metrics", 200), ("GET /workers", 403), ("GET /status", 403), ("POST /reload", 403)]
     {
-        let (mut socket, mut reply) = (TcpStream::connect(address).await.unwrap(), String::new());
+        let mut socket = TcpStream::connect(address).await.unwrap();
+        let mut reply = String::new();
         let head =
             format!("{call} HTTP/1.1\r\nauthorization: Bearer any\r\nconnection: close\r\n\r\n");
         socket.write_all(head.as_bytes()).await.unwrap();

@@ -18,10 +18,10 @@ use super::request::{Milestone, Observer, Observers, RequestOutcome, RequestReco
 use super::series::Series;
 use super::settings::{Settings, WorkerSpec};
 use super::supervisor::Supervisor;
-use crate::clock::Clock;
 use crate::dispatch::{AttemptError, DispatchSettings, EngineReading, ProbeResult, RouteId};
 use crate::prefix::Prefix;
 use crate::routing::{PolicySpec, Usage};
+use crate::runtime::clock::Clock;
 use crate::transport::{ClientSettings, client_tls};
 use crate::wire::{Api, RequestView};
 
@@ -59,7 +59,8 @@ impl Rig {
         let urls = Vec::from_iter((0..workers).map(|n| format!("http://w{n}").parse().unwrap()));
         let client = ClientSettings { connect_timeout: seconds(1), tls: client_tls(None).unwrap() };
         let specs = WorkerSpec::list(&urls, 1, &[]).unwrap();
-        let (policy, dispatch) = (PolicySpec::preset(policy).unwrap(), DispatchSettings::default());
+        let policy = PolicySpec::preset(policy).unwrap();
+        let dispatch = DispatchSettings::default();
         let settings = Settings::for_experiment(specs, policy, dispatch, client);
         let settings = Settings { kv_tokens: KV_TOKENS, ..settings };
         let fleet = Fleet::new(settings.clone(), Clock::start(1.0));
@@ -68,7 +69,8 @@ impl Rig {
         }
         fleet.registry.refresh_catalog();
         tokio::spawn(fleet.dispatcher.clone().keep_answering());
-        let (series, ended) = (Arc::new(Series::new()), Arc::<EndedRecords>::default());
+        let series = Arc::new(Series::new());
+        let ended = Arc::<EndedRecords>::default();
         let accounting =
             Accounting::start(Outputs::default(), &fleet, &series, &Supervisor::default());
         let mut all = accounting.unwrap().observers.all.clone();

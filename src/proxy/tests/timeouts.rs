@@ -40,7 +40,8 @@ async fn a_silent_stream_is_kept_while_its_engine_generates_but_not_for_ever() {
         let rig = Rig::new(1, "round_robin");
         let mut lease = rig.stream().await;
         lease.note_output();
-        let (worker, fleet) = (lease.worker.id, rig.fleet.clone());
+        let worker = lease.worker.id;
+        let fleet = rig.fleet.clone();
         let reading = EngineReading { is_generating: true, ..EngineReading::default() };
         tokio::spawn(async move {
             for _ in 0..generating_for / 5 {

@@ -28,7 +28,8 @@ impl Mean {
         let sums = sessions.filter_map(|own| own.iter().filter_map(|&one| term(one)).reduce(add));
         let sums = Vec::from_iter(sums);
         let (above, below) = sums.iter().copied().reduce(add).filter(|&(_, below)| below > 0.0)?;
-        let (value, count) = (above / below, sums.len() as f64);
+        let value = above / below;
+        let count = sums.len() as f64;
         let squares: f64 = sums.iter().map(|(above, below)| (above - value * below).powi(2)).sum();
         let variance = squares / below.powi(2) * count / (count - 1.0);
         Some(Self { value, variance, sessions: sums.len() })
@@ -50,7 +51,8 @@ pub(super) struct Change {
 impl Change {
     /// With Welch's interval.
     pub fn difference(before: Mean, after: Mean) -> Self {
-        let (value, variance) = (after.value - before.value, before.variance + after.variance);
+        let value = after.value - before.value;
+        let variance = before.variance + after.variance;
         let margin = || {
             (before.sessions.min(after.sessions) >= LEAST_SESSIONS && variance > 0.0)
                 .then_some(())?;

@@ -1,8 +1,8 @@
 //! How much was asked of a router, so that two logs are compared only if that was alike.
 
 use super::log::{AccessLog, End, Request};
+use crate::formats::summary::{Samples, ratio};
 use crate::report::table::{Cell, Table};
-use crate::summary::{Samples, ratio};
 
 /// Figures further apart than this factor, or shares than this much, make another load.
 const MOST_RATIO: f64 = 1.2;

@@ -12,7 +12,7 @@ pub(crate) use self::log::AccessLog;
 use self::log::{End, Request};
 use super::findings::Findings;
 use super::table::{Cell, Table};
-use crate::summary::Samples;
+use crate::formats::summary::Samples;
 
 const LENGTHS: [(&str, Range<u32>); 4] = [
     ("under 2,000 tokens", 0..2000),
@@ -115,7 +115,8 @@ impl Measure {
 
     fn verdict(&self, all: &Group<'_>) -> Option<String> {
         let change = self.change(all)?;
-        let (name, amount) = (self.name, self.amount(change.value));
+        let name = self.name;
+        let amount = self.amount(change.value);
         match self.interval(change) {
             Some(interval) if change.is_clear() => {
                 Some(format!("{name} changed by {amount} ({interval})."))

@@ -63,8 +63,8 @@ impl Axis {
             return Self::linear(least - margin, most + margin);
         }
         let (least, most) = bounds(values.filter(|&value| value > 0.0).map(f64::log10));
-        let (first, last) =
-            (least.floor() as i32, (most.ceil() as i32).max(least.floor() as i32 + 1));
+        let first = least.floor() as i32;
+        let last = (most.ceil() as i32).max(least.floor() as i32 + 1);
         let decades = (first..=last).step_by(((last - first) as usize).div_ceil(TICKS));
         let ticks = decades.map(|power| 10_f64.powi(power)).map(|t| (t, short(t))).collect();
         Self { scale, range: 10_f64.powi(first)..10_f64.powi(last), ticks }
@@ -89,7 +89,8 @@ impl Ranged for Axis {
 
     fn map(&self, value: &f64, (from, to): (i32, i32)) -> i32 {
         let along = |value: f64| if self.scale == Scale::Log { value.ln() } else { value };
-        let (start, end) = (along(self.range.start), along(self.range.end));
+        let start = along(self.range.start);
+        let end = along(self.range.end);
         let share =
             (along(value.max(self.range.start).min(self.range.end)) - start) / (end - start);
         from + (f64::from(to - from) * share).round() as i32

@@ -80,8 +80,8 @@ impl Chart {
         };
         // Equal values get a narrow bar around them, not one that fills the panel.
         let margin = if most > least { 0.0 } else { least.abs().max(1.0) * 0.1 };
-        let (start, width) =
-            (least - margin, (most - least + 2.0 * margin) / HISTOGRAM_BINS as f64);
+        let start = least - margin;
+        let width = (most - least + 2.0 * margin) / HISTOGRAM_BINS as f64;
         let edge = |bin: usize| start + width * bin as f64;
         let mut bins: Vec<_> =
             (0..HISTOGRAM_BINS).map(|bin| (edge(bin), edge(bin + 1), 0.0)).collect();

@@ -191,7 +191,8 @@ fn mark_all(area: &Area<'_>, plot: &mut Plot<'_, '_>, marks: &[Mark]) -> Drawn {
 }
 
 fn bars(plot: &mut Plot<'_, '_>, start: f64, group: &BarGroup) -> Drawn {
-    let (first, width) = (start + (1.0 - BARS_WIDTH) / 2.0, BARS_WIDTH / group.bars.len() as f64);
+    let first = start + (1.0 - BARS_WIDTH) / 2.0;
+    let width = BARS_WIDTH / group.bars.len() as f64;
     for (index, bar) in group.bars.iter().enumerate() {
         let Some(bar) = bar else { continue };
         let middle = first + width * (index as f64 + 0.5);
@@ -222,7 +223,8 @@ fn stack(plot: &mut Plot<'_, '_>, row: f64, parts: &[f64]) -> Drawn {
 }
 
 fn line(plot: &mut Plot<'_, '_>, line: &Line) -> Drawn {
-    let (colour, points) = (line.pen.colour(), line.points.iter().copied());
+    let colour = line.pen.colour();
+    let points = line.points.iter().copied();
     if line.pen == Pen::Limit {
         return plot.draw_series(DashedLineSeries::new(points, 5, 3, colour.into())).map(drop);
     }

@@ -80,7 +80,8 @@ impl Figure {
     }
 
     fn legend_places(&self, width: u32) -> Vec<(i32, i32)> {
-        let (mut x, mut y) = (16, TITLE_HEIGHT);
+        let mut x = 16;
+        let mut y = TITLE_HEIGHT;
         let place = |(_, name): &(Pen, String)| {
             let length = 44 + 7 * name.chars().count() as u32;
             if x > 16 && x + length > width {

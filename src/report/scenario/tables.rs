@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use crate::formats::summary::Samples;
 use crate::report::comparison::{Comparison, Mode};
 use crate::report::losses::ScenarioReport;
 use crate::report::table::{Cell, Table};
 use crate::scenario::{Scenario, ScenarioEvent};
-use crate::summary::Samples;
 
 pub(in crate::report) fn results(comparison: &Comparison, mode: &Mode) -> Vec<Table> {
     let scenario = comparison.info.settings.scenario.iter();

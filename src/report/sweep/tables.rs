@@ -46,7 +46,8 @@ impl Sweep {
         all.header.insert(0, "value".to_owned());
         all.header.insert(0, "axis".to_owned());
         all.rows.clear();
-        let (mut errors, mut names) = (Vec::new(), Vec::new());
+        let mut errors = Vec::new();
+        let mut names = Vec::new();
         for (value, comparison) in &self.points {
             for row in tables::estimates(comparison).rows {
                 all.push(&self.axis, [Cell::number(Some(*value))].into_iter().chain(row));

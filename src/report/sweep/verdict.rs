@@ -39,7 +39,8 @@ impl Sweep {
     }
 
     fn tradeoffs(&self, name: DispatchMode) -> impl Iterator<Item = String> {
-        let (axis, metric) = (&self.axis, self.first().ranked_by());
+        let axis = &self.axis;
+        let metric = self.first().ranked_by();
         self.across(name).filter_map(move |(value, mode)| {
             let leader = &mode.ranking(metric).filter(|r| r.policies.len() > 1)?.leader;
             let tradeoffs = tradeoffs(mode, leader, "its")?;

@@ -116,7 +116,8 @@ mod tests {
 
     /// What is learned of one worker from a timing for each of 60 prompts, hits and outputs.
     fn learned(timing: impl Fn(f64, f64, f64) -> (Work, f64)) -> CostModel {
-        let (mut filter, mut worker) = (CostFilter::default(), Slowdown::default());
+        let mut filter = CostFilter::default();
+        let mut worker = Slowdown::default();
         for n in 1..=60_u32 {
             let tokens = f64::from(500 + n * 7919 % 90_000);
             let cached = tokens * [0.0, 0.95, 0.5][n as usize % 3];

@@ -109,7 +109,8 @@ impl CostModel {
     /// The hit with which a prompt's prefill would take this long.
     pub(in crate::routing) fn hit_that_takes(&self, tokens: u32, seconds: f64) -> f64 {
         let saved = (self.prefill_seconds(tokens, 0) - seconds).max(0.0);
-        let (linear, square) = (self.rates[PER_NEW_TOKEN], self.rates[PER_ATTENTION_PAIR]);
+        let linear = self.rates[PER_NEW_TOKEN];
+        let square = self.rates[PER_ATTENTION_PAIR];
         // The root of `square · hit² + linear · hit = saved`, in the form that keeps its precision.
         (2.0 * saved / (linear + (linear * linear + 4.0 * square * saved).sqrt()))
             .min(tokens.into())

@@ -112,7 +112,8 @@ impl Replicas {
 
     /// Says whether the fleet may have changed.
     pub fn hear(&mut self, delta: &StateDelta, is_current: bool, update: &mut Update<'_>) -> bool {
-        let (from, now) = (delta.from, update.now);
+        let from = delta.from;
+        let now = update.now;
         if from == self.id {
             if is_current && !delta.is_late {
                 self.trip = now.saturating_sub(delta.dated).max(self.trip * 9 / 10);

@@ -180,7 +180,8 @@ impl Update<'_> {
     }
 
     fn cancel(&mut self, request: RequestId) {
-        let (outcome, usage) = (Outcome::Cancelled, Usage::default());
+        let outcome = Outcome::Cancelled;
+        let usage = Usage::default();
         self.apply(request, Age::Delayed, Fact::Ended { request, outcome, usage });
     }
 

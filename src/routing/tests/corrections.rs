@@ -22,7 +22,8 @@ fn remove(rig: &mut Rig, prefix: &Prefix, from: u32) {
 
 #[test]
 fn a_block_is_predicted_until_its_last_copy_is_removed() {
-    let (mut rig, sent) = (Rig::new("leastwork", 2), prompt(1, 4096));
+    let mut rig = Rig::new("leastwork", 2);
+    let sent = prompt(1, 4096);
     rig.served(0, 1, sent.clone());
     rig.served(1, 1, sent.clone());
     store(&mut rig, &sent);
@@ -100,7 +101,8 @@ fn forgotten_after(again: &[(u64, u32)]) -> Vec<u64> {
 
 fn complete(rig: &mut Rig, request: RequestId, found: u32) {
     // Twice our count, as the tokens of a text may be.
-    let (prompt_tokens, cached_tokens) = (Some(2 * 4096), Some(2 * found));
+    let prompt_tokens = Some(2 * 4096);
+    let cached_tokens = Some(2 * found);
     let usage = Usage { prompt_tokens, cached_tokens, output_tokens: None };
     rig.apply(Fact::Ended { request, outcome: Outcome::Completed, usage });
 }

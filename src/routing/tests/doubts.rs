@@ -107,16 +107,16 @@ fn a_worker_that_is_truly_faster_gets_more_but_not_all_of_a_burst() {
     let mut picture = chats(30);
     (1000..1100).for_each(|session| picture.at(31.0, Event::Ask { session, tokens: 1000 }));
     let sent = picture.run(0.0, |_, worker| if worker == 0 { (0.005, 0.05) } else { (0.05, 0.5) });
-    let (steady, burst) = (counts(&sent, 20.0..30.0), counts(&sent, 31.0..32.0));
+    let steady = counts(&sent, 20.0..30.0);
+    let burst = counts(&sent, 31.0..32.0);
     assert!(steady[0] > 60 && (25..50).contains(&burst[0]), "{steady:?} {burst:?}");
 }
 
 #[test]
 fn a_worker_that_started_slowly_gets_its_share_again() {
     for slow_until in [4.0, 20.0] {
-        let delays = |now: f64, worker| match worker == 3 && now < slow_until {
-            true => (3.0, 6.0),
-            false => (0.08, 0.6),
+        let delays = |now: f64, worker| {
+            if worker == 3 && now < slow_until { (3.0, 6.0) } else { (0.08, 0.6) }
         };
         let late = counts(&chats(200).run(0.0, delays), 170.0..200.0);
         assert!(late[3] > 40, "{slow_until}: {late:?}");

@@ -85,7 +85,8 @@ proptest! {
             prop_assert!(rig.dispatcher.router().conversations() <= 8);
             for worker in rig.dispatcher.workers() {
                 let index = &rig.dispatcher.router().view.picture.index;
-                let (occupancy, capacity) = (index.occupancy(worker.slot), index.capacity(worker.slot));
+                let occupancy = index.occupancy(worker.slot);
+                let capacity = index.capacity(worker.slot);
                 prop_assert!(occupancy.idle <= u64::from(capacity).saturating_sub(occupancy.in_use));
                 prop_assert!(capacity <= 4 * worker.kv_tokens());
                 prop_assert!(worker.costs().prefill_seconds(1000, 0).is_finite());

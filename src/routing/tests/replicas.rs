@@ -25,7 +25,8 @@ impl Rig {
 
 #[test]
 fn a_replica_knows_anothers_load_prefixes_and_sessions_though_their_requests_share_numbers() {
-    let (mut a, mut b) = (leastwork(1), leastwork(2));
+    let mut a = leastwork(1);
+    let mut b = leastwork(2);
     let theirs = a.prefilling(1, 7, prompt(7, 4096));
     let ours = b.prefilling(0, 8, prompt(8, 100));
     assert_eq!(theirs, ours);
@@ -42,7 +43,8 @@ fn a_replica_knows_anothers_load_prefixes_and_sessions_though_their_requests_sha
 
 #[test]
 fn a_silent_replicas_load_goes_and_comes_back_with_its_next_snapshot() {
-    let (mut a, mut b) = (leastwork(1), leastwork(2));
+    let mut a = leastwork(1);
+    let mut b = leastwork(2);
     a.decoding(0, 1, prompt(1, 1024));
     b.hear(&mut a);
     b.pass(7.0);
@@ -55,8 +57,10 @@ fn a_silent_replicas_load_goes_and_comes_back_with_its_next_snapshot() {
 
 #[test]
 fn a_snapshot_mends_what_a_lost_delta_left() {
-    let (mut a, mut b) = (leastwork(1), leastwork(2));
-    let (ended, decoding) = (a.prefilling(0, 1, prompt(1, 100)), a.prefilling(1, 2, prompt(2, 50)));
+    let mut a = leastwork(1);
+    let mut b = leastwork(2);
+    let ended = a.prefilling(0, 1, prompt(1, 100));
+    let decoding = a.prefilling(1, 2, prompt(2, 50));
     b.hear(&mut a);
     a.end(ended, Outcome::Completed);
     a.apply(Fact::FirstToken { request: decoding });
@@ -68,7 +72,8 @@ fn a_snapshot_mends_what_a_lost_delta_left() {
 
 #[test]
 fn history_gives_caches_but_no_load_until_its_sender_proves_alive() {
-    let (mut a, mut b) = (leastwork(1), leastwork(2));
+    let mut a = leastwork(1);
+    let mut b = leastwork(2);
     a.served(0, 1, prompt(1, 1024));
     a.decoding(1, 2, prompt(2, 2048));
     let failed = a.prefilling(1, 3, prompt(3, 512));
@@ -84,7 +89,8 @@ fn history_gives_caches_but_no_load_until_its_sender_proves_alive() {
 
 #[test]
 fn facts_that_could_not_be_sent_are_bounded_and_teach_no_timing() {
-    let (mut a, mut b) = (leastwork(1), leastwork(2));
+    let mut a = leastwork(1);
+    let mut b = leastwork(2);
     let slow = a.prefilling(0, 1, prompt(1, 1024));
     b.hear(&mut a);
     (0..4000).for_each(|n| a.served(1, n, prompt(n, 64)));
@@ -102,7 +108,8 @@ fn facts_that_could_not_be_sent_are_bounded_and_teach_no_timing() {
 #[test]
 fn only_requests_that_were_heard_of_promptly_teach_their_timing() {
     for (stall_ms, teaches) in [(0, true), (900, false)] {
-        let (mut a, mut b) = (leastwork(1), leastwork(2));
+        let mut a = leastwork(1);
+        let mut b = leastwork(2);
         b.hear(&mut a);
         let request = a.prefilling(0, 1, prompt(1, 8000));
         b.now += Duration::from_millis(stall_ms);
@@ -120,7 +127,8 @@ fn only_requests_that_were_heard_of_promptly_teach_their_timing() {
 fn released_by(ranks_ms: [u64; 4]) -> Vec<usize> {
     let mut rigs = [0, 1, 2, 3].map(|id| replica(id, Box::new(WaitForIdle), 1));
     let running = rigs[3].decoding(0, 0, prompt(0, 100));
-    let (mut released, mut on_the_way) = (Vec::new(), Vec::<StateDelta>::new());
+    let mut released = Vec::new();
+    let mut on_the_way = Vec::<StateDelta>::new();
     for tick in 0..50 {
         let arrived = std::mem::take(&mut on_the_way);
         for (number, rig) in rigs.iter_mut().enumerate() {
@@ -170,7 +178,8 @@ fn full_delta() -> StateDelta {
 
 #[test]
 fn a_delta_reads_back_whole_and_keeps_its_format() {
-    let (delta, bytes) = (full_delta(), full_delta().encode());
+    let delta = full_delta();
+    let bytes = full_delta().encode();
     let Fact::Dispatched { shape, .. } = &delta.facts[0] else { panic!() };
     assert_eq!((shape.prefix.messages(), shape.prefix.cache_scope()), (2, 77));
     assert_eq!(StateDelta::decode(&bytes), Some(delta));
@@ -180,7 +189,8 @@ fn a_delta_reads_back_whole_and_keeps_its_format() {
 
 #[test]
 fn a_replica_tells_conversations_apart_as_the_one_that_served_them_does() {
-    let (mut a, mut b) = (leastwork(1), leastwork(2));
+    let mut a = leastwork(1);
+    let mut b = leastwork(2);
     a.conversations(None, ["sa", "sab"].map(super::conversations::chat));
     b.hear(&mut a);
     // It is longer and shares more than half, but has no more messages, so it is another question.

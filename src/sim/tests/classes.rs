@@ -24,7 +24,8 @@ fn a_few_urgent_agents_run_near_their_floor_and_the_rest_are_hardly_later() {
         let floor = urgent.iter().filter_map(|record| record.floor_e2e_ms).sum::<f64>();
         mean_e2e(&urgent) * urgent.len() as f64 / floor
     };
-    let (before, after) = (over_floor(&plain), over_floor(&ranked));
+    let before = over_floor(&plain);
+    let after = over_floor(&ranked);
     assert!(before > 4.0 && after < 0.5 * before, "{before} {after}");
     let end = |records: &[Record]| records.iter().map(|record| record.end_s).fold(0.0, f64::max);
     assert!(end(&ranked) < 1.1 * end(&plain), "{} {}", end(&ranked), end(&plain));

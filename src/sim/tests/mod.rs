@@ -25,7 +25,8 @@ fn simulate_on(
     let schedule = Schedule::new(&workload.trace, DispatchMode::Thinktime, 1.0, None);
     let policy = PolicySpec::preset(policy).unwrap();
     let routers = Routers::new(&policy, DispatchSettings::for_experiment(false), replication);
-    let (profiles, order) = ([profile.clone()], Vec::from_iter(0..workers));
+    let profiles = [profile.clone()];
+    let order = Vec::from_iter(0..workers);
     Simulation::new(workload, schedule, routers, &profiles, &order).run(&CancellationToken::new())
 }
 
@@ -64,7 +65,8 @@ fn every_policy_serves_every_request_the_same_way_each_time() {
 #[test]
 fn leastdelay_does_not_starve_workers_whose_prefills_overlap() {
     let free = Profile::untimed(10_000_000, 9000, 1_000_000, 1000);
-    let (distant, slow) = (Profile { front: 1.0, ..free.clone() }, Profile { step: 0.5, ..free });
+    let distant = Profile { front: 1.0, ..free.clone() };
+    let slow = Profile { step: 0.5, ..free };
     for (profile, output, rate) in [
         (&distant, 1, 40.0),
         (&slow, 1, 40.0),

@@ -1,7 +1,7 @@
 //! leastdelay on fleets that are short of KV space, and among prompts of very different lengths.
 
 use super::*;
-use crate::summary::Samples;
+use crate::formats::summary::Samples;
 use crate::trace::{Shaping, SynthKind};
 
 pub(super) const ONE_ROUTER: Replication = Replication { replicas: 1, delay_ms: None };
@@ -38,7 +38,8 @@ fn agents_that_outgrow_the_pools_keep_their_hits_behind_one_router_or_several() 
     let three_routers = Replication { replicas: 3, delay_ms: Some(5.0) };
     for (replication, most_for_the_largest) in [(ONE_ROUTER, 0.45), (three_routers, 0.6)] {
         let records = simulate_on(&h100(), "leastdelay", &workload, 2, replication);
-        let (hits, e2e) = (hit_rate(&records), mean_e2e(&records) / mean_e2e(&ungated));
+        let hits = hit_rate(&records);
+        let e2e = mean_e2e(&records) / mean_e2e(&ungated);
         assert!(hits > 0.5 && e2e < 0.7, "{replication:?}: {hits} {e2e}");
         assert!(records.iter().all(|record| record.held_ms <= 180_000.0));
 
@@ -152,7 +153,8 @@ fn a_tiny_request_every_second_costs_the_agents_next_to_nothing() {
 
 #[test]
 fn agents_that_a_cpu_tier_can_hold_never_wait_for_room_and_lose_nothing_to_a_rival() {
-    let (workload, profile) = (agents(16), Profile { offload_tokens: 3_000_000, ..h100() });
+    let workload = agents(16);
+    let profile = Profile { offload_tokens: 3_000_000, ..h100() };
     let records = simulate_on(&profile, "leastdelay", &workload, 2, ONE_ROUTER);
     assert!(hit_rate(&records) > 0.9 && !records.iter().any(waited_for_room));
     for rival in ["llmd", "llmd_gate", "cache_aware"] {
@@ -171,7 +173,8 @@ fn agents_that_fit_never_wait_for_room() {
 fn rollouts_keep_their_hits_though_the_pool_is_not_the_size_stated_and_replies_have_no_usage() {
     let workload = Workload::new(String::new(), SynthKind::Rollouts.make(Some(64), 1).unwrap());
     let run = |policy: &str, stated_share: f64| {
-        let (profiles, policy) = ([h100()], PolicySpec::preset(policy).unwrap());
+        let profiles = [h100()];
+        let policy = PolicySpec::preset(policy).unwrap();
         let schedule = Schedule::new(&workload.trace, DispatchMode::Thinktime, 1.0, None);
         let routers = Routers::new(&policy, DispatchSettings::for_experiment(false), ONE_ROUTER);
         let mut simulation = Simulation::new(&workload, schedule, routers, &profiles, &[0, 1])

@@ -17,8 +17,8 @@ fn simulate_under(events: &[(f64, usize, Action)], withheld: &[Withheld]) -> Vec
     };
     let scenario = Scenario { events: events.iter().map(event).collect() };
     let schedule = Schedule::new(&workload.trace, DispatchMode::Thinktime, 1.0, None);
-    let (policy, settings) =
-        (PolicySpec::preset("round_robin").unwrap(), DispatchSettings::for_experiment(true));
+    let policy = PolicySpec::preset("round_robin").unwrap();
+    let settings = DispatchSettings::for_experiment(true);
     let routers = Routers::new(&policy, settings, Replication::default());
     let mut records = Simulation::new(&workload, schedule, routers, &profiles, &[0, 1])
         .withholding(&withheld.iter().copied().collect())

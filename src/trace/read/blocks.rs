@@ -139,14 +139,16 @@ fn mixed_conventions(
     block: u32,
     files: &Files,
 ) -> Option<String> {
-    let (mut with, mut without) = (Tally::default(), Tally::default());
+    let mut with = Tally::default();
+    let mut without = Tally::default();
     let with_ids = rows.iter().zip(shapes).filter(|(row, _)| row.ids.is_some());
     for (row, shape) in with_ids.filter(|(_, shape)| shape.tokens % block != 0) {
         if shape.fits_with_partial(block) { &mut with } else { &mut without }.add(row.location);
     }
-    match without.count <= with.count {
-        true => files.warning(&without, "`hash_ids` has no id for the partial last block, unlike other rows, so that block is taken as new"),
-        false => files.warning(&with, "`hash_ids` has an id for the partial last block, unlike other rows"),
+    if without.count <= with.count {
+        files.warning(&without, "`hash_ids` has no id for the partial last block, unlike other rows, so that block is taken as new")
+    } else {
+        files.warning(&with, "`hash_ids` has an id for the partial last block, unlike other rows")
     }
 }
 

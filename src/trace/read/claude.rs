@@ -149,7 +149,8 @@ impl Rows {
             return self.add_chain(entry.requests.unwrap_or_default(), inner);
         }
         chain.now = at.ok_or("`t` is missing")?;
-        let (index, first_id) = (self.rows.len(), self.first_id);
+        let index = self.rows.len();
+        let first_id = self.first_id;
         let chat_id = |index: usize| Label::Number((first_id + index) as u64);
         self.rows.push(RawRow {
             tags: entry.model.and_then(|model| Value::of_any(model).name()).map(Tags::of_model),

@@ -48,7 +48,8 @@ impl Date {
             return Some(Self::Plain(time));
         }
         let (day, time) = text.split_at(text[..text.find(':')?].rfind(' ')?);
-        let (day, time) = (day.trim_end_matches([',', ' ']), time.trim().replace(',', "."));
+        let day = day.trim_end_matches([',', ' ']);
+        let time = time.trim().replace(',', ".");
         let time = TIMES.iter().find_map(|layout| civil::Time::strptime(layout, &time).ok())?;
         // A year of two digits could stand anywhere in the date.
         let read = |layouts: &[&str]| {
@@ -74,7 +75,8 @@ impl Date {
 
 /// The order in which the dates are written, or `None` if both fit and give different gaps.
 pub(super) fn order_of(dates: impl Iterator<Item = Date>) -> Option<Order> {
-    let (mut first_difference, mut matters) = (None, false);
+    let mut first_difference = None;
+    let mut matters = false;
     for date in dates {
         let difference = match date {
             Date::YearLast { day_first: None, .. } => return Some(Order::MonthFirst),

@@ -75,7 +75,8 @@ struct LaterTurns {
 
 impl LaterTurns {
     fn of(trace: &Trace) -> Self {
-        let (mut turns, mut first_tokens) = (Self::default(), 0);
+        let mut turns = Self::default();
+        let mut first_tokens = 0;
         for request in &trace.requests {
             let Some(before) = previous(trace, request).map(|index| &trace.requests[index]) else {
                 first_tokens += u64::from(request.input_tokens);
@@ -168,7 +169,8 @@ fn starts_in_proportion(trace: &mut Trace) -> Vec<SharedStart> {
     let mut first_with_prefix = HashMap::default();
     let start = |(index, request): (usize, &mut Request)| {
         let ids = std::mem::take(&mut request.ids);
-        let (mut prefix, mut longest) = (0, None);
+        let mut prefix = 0;
+        let mut longest = None;
         for (count, id) in (1_u64..).zip(ids.iter()) {
             prefix = hash_pair(prefix, id);
             let first = *first_with_prefix.entry(prefix).or_insert(index);
@@ -184,7 +186,8 @@ fn starts_in_proportion(trace: &mut Trace) -> Vec<SharedStart> {
 
 /// A request with no shared start keeps the ids that it has. `order` has each source before its users.
 fn give_ids(trace: &mut Trace, order: Vec<usize>, starts: &[SharedStart]) -> Result<(), String> {
-    let (block, requests) = (trace.block_tokens, &mut trace.requests);
+    let block = trace.block_tokens;
+    let requests = &mut trace.requests;
     let mut unused = make_room_for_new_ids(requests.iter_mut().map(|request| &mut request.ids));
     let mut runs = 0;
     for index in order {

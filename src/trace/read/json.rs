@@ -12,7 +12,7 @@ use super::records::{Record, Records};
 use super::row::{Field, RowBuilder};
 use super::value::Value;
 use super::{claude, dynamo, tracelab};
-use crate::python_json;
+use crate::formats::python_json;
 use crate::trace::{Format, RECORDED};
 
 const UNKNOWN_FORMAT: &str = "not a trace in a known format: expected objects with `input_length` \
@@ -49,7 +49,8 @@ fn is_marked_recorded(text: &[u8]) -> bool {
 
 fn add(record: &Record<'_>, reading: &mut Reading) -> Result<(), ReadError> {
     let text = python_json::with_nulls_for(&["NaN"], record.text);
-    let (mut row, mut nested_format) = (RowBuilder::default(), None);
+    let mut row = RowBuilder::default();
+    let mut nested_format = None;
     let visitor = RowVisitor { row: &mut row, nested_format: &mut nested_format };
     let parsed = serde_json::Deserializer::from_slice(&text).deserialize_map(visitor);
     if row.has(Field::Requests) {

@@ -126,7 +126,8 @@ fn find_parents(
     }
     let time = |index: usize| rows[index].seconds().unwrap_or_default();
     let mut parents = vec![None; rows.len()];
-    let (mut orphans, mut first_missing) = (Tally::default(), None);
+    let mut orphans = Tally::default();
+    let mut first_missing = None;
     let mut unlinked: HashMap<&Label, Vec<usize>> = HashMap::default();
     for (index, row) in rows.iter().enumerate() {
         let ids: &[Label] = match (&row.parent, &row.session) {

@@ -52,7 +52,8 @@ pub(crate) struct ReadOptions {
 
 /// Reads files and folders of files as one trace. The path `-` means standard input.
 pub(crate) fn read(paths: &[PathBuf], options: &ReadOptions) -> Result<Trace, ReadError> {
-    let (mut reading, mut notes) = (Reading::default(), Vec::new());
+    let mut reading = Reading::default();
+    let mut notes = Vec::new();
     for path in paths {
         if path == "-" {
             add_file(&mut reading, "standard input", std::io::stdin().lock())?;
@@ -87,9 +88,10 @@ fn add_file(reading: &mut Reading, name: &str, bytes: impl Read) -> Result<(), R
     let mut text = decode(bytes).map_err(unreadable)?;
     let start = text.fill_buf().map_err(unreadable)?;
     let before = (reading.rows.len(), reading.empty.count);
-    match records::looks_like_json(start) {
-        true => json::read(text, reading)?,
-        false => table::read(text, reading)?,
+    if records::looks_like_json(start) {
+        json::read(text, reading)?
+    } else {
+        table::read(text, reading)?
     }
     if before == (reading.rows.len(), reading.empty.count) {
         reading.empty.add(reading.at(1));

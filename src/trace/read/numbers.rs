@@ -31,7 +31,8 @@ impl<'a> Marked<'a> {
         let well_grouped = (1..=3).contains(&leading.len())
             && !leading.starts_with('0')
             && groups.all(|group| group.len() == 3);
-        let (alone, repeated) = (before == leading, before.contains(mark));
+        let alone = before == leading;
+        let repeated = before.contains(mark);
         let may_be_thousands = well_grouped && after.len() == 3 && (alone || repeated);
         // A count has no fraction, so 1.234 tokens can only be 1234.
         let may_be_decimal = matches!(mark, ',' | '.')

@@ -18,7 +18,8 @@ impl InFlight {
     /// Adds the next row in order of time, and returns the one that it follows.
     pub fn send(&mut self, rows: &[RawRow], index: usize) -> Option<usize> {
         let row = &rows[index];
-        let (start, micros) = (row.seconds().unwrap_or(0.0), |seconds: f64| (seconds * 1e6) as u64);
+        let start = row.seconds().unwrap_or(0.0);
+        let micros = |seconds: f64| (seconds * 1e6) as u64;
         while let Some(&Reverse((end, ended))) = self.running.peek()
             && end <= micros(start)
         {

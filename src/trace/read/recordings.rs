@@ -111,7 +111,8 @@ fn share_ids(rows: &mut [RawRow], order: &[usize], block_tokens: u32) -> HashMap
         let last_known = pieces.iter().rposition(|piece| first_seen.contains_key(piece));
         let mut ids = BlockIds::default();
         if let Some((source, blocks)) = last_known.map(|at| first_seen[&pieces[at]]) {
-            let (earlier, tokens) = (&rows[source], rows[index].input_tokens);
+            let earlier = &rows[source];
+            let tokens = rows[index].input_tokens;
             let shareable = if tokens == earlier.input_tokens {
                 written.len()
             } else {

@@ -167,13 +167,15 @@ impl<R: BufRead> Records<R> {
 
     /// Passes over what may stand between records. False at the end of the input.
     fn skip_to_record(&mut self) -> Result<bool, Fault> {
-        let (mut skipped, mut in_comment) = (0, false);
+        let mut skipped = 0;
+        let mut in_comment = false;
         while skipped <= MAX_RECORD_BYTES {
             let bytes = self.text.fill_buf().map_err(|error| (self.line, error.to_string()))?;
             if bytes.is_empty() {
-                return match self.in_array {
-                    true => Err((self.line, "the file ends before its array does".to_owned())),
-                    false => Ok(false),
+                return if self.in_array {
+                    Err((self.line, "the file ends before its array does".to_owned()))
+                } else {
+                    Ok(false)
                 };
             }
             let mut length = 0;

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::error::Location;
 use super::time::Time;
 use super::value::Value;
+use crate::formats::version;
 use crate::trace::ids::BlockIds;
 use crate::trace::write::FORMAT_VERSION;
 use crate::trace::{Format, Label, MAX_REQUESTS, MAX_SECONDS, MAX_TOKENS, Tags};
-use crate::version;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Field {

@@ -23,7 +23,8 @@ pub(super) fn trace_files(path: &Path, notes: &mut Vec<String>) -> Result<Vec<Pa
         .max_depth(MAX_FOLDER_DEPTH)
         .follow_links(true)
         .sort_by_file_name();
-    let (mut traces, mut others) = (Vec::new(), Vec::new());
+    let mut traces = Vec::new();
+    let mut others = Vec::new();
     for entry in walk.into_iter().filter_entry(visible) {
         let entry = entry.map_err(|error| ReadError::new(path.display(), error))?;
         let name = entry.file_name().to_string_lossy().into_owned();

@@ -61,7 +61,8 @@ impl Round<'_> {
 
     /// A round is sent at the last input before its first output, and ends at its last output.
     fn span(&self) -> Result<Option<(Timestamp, Timestamp)>, String> {
-        let (mut inputs, mut outputs) = (Vec::new(), Vec::new());
+        let mut inputs = Vec::new();
+        let mut outputs = Vec::new();
         for event in self.timing_events.iter().flatten() {
             let time = match named("timestamp", Time::of(&event.timestamp))? {
                 Some(Time::Date(date)) => date.timestamp(Order::DayFirst),

@@ -19,11 +19,13 @@ pub(super) fn make(count: u32, random: &mut Pcg64Mcg) -> Trace {
     let mut time = 0.0;
     let session = |_| {
         time += random.sample::<f64, _>(Exp1) / rate;
-        let (input, output) = match random.random_bool(DOCUMENTS_PER_SECOND / rate) {
-            true => (20_000.0..100_000.0, 50.0..150.0),
-            false => (100.0..500.0, 100.0..300.0),
+        let (input, output) = if random.random_bool(DOCUMENTS_PER_SECOND / rate) {
+            (20_000.0..100_000.0, 50.0..150.0)
+        } else {
+            (100.0..500.0, 100.0..300.0)
         };
-        let (input, output) = (random.random_range(input), random.random_range(output));
+        let input = random.random_range(input);
+        let output = random.random_range(output);
         Session {
             opening: Vec::new(),
             turns: vec![Turn::new(milliseconds(time), None, input, output)],

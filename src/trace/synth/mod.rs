@@ -32,12 +32,14 @@ impl SynthKind {
     pub fn make(self, sessions: Option<u32>, seed: u64) -> Result<Trace, ShapeError> {
         let random = &mut Pcg64Mcg::seed_from_u64(seed);
         let count = |usual: u32, most_turns: usize| {
-            let (count, most) = (sessions.unwrap_or(usual), MAX_REQUESTS / most_turns);
-            match count as usize <= most {
-                true => Ok(count),
-                false => Err(ShapeError(format!(
+            let count = sessions.unwrap_or(usual);
+            let most = MAX_REQUESTS / most_turns;
+            if count as usize <= most {
+                Ok(count)
+            } else {
+                Err(ShapeError(format!(
                     "--sessions could make more than the limit of {MAX_REQUESTS} requests: give at most {most}"
-                ))),
+                )))
             }
         };
         Ok(match self {

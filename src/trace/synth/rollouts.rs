@@ -18,7 +18,8 @@ const START_SECONDS: f64 = 0.2;
 const SYSTEM_BLOCKS: u32 = 8;
 
 pub(super) fn make(count: u32, random: &mut Pcg64Mcg) -> Trace {
-    let (mut sessions, mut next_id) = (Vec::new(), u64::from(SYSTEM_BLOCKS));
+    let mut sessions = Vec::new();
+    let mut next_id = u64::from(SYSTEM_BLOCKS);
     for first in (0..count).step_by(SAMPLES_PER_TASK as usize) {
         let statement = log_normal(random, 900.0, 0.6);
         let prompt = f64::from(SYSTEM_BLOCKS * BLOCK_TOKENS) + statement;
@@ -41,8 +42,8 @@ fn sample(prompt: f64, median_output: f64, random: &mut Pcg64Mcg) -> Vec<Turn> {
     let mut last = Turn::new(start, None, prompt, output(random));
     let mut turns = vec![last];
     for _ in 1..random.random_range(FEWEST_TURNS..=MOST_TURNS) {
-        let (tool_seconds, tool_result) =
-            (log_normal(random, 1.0, 1.0), log_normal(random, 800.0, 1.0));
+        let tool_seconds = log_normal(random, 1.0, 1.0);
+        let tool_result = log_normal(random, 800.0, 1.0);
         let input = f64::from(last.input + last.output) + tool_result;
         if input > LONGEST_PROMPT {
             break;

@@ -43,7 +43,8 @@ fn draw(start: f64, random: &mut Pcg64Mcg) -> Session {
     let has_room = input > f64::from((SYSTEM_BLOCKS + 1) * BLOCK_TOKENS);
     let system_prompt =
         (has_room && random.random_bool(0.8)).then(|| random.random_range(0..SYSTEM_PROMPTS));
-    let (mut timestamp, mut think) = (start, None);
+    let mut timestamp = start;
+    let mut think = None;
     let mut turns = Vec::new();
     while timestamp <= WINDOW_SECONDS && input <= LONGEST_PROMPT {
         let output = log_normal(random, 80.0, 1.7).clamp(1.0, LONGEST_OUTPUT);

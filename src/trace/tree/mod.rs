@@ -88,7 +88,8 @@ impl PromptTree {
         let requests = &trace.requests;
         let mut order: Vec<usize> = (0..requests.len()).collect();
         order.sort_by(|&a, &b| {
-            let (a, b) = (&requests[a], &requests[b]);
+            let a = &requests[a];
+            let b = &requests[b];
             a.ids.compare(&b.ids).1.then(a.input_tokens.cmp(&b.input_tokens))
         });
 
@@ -157,9 +158,11 @@ impl PromptTree {
     pub fn estimated_prefix(&self, request: usize, scale_of: impl Fn(usize) -> f64) -> Prefix {
         let exact = self.router_prefix(request);
         let mut path: SmallVec<[usize; 32]> = self.ancestry(request).collect();
-        let (mut node, mut scale) = (self.nodes[ROOT], 1.0);
+        let mut node = self.nodes[ROOT];
+        let mut scale = 1.0;
         // Where the current node ends by the estimate, and where the last block did.
-        let (mut node_end, mut end) = (0.0, 0);
+        let mut node_end = 0.0;
+        let mut end = 0;
         let blocks = exact.blocks().iter().map(|block| {
             while node.end < block.end
                 && let Some(next) = path.pop().map(|next| self.nodes[next])

@@ -299,7 +299,8 @@ mod tests {
     }
 
     fn stored() -> Stored {
-        let (hashes, token_ids) = (vec![7, 8], vec![1, 2, 3, 4]);
+        let hashes = vec![7, 8];
+        let token_ids = vec![1, 2, 3, 4];
         Stored { hashes, token_ids, block_tokens: 2, ..Stored::default() }
     }
 

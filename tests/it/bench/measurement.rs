@@ -98,7 +98,8 @@ fn events_with_no_token_do_not_put_off_the_timeout() {
 
 #[test]
 fn the_first_cause_ends_a_hopeless_run_and_no_table_is_printed() {
-    let (loading, broken) = (Fake::loading(), Fake::replying(|_| Reply::status(500)));
+    let loading = Fake::loading();
+    let broken = Fake::replying(|_| Reply::status(500));
     let miscounting = Fake::replying(|_| Reply::tokens(128));
     for (server, flags, status, cause) in [
         (&loading, "", 1, "is not ready"),
@@ -149,7 +150,8 @@ fn choices_are_timed_side_by_side() {
 
 #[test]
 fn a_reply_that_comes_in_one_event_has_no_tpot_and_all_its_tokens_count_in_the_peak() {
-    let (server, here) = (Fake::replying(|_| Reply::tokens(50)), Scratch::new());
+    let server = Fake::replying(|_| Reply::tokens(50));
+    let here = Scratch::new();
     let flags = "--requests 1 --input-tokens 8 --output-tokens 50 --slo-tpot-ms 5";
     assert!(here.succeeds(&against(&server, flags)).stderr.contains("TPOT is unknown"));
     let summary = &here.json("out/bench.json")["summary"];

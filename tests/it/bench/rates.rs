@@ -46,7 +46,8 @@ fn the_rates_that_finished_are_reported_when_the_server_dies() {
         ..6 => Reply::tokens(2),
         _ => Reply::status(500),
     });
-    let (here, url) = (Scratch::new(), &server.url);
+    let here = Scratch::new();
+    let url = &server.url;
     let command =
         format!("bench --url {url} {SHAPE} --find-rate --rate 100 --slo-ttft-ms 1e9 --out out");
     assert!(here.fails(&command, 1, "every warm-up request failed").stdout.contains("PARTIAL"));

@@ -43,8 +43,8 @@ fn wrong_flags_and_files_are_named_before_anything_is_written() {
 fn a_folder_is_refused_if_it_holds_a_name_that_any_command_writes() {
     let here = with_trace(2);
     let workers = here.mocks(1, "--profile quick.toml");
-    let (url, compare) =
-        (&workers.urls[0], "compare --trace trace.jsonl --policy sticky --repeats 1");
+    let url = &workers.urls[0];
+    let compare = "compare --trace trace.jsonl --policy sticky --repeats 1";
     let bench = format!("bench --url {url} --requests 2 --input-tokens 8 --output-tokens 2");
     let commands = [
         format!("{compare} --slo-ttft-ms 1000"),

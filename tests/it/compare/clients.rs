@@ -40,7 +40,8 @@ fn what_is_withheld_is_stated_and_stored() {
 
 #[test]
 fn real_workers_can_be_asked_for_no_usage_and_told_no_names() {
-    let (here, worker) = (with_trace(2), Fake::new());
+    let here = with_trace(2);
+    let worker = Fake::new();
     let flags = format!("--trace trace.jsonl --policy sticky --worker-urls {}", worker.url);
     here.succeeds(&format!("compare --dispatch-mode tracets {flags} --withhold usage,sessions"));
     let calls = worker.calls();

@@ -109,7 +109,8 @@ fn an_explanation_is_of_the_very_run_that_was_recorded_under_every_policy() {
     assert_eq!(explanations.len(), policies.len());
     for (policy, text) in policies.into_iter().zip(explanations) {
         let record = &records(&here, &format!("{policy}/1"))[30];
-        let (worker, decision) = (&record["worker"], record["decision"].as_str().unwrap());
+        let worker = &record["worker"];
+        let decision = record["decision"].as_str().unwrap();
         let sent_s = record["sent_s"].as_f64().unwrap();
         for part in [
             format!("under {policy},"),

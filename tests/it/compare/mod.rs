@@ -21,7 +21,8 @@ use crate::support::Scratch;
 /// A folder with `trace.jsonl`: sessions of three turns, each turn two blocks longer.
 fn with_trace(sessions: u64) -> Scratch {
     let row = |session: u64, turn: u64| {
-        let (id, blocks) = (session * 3 + turn, 4 + session % 3 + 2 * turn);
+        let id = session * 3 + turn;
+        let blocks = 4 + session % 3 + 2 * turn;
         let row = json!({
             "chat_id": id,
             "parent_chat_id": if turn == 0 { -1 } else { id as i64 - 1 },

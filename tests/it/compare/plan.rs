@@ -18,7 +18,8 @@ fn a_comparison_confirms_the_plan_and_refutes_a_worker_less() {
         here.succeeds(&format!("{PLAN} --tensor-parallel-size 1,2 --slo-ttft-ms 1500 --out plan"));
     let plan = here.json("plan/plan.json");
     let best = &plan["options"][0];
-    let (workers, policy) = (best["workers"].as_u64().unwrap(), best["policy"].as_str().unwrap());
+    let workers = best["workers"].as_u64().unwrap();
+    let policy = best["policy"].as_str().unwrap();
     assert!(
         said.stdout.starts_with(&format!("{} L4s: {workers} workers", best["gpus"])),
         "{said:?}"

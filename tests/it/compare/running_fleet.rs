@@ -29,7 +29,8 @@ fn a_mock_fleet_hits_as_its_simulation_does_and_report_sets_the_two_together() {
 fn arms_on_lasting_workers_take_turns_and_each_starts_cold_and_idle() {
     let here = with_trace(6);
     let workers = here.mocks(2, "--profile quick.toml");
-    let (urls, outside) = (workers.urls.join(" "), &workers.urls[1]);
+    let urls = workers.urls.join(" ");
+    let outside = &workers.urls[1];
     let outcome = here.succeeds(&format!(
         "{SMALL} --worker-urls {urls} --policy sticky --router direct={outside} --repeats 2 --restart-command 'echo >> restarts' --out out"
     ));
@@ -71,10 +72,8 @@ fn what_would_spoil_a_run_is_reported_before_it_starts() {
 #[test]
 fn failed_requests_stay_in_the_total_with_their_cause_and_are_not_retried() {
     let here = with_trace(2);
-    let (sound, broken) = (
-        here.mocks(1, "--profile quick.toml --model scripted"),
-        Fake::replying(|_| Reply::status(500)),
-    );
+    let sound = here.mocks(1, "--profile quick.toml --model scripted");
+    let broken = Fake::replying(|_| Reply::status(500));
     let urls = format!("{} {}", sound.urls[0], broken.url);
     here.fails(
         &format!("{SMALL} --worker-urls {urls} --policy round_robin --out out"),
@@ -88,7 +87,8 @@ fn failed_requests_stay_in_the_total_with_their_cause_and_are_not_retried() {
 
 #[test]
 fn an_outage_stops_a_comparison_and_its_run_is_made_again_on_resuming() {
-    let (here, fleet) = (with_trace(1), Fleet::silent(1));
+    let here = with_trace(1);
+    let fleet = Fleet::silent(1);
     let command =
         format!("{SMALL} --worker-urls {} --policy sticky,random --out out", fleet[0].url);
     let outcome = std::thread::scope(|scope| {
@@ -109,7 +109,8 @@ fn an_outage_stops_a_comparison_and_its_run_is_made_again_on_resuming() {
 
 #[test]
 fn a_run_is_partial_if_a_worker_was_away_for_part_of_it_or_a_router_has_none_left() {
-    let (here, fleet) = (with_trace(1), Fleet::silent(2));
+    let here = with_trace(1);
+    let fleet = Fleet::silent(2);
     let flags = format!("--worker-urls {} {} --policy round_robin", fleet[0].url, fleet[1].url);
     std::thread::scope(|scope| {
         scope.spawn(|| here.fails(&format!("{SMALL} {flags} --out away"), 1, "out of reach"));

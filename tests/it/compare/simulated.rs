@@ -81,10 +81,8 @@ fn resume_makes_only_what_is_missing_and_refuses_other_settings() {
     let command = format!("{SMALL} --policy leastwork,sticky --repeats 2 --out out");
     here.succeeds(&command);
     let verdict = here.text("out/verdict.json");
-    let (kept, cut) = (
-        "out/runs/thinktime/sticky/0/requests.jsonl",
-        "out/runs/thinktime/sticky/1/requests.jsonl",
-    );
+    let kept = "out/runs/thinktime/sticky/0/requests.jsonl";
+    let cut = "out/runs/thinktime/sticky/1/requests.jsonl";
     let marked = here.text(kept) + "\n";
     here.write(kept, &marked);
     here.write(cut, &here.text(cut)[..2000]);

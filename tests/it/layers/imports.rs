@@ -52,7 +52,8 @@ fn read_tree<'a>(
 
 /// Every path in the code of `module` that begins with `crate`, `super` or `self`.
 pub fn named_in(module: &ModulePath, code: &str) -> Vec<ModulePath> {
-    let (all, mut found) = (tokens(code), Vec::new());
+    let all = tokens(code);
+    let mut found = Vec::new();
     for (start, window) in all.windows(3).enumerate() {
         if let [before, "crate" | "super" | "self", "::"] | [before, "crate" | "super", "as"] =
             *window

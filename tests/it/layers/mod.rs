@@ -7,8 +7,7 @@ use std::path::{Path, PathBuf};
 
 use self::imports::{ModulePath, named_in};
 
-const SHARED: [&str; 7] =
-    ["prefix", "usage", "summary", "clock", "version", "line_queue", "python_json"];
+const SHARED: [&str; 3] = ["prefix", "formats", "runtime"];
 const WITHOUT_IO: [&str; 5] = ["dispatch", "routing", "policies", "engine", "trace/schedule"];
 const WITHOUT_HTTP: [&str; 2] = ["proxy/picker", "proxy/request"];
 const WITHOUT_RINGS: [&str; 6] =

@@ -46,11 +46,10 @@ impl Request {
     }
 
     pub fn bytes(&self) -> Vec<u8> {
-        let (framing, body) = match self.chunked {
-            true => {
-                ("transfer-encoding: chunked".to_owned(), [chunk(&self.body), chunk(b"")].concat())
-            }
-            false => (format!("content-length: {}", self.body.len()), self.body.clone()),
+        let (framing, body) = if self.chunked {
+            ("transfer-encoding: chunked".to_owned(), [chunk(&self.body), chunk(b"")].concat())
+        } else {
+            (format!("content-length: {}", self.body.len()), self.body.clone())
         };
         [format!("{}{framing}\r\n\r\n", self.head).into_bytes(), body].concat()
     }

@@ -253,7 +253,8 @@ impl Drop for Fake {
 fn accept(listener: &TcpListener, state: &Arc<Mutex<State>>) {
     for socket in listener.incoming().flatten().take_while(|_| state.lock().listening) {
         let _ = socket.set_nodelay(true);
-        let (socket, state) = (Arc::new(socket), state.clone());
+        let socket = Arc::new(socket);
+        let state = state.clone();
         state.lock().sockets.push(Arc::downgrade(&socket));
         std::thread::spawn(move || {
             let closed = Arc::default();
@@ -268,7 +269,8 @@ fn converse(
     closed: &Arc<AtomicBool>,
     state: &Mutex<State>,
 ) -> io::Result<()> {
-    let (mut from, mut reused) = (BufReader::new(&**socket), false);
+    let mut from = BufReader::new(&**socket);
+    let mut reused = false;
     loop {
         let head = Head::read(&mut from)?;
         let body = read_bytes(&mut from, head.length())?.into();

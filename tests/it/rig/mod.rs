@@ -24,7 +24,8 @@ pub const NO_PROBES: &str = "--health-check-interval-secs 1000";
 
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
-    let (start, mut pause) = (Instant::now(), Duration::from_millis(1));
+    let start = Instant::now();
+    let mut pause = Duration::from_millis(1);
     loop {
         if let Some(found) = look() {
             return found;

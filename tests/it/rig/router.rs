@@ -41,7 +41,8 @@ impl Router {
     pub fn listening(process: Process, here: Scratch, line: &str) -> Self {
         let words = line.split([' ', '=', '"']);
         let mut addresses = words.filter(|word| word.starts_with("127.0.0.1:")).map(str::to_owned);
-        let (address, admin_address) = (addresses.next().unwrap(), addresses.next().unwrap());
+        let address = addresses.next().unwrap();
+        let admin_address = addresses.next().unwrap();
         let router = Self { process, here, address, admin_address };
         until("the first probes", || !router.admin(&get("/workers")).text().contains("starting"));
         router
@@ -127,7 +128,8 @@ impl Router {
     #[cfg(target_os = "linux")]
     pub fn without_spare_files<T>(&self, meanwhile: impl FnOnce() -> T) -> T {
         use rustix::process::{Resource, Rlimit, getrlimit, prlimit};
-        let (pid, files) = (Some(Pid::from_child(&self.process.0)), Resource::Nofile);
+        let pid = Some(Pid::from_child(&self.process.0));
+        let files = Resource::Nofile;
         let before = prlimit(pid, files, Rlimit { current: Some(0), ..getrlimit(files) }).unwrap();
         let outcome = meanwhile();
         prlimit(pid, files, before).unwrap();

@@ -113,7 +113,8 @@ fn a_file_that_cannot_be_opened_is_refused_at_the_start() {
 
 #[test]
 fn logs_that_nobody_reads_are_dropped_and_counted_and_stop_neither_serving_nor_a_shutdown() {
-    let (fleet, here) = (Fleet::of(1), Scratch::new());
+    let fleet = Fleet::of(1);
+    let here = Scratch::new();
     let flags = "--access-log - --log-level debug --port 0 --prometheus-port 0";
     let mut command = here.command(&format!("serve --worker-urls {} {flags}", fleet[0].url));
     let mut child = Process(command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap());

@@ -88,9 +88,8 @@ fn the_example_settings_serve_with_or_without_their_optional_lines() {
     let worker = Fake::new();
     let is_optional = |line: &str| line.starts_with('#') && line.contains(" = ");
     let needs_files = |line: &str| line.contains("/etc/") || line.contains("/var/");
-    let uncommented = example.lines().map(|line| match is_optional(line) && !needs_files(line) {
-        true => line.trim_start_matches('#'),
-        false => line,
+    let uncommented = example.lines().map(|line| {
+        if is_optional(line) && !needs_files(line) { line.trim_start_matches('#') } else { line }
     });
     for settings in [example.to_owned(), uncommented.collect::<Vec<_>>().join("\n")] {
         let here = Scratch::new();

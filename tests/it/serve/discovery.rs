@@ -110,7 +110,8 @@ fn a_failed_lookup_keeps_the_last_good_list_and_says_why_once() {
         (None, "No such file"),
     ];
     for (contents, cause) in cases {
-        let (draft, path) = (router.here.path("draft"), router.here.path("workers.toml"));
+        let draft = router.here.path("draft");
+        let path = router.here.path("workers.toml");
         contents.inspect(|contents| router.here.write("draft", contents));
         std::fs::rename(draft, &path).or_else(|_| std::fs::remove_file(&path)).unwrap();
         router.await_log(cause);
@@ -124,7 +125,8 @@ fn a_failed_lookup_keeps_the_last_good_list_and_says_why_once() {
 
 #[test]
 fn a_file_behind_a_swapped_link_is_followed_even_if_it_was_missing_at_the_start() {
-    let (fleet, here) = (Fleet::of(2), Scratch::new());
+    let fleet = Fleet::of(2);
+    let here = Scratch::new();
     std::os::unix::fs::symlink("data/workers.toml", here.path("workers.toml")).unwrap();
     let router = Router::start(here, &format!("serve --worker-file workers.toml {OFTEN}"));
     router.send(&get("/readiness")).refused(503, "no worker");
@@ -152,7 +154,8 @@ fn what_an_operator_says_of_a_discovered_worker_outlasts_lookups() {
 
 #[test]
 fn a_reload_moves_a_worker_between_sources_with_its_cache_and_refuses_a_source_that_fails() {
-    let (fleet, here) = (Fleet::of(1), Scratch::new());
+    let fleet = Fleet::of(1);
+    let here = Scratch::new();
     here.write("w.toml", listing(&fleet));
     here.write("workers.toml", listing(&fleet));
     let router = Router::start(here, &format!("serve --config w.toml {OFTEN}"));

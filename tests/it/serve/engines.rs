@@ -72,10 +72,8 @@ fn a_draining_worker_finishes_its_replies_and_costs_no_new_request() {
 #[test]
 fn sglang_is_told_by_itself_and_alone_gets_its_route_and_its_adapters() {
     let here = Scratch::new();
-    let (vllm, sglang) = (
-        here.mocks(1, "--profile quick.toml"),
-        here.mocks(1, "--profile quick.toml --engine sglang"),
-    );
+    let vllm = here.mocks(1, "--profile quick.toml");
+    let sglang = here.mocks(1, "--profile quick.toml --engine sglang");
     // Its health check takes a second.
     let flags = format!("--policy round_robin --health-check-timeout-secs 0.5 {QUICK_PROBES}");
     let router = router_over(&[vllm.urls[0].clone(), sglang.urls[0].clone()], &flags);

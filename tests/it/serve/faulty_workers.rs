@@ -56,7 +56,8 @@ fn an_abort_after_tokens_is_passed_on_as_it_came_and_counted_as_a_failure() {
     for (path, capture) in
         [(CHAT, "chat-stream-aborted.sse"), ("/v1/messages", "messages-stream-aborted.sse")]
     {
-        let (fleet, events) = (Fleet::of(1), captured(capture));
+        let fleet = Fleet::of(1);
+        let events = captured(capture);
         let sent = events.clone();
         fleet[0].script(move |call| call.open_stream().end(&sent));
         let router = Router::over(&fleet, "");
@@ -71,9 +72,10 @@ fn a_responses_announcement_defeats_no_retry_and_a_bad_request_ejects_nobody() {
     for (index, worker) in fleet.iter().enumerate() {
         worker.script(move |call| {
             call.open_stream().send(ANNOUNCEMENT);
-            match call.mentions("schema") || index == 0 && call.mentions("unlucky") {
-                true => call.cut(),
-                false => call.end(&captured("responses-stream.sse")),
+            if call.mentions("schema") || index == 0 && call.mentions("unlucky") {
+                call.cut()
+            } else {
+                call.end(&captured("responses-stream.sse"))
             }
         });
     }

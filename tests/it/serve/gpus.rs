@@ -92,7 +92,8 @@ fn with_no_driver_there_is_one_warning_and_no_reading() {
 
 #[test]
 fn a_gpu_that_is_not_there_is_refused_at_the_start() {
-    let (here, worker) = (with_stand_in(), Fake::new());
+    let here = with_stand_in();
+    let worker = Fake::new();
     for (gpus, cause) in [
         ("4", "it has 4"),
         ("GPU-9", "GPU-9"),
@@ -123,8 +124,11 @@ fn exporter() -> Fake {
 
 #[test]
 fn serve_reads_other_hosts_beside_its_own_and_has_no_series_while_an_exporter_is_away() {
-    let (fleet, exporter, here) = (Fleet::of(3), exporter(), with_stand_in());
-    let (urls, at) = (Vec::from_iter(fleet.iter().map(|worker| &worker.url)), &exporter.url);
+    let fleet = Fleet::of(3);
+    let exporter = exporter();
+    let here = with_stand_in();
+    let urls = Vec::from_iter(fleet.iter().map(|worker| &worker.url));
+    let at = &exporter.url;
     let listing = format!("worker_urls = {urls:?}\ngpus = ['0', '0+GPU-1@{at}/metrics', '2@{at}']");
     here.write("workers.toml", listing);
     let router = Router::start(here, "serve --worker-file workers.toml --nvml-library ./nvml.so");
@@ -146,7 +150,8 @@ fn serve_reads_other_hosts_beside_its_own_and_has_no_series_while_an_exporter_is
 
 #[test]
 fn compare_reports_what_an_exporter_gives_and_null_for_the_rest() {
-    let (exporter, away) = (exporter(), Fake::new());
+    let exporter = exporter();
+    let away = Fake::new();
     away.stop();
     let flags = format!("--gpus 0+1@{0},2@{0},3@{0},0@{1}", exporter.url, away.url);
     let (report, warnings) = compare(&Scratch::new(), 4, &flags);
@@ -158,10 +163,12 @@ fn compare_reports_what_an_exporter_gives_and_null_for_the_rest() {
 
 #[test]
 fn replay_reads_gpus_and_leaves_their_traffic_unknown_where_no_reply_names_a_worker() {
-    let (here, exporter) = (Scratch::new(), exporter());
+    let here = Scratch::new();
+    let exporter = exporter();
     let mocks = here.mocks(1, "--profile quick.toml");
     here.write("trace.jsonl", trace(4, 1.0));
-    let (url, gpus) = (&mocks.urls[0], &exporter.url);
+    let url = &mocks.urls[0];
+    let gpus = &exporter.url;
     here.succeeds(&format!("replay --url {url} --trace trace.jsonl --gpus 1@{gpus} --out out"));
     let report = here.json("out/report.json");
     assert_eq!(of_each_worker(&report, "gpu_util_mean"), [Some(60.0)]);

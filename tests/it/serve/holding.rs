@@ -38,7 +38,9 @@ fn a_held_request_goes_when_there_is_room_and_says_how_long_it_waited_and_for_wh
 
 #[test]
 fn a_held_request_outlasts_its_last_worker_while_a_new_one_gets_503() {
-    let (fleet, other, successor) = (Fleet::silent(1), Fake::new(), Fake::new());
+    let fleet = Fleet::silent(1);
+    let other = Fake::new();
+    let successor = Fake::new();
     other.serve_models(&["other"]);
     let (router, _first, second) = holding_one(&fleet);
     router.admin(&post("/workers", serde_json::json!({"url": other.url}))).ok();
@@ -63,7 +65,8 @@ fn past_the_limit_on_held_requests_a_newcomer_is_refused() {
 
 #[test]
 fn a_held_request_does_not_go_to_a_newcomer_that_lacks_its_model() {
-    let (fleet, newcomer) = (Fleet::silent(1), Fake::new());
+    let fleet = Fleet::silent(1);
+    let newcomer = Fake::new();
     newcomer.serve_models(&["other"]);
     let (router, (_first, call), second) = holding_one(&fleet);
     router.admin(&post("/workers", serde_json::json!({"url": newcomer.url}))).ok();
@@ -83,7 +86,8 @@ fn a_batch_of_embeddings_is_never_held() {
 
 #[test]
 fn held_requests_raise_the_workers_wanted_of_their_own_pool() {
-    let (fleet, other) = (Fleet::silent(1), Fake::new());
+    let fleet = Fleet::silent(1);
+    let other = Fake::new();
     fleet[0].serve_models(&["m"]);
     other.serve_models(&["other"]);
     let (router, _first, _second) = holding_one(&fleet);

@@ -49,7 +49,8 @@ fn a_router_learns_what_was_cached_before_it_started_and_behind_its_back() {
     let mock = small_mock();
     let salted = with(ids(1, 2048), "cache_salt", "tenant");
     bypass(&mock, COMPLETIONS, &salted);
-    let (router, blind) = (router_over(&mock, "--kv-events"), router_over(&mock, ""));
+    let router = router_over(&mock, "--kv-events");
+    let blind = router_over(&mock, "");
     await_hits(&router, &salted, &[2048]);
     assert_eq!((router.hits(&ids(1, 2048)), blind.hits(&salted)), (vec![0], vec![0]));
     assert!(blind.metrics().values("kv_events_connected").is_empty());
@@ -197,7 +198,8 @@ impl Engine {
     fn new(rank: u32) -> Self {
         let runtime = Runtime::new().unwrap();
         let _inside = runtime.enter();
-        let (mut live, mut replay) = (XPubSocket::new(), RouterSocket::new());
+        let mut live = XPubSocket::new();
+        let mut replay = RouterSocket::new();
         let endpoint = runtime.block_on(live.bind(ANY_PORT)).unwrap().to_string();
         let replay_endpoint = runtime.block_on(replay.bind(ANY_PORT)).unwrap().to_string();
         let published = Arc::default();
@@ -231,9 +233,10 @@ impl Engine {
     fn reopen(&mut self, connects: bool) {
         let _inside = self.runtime.enter();
         let live = self.live.insert(XPubSocket::new());
-        match connects {
-            true => self.runtime.block_on(live.connect(&self.endpoint)).unwrap(),
-            false => drop(self.runtime.block_on(live.bind(&self.endpoint)).unwrap()),
+        if connects {
+            self.runtime.block_on(live.connect(&self.endpoint)).unwrap()
+        } else {
+            drop(self.runtime.block_on(live.bind(&self.endpoint)).unwrap())
         }
         self.await_subscriber();
     }
@@ -270,7 +273,8 @@ fn await_predicted(router: &Router, seeds: &[u32]) {
 
 /// The router has sent prompt 0, and has been told of prompt 1.
 fn following(replays: bool) -> (Fake, Engine, Router) {
-    let (worker, mut engine) = (Fake::new(), Engine::new(0));
+    let worker = Fake::new();
+    let mut engine = Engine::new(0);
     let router = engine.router(&worker, replays);
     router.send(&post(COMPLETIONS, ids(0, 64))).ok();
     engine.publish(stored(1));
@@ -330,7 +334,8 @@ fn a_restarted_engine_is_cold_even_if_it_has_counted_past_the_old_one() {
 
 #[test]
 fn events_overrule_a_probe_that_suspects_a_restart() {
-    let (worker, mut engine) = (Fake::new(), Engine::new(0));
+    let worker = Fake::new();
+    let mut engine = Engine::new(0);
     worker.page("/metrics", 200, "process_start_time_seconds 10\n");
     let router = engine.router(&worker, true);
     router.send(&post(COMPLETIONS, ids(0, 64))).ok();
@@ -343,7 +348,8 @@ fn events_overrule_a_probe_that_suspects_a_restart() {
 #[test]
 fn the_router_listens_for_an_engine_that_connects() {
     for is_listed in [true, false] {
-        let (worker, mut engine) = (Fake::new(), Engine::new(0));
+        let worker = Fake::new();
+        let mut engine = Engine::new(0);
         engine.hang_up();
         let page = json!({"0": {"endpoint": engine.endpoint, "replay_endpoint": null}});
         worker.page("/kv_event_sources", 200, &page.to_string());
@@ -362,7 +368,8 @@ fn the_router_listens_for_an_engine_that_connects() {
 
 #[test]
 fn an_endpoint_that_is_something_else_is_named_and_requests_are_still_served() {
-    let (worker, engine) = (Fake::new(), Engine::new(0));
+    let worker = Fake::new();
+    let engine = Engine::new(0);
     let boaster = TcpListener::bind("127.0.0.1:0").unwrap();
     let boasting = format!("tcp://{}", boaster.local_addr().unwrap());
     let connection = std::thread::spawn(move || {
@@ -386,7 +393,8 @@ fn an_endpoint_that_is_something_else_is_named_and_requests_are_still_served() {
 
 #[test]
 fn each_data_parallel_rank_has_its_own_stream() {
-    let (worker, mut engines) = (Fake::new(), [0, 1].map(Engine::new));
+    let worker = Fake::new();
+    let mut engines = [0, 1].map(Engine::new);
     let page =
         json!({"0": {"endpoint": engines[0].endpoint}, "1": {"endpoint": engines[1].endpoint}});
     worker.page("/kv_event_sources", 200, &page.to_string());

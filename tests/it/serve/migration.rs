@@ -45,7 +45,8 @@ fn a_command_line_with_every_shared_flag_runs_with_only_the_programs_name_change
 
 #[test]
 fn a_flag_that_changes_nothing_here_is_accepted_with_one_warning() {
-    let (worker, ignored) = (Fake::new(), flags_under("Flags that are ignored"));
+    let worker = Fake::new();
+    let ignored = flags_under("Flags that are ignored");
     let switches = ["--enable-igw", "--enable-program-scheduling", "--profile"];
     let with_value =
         |flag: &&str| format!("{flag} {}", if switches.contains(flag) { "" } else { "1" });
@@ -62,7 +63,8 @@ fn a_flag_that_changes_nothing_here_is_accepted_with_one_warning() {
 
 #[test]
 fn flags_that_we_lack_are_reported_together_each_with_its_remedy() {
-    let (here, lacking) = (Scratch::new(), flags_under("Flags that are refused"));
+    let here = Scratch::new();
+    let lacking = flags_under("Flags that are refused");
     let line =
         format!("{} --log-dir=logs --policy kv_aware --max-tree-size 1", lacking.join(" x "));
     let message = here.fails(&line, 2, "--access-log FILE").stderr;

@@ -65,7 +65,8 @@ fn replies_and_errors_have_vllms_statuses_and_shapes() {
     let with_usage =
         |body: &Value| with(streamed(body), "stream_options", json!({"include_usage": true}));
     let completing = |body: Value| post(COMPLETIONS, body);
-    let (three, bad_token) = (prompt(json!({"max_tokens": 3})), json!({"prompt": [999_999]}));
+    let three = prompt(json!({"max_tokens": 3}));
+    let bad_token = json!({"prompt": [999_999]});
     for (capture, status, request) in [
         ("completion-ids-cold.json", 200, completing(three.clone())),
         ("completion-ids-stream-warm.sse", 200, completing(with_usage(&three))),

@@ -90,7 +90,8 @@ fn bodies_count_towards_the_buffer_only_until_their_replies_begin() {
     let fleet = Fleet::silent(1);
     let router = Router::over(&fleet, "--policy leastwork --max-buffered-bytes 100000");
     let large = stream(&text(0, 15_000));
-    let (client, call) = (router.open(&large), fleet[0].next_call());
+    let client = router.open(&large);
+    let call = fleet[0].next_call();
     router.send(&large).refused(503, "--max-buffered-bytes");
     call.open_stream().send(TOKEN);
     let _open = client.reply();

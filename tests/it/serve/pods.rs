@@ -22,7 +22,8 @@ fn list(api: &Fake, pods: &[Value]) {
 }
 
 fn discovering(worker: &Fake) -> (Router, Fake) {
-    let (here, api) = (Scratch::new(), Fake::new());
+    let here = Scratch::new();
+    let api = Fake::new();
     here.write("token", "first\n");
     list(&api, &[pod("a")]);
     let flags = format!(
@@ -92,7 +93,8 @@ fn an_api_server_that_fails_or_hangs_leaves_the_last_list() {
 
 #[test]
 fn flags_that_could_find_the_wrong_pods_are_refused() {
-    let (here, api) = (Scratch::new(), Fake::new());
+    let here = Scratch::new();
+    let api = Fake::new();
     for (flags, cause) in [
         ("--service-discovery", "need each other"),
         ("--selector app=vllm", "need each other"),

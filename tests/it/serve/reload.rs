@@ -29,7 +29,8 @@ fn policy(router: &Router) -> String {
 
 #[test]
 fn sighup_changes_workers_policy_and_keys_without_dropping_a_stream() {
-    let (old, new) = (Fleet::silent(1), Fake::new());
+    let old = Fleet::silent(1);
+    let new = Fake::new();
     let router = start(&file(&old[0], "policy = \"sticky\""), "");
     let (call, mut reply) = begin(&router, &old, &stream("hi"));
     router.here.write("w.toml", file(&new, "policy = \"lmetric\"\nclient_api_keys = [\"k\"]"));
@@ -58,7 +59,9 @@ fn a_worker_that_stays_keeps_its_load_and_its_cache() {
 
 #[test]
 fn a_reload_looks_sources_up_again_and_takes_their_new_interval_at_once() {
-    let (worker, later, here) = (Fake::new(), Fake::new(), Scratch::new());
+    let worker = Fake::new();
+    let later = Fake::new();
+    let here = Scratch::new();
     let watching =
         |seconds| format!("worker_file = 'list.toml'\ndiscovery_interval_secs = {seconds}");
     here.write("list.toml", "worker_urls = []");
@@ -74,7 +77,8 @@ fn a_reload_looks_sources_up_again_and_takes_their_new_interval_at_once() {
 
 #[test]
 fn a_bad_file_stops_a_start_and_leaves_a_running_router_as_it_was() {
-    let (worker, other) = (Fake::new(), Fake::new());
+    let worker = Fake::new();
+    let other = Fake::new();
     let router = start(&file(&worker, "policy = \"sticky\""), "");
     let cases = [
         (file(&other, "policy = "), "line 2"),

@@ -7,7 +7,8 @@ use crate::support::Scratch;
 
 #[test]
 fn with_redis_hung_or_gone_a_replica_serves_and_says_so_without_the_password() {
-    let (fleet, hung) = (Fleet::of(1), TcpListener::bind("127.0.0.1:0").unwrap());
+    let fleet = Fleet::of(1);
+    let hung = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("redis://:hunter2@localhost:{}", hung.local_addr().unwrap().port());
     let router = Router::over(&fleet, &format!("--redis-url {url}"));
     router.served_by(&chat("while it hangs"));

@@ -29,7 +29,8 @@ fn token_ids_on_vllms_own_route_are_keyed_counted_and_recorded() {
 
 #[test]
 fn a_finished_session_is_forgotten_but_not_at_another_tenants_word() {
-    let (here, worker) = (Scratch::new(), Fake::new());
+    let here = Scratch::new();
+    let worker = Fake::new();
     here.write("tenants.toml", "[tenants.a]\nkeys = ['a']\n[tenants.b]\nkeys = ['b']");
     let router =
         Router::start(here, &format!("serve --worker-urls {} --tenants tenants.toml", worker.url));

@@ -146,9 +146,10 @@ fn a_stored_response_is_continued_fetched_and_cancelled_on_the_worker_that_holds
         worker.script(|call| {
             let response = json!({"id": format!("resp_{}", call.header("x-request-id").unwrap())});
             let event = json!({"type": "response.completed", "response": response});
-            match call.mentions("stream") {
-                true => call.open_stream().end(&format!("data: {event}\n\n")),
-                false => call.reply(200, "", &response.to_string()),
+            if call.mentions("stream") {
+                call.open_stream().end(&format!("data: {event}\n\n"))
+            } else {
+                call.reply(200, "", &response.to_string())
             }
         });
     }

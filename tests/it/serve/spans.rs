@@ -15,7 +15,8 @@ fn tracing_to(collector: &Fake, workers: &[Fake], flags: &str) -> Router {
 
 #[test]
 fn only_a_sampled_request_gets_a_new_parent_and_its_spans_go_out_at_a_shutdown() {
-    let (collector, fleet) = (Fake::new(), Fleet::of(1));
+    let collector = Fake::new();
+    let fleet = Fleet::of(1);
     let flags = "--otel-sampling-ratio 0 --otel-excluded-paths /v1/completions";
     let mut router = tracing_to(&collector, &fleet, flags);
     let passed_on = |request: Request| {
@@ -45,7 +46,8 @@ fn only_a_sampled_request_gets_a_new_parent_and_its_spans_go_out_at_a_shutdown()
 
 #[test]
 fn a_collector_that_hangs_or_dies_stops_neither_serving_nor_a_shutdown() {
-    let (collector, fleet) = (Fake::new(), Fleet::of(1));
+    let collector = Fake::new();
+    let fleet = Fleet::of(1);
     collector.fall_silent();
     let mut router = tracing_to(&collector, &fleet, "");
     // These are more spans than the exporter's batch and its queue hold together.

@@ -13,10 +13,12 @@ fn status_where(router: &Router, what: &str, holds: impl Fn(&Value) -> bool) -> 
 fn it_shows_what_waits_and_why_and_then_where_its_time_went() {
     let fleet = Fleet::silent(1);
     let router = Router::over(&fleet, "--kv-tokens 100000");
-    let (first, call) = (router.open(&stream(&text(0, 90_000))), fleet[0].next_call());
+    let first = router.open(&stream(&text(0, 90_000)));
+    let call = fleet[0].next_call();
     let held = router.open(&stream(&text(1, 90_000)).header("x-request-id", "<b>held"));
     let status = status_where(&router, "a wait", |status| status["longest_waiting"][0].is_object());
-    let (worker, waiter) = (&status["workers"][0], &status["longest_waiting"][0]);
+    let worker = &status["workers"][0];
+    let waiter = &status["longest_waiting"][0];
     assert_eq!([&waiter["request_id"], &waiter["waits_for"]], ["<b>held", "room"]);
     assert_eq!([&worker["in_flight_requests"], &worker["kv_tokens"]], [1, 100_000]);
     assert!((90_000..91_000).contains(&worker["working_set_tokens"].as_u64().unwrap()));

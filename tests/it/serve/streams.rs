@@ -124,7 +124,8 @@ fn a_steady_stream_outlives_every_timeout() {
         --upload-timeout-secs 4 --send-timeout-secs 1";
     let router = Router::over(&fleet, flags);
     let known = begin(&router, &fleet, &stream("hi"));
-    let (client, call) = (router.open(&stream("hi")), fleet[0].next_call());
+    let client = router.open(&stream("hi"));
+    let call = fleet[0].next_call();
     let strange = "data: {\"choices\":[{\"delta\":{\"content\":[\"a\"]}}]}\n\n";
     call.open_stream().send(strange);
     let mut streams = [(known, TOKEN), ((call, client.reply()), strange)];
@@ -157,7 +158,8 @@ fn a_stalled_stream_ends_in_an_error_event_is_not_replayed_and_frees_its_load() 
 fn a_long_prefill_is_not_idleness_and_its_headers_are_held_only_so_long() {
     let fleet = Fleet::silent(1);
     let router = Router::over(&fleet, "--idle-timeout-secs 0.05 --retry-window-secs 0.3");
-    let (client, call) = (router.open(&stream("hi")), fleet[0].next_call());
+    let client = router.open(&stream("hi"));
+    let call = fleet[0].next_call();
     call.open_stream();
     let mut reply = client.reply();
     call.end(&[TOKEN, DONE].concat());
@@ -199,7 +201,8 @@ fn a_plain_reply_that_breaks_is_never_passed_off_as_whole() {
     let fleet = Fleet::silent(1);
     let router = Router::over(&fleet, "--retry-window-secs 0.05");
     for framing in ["content-length: 9\r\n\r\n{", "transfer-encoding: chunked\r\n\r\n1\r\n{\r\n"] {
-        let (client, call) = (router.open(&chat("hi")), fleet[0].next_call());
+        let client = router.open(&chat("hi"));
+        let call = fleet[0].next_call();
         call.write(format!("HTTP/1.1 200 OK\r\n{framing}")).unwrap();
         let mut reply = client.reply();
         call.cut();

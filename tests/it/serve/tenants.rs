@@ -53,7 +53,8 @@ fn the_urgent_go_first_under_the_request_limit_and_take_a_place_in_a_full_queue(
         router.await_metric("queued_requests", queued);
         connection
     };
-    let (_early, late) = (queue("early", "sk-batch", 1.0), queue("late", "sk-batch", 2.0));
+    let _early = queue("early", "sk-batch", 1.0);
+    let late = queue("late", "sk-batch", 2.0);
     let _urgent = queue("urgent", "sk-chat", 2.0);
     late.reply().refused(429, "--queue-size");
     running.succeed();
@@ -79,7 +80,8 @@ fn a_reload_changes_the_tenants_and_a_faulty_file_changes_nothing() {
 
 #[test]
 fn a_gateway_names_tenants_in_a_header_and_a_tenants_own_key_cannot() {
-    let (worker, here) = (Fake::new(), Scratch::new());
+    let worker = Fake::new();
+    let here = Scratch::new();
     here.write("tenants.toml", format!("[tenants.search]\npriority = -7\n{TENANTS}"));
     let serve = format!("serve --worker-urls {} --tenants tenants.toml", worker.url);
     here.fails(&serve, 2, "tenant `search`: `keys` must list one or more keys, unless");

@@ -70,7 +70,8 @@ fn clients_are_served_over_tls_and_a_reload_renews_the_certificate() {
 
 #[test]
 fn a_reload_that_is_refused_leaves_the_certificate() {
-    let (old, here) = (Authority::new(), Scratch::new());
+    let old = Authority::new();
+    let here = Scratch::new();
     let settings = "worker_urls = []\ntls_cert = 'cert.pem'\ntls_key = 'key.pem'";
     old.certify("127.0.0.1", &here);
     here.write("w.toml", settings);
@@ -83,7 +84,9 @@ fn a_reload_that_is_refused_leaves_the_certificate() {
 
 #[test]
 fn a_worker_that_a_reload_finds_by_another_name_is_held_to_that_one() {
-    let (authority, worker, here) = (Authority::new(), Fake::new(), Scratch::new());
+    let authority = Authority::new();
+    let worker = Fake::new();
+    let here = Scratch::new();
     let secure = authority.router("localhost", &worker);
     let by_ip = format!("worker_dns = 'https://{}'\nca_cert = 'ca.pem'", secure.address);
     here.write("ca.pem", authority.0.pem());
@@ -97,7 +100,8 @@ fn a_worker_that_a_reload_finds_by_another_name_is_held_to_that_one() {
 
 #[test]
 fn a_worker_is_used_only_if_a_trusted_authority_vouches_for_its_name() {
-    let (authority, worker) = (Authority::new(), Fake::new());
+    let authority = Authority::new();
+    let worker = Fake::new();
     for (name, flags, fault) in [
         ("127.0.0.1", "--ca-cert ca.pem", None),
         ("127.0.0.1", "", Some("UnknownIssuer")),
@@ -122,9 +126,11 @@ fn a_worker_is_used_only_if_a_trusted_authority_vouches_for_its_name() {
 
 #[test]
 fn a_worker_that_is_found_by_a_name_must_have_that_names_certificate() {
-    let (authority, worker) = (Authority::new(), Fake::new());
+    let authority = Authority::new();
+    let worker = Fake::new();
     for (name, state) in [("localhost", "serving"), ("127.0.0.1", "down")] {
-        let (secure, here) = (authority.router(name, &worker), Scratch::new());
+        let secure = authority.router(name, &worker);
+        let here = Scratch::new();
         here.write("ca.pem", authority.0.pem());
         let url = format!("https://{}", secure.address);
         let by_name = url.replace("127.0.0.1", "localhost");

@@ -10,7 +10,8 @@ use crate::support::Scratch;
 /// of about a second, and `b` long ones and `ttft_of_b`.
 fn log(gap: i64, ttft_of_b: f64) -> String {
     let line = |number: i64| {
-        let (session, spread) = (number / 3, 0.9 + 0.05 * (number / 6 % 5) as f64);
+        let session = number / 3;
+        let spread = 0.9 + 0.05 * (number / 6 % 5) as f64;
         let (tenant, tokens, ttft) =
             if session % 2 == 0 { ("a", 1000, 1000.0) } else { ("b", 30_000, ttft_of_b) };
         let line = json!({

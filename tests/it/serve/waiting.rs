@@ -29,7 +29,8 @@ fn data_of(events: &str) -> Value {
 fn a_held_stream_is_kept_alive_and_then_told_where_it_went() {
     let fleet = Fleet::silent(1);
     let router = Router::over(&fleet, &format!("{SHORT_WINDOW} --kv-tokens 100000"));
-    let (_first, call) = (router.open(&stream(&text(0, 90_000))), fleet[0].next_call());
+    let _first = router.open(&stream(&text(0, 90_000)));
+    let call = fleet[0].next_call();
     let held = kept_alive(router.open(&stream(&text(1, 90_000))));
     assert_eq!((router.metrics().sum("held_requests"), fleet[0].count()), (1.0, 1));
     fleet[0].script(Call::succeed);
@@ -98,7 +99,8 @@ fn a_late_error_comes_in_its_routes_own_format_with_the_workers_words() {
 fn a_reply_that_is_not_streamed_keeps_its_own_status_however_long_it_waits() {
     let fleet = Fleet::silent(1);
     let router = Router::over(&fleet, SHORT_WINDOW);
-    let (client, call) = (router.open(&chat("plain")), fleet[0].next_call());
+    let client = router.open(&chat("plain"));
+    let call = fleet[0].next_call();
     // A later stream's window has passed, so this request's has too.
     kept_alive(router.open(&stream("hi")));
     call.fail(400);
@@ -111,7 +113,8 @@ fn a_stream_that_falls_silent_is_kept_alive_only_between_events() {
     fleet[0].script(|call| _ = call.open_stream().send(TOKEN).send(&TOKEN[..9]));
     let router = Router::over(&fleet, SHORT_WINDOW);
     let mut reply = router.send(&stream("hi"));
-    let (call, mut text) = (wait_for("the request", || fleet[0].calls().pop()), String::new());
+    let call = wait_for("the request", || fleet[0].calls().pop());
+    let mut text = String::new();
     fleet[0].fall_silent();
     kept_alive(router.open(&stream("another, by which time passes")));
     call.send(&TOKEN[9..]);

@@ -76,7 +76,8 @@ fn round_trip(format: &str) {
 
     let recorded = here.text("recorded.jsonl");
     assert_eq!(lengths_by_session(&recorded), lengths_by_session(&conversations()));
-    let (before, after) = (ceiling(&here, "t.jsonl"), ceiling(&here, "recorded.jsonl"));
+    let before = ceiling(&here, "t.jsonl");
+    let after = ceiling(&here, "recorded.jsonl");
     assert!(before > 0.5 && (before - after).abs() < 0.02, "{before} became {after}");
     assert!(!warnings.contains("prompt lengths differ"), "{warnings}");
     assert_eq!(stats(&here, "recorded.jsonl")["think_time_s"]["n"], 18);
@@ -180,10 +181,12 @@ fn converse_through(routers: &[Router], worker: &Fake, is_named: bool) {
 #[test]
 fn the_recordings_of_routers_with_one_key_read_as_one_routers_does() {
     for is_named in [true, false] {
-        let (here, worker) = (Scratch::new(), Fake::new());
+        let here = Scratch::new();
+        let worker = Fake::new();
         here.write("key", "0123456789abcdef");
         let recording_to = |name: &str| {
-            let (record, key) = (here.path(name), here.path("key"));
+            let record = here.path(name);
+            let key = here.path("key");
             let flags = format!("--record {record:?} --record-key-file {key:?}");
             Router::over(std::slice::from_ref(&worker), &flags)
         };
@@ -191,7 +194,8 @@ fn the_recordings_of_routers_with_one_key_read_as_one_routers_does() {
         converse_through(&["a.jsonl", "b.jsonl"].map(recording_to), &worker, is_named);
         let joined = stats(&here, "a.jsonl b.jsonl");
         assert_eq!([&joined["sessions"], &joined["think_time_s"]["n"]], [2, 10], "{is_named}");
-        let (alone, joined) = (ceiling(&here, "alone.jsonl"), ceiling(&here, "a.jsonl b.jsonl"));
+        let alone = ceiling(&here, "alone.jsonl");
+        let joined = ceiling(&here, "a.jsonl b.jsonl");
         assert!(alone > 0.78 && (alone - joined).abs() < 0.01, "{alone} became {joined}");
         here.succeeds("trace convert b.jsonl a.jsonl --out joined.jsonl");
         let turns = rows(&here.text("joined.jsonl")).into_iter().map(|row| row["turn"].clone());
@@ -201,7 +205,8 @@ fn the_recordings_of_routers_with_one_key_read_as_one_routers_does() {
 
 #[test]
 fn a_restarted_router_goes_on_with_a_key_that_only_its_user_can_read() {
-    let (here, worker) = (Scratch::new(), Fake::new());
+    let here = Scratch::new();
+    let worker = Fake::new();
     let mut chat = vec![message("user", text(0, 3000))];
     for name in ["monday.jsonl", "tuesday.jsonl"] {
         let serve = format!("serve --worker-urls {} --record {:?}", worker.url, here.path(name));
@@ -313,7 +318,8 @@ fn parallel_agents_under_one_name_are_recorded_as_separate_lines() {
         let task = |agent: usize| format!("Task {}. ", if has_agent_ids { 0 } else { agent });
         let mut chats = [0, 1, 2].map(|agent| vec![message("user", task(agent).repeat(300))]);
         for turn in 0..9 {
-            let (agent, chat) = (turn % 3, &mut chats[turn % 3]);
+            let agent = turn % 3;
+            let chat = &mut chats[turn % 3];
             let request = chat_of(chat).header("x-claude-code-session-id", "s");
             let named = request.clone().header("x-claude-code-agent-id", agent);
             proxy.router.served_by(if has_agent_ids { &named } else { &request });

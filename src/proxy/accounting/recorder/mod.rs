@@ -18,10 +18,10 @@ use tokio::sync::{mpsc, oneshot};
 pub(crate) use self::file::TraceFile;
 pub(crate) use self::key::RecordKey;
 use self::rows::{PendingRow, RowMaker};
-use crate::clock::Clock;
 use crate::proxy::request::{Milestone, Observer, RequestOutcome, RequestRecord};
 use crate::proxy::series::{Family, Series, label};
 use crate::proxy::supervisor::Supervisor;
+use crate::runtime::clock::Clock;
 
 const RECORDED: Family =
     ("warmlane_recorded_requests_total", "Requests offered to --record, by what became of them.");
@@ -74,7 +74,8 @@ impl Recorder {
         let mut rows = RowMaker::new(file.block_tokens, since_1970);
         let (queue, mut messages) = mpsc::channel(MAX_QUEUED_REQUESTS);
         let recorder = Self { queue, tally: Arc::default() };
-        let (tally, guard) = (recorder.tally.clone(), supervisor.guard("the recorder"));
+        let tally = recorder.tally.clone();
+        let guard = supervisor.guard("the recorder");
         std::thread::Builder::new().name("recorder".to_owned()).spawn(move || {
             let _guard = guard;
             while let Some(message) = messages.blocking_recv() {

@@ -195,8 +195,8 @@ impl RowMaker {
             .map_while(|piece| self.positions.get(&piece.hash).copied());
         let mut ends: Vec<u32> = known.take_while(|&end| end <= tokens).collect();
         let (from, to) = ends.last().map_or((0, 0), |&end| (pieces[ends.len() - 1].end, end));
-        let (new_estimate, new_tokens) =
-            (u64::from(prefix.tokens() - from).max(1), u64::from(tokens - to));
+        let new_estimate = u64::from(prefix.tokens() - from).max(1);
+        let new_tokens = u64::from(tokens - to);
         for piece in &pieces[ends.len()..pieces.len() - 1] {
             ends.push(to + (u64::from(piece.end - from) * new_tokens / new_estimate) as u32);
         }

@@ -42,7 +42,9 @@ impl Collector {
         let parts = uri.scheme().zip(uri.authority()).zip(uri.path_and_query());
         let ((scheme, authority), path) = parts.ok_or("the endpoint is not a URL")?;
         let address: &Address = &format!("{scheme}://{authority}").parse()?;
-        let (method, headers, body) = (request.method(), request.headers(), request.body());
+        let method = request.method();
+        let headers = request.headers();
+        let body = request.body();
         let response = self.client.send(Call { address, method, path, headers, body }).await?;
         let (head, body) = response.into_parts();
         let body = Limited::new(body, MOST_REPLY_BYTES).collect().await?;

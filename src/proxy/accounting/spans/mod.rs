@@ -22,9 +22,9 @@ use opentelemetry_sdk::trace::{
 };
 
 use self::collector::Collector;
-use crate::clock::Clock;
 use crate::proxy::request::{Milestone, Observer, RequestOutcome, RequestRecord, Traced};
 use crate::proxy::series::Series;
+use crate::runtime::clock::Clock;
 use crate::transport::ClientSettings;
 
 const NAME: &str = env!("CARGO_PKG_NAME");
@@ -97,7 +97,8 @@ impl Spans {
             (trace, sampled.decision == SamplingDecision::RecordAndSample)
         };
         (is_sampled && !self.excluded_routes.iter().any(|excluded| excluded == route)).then(|| {
-            let (id, state) = (rand::random::<u64>().max(1), parent.trace_state().clone());
+            let id = rand::random::<u64>().max(1);
+            let state = parent.trace_state().clone();
             let own = SpanContext::new(trace, id.into(), TraceFlags::SAMPLED, false, state);
             Traced { own, parent: parent.span_id() }
         })

@@ -111,11 +111,13 @@ impl Sampler {
     }
 
     pub fn sample(&mut self) -> Bytes {
-        let (now, settings) = (self.admin.fleet.clock.now(), self.admin.fleet.settings.load_full());
-        let (workers, waiting_requests) = (self.worker_rows(now), self.waiting_counts());
+        let now = self.admin.fleet.clock.now();
+        let settings = self.admin.fleet.settings.load_full();
+        let workers = self.worker_rows(now);
+        let waiting_requests = self.waiting_counts();
         let sum = |of: fn(&WorkerStatus) -> u64| workers.iter().map(|row| of(&row.status)).sum();
-        let (running_requests, working_set_tokens) =
-            (sum(|one| one.in_flight_requests.into()), sum(|one| one.working_set_tokens));
+        let running_requests = sum(|one| one.in_flight_requests.into());
+        let working_set_tokens = sum(|one| one.working_set_tokens);
         let kv_tokens =
             sum(|one| u64::from(one.state == WorkerState::Serving) * u64::from(one.kv_tokens));
         let hit_rate =

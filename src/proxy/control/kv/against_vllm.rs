@@ -59,7 +59,8 @@ fn errors(model: &str, prefix_of: fn(&Messages) -> Prefix, has_usage: bool) -> V
     let mut stream = EventSequencer::new(WorkerId(0), None, mirror, Arc::default());
     let mut errors = Vec::new();
     for (number, (messages, session, cached, payloads)) in (0..).zip(requests) {
-        let (request, prefix) = (RequestId(number), Arc::new(prefix_of(&messages)));
+        let request = RequestId(number);
+        let prefix = Arc::new(prefix_of(&messages));
         let tokens = messages.iter().map(|&(_, length)| length as u32).sum();
         let tag = session.as_deref().and_then(Tag::of_session);
         if tag.is_some() {

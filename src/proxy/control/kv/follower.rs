@@ -70,7 +70,8 @@ impl Follower {
     }
 
     pub async fn run(mut self) -> Infallible {
-        let (worker, mut pause) = (self.worker.clone(), FIRST_PAUSE);
+        let worker = self.worker.clone();
+        let mut pause = FIRST_PAUSE;
         loop {
             let began = Instant::now();
             tokio::select! {
@@ -139,8 +140,10 @@ impl Follower {
         if let Some(source) = &self.source {
             return Ok(source.clone());
         }
-        let (settings, spec) = (self.fleet.settings.load_full(), &self.worker.spec);
-        let (path, key) = (PathAndQuery::from_static("/kv_event_sources"), &settings.keys.worker);
+        let settings = self.fleet.settings.load_full();
+        let spec = &self.worker.spec;
+        let path = PathAndQuery::from_static("/kv_event_sources");
+        let key = &settings.keys.worker;
         let page = self
             .client
             .fetch(&spec.address, &path, key.as_ref(), settings.health_check.timeout)

@@ -171,7 +171,8 @@ impl EventSequencer {
 
     /// What the router has yet to be told.
     pub fn facts(&mut self) -> impl Iterator<Item = Fact> + use<> {
-        let (worker, changes) = (self.worker, std::mem::take(&mut self.changes));
+        let worker = self.worker;
+        let changes = std::mem::take(&mut self.changes);
         let cleared = std::mem::take(&mut self.cleared).then_some(Fact::CacheCleared { worker });
         let report = (!changes.is_empty()).then_some(CacheReport(changes));
         cleared.into_iter().chain(report.map(|report| Fact::CacheReported { worker, report }))

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 use super::source::Source;
+use crate::formats::version;
 use crate::proxy::settings::worker_spec::WorkerSpec;
-use crate::version;
 
 const FORMAT_VERSION: i64 = 1;
 const MAX_FILE_BYTES: u64 = 4 << 20;
@@ -62,8 +62,8 @@ fn workers_in(text: &str, ranks: u32) -> Result<Vec<WorkerSpec>, String> {
     if let Some(found) = listing.version {
         version::check(&found, FORMAT_VERSION)?;
     }
-    let (urls, gpus) =
-        (parse_each("worker_urls", &listing.worker_urls)?, parse_each("gpus", &listing.gpus)?);
+    let urls = parse_each("worker_urls", &listing.worker_urls)?;
+    let gpus = parse_each("gpus", &listing.gpus)?;
     WorkerSpec::list(&urls, ranks, &gpus)
 }
 

@@ -116,7 +116,8 @@ impl Pods {
         let tls = client_tls(self.server.ca_file.as_deref()).map_err(|error| error.to_string())?;
         let client = Client::new(&ClientSettings { connect_timeout: TIMEOUT, tls });
         let token = self.token()?;
-        let (mut pods, mut next) = (Vec::new(), String::new());
+        let mut pods = Vec::new();
+        let mut next = String::new();
         loop {
             let path = self.path(&next)?;
             let page = client.fetch(&self.server.url, &path, token.as_ref(), TIMEOUT).await;

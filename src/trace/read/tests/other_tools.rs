@@ -102,7 +102,8 @@ fn with_subagent(marker: f64, inner: [(f64, u32, &str); 2]) -> Trace {
     let request = |(t, blocks, ids): (f64, u32, &str)| {
         format!(r#"{{"t":{t},"in":{},"out":5,"hash_ids":{ids},"api_time":7}}"#, blocks * 64)
     };
-    let (first, inner) = (request((0.0, 1, "[1]")), inner.map(request).join(","));
+    let first = request((0.0, 1, "[1]"));
+    let inner = inner.map(request).join(",");
     parse(&format!(
         r#"{{"block_size":64,"requests":[{first},{{"t":{marker},"type":"subagent","requests":[{inner}]}}]}}"#
     ))
@@ -196,7 +197,9 @@ proptest! {
     fn a_growing_session_reads_alike_from_aiperf_and_tracelab(
         turns in proptest::collection::vec((1..3000_u32, 0..500_u32), 1..12),
     ) {
-        let (mut aiperf, mut tracelab, mut prompts) = (String::new(), String::new(), vec![0]);
+        let mut aiperf = String::new();
+        let mut tracelab = String::new();
+        let mut prompts = vec![0];
         let mut history = 0;
         for (round, (new, output)) in turns.into_iter().enumerate() {
             let prompt = history + new;

@@ -31,7 +31,8 @@ fn pages(hashes: impl IntoIterator<Item = u64>, group: u32) -> Pages {
 
 fn ids(mut body: Value) -> Prefix {
     body["prompt"] = (0..4096).collect();
-    let (body, builder) = (body.to_string(), PrefixBuilder::new(4.0));
+    let body = body.to_string();
+    let builder = PrefixBuilder::new(4.0);
     RequestView::of(Api::Completions, body.as_bytes(), 8, |_| builder).unwrap().prefix
 }
 
@@ -96,8 +97,10 @@ fn blocks_of_any_size_in_any_runs_are_those_of_a_request() {
 
 #[test]
 fn an_adapter_and_a_salt_must_both_match() {
-    let (mut rig, salt) = (Rig::new(), "s\"é");
-    let (adapter, salted) = (Some("a".to_owned()), Some(salt.to_owned()));
+    let mut rig = Rig::new();
+    let salt = "s\"é";
+    let adapter = Some("a".to_owned());
+    let salted = Some(salt.to_owned());
     rig.store(Stored { adapter, salt: salted, ..run(0..4, 16) }).unwrap();
     rig.store(run(4..8, 16)).unwrap();
     let bodies = [
@@ -138,7 +141,8 @@ fn blocks_with_an_unknown_past_or_beyond_the_pool_are_refused() {
 #[test]
 fn a_text_is_laid_along_the_engines_count_whether_its_reply_or_its_events_come_first() {
     for reply_is_first in [true, false] {
-        let (mut rig, prompt) = (Rig::new(), text(1..=4));
+        let mut rig = Rig::new();
+        let prompt = text(1..=4);
         if reply_is_first {
             rig.serve(7, &prompt, Some(640));
         }
@@ -160,7 +164,8 @@ fn a_text_is_laid_along_the_engines_count_whether_its_reply_or_its_events_come_f
 #[test]
 fn with_no_usage_a_texts_length_is_kept_within_what_its_events_allow() {
     for (prefilled, holds_last_middle) in [(40, 34), (10, 9)] {
-        let (mut rig, prompt) = (Rig::new(), text(1..=4));
+        let mut rig = Rig::new();
+        let prompt = text(1..=4);
         rig.store(tagged(0..prefilled, 7)).unwrap();
         rig.serve(7, &prompt, None);
         let hits = [holds_last_middle + 1..40, holds_last_middle..40].map(|evicted| {
@@ -184,7 +189,9 @@ fn a_turn_leads_back_through_blocks_that_others_stored_and_through_an_image() {
 
 #[test]
 fn a_history_that_the_template_rewrote_outlasts_its_first_rendering() {
-    let (mut rig, first, second) = (Rig::new(), text(1..=4), text(1..=6));
+    let mut rig = Rig::new();
+    let first = text(1..=4);
+    let second = text(1..=6);
     rig.store(tagged(0..25, 7)).unwrap();
     rig.serve(7, &first, Some(400));
     rig.store(Stored { hashes: (110..138).collect(), ..tagged(10..38, 8) }).unwrap();
@@ -207,7 +214,8 @@ fn a_shared_block_takes_text_from_one_prompt_only() {
 
 #[test]
 fn a_block_lasts_until_neither_the_gpu_nor_the_tier_has_it() {
-    let (mut rig, prompt) = (Rig::new(), ids(json!({})));
+    let mut rig = Rig::new();
+    let prompt = ids(json!({}));
     rig.store(run(0..4, 64)).unwrap();
     rig.0.remove(&pages(1..4, 0), Medium::Gpu);
     rig.0.offload(&pages(0..3, 0)).unwrap();
@@ -218,7 +226,8 @@ fn a_block_lasts_until_neither_the_gpu_nor_the_tier_has_it() {
 
 #[test]
 fn a_tier_with_long_chunks_keeps_the_blocks_before_each_that_it_names() {
-    let (mut rig, prompt) = (Rig::new(), ids(json!({})));
+    let mut rig = Rig::new();
+    let prompt = ids(json!({}));
     rig.store(run(0..7, 64)).unwrap();
     rig.0.offload(&pages([2, 5], 0)).unwrap();
     rig.0.remove(&pages(0..7, 0), Medium::Gpu);
@@ -229,7 +238,8 @@ fn a_tier_with_long_chunks_keeps_the_blocks_before_each_that_it_names() {
 
 #[test]
 fn a_checkpoint_needs_its_whole_window_in_every_group_on_either_medium() {
-    let (mut rig, prompt) = (Rig::new(), ids(json!({})));
+    let mut rig = Rig::new();
+    let prompt = ids(json!({}));
     let layout = GroupLayout { page_tokens: 64, window_tokens: 128 };
     rig.0.store_checkpoint(&pages([1, 2, 5, 6, 7], 1), layout).unwrap();
     rig.0.store_checkpoint(&pages([2, 5, 6, 7], 2), layout).unwrap();

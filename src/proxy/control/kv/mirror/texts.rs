@@ -57,7 +57,8 @@ impl Texts {
             return Vec::new();
         };
         let Some(last) = blocks.get(&tip.hash) else { return Vec::new() };
-        let (prefix, text) = (&prompt.prefix, prompt.prefix.whole_blocks());
+        let prefix = &prompt.prefix;
+        let text = prompt.prefix.whole_blocks();
         let at_most = last.end.saturating_add(last.token_ids.len() as u32);
         let tokens = prompt.tokens.unwrap_or(prefix.tokens().max(tip.prefilled).min(at_most));
         let scale = f64::from(tokens) / f64::from(prefix.tokens());

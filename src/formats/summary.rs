@@ -44,7 +44,8 @@ impl Samples {
     /// A quantile from 0 to 1 on a line between the two nearest samples, as NumPy's is.
     pub fn interpolated(&self, share: f64) -> Option<f64> {
         let position = share * self.0.len().checked_sub(1)? as f64;
-        let (below, above) = (self.0[position as usize], self.0[position.ceil() as usize]);
+        let below = self.0[position as usize];
+        let above = self.0[position.ceil() as usize];
         Some(below + (above - below) * position.fract())
     }
 

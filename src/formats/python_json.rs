@@ -9,7 +9,9 @@ pub(crate) fn with_nulls_for<'a>(words: &[&str], text: &'a [u8]) -> Cow<'a, [u8]
     if words.iter().all(|word| memmem::find(text, word.as_bytes()).is_none()) {
         return text.into();
     }
-    let (mut json, mut rest, mut in_string) = (Vec::with_capacity(text.len()), text, false);
+    let mut json = Vec::with_capacity(text.len());
+    let mut rest = text;
+    let mut in_string = false;
     while let Some(&byte) = rest.first() {
         if !in_string
             && let Some(word) = words.iter().find(|word| rest.starts_with(word.as_bytes()))

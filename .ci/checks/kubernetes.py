@@ -239,7 +239,8 @@ def install() -> Any:
         "workers.replicas=2",
         "router.host=127.0.0.1",
         f"discovery.port={WORKER_PORT}",
-        "discovery.intervalSecs=0.2",
+        # No look-up comes of the interval, so only the watch can keep up with the update.
+        "discovery.intervalSecs=3600",
     )
     kubectl("create", "--validate=strict", "--warnings-as-errors", "-f", "-", given=chart)
     Path("token").write_text(kubectl("create", "token", "lane"))
@@ -274,7 +275,9 @@ def check_router(server: "subprocess.Popen[str]", stack: contextlib.ExitStack) -
     soon(lambda: serving(served) == new, "the router serves on the new ones")
     expect(failed_lookups(served) == 0, "the chart's Role is enough")
     server.kill()
-    soon(lambda: failed_lookups(served) >= 5, "look-ups fail without the API server")
+    for _ in range(5):
+        post(f"{served.admin}/reload", {}).close()
+    expect(failed_lookups(served) == 5, "look-ups fail without the API server")
     expect(serving(served) == new, "the last list stays")
     done.set()
     sent = sum(stream.result() for stream in streams)

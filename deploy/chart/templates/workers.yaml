@@ -50,7 +50,7 @@ spec:
             httpGet: {path: /health, port: http}
             timeoutSeconds: 5
           lifecycle:
-            # Longer than two look-ups, so that the routers drain it first.
+            # Longer than two look-ups, so that even a router whose watch has failed drains it first.
             preStop:
               sleep: {seconds: {{ $sleep }}}
           resources:

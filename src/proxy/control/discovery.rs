@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
-use futures_util::future::join_all;
+use futures_util::future::{BoxFuture, Fuse, join_all, pending};
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use metrics::{Counter, Label};
 
 use super::blocking::BlockingCall;
 use crate::proxy::series::{Family, Series};
-use crate::proxy::settings::{Discovery, Settings, Source, WorkerSpec};
+use crate::proxy::settings::{Discovery, Found, Settings, Source, WorkerSpec};
 
 const LOOKUPS: Family = ("warmlane_discovery_lookups_total", "Look-ups of a source of workers.");
 
-type Listed = Result<Vec<WorkerSpec>, String>;
+type Listed = Result<Found, String>;
 
 /// One source, and what it last said.
 struct WatchedSource {
@@ -19,12 +21,32 @@ struct WatchedSource {
     workers: Vec<WorkerSpec>,
     /// Why the last look-up failed.
     trouble: Option<String>,
-    lookup: BlockingCall<Vec<WorkerSpec>>,
+    lookup: BlockingCall<Found>,
+    change: Fuse<BoxFuture<'static, Result<(), String>>>,
+    /// Why the source last could not tell of changes.
+    watch_trouble: Option<String>,
 }
 
 impl WatchedSource {
     fn new(source: Arc<dyn Source>) -> Self {
-        Self { source, workers: Vec::new(), trouble: None, lookup: BlockingCall::new() }
+        Self {
+            source,
+            workers: Vec::new(),
+            trouble: None,
+            lookup: BlockingCall::new(),
+            change: Fuse::terminated(),
+            watch_trouble: None,
+        }
+    }
+
+    async fn changed(&mut self) {
+        let Err(cause) = (&mut self.change).await else { return };
+        if self.watch_trouble.as_ref() != Some(&cause) {
+            let source = self.source.to_string();
+            tracing::warn!(source, "watch failed, so changes wait for the next look-up: {cause}");
+            self.watch_trouble = Some(cause);
+        }
+        pending().await
     }
 
     async fn look_up(&mut self, ranks: u32) -> Listed {
@@ -42,11 +64,12 @@ impl WatchedSource {
         counter("ok").increment(listed.is_ok().into());
         counter("error").increment(listed.is_err().into());
         match listed {
-            Ok(workers) => {
+            Ok(Found { workers, change }) => {
                 if self.trouble.take().is_some() || workers != self.workers {
                     tracing::info!(source, workers = workers.len(), "workers looked up");
                 }
                 self.workers = workers;
+                self.change = change.fuse();
             }
             Err(cause) if self.trouble.as_ref() != Some(&cause) => {
                 let kept = self.workers.len();
@@ -81,9 +104,10 @@ impl WatchedSources {
     pub async fn adopt(&mut self, settings: &Settings) -> Result<(), String> {
         let sources = &settings.discovery.sources;
         let mut new = Vec::new();
-        for source in
-            sources.iter().filter(|&s| self.watched.iter().all(|watch| *watch.source != **s))
-        {
+        for source in sources {
+            if self.watched.iter().any(|watch| *watch.source == **source) {
+                continue;
+            }
             let mut watch = WatchedSource::new(source.clone());
             let workers = watch.look_up(settings.ranks).await;
             let workers = workers.map_err(|cause| format!("cannot look up {source}: {cause}"))?;
@@ -105,6 +129,14 @@ impl WatchedSources {
             join_all(self.watched.iter_mut().map(|watch| watch.look_up(settings.ranks))).await;
         for (watch, listed) in self.watched.iter_mut().zip(answers) {
             watch.note(listed, &self.series);
+        }
+    }
+
+    /// Returns when a source tells of a change to its last list.
+    pub async fn changed(&mut self) {
+        let changes = self.watched.iter_mut().map(WatchedSource::changed);
+        if FuturesUnordered::from_iter(changes).next().await.is_none() {
+            pending().await
         }
     }
 

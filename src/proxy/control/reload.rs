@@ -90,6 +90,7 @@ impl Configuration {
             tokio::select! {
                 Some(call) = calls.recv() => drop(call.send(self.reload().await)),
                 () = tokio::time::sleep(interval) => self.look_again().await,
+                () = self.sources.changed() => self.look_again().await,
             }
         }
     }

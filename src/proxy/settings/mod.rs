@@ -13,7 +13,7 @@ use std::time::Duration;
 use http::HeaderName;
 use http::uri::PathAndQuery;
 
-pub(crate) use self::discovery::{ApiServer, Discovery, DnsName, Pods, Source, WorkerFile};
+pub(crate) use self::discovery::{ApiServer, Discovery, DnsName, Found, Pods, Source, WorkerFile};
 pub(crate) use self::extra_route::ExtraRoute;
 pub(crate) use self::kv_events::{EventSource, KvEvents, Link};
 pub(crate) use self::redis_url::RedisUrl;

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::{IpAddr, ToSocketAddrs};
 
-use super::source::Source;
+use super::source::{Found, Source};
 use crate::proxy::settings::worker_spec::WorkerSpec;
 use crate::transport::Address;
 
@@ -18,10 +18,10 @@ impl fmt::Display for DnsName {
 }
 
 impl Source for DnsName {
-    fn look_up(&self, ranks: u32) -> Result<Vec<WorkerSpec>, String> {
+    fn look_up(&self, ranks: u32) -> Result<Found, String> {
         let sockets = (self.0.host(), 0).to_socket_addrs().map_err(|e| e.to_string())?;
         let servers = servers_at(&self.0, sockets.map(|socket| socket.ip()))?;
-        WorkerSpec::list(&servers, ranks, &[])
+        WorkerSpec::list(&servers, ranks, &[]).map(Found::from)
     }
 }
 

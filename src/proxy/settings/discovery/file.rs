@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::source::Source;
+use super::source::{Found, Source};
 use crate::formats::version;
 use crate::proxy::settings::worker_spec::WorkerSpec;
 
@@ -24,8 +24,8 @@ impl fmt::Display for WorkerFile {
 }
 
 impl Source for WorkerFile {
-    fn look_up(&self, ranks: u32) -> Result<Vec<WorkerSpec>, String> {
-        workers_in(&read(&self.0)?, ranks)
+    fn look_up(&self, ranks: u32) -> Result<Found, String> {
+        workers_in(&read(&self.0)?, ranks).map(Found::from)
     }
 }
 

@@ -4,6 +4,7 @@ mod dns;
 mod file;
 mod pods;
 mod source;
+mod watch;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +12,7 @@ use std::time::Duration;
 pub(crate) use self::dns::DnsName;
 pub(crate) use self::file::WorkerFile;
 pub(crate) use self::pods::{ApiServer, Pods};
-pub(crate) use self::source::Source;
+pub(crate) use self::source::{Found, Source};
 use crate::dispatch::DispatchSettings;
 
 #[derive(Debug, Clone)]

@@ -1,19 +1,22 @@
 //! Workers that are Kubernetes Pods.
 //!
-//! Each look-up lists them all. A watch would be quicker, but one event missed leaves it wrong for good.
+//! Each look-up lists them all, since a list made from events is wrong for good once one is missed.
+//! A watch only brings the next look-up forward.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use http::StatusCode;
 use http::uri::PathAndQuery;
 use serde::Deserialize;
 
 use super::file::read;
-use super::source::Source;
+use super::source::{Found, Source};
+use super::watch::{Watch, WatchError};
 use crate::proxy::settings::worker_spec::WorkerSpec;
 use crate::transport::{Address, Client, ClientSettings, FetchError, Secret, client_tls};
 
@@ -49,8 +52,9 @@ struct Page {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct PageMetadata {
+    resource_version: String,
     r#continue: String,
 }
 
@@ -101,26 +105,50 @@ impl fmt::Display for Pods {
 }
 
 impl Source for Pods {
-    fn look_up(&self, ranks: u32) -> Result<Vec<WorkerSpec>, String> {
+    fn look_up(&self, ranks: u32) -> Result<Found, String> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let runtime = runtime.map_err(|error| error.to_string())?;
-        let listed = runtime.block_on(async { tokio::time::timeout(TIMEOUT, self.list()).await });
-        let pods = listed.map_err(|_| self.explain(&FetchError::Timeout(TIMEOUT)))??;
-        workers_of(pods, self.port, ranks)
+        let tls = client_tls(self.server.ca_file.as_deref()).map_err(|error| error.to_string())?;
+        let client = ClientSettings { connect_timeout: TIMEOUT, tls };
+        let token = self.token()?;
+        let listing = self.list(&client, token.as_ref());
+        let listed = runtime.block_on(async { tokio::time::timeout(TIMEOUT, listing).await });
+        let (pods, version) = listed.map_err(|_| self.explain(&FetchError::Timeout(TIMEOUT)))??;
+        // From the list's own version, no change falls between the list and the watch.
+        let path = self.path(&[("watch", "1"), ("resourceVersion", &version)])?;
+        let watch = Watch { server: self.server.url.clone(), path, client, token };
+        let serving = pods.iter().map(|pod| pod.metadata.uid.clone()).collect();
+        let change = change_to(serving, watch).boxed();
+        Ok(Found { workers: workers_of(pods, self.port, ranks)?, change })
     }
 }
 
+/// Waits for a Pod to begin or cease to serve. Most events say neither, and are worth no new list.
+async fn change_to(serving: HashSet<String>, watch: Watch) -> Result<(), String> {
+    let matters = |pod: &Pod, exists| {
+        (exists && pod.serves_at().is_some()) != serving.contains(&pod.metadata.uid)
+    };
+    watch.until(matters).await.map_err(|error| match error {
+        WatchError::Fetch(FetchError::Status(StatusCode::FORBIDDEN)) => {
+            format!("{}: {error}: give the router a Role that may watch pods", watch.server)
+        }
+        _ => format!("{}: {error}", watch.server),
+    })
+}
+
 impl Pods {
-    /// Those that serve.
-    async fn list(&self) -> Result<Vec<Pod>, String> {
-        let tls = client_tls(self.server.ca_file.as_deref()).map_err(|error| error.to_string())?;
-        let client = Client::new(&ClientSettings { connect_timeout: TIMEOUT, tls });
-        let token = self.token()?;
+    /// Those that serve, and the list's version.
+    async fn list(
+        &self,
+        client: &ClientSettings,
+        token: Option<&Secret>,
+    ) -> Result<(Vec<Pod>, String), String> {
+        let client = Client::new(client);
         let mut pods = Vec::new();
         let mut next = String::new();
         loop {
-            let path = self.path(&next)?;
-            let page = client.fetch(&self.server.url, &path, token.as_ref(), TIMEOUT).await;
+            let path = self.path(&[("limit", PODS_PER_PAGE), ("continue", &next)])?;
+            let page = client.fetch(&self.server.url, &path, token, TIMEOUT).await;
             let page: Page = serde_json::from_slice(&page.map_err(|error| self.explain(&error))?)
                 .map_err(|error| {
                 format!("{} gave no list of Pods: {error}", self.server.url)
@@ -128,7 +156,7 @@ impl Pods {
             pods.extend(page.items.into_iter().flatten().filter(|pod| pod.serves_at().is_some()));
             next = page.metadata.r#continue;
             if next.is_empty() {
-                return Ok(pods);
+                return Ok((pods, page.metadata.resource_version));
             }
             if pods.len() > WorkerSpec::MOST {
                 return Err(format!("it matches over the limit of {} Pods", WorkerSpec::MOST));
@@ -143,13 +171,12 @@ impl Pods {
         token.map(Some).map_err(|cause| format!("{}: {cause}", path.display()))
     }
 
-    fn path(&self, next: &str) -> Result<PathAndQuery, String> {
+    /// Parameters with no value are left out.
+    fn path(&self, parameters: &[(&str, &str)]) -> Result<PathAndQuery, String> {
         let scope = self.namespace.as_ref().map(|name| format!("/namespaces/{name}"));
         let mut query = form_urlencoded::Serializer::new(String::new());
-        query.append_pair("labelSelector", &self.selector).append_pair("limit", PODS_PER_PAGE);
-        if !next.is_empty() {
-            query.append_pair("continue", next);
-        }
+        query.append_pair("labelSelector", &self.selector);
+        query.extend_pairs(parameters.iter().filter(|(_, value)| !value.is_empty()));
         let path = format!("/api/v1{}/pods?{}", scope.unwrap_or_default(), query.finish());
         path.parse().map_err(|error| format!("cannot ask for its Pods: {error}"))
     }

@@ -1,19 +1,43 @@
-"""The official OpenAI and Anthropic clients work through the proxy, streamed and not."""
+"""Codex and the official OpenAI and Anthropic clients work through the proxy, streamed and not."""
 
 import contextlib
+import json
+import os
 import subprocess
+import tempfile
+import threading
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from http.server import ThreadingHTTPServer
+from pathlib import Path
+from typing import ClassVar
 
 import anthropic
 import openai
 
-from harness import WARMLANE, Word, expect, router, running
+from harness import ROOT, WARMLANE, ScriptedWorker, Word, expect, router, running
 
 KEY = "client-key"
 MODEL = "mock"
 THREE_TOKENS = " tok tok tok"
 QUESTION = "Why is the sky blue? " * 200
+NODE_MODULES = Path(os.environ["TOOLS"], "node/node_modules")
+CAPTURED_TEXT = "Hello! How"
+TOO_LONG = "This model's maximum context length is 8192 tokens."
+# Its idle limit is shorter than the worker's wait, and it is kept from calling any other host.
+CODEX = """model = "m"
+model_provider = "warmlane"
+check_for_update_on_startup = false
+analytics.enabled = false
+features = {{ plugins = false, apps = false }}
+[model_providers.warmlane]
+name = "warmlane"
+base_url = "{url}/v1"
+wire_api = "responses"
+stream_idle_timeout_ms = 1500
+stream_max_retries = 1
+"""
 
 
 def raises(kind: type[Exception], call: Callable[[], object], cause: str) -> None:
@@ -123,6 +147,94 @@ def check_broken_streams() -> None:
         breaks(anthropic.APIStatusError, message)
 
 
+class LateWorker(ScriptedWorker):
+    """It answers after the router's own 200, with a real vLLM's stream or the error asked for."""
+
+    bodies: ClassVar[list[bytes]] = []
+
+    def do_POST(self) -> None:
+        body = self.rfile.read(int(self.headers["content-length"]))
+        self.bodies.append(body)
+        for status, message in [
+            (400, TOO_LONG),
+            (422, "Unknown tool"),
+            (429, "Wait"),
+            (503, "No room"),
+        ]:
+            if f"fail-{status}".encode() in body:
+                time.sleep(0.6)
+                return self.answer(status, json.dumps({"error": {"message": message}}).encode())
+        time.sleep(3)
+        self.send_response(200)
+        self.send_header("content-type", "text/event-stream")
+        self.end_headers()
+        self.wfile.write((ROOT / "tests/captures/responses-stream.sse").read_bytes())
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+
+def output_of(words: list[str | Path], **environment: str) -> str:
+    done = subprocess.run(
+        words,
+        env=os.environ | environment,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=60,
+        check=False,
+    )
+    return done.stdout + done.stderr
+
+
+def python_helper(url: str, text: str) -> str:
+    try:
+        with openai_at(url).responses.stream(model="m", input=text) as stream:
+            return stream.get_final_response().output_text
+    except openai.APIError as error:
+        return f"APIError: {error.message}"
+
+
+def node_helper(url: str, text: str) -> str:
+    script = Path(__file__).with_name("stream_helper.cjs")
+    return output_of(["node", script, f"{url}/v1", text], NODE_PATH=str(NODE_MODULES))
+
+
+def codex(url: str, text: str) -> str:
+    with tempfile.TemporaryDirectory() as home:
+        Path(home, "config.toml").write_text(CODEX.format(url=url))
+        program = NODE_MODULES / ".bin/codex"
+        return output_of(
+            [program, "exec", "--skip-git-repo-check", "-C", home, text], CODEX_HOME=home
+        )
+
+
+def check_late_responses() -> None:
+    """A Responses stream that waits past the router's own 200, and then ends well or badly."""
+    worker = ThreadingHTTPServer(("127.0.0.1", 0), LateWorker)
+    threading.Thread(target=worker.serve_forever, daemon=True).start()
+    flags = ["--retry-window-secs", "0.2", "--disable-retries"]
+    with router([f"http://127.0.0.1:{worker.server_port}"], *flags) as proxy:
+        for client, text, words, sends in [
+            (python_helper, "Hi", CAPTURED_TEXT, 1),
+            (python_helper, "fail-400", f"APIError: {TOO_LONG}", 1),
+            (node_helper, "Hi", CAPTURED_TEXT, 1),
+            (node_helper, "fail-400", f"APIError: {TOO_LONG}", 1),
+            (codex, "Hi", CAPTURED_TEXT, 1),
+            (codex, "fail-400", "context window", 1),
+            (codex, "fail-422", "Unknown tool", 1),
+            (codex, "fail-429", "Wait", 2),
+            (codex, "fail-503", "No room", 2),
+        ]:
+            LateWorker.bodies.clear()
+            said = client(proxy.url, text)
+            holds = words in said and len(LateWorker.bodies) == sends
+            seen = "" if holds else f", but sent {len(LateWorker.bodies)} and said {said}"
+            expect(
+                holds, f"{client.__name__} sends {text!r} {sends} times and says {words!r}{seen}"
+            )
+
+
 def main() -> None:
     # OpenAI has deprecated plain completions, which vLLM still serves.
     warnings.simplefilter("ignore", DeprecationWarning)
@@ -136,6 +248,7 @@ def main() -> None:
         check_messages(anthropic_at(url))
         check_refusals(url)
     check_broken_streams()
+    check_late_responses()
 
 
 if __name__ == "__main__":

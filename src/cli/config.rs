@@ -3,12 +3,13 @@
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use clap::error::{ContextKind, ContextValue, ErrorKind};
+use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command, ValueHint};
 use toml::{Table, Value};
 
 use super::policies::own_rules;
+use super::redaction::redacted;
 use crate::formats::version;
 use crate::run::read_text;
 
@@ -103,7 +104,7 @@ fn check_value(command: &Command, word: &OsString) -> Result<(), String> {
         Err(error)
             if matches!(error.kind(), ErrorKind::InvalidValue | ErrorKind::ValueValidation) =>
         {
-            Err(in_a_line(&error))
+            Err(in_a_line(&redacted(error, std::slice::from_ref(word))))
         }
         _ => Ok(()),
     }
@@ -111,13 +112,7 @@ fn check_value(command: &Command, word: &OsString) -> Result<(), String> {
 
 /// An error's cause, without the usage that follows it.
 pub(super) fn in_a_line(error: &clap::Error) -> String {
-    let text = match error.get(ContextKind::InvalidValue) {
-        // It may be a URL with a password, and this goes to a log.
-        Some(ContextValue::String(value)) if value.contains('@') => {
-            error.to_string().replace(value, "...")
-        }
-        _ => error.to_string(),
-    };
+    let text = error.to_string();
     let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
     cause.split_whitespace().collect::<Vec<_>>().join(" ")
 }

@@ -10,6 +10,7 @@ mod lists;
 mod mock;
 mod plan;
 mod policies;
+mod redaction;
 mod replay;
 mod report;
 mod serve;
@@ -95,6 +96,7 @@ impl Invocation {
         let translation = serve::translate(typed)?;
         let words = config::expand(&definition, translation.words)?;
         let matches = definition.try_get_matches_from_mut(&words);
+        let matches = matches.map_err(|error| redaction::redacted(error, &words));
         let matches = matches.map_err(|error| serve::with_a_tip(error, typed))?;
         let warnings = translation.warnings.into_iter().collect();
         Ok(Self { command: CommandLine::from_arg_matches(&matches)?.command, words, warnings })

@@ -13,10 +13,11 @@ use http::{HeaderMap, HeaderName, StatusCode};
 use super::events::Prompt;
 use super::reply::{Heading, Reply, Sequence};
 use super::request::{Body, bad_request};
+use super::settings::MockSettings;
 use super::tokens;
 use super::worker::{EngineDriver, Generated, Generation, Intake};
 use crate::wire::header::{PRIORITY, REQUEST_ID, SESSION_ID};
-use crate::wire::{Api, ApiError, parse_priority};
+use crate::wire::{Api, ApiError, PriorityScale, Progress, parse_priority};
 
 const EVENT_STREAM: [(HeaderName, &str); 1] = [(CONTENT_TYPE, "text/event-stream; charset=utf-8")];
 
@@ -51,6 +52,9 @@ pub(super) async fn generate(
         ));
     }
     let body = Body::parse(bytes, settings)?;
+    if settings.is_sglang() {
+        body.check_rank(api, headers)?;
+    }
     let prompts = body.prompts(api)?;
     let streamed = body.stream == Some(true);
     let reply = reply_to(&body, api, &prompts, headers, worker)?;
@@ -82,8 +86,7 @@ pub(super) async fn generate(
         std::iter::repeat_n(prompt, reply.heading.choices)
     };
     let outputs = reply.sequences.iter().map(|sequence| sequence.output.tokens);
-    let in_header = headers.get(PRIORITY).and_then(|text| parse_priority(text.as_bytes()));
-    let priority = in_header.or(body.priority.map(|priority| priority as i32)).unwrap_or(0);
+    let priority = priority_of(&body, headers, settings);
     let mut generation = worker.submit(
         arrived,
         priority,
@@ -94,6 +97,16 @@ pub(super) async fn generate(
     }
     drop(body);
     Ok(Json(reply.whole(&generation.end().await.unwrap_or_default())).into_response())
+}
+
+/// On the scheduler's scale, where the lower goes first.
+fn priority_of(body: &Body<'_>, headers: &HeaderMap, settings: &MockSettings) -> i32 {
+    let in_body = body.priority.map(|priority| priority as i32);
+    if settings.is_sglang() {
+        return PriorityScale::SGLANG.read(in_body);
+    }
+    let in_header = headers.get(PRIORITY).and_then(|text| parse_priority(text.as_bytes()));
+    in_header.or(in_body).unwrap_or(0)
 }
 
 fn reply_to(
@@ -146,7 +159,7 @@ fn stream_of(generation: Generation, reply: Reply) -> HttpBody {
 fn failed_stream(reply: &Reply, error: ApiError) -> HttpBody {
     let api = reply.heading.api;
     if api != Api::Responses {
-        return in_words_of(api, error).events(api, 0).into();
+        return in_words_of(api, error).events(api, &Progress::default()).into();
     }
     let dropping = async {
         // The announcement is written out only once the body has nothing ready.

@@ -5,6 +5,7 @@ use std::fmt::Write;
 use serde_json::{Value, json};
 
 use super::worker::{EngineDriver, Intake};
+use crate::engine::SchedulingPolicy;
 use crate::wire::MOCK_ROOT;
 
 /// A name, labels and a value.
@@ -17,6 +18,14 @@ pub(super) fn models(worker: &EngineDriver) -> Value {
         "owned_by": if settings.is_sglang() { "sglang" } else { "vllm" }, "root": MOCK_ROOT,
         "parent": null, "max_model_len": settings.profile.longest_request(),
     }]})
+}
+
+pub(super) fn server_info(worker: &EngineDriver) -> Value {
+    let has_priorities = worker.settings.profile.scheduling_policy == SchedulingPolicy::Priority;
+    json!({
+        "dp_size": 1, "enable_priority_scheduling": has_priorities,
+        "schedule_low_priority_values_first": false, "default_priority_value": null,
+    })
 }
 
 pub(super) fn metrics(worker: &EngineDriver) -> String {
@@ -89,7 +98,7 @@ fn of_vllm(worker: &EngineDriver, model: &str) -> Vec<Series> {
 fn of_sglang(worker: &EngineDriver, model: &str) -> Vec<Series> {
     let (gauges, totals) = worker.readings();
     let scheduler = || format!("engine_type=\"unified\",{model},pp_rank=\"0\",tp_rank=\"0\"");
-    vec![
+    let mut all = vec![
         ("sglang:max_total_num_tokens", scheduler(), worker.settings.profile.kv_tokens.into()),
         ("sglang:num_running_reqs", scheduler(), gauges.running as f64),
         ("sglang:num_queue_reqs", scheduler(), gauges.waiting as f64),
@@ -102,5 +111,8 @@ fn of_sglang(worker: &EngineDriver, model: &str) -> Vec<Series> {
         ("sglang:prompt_tokens_total", model.to_owned(), totals.prompt_tokens as f64),
         ("sglang:cached_tokens_total", model.to_owned(), totals.cached_tokens as f64),
         ("sglang:num_requests_total", model.to_owned(), totals.requests as f64),
-    ]
+    ];
+    let tier = worker.settings.profile.offload_tokens;
+    all.extend((tier > 0).then(|| ("sglang:hicache_host_total_tokens", scheduler(), tier.into())));
+    all
 }

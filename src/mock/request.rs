@@ -1,7 +1,10 @@
 //! A request to generate, checked as the engine checks it.
 
-use http::StatusCode;
+use std::collections::BTreeMap;
+
+use http::{HeaderMap, StatusCode};
 use serde::Deserialize;
+use serde::de::value::MapDeserializer;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
@@ -53,6 +56,7 @@ pub(super) struct Body<'a> {
     pub cache_salt: Option<String>,
     pub session_id: Option<String>,
     pub priority: Option<f64>,
+    routed_dp_rank: Option<i64>,
 }
 
 /// How one prompt's replies will end.
@@ -88,7 +92,7 @@ fn bare_prompts(json: &str) -> Result<Vec<Vec<u32>>, ApiError> {
 
 impl<'a> Body<'a> {
     pub fn parse(bytes: &'a [u8], settings: &MockSettings) -> Result<Self, ApiError> {
-        let body: Self = serde_json::from_slice(bytes)
+        let body = Self::of_last_members(bytes)
             .map_err(|error| bad_request(format!("1 validation error: {error}")))?;
         let model = &settings.model;
         match &body.model {
@@ -103,6 +107,24 @@ impl<'a> Body<'a> {
             )
             .about("stream_options")),
             _ => Ok(body),
+        }
+    }
+
+    /// As in Python, the last of a duplicate key wins.
+    fn of_last_members(bytes: &'a [u8]) -> serde_json::Result<Self> {
+        let members: BTreeMap<String, &RawValue> = serde_json::from_slice(bytes)?;
+        Self::deserialize(MapDeserializer::new(members.into_iter()))
+    }
+
+    /// SGLang refuses a rank that it lacks, and the mock has one. Only some routes read the header.
+    pub fn check_rank(&self, api: Api, headers: &HeaderMap) -> Result<(), ApiError> {
+        let in_header = headers
+            .get("x-data-parallel-rank")
+            .filter(|_| matches!(api, Api::Chat | Api::Completions))
+            .and_then(|rank| rank.to_str().ok()?.parse().ok());
+        match in_header.or(self.routed_dp_rank) {
+            None | Some(0) => Ok(()),
+            Some(rank) => Err(bad_request(format!("routed_dp_rank={rank} out of range [0, 1)"))),
         }
     }
 

@@ -1,13 +1,14 @@
 //! The engine's routes that the mock serves.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use bytes::Bytes;
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, StatusCode};
@@ -15,7 +16,7 @@ use serde_json::{Value, json};
 
 use super::generate::{generate, refusal};
 use super::request::Body;
-use super::worker::EngineDriver;
+use super::worker::{EngineDriver, Intake};
 use super::{control, pages};
 use crate::wire::Api;
 
@@ -25,6 +26,8 @@ const HEALTH_LOOK: Duration = Duration::from_secs(1);
 const HEALTH_LOOKS: u32 = 20;
 
 type Shared = State<Arc<EngineDriver>>;
+/// SGLang is not ready from a failed health check until one passes.
+type Unhealthy = Extension<Arc<AtomicBool>>;
 
 pub(super) fn app(worker: Arc<EngineDriver>) -> Router {
     let generating = |api| {
@@ -35,9 +38,16 @@ pub(super) fn app(worker: Arc<EngineDriver>) -> Router {
         })
     };
     let own = if worker.settings.is_sglang() {
+        let is_unhealthy = Arc::<AtomicBool>::default();
         control::sglang_routes()
             .route("/generate", generating(Api::Generate))
             .route("/health", get(slow_health))
+            .route("/ready", get(ready))
+            .layer(Extension(is_unhealthy))
+            .route(
+                "/server_info",
+                get(async |State(worker): Shared| Json(pages::server_info(&worker))),
+            )
     } else {
         control::vllm_routes()
             .route("/inference/v1/generate", generating(Api::Generate))
@@ -61,7 +71,7 @@ pub(super) fn app(worker: Arc<EngineDriver>) -> Router {
 
 /// As in vLLM, the key guards inference and the list of models, but not probes.
 async fn check_key(State(worker): Shared, request: Request, next: Next) -> Response {
-    let is_guarded = ["/v1/", "/inference/", "/generate"]
+    let is_guarded = ["/v1/", "/inference/", "/generate", "/server_info"]
         .iter()
         .any(|start| request.uri().path().starts_with(start));
     let given = request
@@ -74,15 +84,26 @@ async fn check_key(State(worker): Shared, request: Request, next: Next) -> Respo
     next.run(request).await
 }
 
-async fn slow_health(State(worker): Shared) -> StatusCode {
+async fn ready(State(worker): Shared, is_unhealthy: Unhealthy) -> StatusCode {
+    if worker.intake() == Intake::Running && !is_unhealthy.load(Ordering::Relaxed) {
+        StatusCode::OK
+    } else {
+        StatusCode::SERVICE_UNAVAILABLE
+    }
+}
+
+async fn slow_health(State(worker): Shared, is_unhealthy: Unhealthy) -> StatusCode {
     let before = worker.readings().1.output_tokens;
     for _ in 0..HEALTH_LOOKS {
         worker.clock.sleep_until(worker.clock.now() + HEALTH_LOOK).await;
         let (gauges, totals) = worker.readings();
-        if gauges.running == 0 || totals.output_tokens > before {
+        let is_idle = gauges.running == 0 && worker.intake() == Intake::Running;
+        if is_idle || totals.output_tokens > before {
+            is_unhealthy.store(false, Ordering::Relaxed);
             return StatusCode::OK;
         }
     }
+    is_unhealthy.store(true, Ordering::Relaxed);
     StatusCode::SERVICE_UNAVAILABLE
 }
 

@@ -112,6 +112,8 @@ pub(crate) enum Fact {
     Ended { request: RequestId, outcome: Outcome, usage: Usage },
     /// A named session will send no more, so its room is free.
     SessionEnded { session: SessionId },
+    /// A session is a sub-agent's, and ends with its parent.
+    SubAgentSeen { session: SessionId, parent: SessionId },
     /// A worker joined, or said something new of itself.
     #[serde(skip)]
     WorkerDescribed { worker: WorkerId, pool: PoolId, kv_tokens: u32, offload_tokens: u32 },

@@ -23,6 +23,7 @@ mod scene;
 mod sessions;
 mod slow_start;
 mod spec;
+mod sub_agents;
 #[cfg(test)]
 pub(crate) mod tests;
 mod unseen;

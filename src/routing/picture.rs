@@ -13,6 +13,7 @@ use super::pool::Pool;
 use super::retention::Expectation;
 use super::sessions::{Home, Sessions, Turn};
 use super::slow_start::SlowStart;
+use super::sub_agents::SubAgents;
 use super::{
     Booking, ConversationId, Event, Fact, Outcome, Policy, PoolId, RequestId, SessionId, Shape,
     Usage, Worker, WorkerId,
@@ -41,6 +42,7 @@ pub(super) struct Picture {
     empty_pools: VecDeque<PoolId>,
     pub index: PrefixIndex,
     pub sessions: Sessions,
+    pub sub_agents: SubAgents,
     pub ledger: ServiceLedger,
     pub bookings: HashMap<RequestId, Booking>,
     /// Requests that will show no first token, by when it is taken to have come.
@@ -61,6 +63,7 @@ impl Picture {
             empty_pools: VecDeque::new(),
             index: PrefixIndex::default(),
             sessions: Sessions::new(max_sessions),
+            sub_agents: SubAgents::new(max_sessions),
             ledger: ServiceLedger::default(),
             bookings: HashMap::default(),
             unstreamed: BTreeSet::new(),
@@ -78,7 +81,12 @@ impl Picture {
                 let conversation = self.sessions.identify(request, Turn::of(&shape));
                 self.book(now, NewBooking { request, slot, shape, hit, conversation }, policy);
             }
-            Fact::SessionEnded { session } => self.finish_session(now, session, policy),
+            Fact::SessionEnded { session } => {
+                for session in self.sub_agents.take_family(session) {
+                    self.finish_session(now, session, policy);
+                }
+            }
+            Fact::SubAgentSeen { session, parent } => self.sub_agents.note(session, parent),
             Fact::FirstToken { request } => self.first_token(now, request, true, policy),
             Fact::Ended { request, outcome, usage } => {
                 self.end(now, request, outcome, usage, policy)

@@ -215,7 +215,9 @@ impl Router {
     }
 
     pub fn knows_session(&self, session: SessionId) -> bool {
-        self.view.picture.sessions.latest_home(session).is_some()
+        let picture = &self.view.picture;
+        picture.sessions.latest_home(session).is_some()
+            || picture.sub_agents.of(session).next().is_some()
     }
 
     /// The number of conversations remembered.

@@ -168,6 +168,7 @@ impl Event<'_> {
         self.note_usage(&mut progress.usage);
         if self.is_error() {
             progress.fault.get_or_insert_with(|| fault_in(data));
+            progress.response_failed |= self.kind() == "response.failed";
             return;
         }
         self.note_ending(progress);

@@ -65,11 +65,17 @@ impl Fault {
         subject.is_some_and(|subject| subject.len() <= LONGEST_SUBJECT && is_words(subject))
     }
 
-    /// Whether it is about the model's context, in the words of vLLM, SGLang or llama.cpp.
+    /// Whether it is about the model's context.
     pub fn says_too_long(&self) -> bool {
-        let phrases = ["context length", "context size", "model length", "max_model_len"];
-        phrases.iter().any(|phrase| self.message.contains(phrase))
+        is_about_context(&self.message)
     }
+}
+
+/// It knows the words of vLLM, SGLang and llama.cpp.
+pub(super) fn is_about_context(message: &str) -> bool {
+    let phrases =
+        ["context length", "context size", "model length", "max_model_len", "allowed length"];
+    phrases.iter().any(|phrase| message.contains(phrase))
 }
 
 /// Of a number, or of a name such as `invalid_request_error` or `BadRequestError`.

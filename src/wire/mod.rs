@@ -8,11 +8,13 @@ mod models;
 mod multipart;
 mod placement;
 mod plain;
+mod priority;
 mod progress;
 mod prometheus;
 mod prompt_key;
 mod reply;
 mod scan;
+mod splice;
 mod sse;
 mod view;
 
@@ -21,11 +23,13 @@ pub(crate) use fault::{Fault, fault_in};
 pub(crate) use models::{MOCK_ROOT, Model, parse_models};
 pub(crate) use multipart::multipart_model;
 pub(crate) use placement::Placement;
+pub(crate) use priority::PriorityScale;
 pub(crate) use progress::{Phase, Progress};
 pub(crate) use prometheus::{EngineMetrics, Sleep};
 pub(crate) use reply::ReplyWatcher;
 pub(crate) use scan::{MAX_VALUES, ScanError};
-pub(crate) use sse::{KEEP_ALIVE, MAX_EVENT_BYTES};
+pub(crate) use splice::with_members;
+pub(crate) use sse::{KEEP_ALIVE, KEEP_ALIVE_EVENT, MAX_EVENT_BYTES};
 pub(crate) use view::{
     Keying, RequestView, opening_hash, parse_priority, prompts_of_batch, spelling_of,
 };

@@ -31,6 +31,8 @@ pub(crate) struct Progress {
     pub stream_ended: bool,
     pub usage: Usage,
     pub fault: Option<Fault>,
+    /// The Responses API's `response.failed` came.
+    pub response_failed: bool,
     pub response_id: Option<String>,
     /// What a router's comments have said.
     pub placement: Placement,

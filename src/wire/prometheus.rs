@@ -159,6 +159,7 @@ impl EngineMetrics {
         Self {
             kv_tokens: gauge("sglang:max_total_num_tokens").map(|tokens| tokens as u32),
             page_tokens: page.highest(&["sglang:page_size"]).map(|tokens| (tokens as u32).max(1)),
+            offload_tokens: gauge("sglang:hicache_host_total_tokens").map(|tokens| tokens as u32),
             kv_usage: page.highest(&["sglang:token_usage"]),
             running: gauge("sglang:num_running_reqs"),
             waiting: gauge("sglang:num_queue_reqs"),
@@ -236,6 +237,8 @@ mod tests {
             sglang:num_running_reqs{dp_rank="1",priority=""} 5
             sglang:num_running_reqs{dp_rank="1",priority="7"} 2
             sglang:num_queue_reqs{dp_rank="1"} 1
+            sglang:hicache_host_total_tokens{dp_rank="0",tp_rank="0"} 2000
+            sglang:hicache_host_total_tokens{dp_rank="0",tp_rank="1"} 2000
             sglang:token_usage{dp_rank="1"} 0.5
             sglang:realtime_tokens_total{dp_rank="1",mode="prefill_compute"} 900
             sglang:realtime_tokens_total{dp_rank="1",mode="decode"} 70
@@ -246,7 +249,8 @@ mod tests {
             (Some(4000), Some(6.0), Some(0.5))
         );
         assert_eq!((all.is_sglang, all.output_tokens), (true, Some(70.0)));
-        assert_eq!(EngineMetrics::parse(page, Some(0)).kv_tokens, Some(1000));
+        let first = EngineMetrics::parse(page, Some(0));
+        assert_eq!((first.kv_tokens, first.offload_tokens), (Some(1000), Some(2000)));
     }
 
     #[test]

@@ -113,6 +113,10 @@ fn looks_unusual(data: &[u8]) -> bool {
 }
 
 fn take_event(progress: &mut Progress, data: &[u8], reading: Reading) {
+    // Another router's keep-alive is no more a part of the reply than a comment is.
+    if data.starts_with(br#"{"type":"keepalive""#) {
+        return;
+    }
     progress.events = progress.events.saturating_add(1);
     if data.trim_ascii() == b"[DONE]" {
         progress.stream_ended = true;
@@ -219,6 +223,16 @@ mod tests {
                 "{event}"
             );
         }
+    }
+
+    #[test]
+    fn a_keep_alive_event_neither_begins_a_reply_nor_counts_as_a_token() {
+        let mut watcher = ReplyWatcher::skimming();
+        watcher.feed(crate::wire::KEEP_ALIVE_EVENT);
+        assert_eq!(watcher.progress, Progress::default());
+        watcher.feed(b"data: {\"type\":\"response.output_text.delta\"}\n\n");
+        watcher.feed(crate::wire::KEEP_ALIVE_EVENT);
+        assert_eq!(watcher.progress.token_events, 1);
     }
 
     #[test]

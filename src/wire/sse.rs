@@ -3,6 +3,9 @@
 /// A comment, which every client ignores. vLLM sends the same.
 pub(crate) const KEEP_ALIVE: &[u8] = b": keep-alive\n\n";
 
+/// The event that OpenAI's own Responses API sends in a silence.
+pub(crate) const KEEP_ALIVE_EVENT: &[u8] = b"event: keepalive\ndata: {\"type\":\"keepalive\"}\n\n";
+
 /// A longer line or event is cut off here. vLLM's longest repeat the prompt's token ids.
 pub(crate) const MAX_EVENT_BYTES: usize = 16 << 20;
 /// Buffers that one large event has grown are given back down to this.

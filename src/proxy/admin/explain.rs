@@ -43,6 +43,7 @@ struct Scored {
     id: WorkerId,
     index: usize,
     url: Option<String>,
+    rank: Option<u32>,
     #[serde(flatten, serialize_with = "score_and_tie_breaks")]
     score: Score,
     #[serde(serialize_with = "by_name")]
@@ -69,6 +70,7 @@ fn copied(Explanation { choice, appraisals }: Explanation<'_>) -> (Choice, Vec<S
         id: candidate.worker.id(),
         index: candidate.worker.index(),
         url: None,
+        rank: None,
         score,
         terms,
         has_room,
@@ -98,7 +100,10 @@ pub(super) async fn explain(
         _ => Rejection(StatusCode::SERVICE_UNAVAILABLE, denial.to_string()),
     })?;
     for scored in &mut workers {
-        scored.url = fleet.registry.get(scored.id).map(|worker| worker.url.clone());
+        if let Some(worker) = fleet.registry.get(scored.id) {
+            scored.url = Some(worker.spec.address.to_string());
+            scored.rank = worker.spec.rank;
+        }
     }
     let (chosen, decision, waits_for) = match choice {
         Choice::Send { worker, decision } => (Some(worker), decision, None),

@@ -73,8 +73,10 @@ fn render(admin: &Admin) -> String {
 }
 
 fn render_worker(page: &Series, status: &WorkerStatus) {
-    let labels =
-        &[Label::new("worker", status.index.to_string()), Label::new("url", status.url.clone())];
+    let labels = &[
+        Label::new("worker", status.index.to_string()),
+        Label::new("url", status.worker.url.clone()),
+    ];
     status.worker.counts.render(page, labels);
     status.worker.kv_counts.render(page, labels);
     page.counter(EJECTIONS, labels).absolute(status.ejections);

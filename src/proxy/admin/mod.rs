@@ -25,7 +25,7 @@ pub(crate) use self::state::Admin;
 use self::status::LatestStatus;
 use self::workers::set_draining;
 use crate::dispatch::Denial;
-use crate::proxy::frontend::{is_authorized, refusal_response};
+use crate::proxy::frontend::{browser, is_authorized, refusal_response};
 use crate::proxy::request::Refusal;
 use crate::proxy::supervisor::Supervisor;
 use crate::wire::Api;
@@ -34,10 +34,19 @@ use crate::wire::Api;
 /// holds a whole body. Further calls wait their turn.
 const MOST_COSTLY_CALLS: usize = 4;
 
+/// Where the guarded routes are served.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Port {
+    LoopbackAdmin,
+    OpenAdmin,
+    Clients,
+}
+
 /// Also starts sampling for `/status`, on the current runtime.
 pub(crate) fn app(admin: Arc<Admin>, is_local: bool, supervisor: &Supervisor) -> Router {
     let status = LatestStatus::start(admin.clone(), supervisor);
     let body_limit = DefaultBodyLimit::max(admin.fleet.settings.load().limits.body_bytes);
+    let port = if is_local { Port::LoopbackAdmin } else { Port::OpenAdmin };
     let in_turn = || GlobalConcurrencyLimitLayer::new(MOST_COSTLY_CALLS);
     Router::new()
         .route("/workers", get(workers::list).post(workers::add))
@@ -47,7 +56,7 @@ pub(crate) fn app(admin: Arc<Admin>, is_local: bool, supervisor: &Supervisor) ->
         .route("/explain", post(explain::explain).layer((body_limit, in_turn())))
         .route("/reload", post(workers::reload))
         .route("/status", get(async move || status.response()))
-        .route_layer(middleware::from_fn_with_state((admin.clone(), is_local), guard))
+        .route_layer(middleware::from_fn_with_state((admin.clone(), port), guard))
         .route("/", get(status::page))
         .route("/metrics", get(metrics::scrape).layer(in_turn()))
         .fallback(async || refusal_response(&Refusal::UnknownRoute, Api::Other))
@@ -69,19 +78,19 @@ pub(crate) fn public_worker_routes(admin: Arc<Admin>) -> Router {
     };
     Router::new()
         .route("/workers", get(workers::list).post(workers::add_leniently))
-        .route("/workers/{worker}", delete(workers::remove))
+        .route("/workers/{worker}", delete(workers::remove_server))
         .route_layer(middleware::from_fn(on_control_thread))
-        .route_layer(middleware::from_fn_with_state((admin.clone(), true), guard))
+        .route_layer(middleware::from_fn_with_state((admin.clone(), Port::Clients), guard))
         .with_state(admin)
 }
 
 async fn guard(
-    State((admin, is_open_without_token)): State<(Arc<Admin>, bool)>,
+    State((admin, port)): State<(Arc<Admin>, Port)>,
     request: Request,
     next: Next,
 ) -> Result<Response, Rejection> {
     let token = admin.fleet.settings.load().keys.admin.clone();
-    if token.is_none() && !is_open_without_token {
+    if token.is_none() && port == Port::OpenAdmin {
         let cause = "this port isn't on loopback, so only /metrics is open: set --admin-token";
         return Err(Rejection(StatusCode::FORBIDDEN, cause.to_owned()));
     }
@@ -89,9 +98,13 @@ async fn guard(
         let cause = "this route needs the --admin-token as a bearer token";
         return Err(Rejection(StatusCode::UNAUTHORIZED, cause.to_owned()));
     }
-    // Loopback keeps out other hosts, but not a web page open in a browser on this one.
-    if token.is_none() && request.headers().contains_key(ORIGIN) {
-        let cause = "calls from a browser need --admin-token";
+    let headers = request.headers();
+    let may_be_a_page = match port {
+        Port::Clients => browser::is_web_page(request.method(), headers),
+        _ => browser::may_be_rebound(headers),
+    };
+    if token.is_none() && (headers.contains_key(ORIGIN) || may_be_a_page) {
+        let cause = "calls from a web page, or by a domain's name, need --admin-token";
         return Err(Rejection(StatusCode::FORBIDDEN, cause.to_owned()));
     }
     Ok(next.run(request).await)

@@ -17,7 +17,9 @@ pub(super) fn id_of(worker: &Upstream) -> String {
 pub(super) struct WorkerStatus {
     pub index: usize,
     pub id: String,
+    /// Its server's, which its other ranks share.
     pub url: String,
+    pub rank: Option<u32>,
     pub state: WorkerState,
     pub trouble: Option<String>,
     pub models: Option<Vec<String>>,
@@ -52,7 +54,7 @@ impl WorkerStatus {
     fn of(worker: &Arc<Upstream>, fleet: &Fleet) -> Option<Self> {
         let readings = worker.readings.lock();
         let id = id_of(worker);
-        let url = worker.url.clone();
+        let url = worker.spec.address.to_string();
         let models =
             readings.models.as_ref().map(|all| all.iter().map(|one| one.id.clone()).collect());
         let relayed = worker.counts.relayed();
@@ -65,6 +67,7 @@ impl WorkerStatus {
                 index: worker.index,
                 id,
                 url,
+                rank: worker.spec.rank,
                 state: dispatcher.state_of(worker.id)?,
                 trouble: dispatcher.trouble_of(worker.id),
                 models,

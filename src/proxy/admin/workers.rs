@@ -47,8 +47,11 @@ pub(super) async fn add(State(admin): Shared, body: Bytes) -> JsonResult {
     struct NewWorker {
         url: String,
     }
-    let NewWorker { url } = serde_json::from_slice(&body)
-        .map_err(|error| bad_request(format!("expected {{\"url\": \"http://...\"}}: {error}")))?;
+    let NewWorker { url } = serde_json::from_slice(&body).map_err(|error| {
+        // The parser's message may quote a URL with a password.
+        let cause = Some(format!(": {error}")).filter(|cause| !cause.contains(['@', '?']));
+        bad_request(format!(r#"expected {{"url": "http://..."}}{}"#, cause.unwrap_or_default()))
+    })?;
     let address = url.parse::<Address>().map_err(bad_request)?;
     let fleet = &admin.fleet;
     let added = fleet.roster.give(&fleet.registry, &fleet.settings.load(), &address)?;
@@ -69,6 +72,12 @@ pub(super) async fn remove(State(admin): Shared, Path(name): Path<String>) -> Js
     let fleet = &admin.fleet;
     fleet.roster.take_away(&fleet.registry, &named(&name, fleet)?)?;
     Ok(listing(fleet))
+}
+
+/// slime adds a server with all its ranks, and removes it by the first entry that has its URL.
+pub(super) async fn remove_server(admin: Shared, Path(name): Path<String>) -> JsonResult {
+    let url = named(&name, &admin.fleet)?.first().map(|worker| worker.spec.address.to_string());
+    remove(admin, Path(url.unwrap_or(name))).await
 }
 
 pub(super) async fn set_draining(

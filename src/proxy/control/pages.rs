@@ -10,7 +10,7 @@ use crate::dispatch::{EngineReading, Pause};
 use crate::proxy::fleet::{Fleet, HitCounts, Upstream};
 use crate::proxy::settings::Settings;
 use crate::transport::{Client, FetchError};
-use crate::wire::{EngineMetrics, Model, Sleep, parse_models};
+use crate::wire::{EngineMetrics, Model, PriorityScale, Sleep, parse_models};
 
 pub(super) struct Pages<'a> {
     pub fleet: &'a Fleet,
@@ -22,6 +22,7 @@ pub(super) struct Pages<'a> {
 impl Pages<'_> {
     pub async fn read(&self) {
         if !has_answered(&self.read_models().await) {
+            self.worker.readings.lock().has_server_info = false;
             return;
         }
         let (before, metrics) = self.read_metrics().await;
@@ -31,16 +32,40 @@ impl Pages<'_> {
             .zip(metrics.started_at)
             .is_some_and(|(old, new)| (new - old).abs() > 1.5);
         self.worker.readings.lock().lacks_pause_route &= !has_restarted;
+        self.worker.readings.lock().has_server_info &= !has_restarted;
+        self.read_server_info().await;
         let is_probed = self.settings.dispatch.probes.interval.is_some();
+        let pause = if is_probed { self.read_pause(&metrics).await } else { None };
+        self.worker.readings.lock().is_paused = pause.is_some();
         let reading = EngineReading {
             has_restarted,
-            pause: if is_probed { self.read_pause(&metrics).await } else { None },
+            pause,
             requests: metrics.requests().map(|requests| requests as u32),
             is_generating: before.output_tokens.is_some()
                 && metrics.output_tokens > before.output_tokens,
         };
         let worker = self.worker;
         self.fleet.registry.tell(worker, |all, now| all.engine_read(now, worker.id, reading));
+    }
+
+    /// SGLang's settings last as long as its process, and the page is costly for it to make.
+    async fn read_server_info(&self) {
+        let readings = &self.worker.readings;
+        if readings.lock().has_server_info || !readings.lock().is_sglang() {
+            return;
+        }
+        let mut page = self.fetch("/server_info").await;
+        if is_missing(&page) {
+            page = self.fetch("/get_server_info").await;
+        }
+        if page.is_err() && !is_missing(&page) {
+            return;
+        }
+        let scale = page.ok().and_then(|page| PriorityScale::of_server_info(&page));
+        readings.lock().has_server_info = true;
+        if std::mem::replace(&mut readings.lock().priority_scale, scale) != scale {
+            self.fleet.registry.models_changed().await;
+        }
     }
 
     async fn fetch(&self, path: &'static str) -> Result<Bytes, FetchError> {
@@ -121,22 +146,42 @@ impl Pages<'_> {
         before
     }
 
-    /// Only an engine with a gauge for sleep can be paused, which that gauge doesn't show.
+    /// A vLLM can be paused only if it has a gauge for sleep, which doesn't show that.
     async fn read_pause(&self, metrics: &EngineMetrics) -> Option<Pause> {
-        match metrics.sleep? {
-            Sleep::Awake if self.worker.readings.lock().lacks_pause_route => None,
-            Sleep::Awake => {
-                let page = self.fetch("/is_paused").await;
-                self.worker.readings.lock().lacks_pause_route =
-                    matches!(page, Err(FetchError::Status(StatusCode::NOT_FOUND)));
-                let page: serde_json::Value = serde_json::from_slice(&page.ok()?).ok()?;
-                // Every kind of pause clears the cache but the one that keeps requests running.
-                let lost_cache = metrics.running.is_none_or(|running| running == 0.0);
-                (page["is_paused"] == true).then_some(Pause { is_sleep: false, lost_cache })
+        let is_paused = match metrics.sleep {
+            None if self.worker.readings.lock().is_sglang() => {
+                let page = self.fetch_pause_route("/ready").await?;
+                // It is also not ready while it starts, and after it has failed a health check.
+                matches!(page, Err(FetchError::Status(StatusCode::SERVICE_UNAVAILABLE)))
+                    && self.worker.readings.lock().passed_health_check != Some(false)
             }
-            sleep => Some(Pause { is_sleep: true, lost_cache: sleep == Sleep::WithoutCache }),
-        }
+            None => false,
+            Some(Sleep::Awake) => {
+                let page = self.fetch_pause_route("/is_paused").await?.ok()?;
+                serde_json::from_slice::<serde_json::Value>(&page).ok()?["is_paused"] == true
+            }
+            Some(sleep) => {
+                return Some(Pause { is_sleep: true, lost_cache: sleep == Sleep::WithoutCache });
+            }
+        };
+        // A pause, or the new weights that it is for, clears the cache unless requests keep running.
+        let lost_cache = metrics.running.is_none_or(|running| running == 0.0);
+        is_paused.then_some(Pause { is_sleep: false, lost_cache })
     }
+
+    /// `None` if the worker is known to lack it.
+    async fn fetch_pause_route(&self, path: &'static str) -> Option<Result<Bytes, FetchError>> {
+        if self.worker.readings.lock().lacks_pause_route {
+            return None;
+        }
+        let page = self.fetch(path).await;
+        self.worker.readings.lock().lacks_pause_route = is_missing(&page);
+        Some(page)
+    }
+}
+
+fn is_missing<T>(page: &Result<T, FetchError>) -> bool {
+    matches!(page, Err(FetchError::Status(StatusCode::NOT_FOUND)))
 }
 
 fn has_answered<T>(page: &Result<T, FetchError>) -> bool {

@@ -17,6 +17,8 @@ use crate::transport::{Client, FetchError, SendError};
 
 /// SGLang's health check generates a token, and gives itself 20 s for that.
 const SGLANG_HEALTH_TIMEOUT: Duration = Duration::from_secs(25);
+/// A pause holds that check up, so the worker's pages are read this often meanwhile.
+const BETWEEN_READINGS: Duration = Duration::from_secs(1);
 /// How long a request for an unknown model waits for a worker's list.
 const RELISTING_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -82,15 +84,29 @@ impl Prober {
         Pages { fleet: &self.fleet, client: &self.client, worker, settings }
     }
 
-    async fn check_health(&self, worker: &Upstream, settings: &Settings) -> Result<(), FetchError> {
+    async fn check_health(
+        &self,
+        worker: &Arc<Upstream>,
+        settings: &Settings,
+    ) -> Result<(), FetchError> {
         let check = &settings.health_check;
         let key = settings.keys.worker.as_ref();
         let longest = check.timeout.max(SGLANG_HEALTH_TIMEOUT);
         let mut fetching = pin!(self.client.fetch(&worker.spec.address, &check.path, key, longest));
         match timeout(check.timeout, &mut fetching).await {
             Ok(page) => page.map(drop),
-            Err(_) if worker.readings.lock().is_sglang() => fetching.await.map(drop),
+            Err(_) if worker.readings.lock().is_sglang() => tokio::select! {
+                page = fetching => page.map(drop),
+                never = self.keep_reading(worker, settings) => match never {},
+            },
             Err(_) => Err(FetchError::Timeout(check.timeout)),
+        }
+    }
+
+    async fn keep_reading(&self, worker: &Arc<Upstream>, settings: &Settings) -> Infallible {
+        loop {
+            tokio::time::sleep(BETWEEN_READINGS).await;
+            self.pages(worker, settings).read().await;
         }
     }
 
@@ -110,6 +126,25 @@ impl Prober {
             },
             |()| ProbeResult::Passed,
         );
+        let result = note_health_check(&worker, result);
         self.fleet.registry.tell(&worker, |all, now| all.probed(now, worker.id, result));
     }
+}
+
+/// Returns the result that counts. A paused SGLang can't generate its health check's token.
+fn note_health_check(worker: &Upstream, result: ProbeResult) -> ProbeResult {
+    let mut readings = worker.readings.lock();
+    let is_excused =
+        readings.is_sglang() && readings.is_paused && readings.passed_health_check == Some(true);
+    match result {
+        ProbeResult::NotMade => {}
+        ProbeResult::Passed => readings.passed_health_check = Some(true),
+        ProbeResult::Failed(_) if is_excused => return ProbeResult::NotMade,
+        ProbeResult::Failed(_) | ProbeResult::Refused(_) => {
+            readings.passed_health_check = Some(false);
+            // It may be starting again, with other settings.
+            readings.has_server_info = false;
+        }
+    }
+    result
 }

@@ -122,6 +122,7 @@ impl Registry {
                     worker: worker.id,
                     models: state.models.clone(),
                     is_sglang: state.is_sglang(),
+                    priority_scale: state.priority_scale,
                 }
             };
             let lists: Vec<_> = self.all().iter().map(listing).collect();

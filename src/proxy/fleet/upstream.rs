@@ -17,7 +17,7 @@ use crate::prefix::Prefix;
 use crate::proxy::settings::WorkerSpec;
 use crate::routing::WorkerId;
 use crate::wire::kv::Tag;
-use crate::wire::{EngineMetrics, Model};
+use crate::wire::{EngineMetrics, Model, PriorityScale};
 
 pub(super) type Upstreams = DashMap<WorkerId, Arc<Upstream>, foldhash::fast::RandomState>;
 
@@ -56,8 +56,16 @@ pub(crate) struct Readings {
     pub event_size: EventSize,
     /// The engine's own counters as last read, and what they have gained since they first were.
     engine_hits: Option<(HitCounts, HitCounts)>,
-    /// It has answered that it has no `/is_paused`.
+    /// It has answered that it has no route that shows a pause.
     pub lacks_pause_route: bool,
+    /// Its pages last showed a pause.
+    pub is_paused: bool,
+    /// How its last health check ended, leaving out those that a pause failed.
+    pub passed_health_check: Option<bool>,
+    /// SGLang has answered for its `/server_info` since it last may have started.
+    pub has_server_info: bool,
+    /// SGLang's, if it schedules by priority.
+    pub priority_scale: Option<PriorityScale>,
     pub warned_of_metrics: bool,
     pub warned_of_models: bool,
     pub gpus: Option<GpuGroup>,

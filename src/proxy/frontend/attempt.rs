@@ -9,6 +9,7 @@ use http::{Response, request, response};
 
 use super::headers;
 use super::limiter::BufferedBytes;
+use super::sglang::ForSglang;
 use super::worker_reply::WorkerReply;
 use crate::dispatch::AttemptError;
 use crate::proxy::picker::Lease;
@@ -24,6 +25,10 @@ pub(super) struct Inbound {
     pub body: Bytes,
     /// Its client is sent headers and keep-alives when the retry window ends.
     pub is_kept_alive: bool,
+    /// What a keep-alive is to its client.
+    pub filler: &'static [u8],
+    pub is_known_route: bool,
+    pub for_sglang: ForSglang,
     pub _buffered: BufferedBytes,
 }
 
@@ -35,7 +40,7 @@ pub(super) async fn attempt(
 ) -> Option<(response::Parts, WorkerReply)> {
     let sent = send(client, inbound, lease).await;
     let (head, body) = sent.map_err(|error| lease.fail(error, Usage::default())).ok()?.into_parts();
-    let mut reply = WorkerReply::new(&head, body, lease);
+    let mut reply = WorkerReply::new(&head, body, lease, inbound.is_known_route);
     let window = lease.timeouts().retry_window;
     if !head.status.is_success() {
         Box::pin(reply.note_refusal(&head, lease)).await;
@@ -60,6 +65,7 @@ async fn send(
     if let Some(rank) = worker.spec.rank {
         headers.to_mut().insert(headers::DATA_PARALLEL_RANK, rank.into());
     }
+    let edited = inbound.for_sglang.edit(&worker, &mut headers, &inbound.body);
     if let Some(tag) = lease.tag.and_then(|tag| tag.to_string().try_into().ok()) {
         headers.to_mut().insert(SESSION_ID, tag);
     }
@@ -72,7 +78,7 @@ async fn send(
         method: &inbound.head.method,
         path: inbound.head.uri.path_and_query().unwrap_or(&ROOT),
         headers: &headers,
-        body: &inbound.body,
+        body: edited.as_ref().unwrap_or(&inbound.body),
     };
     tokio::select! {
         biased;

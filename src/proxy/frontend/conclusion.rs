@@ -12,7 +12,7 @@ use super::{errors, headers};
 use crate::dispatch::{AttemptError, Denial};
 use crate::proxy::request::{OpenRecord, Refusal, RequestOutcome};
 use crate::routing::Usage;
-use crate::wire::{ApiError, Placement};
+use crate::wire::{ApiError, Placement, Progress};
 
 #[expect(clippy::large_enum_variant, reason = "the large one is the usual one")]
 pub(super) enum Conclusion {
@@ -80,7 +80,7 @@ impl Conclusion {
             [&placement_of(record).comments(), events].concat().into()
         };
         let ending_in = |record: &OpenRecord, error: ApiError| {
-            ending_with(record, error.events(record.api, 0).as_bytes())
+            ending_with(record, error.events(record.api, &Progress::default()).as_bytes())
         };
         match self {
             Self::Reply(_, mut relay) if relay.reply.watcher.is_stream() => {

@@ -13,6 +13,7 @@ pub(super) fn of_refusal(refusal: &Refusal) -> ApiError {
     use Refusal::*;
     let (status, kind) = match refusal {
         Unauthorized => (StatusCode::UNAUTHORIZED, "authentication_error"),
+        WebPage => (StatusCode::FORBIDDEN, "permission_error"),
         UnknownRoute | UnknownModel(_) => (StatusCode::NOT_FOUND, "not_found_error"),
         WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, "invalid_request_error"),
         WebSocket => (StatusCode::UPGRADE_REQUIRED, "invalid_request_error"),

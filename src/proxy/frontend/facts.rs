@@ -34,13 +34,17 @@ pub(crate) fn read_facts(
         }
         _ => view_of_json(api, body, fleet)?,
     };
+    let needs_sglang = route.path == SGLANG_GENERATE;
+    let scale = fleet.registry.catalog.load().priority_scale(view.model.as_deref(), needs_sglang);
+    let (session, parent_session) = headers::session(headers).unzip();
     Ok(RequestFacts {
         api,
-        class: headers::class(headers, view.priority, tenant.as_deref()),
+        class: headers::class(headers, view.priority, scale, tenant.as_deref()),
         view,
-        session: headers::session(headers),
+        session,
+        parent_session: parent_session.flatten(),
         tenant,
-        needs_sglang: route.path == SGLANG_GENERATE,
+        needs_sglang,
         route: RouteId(hash_bytes(0, route.path.as_bytes())),
         key: None,
         body_digest: digest(body),

@@ -34,7 +34,7 @@ pub(super) async fn forward(
         if !lease.is_worth_retrying()
             && let Some((head, reply)) = reply
         {
-            return Conclusion::Reply(head, Relay::new(reply, lease, accepted));
+            return Conclusion::Reply(head, Relay::new(reply, lease, accepted, inbound.filler));
         }
         // What a worker said tells the client more than that another was not there or was no use.
         let is_beside_the_point = lease.attempt().outcome() == Some(AttemptOutcome::Unreachable)
@@ -52,7 +52,7 @@ pub(super) async fn forward(
     record.answered_by = Some(last_resort.attempt);
     match last_resort.reply {
         Some((head, mut reply)) => {
-            Conclusion::ErrorReply(head, Box::pin(reply.read_error()).await, record)
+            Conclusion::ErrorReply(head, Box::pin(reply.read_last(record.api)).await, record)
         }
         None => Conclusion::Failure(record),
     }

@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::header::{self, AUTHORIZATION, CONNECTION, RETRY_AFTER};
-use http::{HeaderMap, HeaderName, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue, Method};
 use opentelemetry::Context;
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{SpanContext, TraceContextExt};
 use opentelemetry_http::HeaderInjector;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 
+use super::browser;
 use crate::dispatch::ClientKey;
 use crate::prefix::hash_bytes;
 use crate::proxy::request::Refusal;
@@ -18,7 +19,7 @@ use crate::proxy::settings::{Keys, Tenant};
 use crate::routing::{Class, SessionId};
 use crate::transport::Secret;
 use crate::wire::header::{PRIORITY, REQUEST_ID, SESSION_ID};
-use crate::wire::parse_priority;
+use crate::wire::{PriorityScale, parse_priority};
 
 /// Claude Code's sub-agents send it beside their parent's session.
 const AGENT_ID: HeaderName = HeaderName::from_static("x-claude-code-agent-id");
@@ -51,6 +52,14 @@ static SESSION_HEADERS: [HeaderName; 11] = [
     HeaderName::from_static("x-routing-key"),
     HeaderName::from_static("x-litellm-session-id"),
     HeaderName::from_static("x-user-id"),
+];
+
+/// Where a sub-agent with a session of its own names its parent's. Codex has the root's in the last.
+static PARENT_SESSION_HEADERS: [HeaderName; 4] = [
+    HeaderName::from_static("x-parent-session-id"),
+    HeaderName::from_static("x-dynamo-parent-session-id"),
+    HeaderName::from_static("x-codex-parent-thread-id"),
+    HeaderName::from_static("session-id"),
 ];
 
 pub(super) fn drop_hop_by_hop(headers: &mut HeaderMap) {
@@ -125,10 +134,17 @@ pub(crate) fn is_authorized(headers: &HeaderMap, keys: &[Secret]) -> bool {
     keys.is_empty() || matches.fold(subtle::Choice::from(0), |any, matched| any | matched).into()
 }
 
-/// Checks the client's key, and says whose request it is if tenants are named.
-pub(super) fn tenant(headers: &HeaderMap, keys: &Keys) -> Result<Option<Arc<Tenant>>, Refusal> {
+/// Checks that the client may use the workers, and says whose request it is if tenants are named.
+pub(super) fn tenant(
+    method: &Method,
+    headers: &HeaderMap,
+    keys: &Keys,
+) -> Result<Option<Arc<Tenant>>, Refusal> {
     if !is_authorized(headers, &keys.clients) {
         return Err(Refusal::Unauthorized);
+    }
+    if keys.clients.is_empty() && keys.worker.is_some() && browser::is_web_page(method, headers) {
+        return Err(Refusal::WebPage);
     }
     let has_the_key =
         |tenant: &&Arc<Tenant>| !tenant.keys.is_empty() && is_authorized(headers, &tenant.keys);
@@ -144,10 +160,16 @@ fn claimed<'a>(headers: &HeaderMap, keys: &'a Keys) -> Option<&'a Arc<Tenant>> {
     keys.tenants.iter().find(|tenant| tenant.name.as_bytes() == name.as_bytes())
 }
 
-/// As in vLLM, the header's priority comes before the body's.
-pub(super) fn class(headers: &HeaderMap, in_body: Option<i32>, tenant: Option<&Tenant>) -> Class {
-    let asked = headers.get(PRIORITY).and_then(|text| parse_priority(text.as_bytes())).or(in_body);
-    let unnamed = Class { priority: asked.unwrap_or(0), ..Class::default() };
+/// As in vLLM, the header's priority comes before the body's. Only the body's is on the workers' scale.
+pub(super) fn class(
+    headers: &HeaderMap,
+    in_body: Option<i32>,
+    scale: PriorityScale,
+    tenant: Option<&Tenant>,
+) -> Class {
+    let in_header = headers.get(PRIORITY).and_then(|text| parse_priority(text.as_bytes()));
+    let asked = in_header.or(in_body.map(|_| scale.read(in_body)));
+    let unnamed = Class { priority: asked.unwrap_or(scale.read(None)), ..Class::default() };
     tenant.map_or(unnamed, |tenant| tenant.class(asked))
 }
 
@@ -155,16 +177,18 @@ pub(super) fn wants_a_websocket(headers: &HeaderMap) -> bool {
     headers.get(header::UPGRADE).is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"))
 }
 
-pub(super) fn session(headers: &HeaderMap) -> Option<SessionId> {
-    let name = SESSION_HEADERS
-        .iter()
-        .find_map(|name| headers.get(name).filter(|value| !value.is_empty()))?;
-    let session = SessionId::named(name.as_bytes());
-    Some(
-        headers
-            .get(AGENT_ID)
-            .map_or(session, |agent| SessionId(hash_bytes(session.0, agent.as_bytes()))),
-    )
+/// The request's session and, if that is a sub-agent's, its parent's.
+pub(super) fn session(headers: &HeaderMap) -> Option<(SessionId, Option<SessionId>)> {
+    let named_in = |header: &HeaderName| {
+        let name = headers.get(header).filter(|name| !name.is_empty())?;
+        Some(SessionId::named(name.as_bytes()))
+    };
+    let session = SESSION_HEADERS.iter().find_map(named_in)?;
+    if let Some(agent) = headers.get(AGENT_ID) {
+        return Some((SessionId(hash_bytes(session.0, agent.as_bytes())), Some(session)));
+    }
+    let parent = PARENT_SESSION_HEADERS.iter().find_map(named_in);
+    Some((session, parent.filter(|&parent| parent != session)))
 }
 
 /// The client's id for its request, or a new one.
@@ -183,6 +207,14 @@ pub(super) fn request_id(headers: &HeaderMap, also_in: &[HeaderName]) -> HeaderV
 pub(super) fn is_event_stream(headers: &HeaderMap) -> bool {
     let kind = headers.get(header::CONTENT_TYPE);
     kind.is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
+}
+
+/// Whether the body is one JSON document, or doesn't say what it is.
+pub(super) fn may_be_json(headers: &HeaderMap) -> bool {
+    headers.get(header::CONTENT_TYPE).is_none_or(|kind| {
+        let mut parts = kind.as_bytes().split(|&byte| byte == b';');
+        parts.next().is_some_and(|kind| kind.trim_ascii().eq_ignore_ascii_case(b"application/json"))
+    })
 }
 
 /// Seconds, or a date.

@@ -14,13 +14,14 @@ use super::facts::read_facts;
 use super::forward::forward;
 use super::limiter::Accepted;
 use super::route::Route;
+use super::sglang::ForSglang;
 use super::state::Frontend;
-use super::{errors, headers, upload, waiting};
+use super::{errors, headers, keep_alive, upload, waiting};
 use crate::proxy::picker::RequestFacts;
 use crate::proxy::request::{OpenRecord, Refusal};
 use crate::proxy::settings::Settings;
-use crate::wire::Api;
 use crate::wire::header::{PRIORITY, REQUEST_ID, UNRECORDED};
+use crate::wire::{Api, PriorityScale};
 
 /// A body up to this size usually comes in the same read as its head.
 const SHARES_ITS_HEADS_BUFFER: u64 = 4 << 10;
@@ -39,8 +40,8 @@ pub(super) async fn inference(frontend: Arc<Frontend>, route: Route, request: Re
             let status_due = facts.status_due;
             let mut request = frontend.picker.arrive(facts, record, settings);
             if inbound.is_kept_alive {
-                let wait =
-                    waiting::Wait::of(&mut request, frontend.fleet.clock.instant(status_due));
+                let due = frontend.fleet.clock.instant(status_due);
+                let wait = waiting::Wait::of(&mut request, due, inbound.filler);
                 wait.respond(Box::pin(forward(frontend, inbound, accepted, request))).await
             } else {
                 Box::pin(forward(frontend, inbound, accepted, request)).await.into_response()
@@ -65,12 +66,12 @@ async fn receive(
     body: &mut Body,
     (record, id): (&mut OpenRecord, &HeaderValue),
 ) -> Result<(Inbound, Accepted, RequestFacts), Refusal> {
-    let tenant = headers::tenant(&head.headers, &settings.keys)?;
+    let tenant = headers::tenant(&head.method, &head.headers, &settings.keys)?;
     record.tenant = tenant.as_ref().map(|tenant| tenant.name.clone());
     let fleet = &frontend.fleet;
     let accepted = frontend.limiter.accept()?;
     // It is refused now, by what its headers say, if it would be once its body had been read.
-    let class = headers::class(&head.headers, None, tenant.as_deref());
+    let class = headers::class(&head.headers, None, PriorityScale::default(), tenant.as_deref());
     fleet.dispatcher.with(|dispatcher, _| dispatcher.check_queue(class))?;
     if body.size_hint().upper().is_none_or(|bytes| bytes > SHARES_ITS_HEADS_BUFFER) {
         headers::detach_head(&mut head);
@@ -90,9 +91,26 @@ async fn receive(
         // The engine would otherwise schedule by what the client asked for.
         head.headers.insert(PRIORITY, facts.class.priority.into());
     }
-    let is_kept_alive = facts.view.stream && facts.api.generates() && route.streams_events;
+    let is_kept_alive = facts.view.stream && facts.api.generates() && route.is_known;
     if is_kept_alive {
         facts.status_due = record.arrived + settings.dispatch.timeouts.to_send_headers();
     }
-    Ok((Inbound { head, body, is_kept_alive, _buffered: buffered }, accepted, facts))
+    let has_priority = facts.view.priority.is_some() || head.headers.contains_key(PRIORITY);
+    let for_sglang = ForSglang {
+        api: facts.api,
+        is_own_route: facts.needs_sglang,
+        priority: has_priority.then_some(facts.class.priority),
+        priority_in_body: facts.view.priority,
+        is_capped: facts.tenant.is_some(),
+    };
+    let inbound = Inbound {
+        filler: keep_alive::filler(facts.api, &head.headers),
+        head,
+        body,
+        is_kept_alive,
+        is_known_route: route.is_known,
+        for_sglang,
+        _buffered: buffered,
+    };
+    Ok((inbound, accepted, facts))
 }

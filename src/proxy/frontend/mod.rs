@@ -5,6 +5,7 @@
 //! A reply is passed on by a [`relay`]. A stream whose answer is slow to come is a [`waiting`] one.
 
 mod attempt;
+pub(crate) mod browser;
 mod conclusion;
 mod errors;
 mod facts;
@@ -13,10 +14,12 @@ mod headers;
 mod inference;
 mod keep_alive;
 mod limiter;
+mod models;
 mod relay;
 mod route;
 mod routes;
 mod sessions;
+mod sglang;
 mod state;
 mod upload;
 mod waiting;

@@ -24,9 +24,14 @@ pub(super) struct Relay {
 }
 
 impl Relay {
-    pub fn new(reply: WorkerReply, mut lease: Lease, accepted: Accepted) -> Self {
+    pub fn new(
+        reply: WorkerReply,
+        mut lease: Lease,
+        accepted: Accepted,
+        filler: &'static [u8],
+    ) -> Self {
         lease.record().commit();
-        let keep_alive = KeepAlive::every(lease.timeouts().between_keep_alives());
+        let keep_alive = KeepAlive::new(filler, lease.timeouts().between_keep_alives());
         Self { reply, lease, keep_alive, fatal: None, _accepted: accepted }
     }
 
@@ -38,7 +43,7 @@ impl Relay {
     fn error_events(&mut self, error: &AttemptError) -> Bytes {
         let watcher = &self.reply.watcher;
         let error = errors::of_attempt(error, "the worker's reply broke off");
-        let events = error.events(self.lease.record().api, watcher.progress().events);
+        let events = error.events(self.lease.record().api, watcher.progress());
         if self.reply.events.is_inside_event { format!("\n\n{events}") } else { events }.into()
     }
 
@@ -53,6 +58,9 @@ impl Relay {
             return Poll::Ready(Err(error));
         }
         match self.reply.poll_read(context, &mut self.lease) {
+            Poll::Ready(Ok(None)) if self.takes_additions() => {
+                Poll::Ready(Ok(self.reply.take_missing_end(self.lease.record().api)))
+            }
             Poll::Ready(Ok(bytes)) => {
                 self.keep_alive.note_bytes_sent();
                 Poll::Ready(Ok(bytes))
@@ -71,7 +79,7 @@ impl Relay {
                     && !self.reply.events.is_inside_event
                     && !self.lease.has_ended() =>
             {
-                self.keep_alive.poll(context).map(|comment| Ok(Some(comment)))
+                self.keep_alive.poll(context).map(|filler| Ok(Some(filler)))
             }
             Poll::Pending => Poll::Pending,
         }
@@ -95,7 +103,8 @@ impl Body for Relay {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.reply.is_spent() && self.fatal.is_none()
+        let has_fault = self.reply.watcher.progress().fault.is_some();
+        self.reply.is_spent() && self.fatal.is_none() && !(has_fault && self.takes_additions())
     }
 }
 

@@ -43,15 +43,15 @@ pub(crate) struct Route {
     pub(super) path: Cow<'static, str>,
     /// `None` if only the body can tell.
     pub(super) api: Option<Api>,
-    /// Its streams are known to be server-sent events, among which a keep-alive does no harm.
-    pub(super) streams_events: bool,
+    /// It streams only when asked to, in server-sent events, among which a keep-alive does no harm.
+    pub(super) is_known: bool,
     /// The id in the path, on the routes that have one.
     pub(super) stored_response: Option<String>,
 }
 
 impl Route {
     pub(super) fn new(path: &'static str, api: impl Into<Option<Api>>) -> Self {
-        Self { path: path.into(), api: api.into(), streams_events: true, stored_response: None }
+        Self { path: path.into(), api: api.into(), is_known: true, stored_response: None }
     }
 
     pub(super) fn built_in() -> impl Iterator<Item = Self> {
@@ -61,7 +61,7 @@ impl Route {
 
     pub(super) fn extra(path: &str, settings: &Settings) -> Option<Self> {
         let path = settings.extra_routes.iter().find(|route| route.0 == path)?.0.clone().into();
-        Some(Self { path, api: None, streams_events: false, stored_response: None })
+        Some(Self { path, api: None, is_known: false, stored_response: None })
     }
 
     pub fn at(path: &str, settings: &Settings) -> Option<Self> {

@@ -11,18 +11,18 @@ use http::{Method, StatusCode};
 use serde_json::json;
 
 use super::errors::{self, refusal_response};
-use super::headers::{is_authorized, wants_a_websocket};
+use super::headers::wants_a_websocket;
 use super::inference::inference;
+use super::models::{self, MODEL, MODELS};
 use super::route::Route;
 use super::sessions::{self, FINISH_SESSION};
 use super::state::Frontend;
 use super::upload;
 use crate::dispatch::Denial;
-use crate::proxy::request::{Refusal, RequestOutcome, shortened};
+use crate::proxy::request::{Refusal, shortened};
 use crate::wire::Api;
 use crate::wire::header::REQUEST_ID;
 
-const MODELS: &str = "/v1/models";
 const VERSION: &str = "/version";
 const STORED_RESPONSE: &str = "/v1/responses/{id}";
 const CANCEL_RESPONSE: &str = "/v1/responses/{id}/cancel";
@@ -38,7 +38,8 @@ pub(crate) fn app(frontend: Frontend) -> Router {
     let stored = |path| move |front, id, request| stored_response(front, path, id, request);
     app.route(STORED_RESPONSE, get(stored(STORED_RESPONSE)))
         .route(CANCEL_RESPONSE, post(stored(CANCEL_RESPONSE)))
-        .route(MODELS, get(models))
+        .route(MODELS, get(models::list))
+        .route(MODEL, get(models::one))
         .route(VERSION, get(forwarding(Route::new(VERSION, Api::Other))))
         .route(FINISH_SESSION, post(sessions::finish))
         .route("/health", get(StatusCode::OK))
@@ -81,21 +82,6 @@ async fn readiness(State(frontend): Shared) -> Response {
         0 => refusal_response(&Denial::NoWorker.into(), Api::Other),
         ready => Json(json!({"status": "ready", "ready_workers": ready})).into_response(),
     }
-}
-
-async fn models(State(frontend): Shared, request: Request) -> Response {
-    if !is_authorized(request.headers(), &frontend.fleet.settings.load().keys.clients) {
-        return refuse(&frontend, Refusal::Unauthorized, request);
-    }
-    let page = frontend.fleet.registry.catalog.load().page();
-    let Some(page) = page else {
-        // Workers that keep their lists from us may give them to the client's own key.
-        return inference(frontend, Route::new(MODELS, Api::Other), request).await;
-    };
-    let (mut record, id) = frontend.open_record(MODELS.into(), Api::Other, request.headers());
-    record.status = Some(StatusCode::OK.as_u16());
-    record.close_as(RequestOutcome::Ok);
-    ([(REQUEST_ID, id)], Json(page)).into_response()
 }
 
 async fn stored_response(

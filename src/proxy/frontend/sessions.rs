@@ -29,12 +29,12 @@ pub(super) async fn finish(State(frontend): State<Arc<Frontend>>, request: Reque
     let (head, body) = request.into_parts();
     upload::discard(body);
     let (mut record, id) = frontend.open_record(FINISH_SESSION.into(), Api::Other, &head.headers);
-    let named =
-        headers::tenant(&head.headers, &frontend.fleet.settings.load().keys).and_then(|tenant| {
-            let query = Query::<Named>::try_from_uri(&head.uri).ok();
-            let name = query.map(|Query(named)| named.session_id).filter(|name| !name.is_empty());
-            Ok((tenant, name.ok_or(Refusal::NoSessionId)?))
-        });
+    let tenant = headers::tenant(&head.method, &head.headers, &frontend.fleet.settings.load().keys);
+    let named = tenant.and_then(|tenant| {
+        let query = Query::<Named>::try_from_uri(&head.uri).ok();
+        let name = query.map(|Query(named)| named.session_id).filter(|name| !name.is_empty());
+        Ok((tenant, name.ok_or(Refusal::NoSessionId)?))
+    });
     let (tenant, name) = match named {
         Ok(named) => named,
         Err(refusal) => {

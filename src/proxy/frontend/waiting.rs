@@ -6,7 +6,6 @@
 use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
-use std::time::Duration;
 
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
@@ -19,7 +18,6 @@ use tokio::time::Instant;
 use super::conclusion::Conclusion;
 use super::keep_alive::KeepAlive;
 use crate::proxy::picker::PendingRequest;
-use crate::wire::KEEP_ALIVE;
 
 const STREAM_HEADERS: [(&str, &str); 3] = [
     ("content-type", "text/event-stream; charset=utf-8"),
@@ -31,15 +29,16 @@ const STREAM_HEADERS: [(&str, &str); 3] = [
 /// How one stream waits for its answer.
 pub(super) struct Wait {
     headers_due: Instant,
-    between_keep_alives: Duration,
+    keep_alive: KeepAlive,
     status: Arc<OnceLock<u16>>,
 }
 
 impl Wait {
-    pub fn of(request: &mut PendingRequest, headers_due: Instant) -> Self {
+    pub fn of(request: &mut PendingRequest, headers_due: Instant, filler: &'static [u8]) -> Self {
+        let interval = request.settings.dispatch.timeouts.between_keep_alives();
         Self {
             headers_due,
-            between_keep_alives: request.settings.dispatch.timeouts.between_keep_alives(),
+            keep_alive: KeepAlive::new(filler, interval),
             status: request.record.early_status(),
         }
     }
@@ -51,7 +50,7 @@ impl Wait {
         let _ = self.status.set(StatusCode::OK.as_u16());
         let stream = WaitingStream::Waiting {
             events: Box::pin(async { Box::pin(answer.await.into_events()).await }),
-            keep_alive: KeepAlive::every(self.between_keep_alives),
+            keep_alive: self.keep_alive,
             has_sent_one: false,
         };
         (STREAM_HEADERS, Body::new(stream)).into_response()
@@ -75,9 +74,11 @@ impl http_body::Body for WaitingStream {
             match &mut *self {
                 Self::Answered(body) => return Pin::new(body).poll_frame(context),
                 // Some proxies pass headers on only with the first of the body.
-                Self::Waiting { has_sent_one: has_sent_one @ false, .. } => {
+                Self::Waiting { has_sent_one: has_sent_one @ false, keep_alive, .. } => {
                     *has_sent_one = true;
-                    return Poll::Ready(Some(Ok(Frame::data(Bytes::from_static(KEEP_ALIVE)))));
+                    return Poll::Ready(Some(Ok(Frame::data(Bytes::from_static(
+                        keep_alive.filler,
+                    )))));
                 }
                 Self::Waiting { events, keep_alive, .. } => match events.as_mut().poll(context) {
                     Poll::Ready(body) => *self = Self::Answered(body),
@@ -92,10 +93,13 @@ impl http_body::Body for WaitingStream {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use http_body_util::BodyExt;
 
     use super::*;
     use crate::dispatch::Timeouts;
+    use crate::wire::KEEP_ALIVE;
 
     /// When the headers and the first keep-alives come, in seconds, for a stream that is never answered.
     async fn heard_from(retry_window: Duration) -> Vec<f64> {
@@ -103,7 +107,7 @@ mod tests {
         let start = Instant::now();
         let wait = Wait {
             headers_due: start + timeouts.to_send_headers(),
-            between_keep_alives: timeouts.between_keep_alives(),
+            keep_alive: KeepAlive::new(KEEP_ALIVE, timeouts.between_keep_alives()),
             status: Arc::default(),
         };
         let mut body = wait.respond(Box::pin(std::future::pending())).await.into_body();

@@ -19,7 +19,7 @@ use crate::dispatch::AttemptError;
 use crate::proxy::picker::Lease;
 use crate::routing::Usage;
 use crate::transport::{ReplyBody, root_cause};
-use crate::wire::{Api, MAX_EVENT_BYTES, Phase, ReplyWatcher, fault_in};
+use crate::wire::{Api, ApiError, MAX_EVENT_BYTES, Phase, ReplyWatcher, fault_in};
 
 /// A plain reply is read up to this much before it is passed on, and so is an error.
 const MOST_PLAIN_BYTES: usize = 1 << 20;
@@ -40,10 +40,12 @@ pub(super) struct WorkerReply {
     /// Only the closing of the connection ends it, which looks the same as the worker's death.
     ends_by_closing: bool,
     pub has_length: bool,
+    has_added_end: bool,
 }
 
 impl WorkerReply {
-    pub fn new(head: &Parts, body: ReplyBody, lease: &mut Lease) -> Self {
+    /// `is_known_route` says that the route streams only when the request's `stream` asks it to.
+    pub fn new(head: &Parts, body: ReplyBody, lease: &mut Lease, is_known_route: bool) -> Self {
         let record = lease.record();
         let is_compressed = head.headers.contains_key(CONTENT_ENCODING);
         let watcher = match head.status.is_success() && headers::is_event_stream(&head.headers) {
@@ -53,12 +55,15 @@ impl WorkerReply {
             false => ReplyWatcher::plain(record.api),
         };
         let has_length = head.headers.contains_key(CONTENT_LENGTH);
-        let most_unsent_bytes = match watcher.is_stream() {
+        let comes_at_once = has_length || is_known_route && !record.streamed;
+        let most_unsent_bytes = if watcher.is_stream() {
             // The announcements of the Responses API repeat the request's tools and instructions.
-            true => MAX_EVENT_BYTES,
-            // It may be a stream in a form that we can't read.
-            false if record.streamed && !has_length => 0,
-            false => MOST_PLAIN_BYTES,
+            MAX_EVENT_BYTES
+        } else if comes_at_once && headers::may_be_json(&head.headers) {
+            MOST_PLAIN_BYTES
+        } else {
+            // It may be a stream in a form that we can't read, such as audio or lines of JSON.
+            0
         };
         let mut reply = Self {
             body: Some(body),
@@ -69,6 +74,7 @@ impl WorkerReply {
             events: WholeEvents::default(),
             ends_by_closing: !has_length && !head.headers.contains_key(TRANSFER_ENCODING),
             has_length,
+            has_added_end: false,
         };
         if head.status.is_success() {
             reply.end_if_complete(lease);
@@ -194,6 +200,32 @@ impl WorkerReply {
         whole
     }
 
+    /// The rest of a failed attempt's reply, for a client that will get no better.
+    pub async fn read_last(&mut self, api: Api) -> Bytes {
+        let watched_bytes = self.unsent_bytes;
+        let whole = self.read_error().await;
+        if self.watcher.is_stream() {
+            self.watcher.feed(whole.get(watched_bytes..).unwrap_or_default());
+        }
+        match self.take_missing_end(api) {
+            Some(end) => [whole, end].concat().into(),
+            None => whole,
+        }
+    }
+
+    /// The `response.failed` for a stream that has ended in an error without one.
+    pub fn take_missing_end(&mut self, api: Api) -> Option<Bytes> {
+        let progress = self.watcher.progress();
+        let lacks_it =
+            api == Api::Responses && self.watcher.is_stream() && !progress.response_failed;
+        let fault = progress.fault.as_ref().filter(|_| lacks_it && !self.has_added_end)?;
+        self.has_added_end = true;
+        let event = ApiError::of_fault(fault)
+            .failed_event(progress.response_id.as_deref(), progress.events);
+        let gap = if self.watcher.unfinished_bytes() > 0 { "\n\n" } else { "" };
+        Some(format!("{gap}{event}").into())
+    }
+
     /// Ends the attempt as one whose client has gone.
     pub fn abandon(&self, lease: &mut Lease) {
         let progress = self.watcher.progress();
@@ -209,6 +241,10 @@ impl WorkerReply {
     /// once finds the load released.
     fn watch(&mut self, bytes: &[u8], lease: &mut Lease) {
         if lease.has_ended() {
+            // The worker's own `response.failed` may follow its error.
+            if self.watcher.progress().fault.is_some() {
+                self.watcher.feed(bytes);
+            }
             return lease.note_output();
         }
         let before = self.watcher.progress();

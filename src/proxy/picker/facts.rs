@@ -15,6 +15,9 @@ const TEXT_ERROR: f64 = 1.15;
 /// Agents ask for far more output than they get, so only this much of it must fit.
 const MOST_OUTPUT_TO_FIT: u32 = 4096;
 
+/// It scopes a session whose model is unknown, and a parent, whose sub-agents may use any model.
+const NO_MODEL: &str = "";
+
 /// All that the picker needs of a request. A tokenizer would refine these before they are used.
 #[derive(Debug)]
 pub(crate) struct RequestFacts {
@@ -22,6 +25,8 @@ pub(crate) struct RequestFacts {
     pub view: RequestView,
     /// A session that is named outside the body, which comes before one named in it.
     pub session: Option<SessionId>,
+    /// The session that started that one as a sub-agent.
+    pub parent_session: Option<SessionId>,
     pub tenant: Option<Arc<Tenant>>,
     pub class: Class,
     /// It came by a route that only SGLang has.
@@ -51,16 +56,29 @@ fn scoped(named: SessionId, tenant: Option<&Tenant>, model: &str) -> SessionId {
     SessionId(hash_bytes(own, model.as_bytes()))
 }
 
-/// Frees the room of a named session, whichever models it has used.
+/// Frees the room of a named session and its sub-agents, whichever models they have used.
 pub(crate) fn finish_session(named: SessionId, tenant: Option<&Tenant>, fleet: &Fleet) {
     let catalog = fleet.registry.catalog.load();
-    let models = catalog.names().chain([""]);
+    let models = catalog.names().chain([NO_MODEL]);
     let sessions = Vec::from_iter(models.map(|model| scoped(named, tenant, model)));
     fleet.dispatcher.with(|dispatcher, now| {
         for session in sessions {
             if dispatcher.router().knows_session(session) {
                 dispatcher.apply(now, Fact::SessionEnded { session });
             }
+        }
+    });
+}
+
+/// Notes that a request's session is a sub-agent's, if it is.
+pub(super) fn note_sub_agent(facts: &RequestFacts, arrival: &Arrival, fleet: &Fleet) {
+    let Some((named, parent)) = facts.session.zip(facts.parent_session) else { return };
+    let [of_any_model, parent] =
+        [named, parent].map(|name| scoped(name, facts.tenant.as_deref(), NO_MODEL));
+    fleet.dispatcher.with(|dispatcher, now| {
+        dispatcher.apply(now, Fact::SubAgentSeen { session: of_any_model, parent });
+        if let Some(session) = arrival.session.filter(|&session| session != of_any_model) {
+            dispatcher.apply(now, Fact::SubAgentSeen { session, parent: of_any_model });
         }
     });
 }
@@ -86,7 +104,7 @@ pub(crate) fn arrival_of(facts: &mut RequestFacts, fleet: &Fleet) -> Arrival {
     let in_body = || view.session.as_ref().map(|name| SessionId::named(name.as_bytes()));
     // With no lists, `finish_session` could not know the model's name.
     let is_listed = catalog.names().next().is_some();
-    let first_name = name.filter(|_| is_listed).map_or("", |name| catalog.first_name(name));
+    let first_name = name.filter(|_| is_listed).map_or(NO_MODEL, |name| catalog.first_name(name));
     let named = facts.session.or_else(in_body);
     let session = named.map(|named| scoped(named, facts.tenant.as_deref(), first_name));
     Arrival {

@@ -47,6 +47,7 @@ impl Picker {
     ) -> PendingRequest {
         let fleet = self.fleet.clone();
         let arrival = arrival_of(&mut facts, &fleet);
+        facts::note_sub_agent(&facts, &arrival, &fleet);
         let RequestFacts { view, class, .. } = facts;
         record.estimated_tokens = Some(arrival.prefix.tokens());
         record.priority = Some(class.priority);

@@ -19,6 +19,8 @@ pub(crate) fn shortened(text: &str) -> &str {
 pub(crate) enum Refusal {
     #[error("a valid API key is needed, as a bearer token or in x-api-key")]
     Unauthorized,
+    #[error("a web page may use the workers' --api-key only with one of the --client-api-keys")]
+    WebPage,
     #[error(
         "there is no such route here: --port has those for clients, and --prometheus-port the rest"
     )]

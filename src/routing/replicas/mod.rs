@@ -65,7 +65,7 @@ impl Replicas {
         let is_news = match fact {
             Fact::Dispatched { request, .. } => self.in_flight.insert(*request),
             Fact::FirstToken { request } => self.in_flight.contains(request),
-            Fact::SessionEnded { .. } => true,
+            Fact::SessionEnded { .. } | Fact::SubAgentSeen { .. } => true,
             Fact::Ended { request, .. } => self.in_flight.remove(request),
             _ => false,
         };

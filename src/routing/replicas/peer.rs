@@ -113,7 +113,7 @@ impl Peer {
                 }
                 self.claims.insert(request, claim);
             }
-            Fact::SessionEnded { .. } => {
+            Fact::SessionEnded { .. } | Fact::SubAgentSeen { .. } => {
                 update.picture.apply(update.now, fact.clone(), update.policy)
             }
             Fact::FirstToken { request } => {

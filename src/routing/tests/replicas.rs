@@ -42,6 +42,20 @@ fn a_replica_knows_anothers_load_prefixes_and_sessions_though_their_requests_sha
 }
 
 #[test]
+fn a_session_ends_with_a_sub_agent_that_only_another_replica_has_served() {
+    let mut a = leastwork(1);
+    let mut b = leastwork(2);
+    a.apply(Fact::SubAgentSeen { session: SessionId(8), parent: SessionId(7) });
+    let request = a.prefilling(0, 8, prompt(8, 100));
+    a.end(request, Outcome::Completed);
+    b.hear(&mut a);
+    assert!(b.dispatcher.router().knows_session(SessionId(7)));
+    b.apply(Fact::SessionEnded { session: SessionId(7) });
+    a.hear(&mut b);
+    assert_eq!([a, b].map(|rig| rig.dispatcher.router().conversations()), [0, 0]);
+}
+
+#[test]
 fn a_silent_replicas_load_goes_and_comes_back_with_its_next_snapshot() {
     let mut a = leastwork(1);
     let mut b = leastwork(2);

@@ -33,6 +33,10 @@ impl Request {
         Self { head: format!("{}{name}: {value}\r\n", self.head), ..self }
     }
 
+    pub fn host(self, name: &str) -> Self {
+        Self { head: self.head.replace("host: test\r\n", &format!("host: {name}\r\n")), ..self }
+    }
+
     pub fn bearer(self, key: &str) -> Self {
         self.header("authorization", format!("Bearer {key}"))
     }

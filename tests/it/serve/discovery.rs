@@ -43,7 +43,7 @@ fn each_address_of_a_name_is_a_worker_for_each_rank_and_counts_once() {
         by_name(&fleet[1])
     );
     let router = Router::over(&fleet[..1], &flags);
-    let urls = fleet.iter().flat_map(|worker| [0, 1].map(|rank| format!("{}@{rank}", worker.url)));
+    let urls = fleet.iter().flat_map(|worker| [&*worker.url; 2]);
     assert_eq!(router.each("url"), urls.collect::<Vec<_>>());
     assert_eq!([(); 4].map(|()| router.served_by(&chat("hi"))), [0, 1, 2, 3]);
     assert_eq!(fleet[1].last_call().header("x-data-parallel-rank"), Some("1"));

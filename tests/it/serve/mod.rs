@@ -3,7 +3,9 @@
 mod access_log;
 mod accounting;
 mod admin;
+mod browsers;
 mod bypass;
+mod codex;
 mod deploy;
 mod discovery;
 mod engines;
@@ -27,6 +29,7 @@ mod reload;
 mod replicas;
 mod rollouts;
 mod routes;
+mod sglang;
 mod shapes;
 mod shutdown;
 mod spans;

@@ -89,11 +89,41 @@ fn ranks_behind_one_url_are_separate_workers() {
     fleet[0].page("/metrics", 200, &(pool(0, 1000) + &pool(1, 2000)));
     let router = Router::over(&fleet, "--policy round_robin --intra-node-data-parallel-size 2");
     assert_eq!(router.each("kv_tokens"), [1000, 2000]);
-    assert_eq!(router.each("url")[1], json!(format!("{}@1", fleet[0].url)));
+    assert_eq!(router.each("url"), [&*fleet[0].url; 2]);
+    assert_eq!(router.each("rank"), [0, 1]);
     for rank in [0, 1, 0, 1] {
         assert_eq!(router.served_by(&chat("hi").header("x-data-parallel-rank", 7)), rank);
         assert_eq!(fleet[0].last_call().header("x-data-parallel-rank"), Some(&*rank.to_string()));
     }
+}
+
+#[test]
+fn one_model_is_described_by_its_id_or_an_alias() {
+    let fleet = Fleet::of(1);
+    list_entries(&fleet[0], json!([{"id": "org/m", "aliases": ["short"], "max_model_len": 99}]));
+    let router = Router::over(&fleet, &format!("--client-api-keys k {NO_PROBES}"));
+    let describe = |id: &str| router.send(&get(&format!("/v1/models/{id}")).bearer("k"));
+    for id in ["org/m", "org%2Fm", "short"] {
+        assert_eq!(describe(id).json()["max_model_len"], 99, "{id}");
+    }
+    router.send(&get("/v1/models/org/m")).refused(401, "API key");
+    for id in ["new", "default", "../../sleep"] {
+        describe(id).refused(404, "does not exist");
+    }
+    fleet[0].serve_models(&["new"]);
+    until("the lists to be read again", || describe("new").status == 200);
+    assert_eq!(fleet[0].count(), 0);
+}
+
+#[test]
+fn a_worker_that_keeps_its_list_from_the_router_is_asked_for_one_model_with_the_clients_key() {
+    let fleet = Fleet::of(1);
+    fleet[0].page("/v1/models", 401, "");
+    let router = Router::over(&fleet, "");
+    router.served_by(&get("/v1/models/org/m").bearer("own"));
+    assert_eq!(fleet[0].last_call().header("authorization"), Some("Bearer own"));
+    router.send(&get("/v1/models/../../sleep")).refused(404, "does not exist");
+    assert_eq!(fleet[0].count(), 1);
 }
 
 fn list_entries(worker: &Fake, entries: Value) {

@@ -46,6 +46,27 @@ fn a_finished_session_is_forgotten_but_not_at_another_tenants_word() {
 }
 
 #[test]
+fn a_finished_session_takes_its_sub_agents_with_it_whatever_model_they_use() {
+    let fleet = Fleet::of(1);
+    fleet[0].serve_models(&["m", "small"]);
+    let router = Router::over(&fleet, "");
+    let small = || post(CHAT, with(chat_body("hi"), "model", "small"));
+    for request in [
+        chat("hi").header("x-claude-code-session-id", "a"),
+        small().header("x-claude-code-session-id", "a").header("x-claude-code-agent-id", 1),
+        chat("hi").header("x-claude-code-session-id", "b").header("x-claude-code-agent-id", 1),
+        chat("hi").header("thread-id", "child").header("session-id", "c"),
+        small().header("thread-id", "grandchild").header("x-codex-parent-thread-id", "child"),
+    ] {
+        router.served_by(&request);
+    }
+    for (name, sessions_left) in [("a", 3.0), ("c", 1.0), ("b", 0.0)] {
+        router.send(&post(&format!("/finish_session?session_id={name}"), "")).ok();
+        assert_eq!(router.metrics().sum("sessions"), sessions_left);
+    }
+}
+
+#[test]
 fn an_extra_route_is_routed_by_what_its_body_holds_and_cannot_be_a_control_route() {
     let fleet = Fleet::of(1);
     fleet[0].script(|call| call.reply(200, "", r#"{"tokens": [1]}"#));

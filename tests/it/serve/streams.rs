@@ -226,3 +226,28 @@ fn an_error_in_a_stream_is_passed_on_and_counts_once_another_worker_serves_the_r
     assert_eq!(router.served_by(&stream("hi")), 1);
     router.await_log("worker is ejected");
 }
+
+#[test]
+fn a_reply_that_streams_without_being_asked_to_is_passed_on_as_it_comes() {
+    let fleet = Fleet::silent(1);
+    // The window's end would otherwise release what had been kept back.
+    let router = Router::over(&fleet, "--extra-route /v1/audio/speech --retry-window-secs 1000");
+    for (route, kind, piece) in [
+        ("/v1/audio/speech", "audio/pcm", "\x01\x02"),
+        ("/v1/audio/speech", "application/json", "{\"n\": 1}\n"),
+        ("/invocations", "application/x-ndjson", "{\"n\": 1}\n"),
+    ] {
+        let client = router.open(&post(route, r#"{"model": "m", "input": "Good morning."}"#));
+        let call = fleet[0].next_call();
+        let head = format!("HTTP/1.1 200 OK\r\ncontent-type: {kind}\r\n");
+        call.write(head + "transfer-encoding: chunked\r\n\r\n").unwrap();
+        call.send(piece);
+        let mut reply = client.reply();
+        assert_eq!(reply.piece().unwrap(), piece);
+        call.send(piece);
+        assert_eq!(reply.piece().unwrap(), piece);
+        call.end(piece);
+        assert_eq!(reply.text(), piece);
+    }
+    router.await_metric("requests_total outcome=ok", 3.0);
+}

@@ -91,8 +91,6 @@ fn a_late_error_comes_in_its_routes_own_format_with_the_workers_words() {
     assert!(messages.contains("event: error\n"), "{messages}");
     let expected = json!({"type": "invalid_request_error", "message": "scripted"});
     assert_eq!(data_of(&messages)["error"], expected);
-    let responses = late_error("/v1/responses");
-    assert!(responses.contains("event: error\n") && responses.contains("scripted"), "{responses}");
 }
 
 #[test]

@@ -25,6 +25,7 @@ const GRAVE_SHARE = 0.5;
 const GRAVEST_FIRST = ["bad", "warn", "good"];
 
 const isFaulty = (worker) => ["down", "ejected", "on_trial"].includes(worker.state);
+const rankOf = (worker) => (Number.isInteger(worker.rank) ? ` rank ${worker.rank}` : "");
 const isSilent = (worker) => worker.silent_s >= LONG_SILENCE_S;
 
 function severityOf(worker) {
@@ -45,7 +46,7 @@ function troubledFirst(workers) {
 
 function* aboutWorkers({ workers }) {
   const troubled = troubledFirst(workers).filter((worker) => severityOf(worker) !== "good");
-  const line = (worker) => keyed(worker.id, element("div", "", copyable(worker.url), ` is ${spaced(worker.state)}`, troubleOf(worker) && `: ${troubleOf(worker)}`));
+  const line = (worker) => keyed(worker.id, element("div", "", copyable(worker.url), rankOf(worker), ` is ${spaced(worker.state)}`, troubleOf(worker) && `: ${troubleOf(worker)}`));
   const lines = troubled.slice(0, MOST_WORKERS_NAMED).map(line);
   if (troubled.length > lines.length) lines.push(element("div", "", `${troubled.length - lines.length} more are at the top of the list of workers.`));
   if (!workers.some((worker) => worker.state === "serving")) {

@@ -47,7 +47,7 @@ function workerColumns({ workers, history_step_s: step }) {
   // All workers share one scale, so that an uneven load shows.
   const busiest = Math.max(1, ...workers.flatMap((worker) => worker.history?.requests ?? []));
   return {
-    Worker: (worker) => [`${worker.index} · `, copyable(worker.url, severityOf(worker) !== "good"), small(worker.models?.join(", "))],
+    Worker: (worker) => [`${worker.index} · `, copyable(worker.url, severityOf(worker) !== "good"), rankOf(worker), small(worker.models?.join(", "))],
     State: (worker) => [element("b", severityOf(worker), spaced(worker.state)), small(troubleOf(worker), "trouble")],
     Running: (worker) => figure(worker, String(worker.in_flight_requests), "requests", { least: busiest }),
     "Prefill backlog": (worker) => `${compact(worker.pending_prefill_tokens)} tokens`,

@@ -52,8 +52,9 @@ impl Plan<'_> {
                     .to_owned(),
             );
         }
-        let floor = self.floor(best.candidate);
-        if floor.leaves_little_margin(self.objective.slo) {
+        if let Some(floor) = self.floor(best.candidate)
+            && floor.leaves_little_margin(self.objective.slo)
+        {
             warnings.push(format!(
                 "only {} would meet the SLO even alone on an idle worker, so a slightly looser limit may need far \
                  fewer GPUs",
@@ -109,7 +110,7 @@ impl Plan<'_> {
     }
 
     fn why_not(&self) -> Findings {
-        let floors = self.choices.candidates.iter().map(|one| (one, self.floor(one)));
+        let floors = self.choices.candidates.iter().filter_map(|one| Some((one, self.floor(one)?)));
         let longest = self.base.workload.trace.longest_request();
         let lateness = |floor: &Floor| match self.objective.slo.ttft_ms {
             Some(_) => (-floor.pass_rate, floor.ttft_ms),
@@ -138,8 +139,8 @@ impl Plan<'_> {
         format!("{} on {}{}", self.objective, trace.name, load.unwrap_or_default())
     }
 
-    fn floor(&self, candidate: &Candidate) -> Floor {
-        Floor::of(&self.base.workload, &candidate.timing, self.objective)
+    fn floor(&self, candidate: &Candidate) -> Option<Floor> {
+        Floor::of(self.base, &candidate.timing, self.objective)
     }
 
     /// Of the trace, of all the choices, and of the worker that the plan speaks of.

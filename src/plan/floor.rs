@@ -1,8 +1,10 @@
 //! The best that any fleet of one kind of worker could do: each request alone, with every possible hit.
 
 use crate::engine::Profile;
+use crate::experiment::Experiment;
 use crate::formats::summary::Samples;
-use crate::run::{Attainment, Objective, Record, Slo, Window, Workload};
+use crate::run::{Attainment, Objective, Record, Slo, Window};
+use crate::trace::Schedule;
 
 /// An answer is marginal if requests that are too slow even alone use up this share of the misses
 /// that the SLO allows.
@@ -18,20 +20,24 @@ pub(super) struct Floor {
 }
 
 impl Floor {
-    pub fn of(workload: &Workload, profile: &Profile, objective: Objective<'_>) -> Self {
-        let alone = |index| workload.record_alone(index, std::slice::from_ref(profile));
-        let records = Vec::from_iter((0..workload.info.requests).map(alone));
+    /// Of the requests that a run would be judged by, so not those of a warm-up. `None` if that is all.
+    pub fn of(base: &Experiment, profile: &Profile, objective: Objective<'_>) -> Option<Self> {
+        let Experiment { workload, settings, .. } = base;
+        let schedule = Schedule::new(&workload.trace, settings.modes[0], settings.speed, None);
+        let mut records = workload.records_alone(schedule, profile);
+        let window = Window::judged(&records, &workload.info, settings)?;
+        records.retain(|record| window.contains(record.due_s));
         let needed = |latency: fn(&Record) -> Option<f64>| {
             let sorted = Samples::from_iter(records.iter().filter_map(latency));
             let rank = (objective.slo.target * sorted.values().len() as f64).ceil() as usize;
             sorted.values().get(rank.saturating_sub(1)).map_or(0.0, |ms| ms.ceil())
         };
-        let attainment = Attainment::of(objective, &records, Window::of(&records));
-        Self {
-            pass_rate: attainment.pass_rate().unwrap_or(0.0),
+        let attainment = Attainment::of(objective, &records, Some(window));
+        Some(Self {
+            pass_rate: attainment.pass_rate()?,
             ttft_ms: needed(Record::ttft_ms),
             tpot_ms: needed(Record::tpot_ms),
-        }
+        })
     }
 
     pub fn leaves_little_margin(self, slo: Slo) -> bool {

@@ -176,7 +176,8 @@ impl<'a> Planner<'a> {
                 "the {bound} is too small for the longest request, of {longest} tokens"
             ));
         }
-        if Floor::of(&self.base.workload, profile, self.objective()).pass_rate < self.slo.target {
+        let floor = Floor::of(self.base, profile, self.objective());
+        if floor.ok_or("--warmup-secs leaves no request to judge")?.pass_rate < self.slo.target {
             return Err("too many requests miss the SLO even alone on an idle worker".to_owned());
         }
         Ok(())

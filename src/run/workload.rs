@@ -1,8 +1,10 @@
 //! A trace, with what every run of it needs worked out once.
 
+use std::time::Duration;
+
 use super::{Record, TraceInfo};
 use crate::engine::Profile;
-use crate::trace::{PromptTree, Reuse, Trace};
+use crate::trace::{PromptTree, Reuse, Schedule, Trace};
 
 #[derive(Debug)]
 pub(crate) struct Workload {
@@ -30,13 +32,26 @@ impl Workload {
         Self { reuse: tree.reuse(&trace), trace, tree, info }
     }
 
-    /// A request's record as it would be at its floor.
-    pub fn record_alone(&self, index: usize, profiles: &[Profile]) -> Record {
-        let blank = self.blank_record(index, profiles);
-        let [first_token_s, last_token_s] =
-            [blank.floor_ttft_ms, blank.floor_e2e_ms].map(|ms| Some(ms? / 1000.0));
-        let output_tokens = Some(self.trace.requests[index].output_tokens);
-        Record { first_token_s, last_token_s, output_tokens, ..blank }
+    /// The records of a run in which every request is at its floor, in the order that they are due.
+    pub fn records_alone(&self, mut schedule: Schedule<'_>, profile: &Profile) -> Vec<Record> {
+        let mut records = Vec::new();
+        while let Some((due, index)) = schedule.pop_due(Duration::MAX) {
+            let blank = self.blank_record(index, std::slice::from_ref(profile));
+            let due_s = due.as_secs_f64();
+            let after = |floor_ms: Option<f64>| due_s + floor_ms.unwrap_or(0.0) / 1000.0;
+            let end_s = after(blank.floor_e2e_ms);
+            schedule.finished(index, Duration::from_secs_f64(end_s));
+            records.push(Record {
+                due_s,
+                sent_s: due_s,
+                first_token_s: Some(after(blank.floor_ttft_ms)),
+                last_token_s: Some(end_s),
+                end_s,
+                output_tokens: Some(self.trace.requests[index].output_tokens),
+                ..blank
+            });
+        }
+        records
     }
 
     /// A request's record, with only what is known before it is sent. Its floor is that of the

@@ -164,6 +164,25 @@ fn a_small_tenants_own_limit_is_not_hidden_by_the_others() {
 }
 
 #[test]
+fn requests_of_a_warm_up_that_are_too_slow_even_alone_rule_no_worker_out() {
+    let here = with_a_narrow_worker();
+    here.write("worker.toml", here.text("worker.toml").replace("1e-6", "1e-3"));
+    // An agent's first turn takes a second to prefill, and its 9 others, from 6 s on, hit the cache.
+    let turn = |n: u32| {
+        let row = serde_json::json!({"session_id": 0, "chat_id": n, "timestamp": 5 * n,
+            "parent_chat_id": i64::from(n) - 1, "time_to_parent_chat": 5, "input_length": 1025,
+            "output_length": 2, "block_size": 512, "hash_ids": [1, 2, 3 + n]});
+        format!("{row}\n")
+    };
+    here.write("trace.jsonl", String::from_iter((0..10).map(turn)));
+    let command = "plan --trace trace.jsonl --profile worker.toml --policy sticky --slo-ttft-ms 500";
+    let plan = |flags| here.succeeds(&format!("{command} {flags}")).stdout;
+    assert!(plan("").starts_with("No fleet"));
+    assert!(plan("--warmup-secs 5.5").starts_with("2 GPUs"));
+    assert!(plan("--warmup-secs 1000").contains("leaves no request to judge"));
+}
+
+#[test]
 fn agents_that_starve_are_not_hidden_by_those_that_are_served() {
     let here = with_a_narrow_worker();
     // One agent's 200 short turns pass, but for the two that wait 15 s behind another's long ones.

@@ -43,15 +43,22 @@ pub(super) struct Course {
     pub retried: Vec<(f64, f64)>,
     /// Empty unless the fleet is autoscaled.
     pub workers: Vec<(f64, f64)>,
+    /// Of the whole run, which may outlast the curves.
     pub end_s: f64,
 }
 
 impl Course {
-    fn of(records: &[Record], sizes: &[(f64, usize)], window: Window) -> Self {
+    fn of(run: &Run, whole: Window) -> Self {
+        let records = &run.records;
+        let sizes = &run.info.fleet_sizes;
+        // Stragglers are left off, unless something befell them.
+        let troubled = records.iter().filter(|record| !record.is_ok() || record.attempts > 1);
+        let end = troubled.map(|record| record.end_s).fold(busy_until(run), f64::max);
+        let window = Window { end: end.min(whole.end), ..whole };
         let time_at = |bins: f64| window.start + window.seconds() * bins / TIME_BINS as f64;
         let means = |latency_ms: fn(&Record) -> Option<f64>| {
             let mut bins = vec![Vec::new(); TIME_BINS];
-            for record in records.iter().filter(|record| record.is_ok()) {
+            for record in records.iter().filter(|one| one.is_ok() && window.contains(one.due_s)) {
                 bins[bin_of(record.due_s, window, TIME_BINS)].extend(latency_ms(record));
             }
             let point = |(bin, latencies): (usize, Vec<f64>)| {
@@ -77,7 +84,7 @@ impl Course {
             e2e_s: means(|record| Some(record.e2e_ms())),
             failed: so_far(|record| !record.is_ok()),
             retried: so_far(|record| record.attempts > 1),
-            end_s: window.end,
+            end_s: whole.end,
         }
     }
 }
@@ -109,7 +116,7 @@ impl Curves {
             start_s: window.start,
             busy_s: busy_until(run).min(window.end) - window.start,
             course: (run.info.settings.scenario.is_some() || run.info.settings.autoscale.is_some())
-                .then(|| Course::of(&run.records, &run.info.fleet_sizes, window)),
+                .then(|| Course::of(run, window)),
             requests_in_flight: grid(placed, &|share| coverage(share.stays(), window, 1.0)),
             utilization: if gpu_captured {
                 grid(true, &|share| gpu_row(share, window))

@@ -132,6 +132,20 @@ fn figures_mark_each_event_where_their_own_axis_has_it() {
 }
 
 #[test]
+fn line_charts_leave_off_a_straggler_unless_it_is_lost() {
+    let last_times = |losses: &[(usize, &str)]| {
+        let run = steady("a", 0, |due| if due == 300 { 5000.0 } else { 0.5 });
+        let comparison = compared(&[losing(run, losses)]);
+        Vec::from_iter(comparison.course_panels(&comparison.modes[0]).iter().map(|panel| {
+            let Chart::Timeline { lines, .. } = &panel.chart else { panic!() };
+            lines[0].points.last().unwrap().0
+        }))
+    };
+    assert!(last_times(&[]).iter().all(|time| (380.0..411.0).contains(time)));
+    assert_eq!(last_times(&[(300, "timeout")])[2], 5300.0);
+}
+
+#[test]
 fn an_event_after_the_last_request_is_warned_of() {
     let mut run = steady("a", 0, |_| 0.5);
     let warns = |run: &Run| {

@@ -1,6 +1,7 @@
 //! Policies that are programs in any language, asked over JSON lines. They run only in simulation,
 //! where time stands still while a program thinks.
 
+mod fault;
 mod messages;
 mod policy;
 mod process;
@@ -12,6 +13,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use toml::{Table, Value};
 
+use self::fault::Fault;
 use self::policy::ProgramPolicy;
 use crate::formats::version;
 use crate::policies::formula::{SIGNALS, Signal};
@@ -124,8 +126,8 @@ impl Program {
         self.fault.get().map(String::as_str)
     }
 
-    fn blame(&self, cause: &str) {
+    fn blame(&self, fault: &Fault) {
         let command = self.command.join(" ");
-        self.fault.get_or_init(|| format!("the policy {}: `{command}` {cause}", self.name));
+        self.fault.get_or_init(|| format!("the policy {}: `{command}` {fault}", self.name));
     }
 }

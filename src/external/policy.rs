@@ -7,12 +7,11 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::Program;
+use super::fault::{Fault, MAX_WORD_BYTES, MOST_WORDS, WrongAnswer};
 use super::messages::{Answer, Message, id};
 use super::process::Process;
 use crate::routing::{Candidate, Choice, Event, Policy, Scene, Score, WorkerId};
 
-const MOST_WORDS: usize = 256;
-const MAX_WORD_BYTES: usize = 32;
 const QUOTED_CHARS: usize = 200;
 
 pub(super) struct ProgramPolicy {
@@ -26,56 +25,47 @@ pub(super) struct ProgramPolicy {
 impl ProgramPolicy {
     pub fn start(program: Program, seed: u64) -> Self {
         let process = Process::start(&program.command, &program.folder, program.timeout);
-        let process = RefCell::new(process.map_err(|cause| program.blame(&cause)).ok());
+        let process = RefCell::new(process.map_err(|fault| program.blame(&fault)).ok());
         let policy = Self { program, process, scores: RefCell::default() };
         policy.talk(|process| process.tell(&Message::start(seed, &policy.program.parameters)));
         policy
     }
 
-    fn talk<T>(&self, exchange: impl FnOnce(&mut Process) -> Result<T, String>) -> Option<T> {
+    fn talk<T>(&self, exchange: impl FnOnce(&mut Process) -> Result<T, Fault>) -> Option<T> {
         let mut process = self.process.borrow_mut();
         let outcome = exchange(process.as_mut()?);
-        let give_up = |cause: String| {
-            self.program.blame(&cause);
+        let give_up = |fault: Fault| {
+            self.program.blame(&fault);
             process.take().iter_mut().for_each(Process::kill);
         };
         outcome.map_err(give_up).ok()
     }
 
-    fn ask(&self, process: &mut Process, scene: &Scene<'_>) -> Result<Choice, String> {
+    fn ask(&self, process: &mut Process, scene: &Scene<'_>) -> Result<Choice, Fault> {
         process.tell(&Message::of_scene(scene, &self.program.signals))?;
         let line = process.answer()?;
-        let answer = serde_json::from_slice(&line).map_err(|error| {
-            if error.is_data() {
-                return error.to_string();
-            }
-            "that is not JSON: write logs to standard error".to_owned()
-        });
+        let answer = serde_json::from_slice(&line).map_err(WrongAnswer::from);
         answer.and_then(|answer| self.choice_of(answer, scene)).map_err(|cause| {
             let line = String::from_utf8_lossy(line.trim_ascii()).replace(char::is_control, " ");
-            format!(
-                "answered `{}`, but {cause}",
-                String::from_iter(line.chars().take(QUOTED_CHARS))
-            )
+            Fault::Answered { quoted: line.chars().take(QUOTED_CHARS).collect(), cause }
         })
     }
 
-    fn choice_of(&self, answer: Answer, scene: &Scene<'_>) -> Result<Choice, String> {
+    fn choice_of(&self, answer: Answer, scene: &Scene<'_>) -> Result<Choice, WrongAnswer> {
         let request = id(scene.request().0);
         let candidates = scene.candidates();
         if answer.request != request {
-            return Err(format!("the scene was of request {request}: answer each scene once"));
+            return Err(WrongAnswer::OtherRequest(request));
         }
         if answer.scores.as_ref().is_some_and(|scores| scores.len() != candidates.len()) {
-            return Err(format!("`scores` needs one for each of {} workers", candidates.len()));
+            return Err(WrongAnswer::Scores(candidates.len()));
         }
         let workers = candidates.iter().map(|candidate| candidate.worker.id());
         self.scores.replace(workers.zip(answer.scores.unwrap_or_default()).collect());
         match (answer.send, answer.hold) {
             (Some(worker), None) => {
                 let chosen = candidates.iter().find(|one| id(one.worker.id().0) == worker);
-                let chosen =
-                    chosen.ok_or("`send` is not the `id` of one of the scene's workers")?;
+                let chosen = chosen.ok_or(WrongAnswer::UnknownWorker)?;
                 Ok(Choice::send(chosen, answer.decision.map_or(Ok(Program::RULE), lasting_word)?))
             }
             (None, Some(hold)) => {
@@ -83,13 +73,13 @@ impl ProgramPolicy {
                 let until = answer.until.map_or(Duration::MAX, time);
                 Ok(Choice::hold_for(hold.into(), until, answer.rank.map_or(scene.arrived(), time)))
             }
-            _ => Err("an answer needs either `send` or `hold`".to_owned()),
+            _ => Err(WrongAnswer::Undecided),
         }
     }
 }
 
 /// A decision's word lasts as long as we do, so only a few are kept.
-fn lasting_word(word: String) -> Result<&'static str, String> {
+fn lasting_word(word: String) -> Result<&'static str, WrongAnswer> {
     static WORDS: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
     let mut words = WORDS.lock();
     if let Some(known) = words.get(word.as_str()) {
@@ -97,10 +87,7 @@ fn lasting_word(word: String) -> Result<&'static str, String> {
     }
     let is_plain = word.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
     if !is_plain || !(1..=MAX_WORD_BYTES).contains(&word.len()) || words.len() == MOST_WORDS {
-        return Err(format!(
-            "`decision` must be one of at most {MOST_WORDS} words, each of up to {MAX_WORD_BYTES} \
-             letters, digits and underscores"
-        ));
+        return Err(WrongAnswer::Decision);
     }
     let word = &*word.leak();
     words.insert(word);

@@ -11,12 +11,12 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-const MAX_LINE_BYTES: u64 = 1 << 20;
+use super::fault::{Fault, MAX_LINE_BYTES};
+
 /// How long one whose input has ended has to write its own files.
 const TIME_TO_EXIT: Duration = Duration::from_secs(2);
 
 /// Its standard input and output are one socket, since a pipe has no timeouts.
-/// Each error is a cause that goes on from the command's name.
 pub(super) struct Process {
     child: Child,
     input: BufWriter<UnixStream>,
@@ -26,7 +26,7 @@ pub(super) struct Process {
 
 impl Process {
     /// `command` is not empty.
-    pub fn start(command: &[String], folder: &Path, timeout: Duration) -> Result<Self, String> {
+    pub fn start(command: &[String], folder: &Path, timeout: Duration) -> Result<Self, Fault> {
         let start = || {
             let (ours, theirs) = UnixStream::pair()?;
             ours.set_read_timeout(Some(timeout))?;
@@ -47,39 +47,33 @@ impl Process {
                     .spawn()?;
             Ok(Self { child, input, output: BufReader::new(ours), timeout })
         };
-        start().map_err(|error: io::Error| format!("cannot be started: {error}"))
+        start().map_err(Fault::NotStarted)
     }
 
     /// It may be kept until the next `answer`, which saves a switch of processes for each event.
-    pub fn tell(&mut self, message: &impl Serialize) -> Result<(), String> {
+    pub fn tell(&mut self, message: &impl Serialize) -> Result<(), Fault> {
         let written = serde_json::to_writer(&mut self.input, message).map_err(io::Error::from);
-        written.and_then(|()| self.input.write_all(b"\n")).map_err(|error| self.cause_of(&error))
+        written.and_then(|()| self.input.write_all(b"\n")).map_err(|error| self.fault_of(error))
     }
 
-    pub fn answer(&mut self) -> Result<Vec<u8>, String> {
+    pub fn answer(&mut self) -> Result<Vec<u8>, Fault> {
         let mut line = Vec::new();
-        self.input.flush().map_err(|error| self.cause_of(&error))?;
+        self.input.flush().map_err(|error| self.fault_of(error))?;
         let read = self.output.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line);
-        match read.map_err(|error| self.cause_of(&error))? as u64 {
-            0 => Err(self.cause_of(&ErrorKind::UnexpectedEof.into())),
-            MAX_LINE_BYTES => Err("wrote a line that is over the limit of 1 MiB".to_owned()),
+        match read.map_err(|error| self.fault_of(error))? as u64 {
+            0 => Err(self.fault_of(ErrorKind::UnexpectedEof.into())),
+            MAX_LINE_BYTES => Err(Fault::LongLine),
             _ => Ok(line),
         }
     }
 
     /// Ends the process. One that has closed its end by exiting keeps its own status.
-    fn cause_of(&mut self, error: &io::Error) -> String {
+    fn fault_of(&mut self, error: io::Error) -> Fault {
         self.kill();
         if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut) {
-            return format!(
-                "gave no answer in {:?} (`timeout_secs`; it must flush each line)",
-                self.timeout
-            );
+            return Fault::Silent(self.timeout);
         }
-        match self.child.wait() {
-            Ok(status) => format!("ended, with {status}"),
-            Err(_) => format!("cannot be reached: {error}"),
-        }
+        self.child.wait().map_or(Fault::Unreachable(error), Fault::Ended)
     }
 
     pub fn kill(&mut self) {

@@ -195,7 +195,7 @@ impl Choices {
                     );
                     break;
                 }
-                Err(EstimateError::Config(cause)) => return Err(cause),
+                Err(EstimateError::Config(cause)) => return Err(cause.to_string()),
             };
             let kv = KvOptions { fp8_kv: estimated.kv_bits == 8, kv_offloading_gib: offload_gib };
             let profile = format!(

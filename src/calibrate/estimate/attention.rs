@@ -1,6 +1,6 @@
 //! One layer's attention, or what a hybrid model has in its place, as one GPU of a worker sees it.
 
-use super::config::{Config, lists, positive};
+use super::config::{Config, ConfigError, lists, positive};
 
 pub(super) const KV_HEADS: [&str; 3] =
     ["num_key_value_heads", "num_kv_heads", "multi_query_group_num"];
@@ -75,7 +75,7 @@ impl Attention {
 
 impl Layout<'_> {
     /// `None` for a layer that has none.
-    pub fn attention(&self, layer: usize) -> Result<Option<Attention>, String> {
+    pub fn attention(&self, layer: usize) -> Result<Option<Attention>, ConfigError> {
         let Some(kind) = self.kind(layer)? else { return Ok(None) };
         Ok(Some(match kind {
             Kind::Linear => self.linear(),
@@ -87,7 +87,7 @@ impl Layout<'_> {
         }))
     }
 
-    fn kind(&self, layer: usize) -> Result<Option<Kind>, String> {
+    fn kind(&self, layer: usize) -> Result<Option<Kind>, ConfigError> {
         let config = self.config;
         let letter = config.layer_letter(layer);
         let listed =
@@ -99,9 +99,7 @@ impl Layout<'_> {
                 "linear_attention" => Ok(Some(Kind::Linear)),
                 "M" | "mamba" => Ok(Some(Kind::Mamba)),
                 "-" | "E" | "mlp" | "moe" => Ok(None),
-                _ => Err(format!(
-                    "layers of the type {name:?} are not modelled: calibrate a worker with --url"
-                )),
+                _ => Err(ConfigError::UnknownLayer(name.to_owned())),
             };
         }
         if config.get("block_configs")[layer]["attention"]["no_op"] == true {
@@ -160,7 +158,7 @@ impl Layout<'_> {
         }
     }
 
-    fn windowed(&self, layer: usize) -> Result<Attention, String> {
+    fn windowed(&self, layer: usize) -> Result<Attention, ConfigError> {
         let window = self.config.required(&["sliding_window"])?;
         let full = self.grouped(layer, Kind::Window);
         let state_bytes = window * full.kv_bytes;
@@ -199,7 +197,7 @@ impl Layout<'_> {
     }
 
     /// DeepSeek-V4 keeps one entry for every few tokens, beside a short window of whole ones.
-    fn compressed(&self, layer: usize) -> Result<Attention, String> {
+    fn compressed(&self, layer: usize) -> Result<Attention, ConfigError> {
         let config = self.config;
         let heads = self.heads / self.gpus;
         let size = self.head_size();

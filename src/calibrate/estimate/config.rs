@@ -7,6 +7,27 @@ use crate::formats::python_json;
 /// Far beyond any model's widths and counts, and low enough that their products stay finite.
 const MOST: f64 = 1e9;
 
+/// Why no worker of any size can be estimated from a config.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum ConfigError {
+    #[error(transparent)]
+    NotJson(#[from] serde_json::Error),
+    #[error("`{0}` is missing, or is not a positive number")]
+    Missing(String),
+    #[error("it has more than the limit of {0} layers")]
+    TooManyLayers(f64),
+    #[error("layers of the type {0:?} are not modelled: calibrate a worker with --url")]
+    UnknownLayer(String),
+    #[error("`quantization_config` doesn't say how many bits a weight has: give --quantization")]
+    UnknownQuantization,
+    #[error(
+        "no layer keeps KV for a whole context, so it has no pool to estimate: calibrate a worker with --url"
+    )]
+    NoPool,
+    #[error("it gives no usable profile: {0}")]
+    Unusable(String),
+}
+
 #[derive(Debug, Clone)]
 pub(crate) struct Config {
     whole: Value,
@@ -15,9 +36,9 @@ pub(crate) struct Config {
 }
 
 impl Config {
-    pub fn parse(text: &str) -> Result<Self, String> {
+    pub fn parse(text: &str) -> Result<Self, ConfigError> {
         let json = python_json::with_nulls_for(&["NaN", "Infinity", "-Infinity"], text.as_bytes());
-        let whole = serde_json::from_slice(&json).map_err(|error| error.to_string())?;
+        let whole = serde_json::from_slice(&json)?;
         let mut config = Self { whole, defaults: Value::Null };
         if config.is_family(&["gemma3"]) {
             config.defaults = json!({"vocab_size": 262_208, "num_attention_heads": 8, "head_dim": 256,
@@ -60,9 +81,8 @@ impl Config {
         keys.iter().find_map(|key| positive(self.get(key)))
     }
 
-    pub(super) fn required(&self, keys: &[&str]) -> Result<f64, String> {
-        self.number(keys)
-            .ok_or_else(|| format!("`{}` is missing, or is not a positive number", keys[0]))
+    pub(super) fn required(&self, keys: &[&str]) -> Result<f64, ConfigError> {
+        self.number(keys).ok_or_else(|| ConfigError::Missing(keys[0].to_owned()))
     }
 
     pub(super) fn is_on(&self, key: &str) -> bool {

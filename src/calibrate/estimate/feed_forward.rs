@@ -1,6 +1,6 @@
 //! One layer's feed-forward part: dense, or a mixture of experts.
 
-use super::config::{Config, lists, positive};
+use super::config::{Config, ConfigError, lists, positive};
 
 /// Counts of weights, over all of a worker's GPUs.
 #[derive(Debug, Clone, Copy, Default)]
@@ -17,7 +17,7 @@ pub(super) struct Experts {
 }
 
 impl Experts {
-    pub fn of(config: &Config) -> Result<Option<Self>, String> {
+    pub fn of(config: &Config) -> Result<Option<Self>, ConfigError> {
         let count = config.number(&[
             "num_experts",
             "num_local_experts",
@@ -44,7 +44,7 @@ impl FeedForward {
         layer: usize,
         hidden: f64,
         experts: Option<Experts>,
-    ) -> Result<Option<Self>, String> {
+    ) -> Result<Option<Self>, ConfigError> {
         let is_ungated = *config.get("mlp_hidden_act") == "relu2"
             || config.is_family(&[
                 "nemotron_h",
@@ -90,7 +90,7 @@ fn is_sparse(config: &Config, layer: usize) -> bool {
         && !lists(config.get("mlp_only_layers"), layer)
 }
 
-fn dense_width(config: &Config, layer: usize, hidden: f64) -> Result<Option<f64>, String> {
+fn dense_width(config: &Config, layer: usize, hidden: f64) -> Result<Option<f64>, ConfigError> {
     // Models made by architecture search describe each layer.
     let own = &config.get("block_configs")[layer]["ffn"];
     if own["no_op"] == true {

@@ -21,6 +21,7 @@ use serde::Deserialize;
 
 use self::attention::Kind;
 pub(crate) use self::config::Config;
+use self::config::ConfigError;
 pub(crate) use self::gpu::Gpu;
 use self::layout::PoolLayout;
 pub(crate) use self::model::Amounts;
@@ -63,8 +64,8 @@ pub(crate) struct Estimate {
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum EstimateError {
-    #[error("{0}")]
-    Config(String),
+    #[error(transparent)]
+    Config(#[from] ConfigError),
     #[error(
         "its weights take {0:.0} GiB and leave no room for KV on {1}: raise --tensor-parallel-size, or give --quantization"
     )]
@@ -75,7 +76,7 @@ pub(crate) fn estimate(
     config: &Config,
     deployment: &Deployment,
 ) -> Result<Estimate, EstimateError> {
-    let model = Model::of(config, deployment).map_err(EstimateError::Config)?;
+    let model = Model::of(config, deployment)?;
     let Deployment { gpu, gpus, .. } = *deployment;
     let amounts = model.amounts(gpu);
     let kv_bits = 8 * model.kv_value_bytes as u32;
@@ -103,9 +104,7 @@ pub(crate) fn estimate(
         prefill_per_token_squared: time("prefill_per_token_squared"),
         ..sized(config, &model, deployment)?
     };
-    let profile = profile
-        .checked()
-        .map_err(|error| EstimateError::Config(format!("it gives no usable profile: {error}")))?;
+    let profile = profile.checked().map_err(|error| ConfigError::Unusable(error.to_string()))?;
     let uneven_split = model.uneven_split();
     let mut warnings = assumptions(config, &model, deployment);
     warnings.extend(context_warnings(config, deployment, &profile));
@@ -134,8 +133,7 @@ fn sized(
     let layout = PoolLayout::of(config, &model.attentions);
     let token_bytes = layout.token_bytes;
     if token_bytes == 0.0 {
-        let cause = "no layer keeps KV for a whole context, so it has no pool to estimate: calibrate a worker with --url";
-        return Err(EstimateError::Config(cause.to_owned()));
+        return Err(ConfigError::NoPool.into());
     }
     let (step_tokens, max_sequences) = gpu.batch_limits();
     let max_sequences = sizes.max_sequences.unwrap_or(max_sequences);

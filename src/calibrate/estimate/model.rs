@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 
 use super::attention::{Attention, KV_HEADS, Kind, Layout};
-use super::config::{Config, positive};
+use super::config::{Config, ConfigError, positive};
 use super::feed_forward::{Experts, FeedForward};
 use super::gpu::Gpu;
 use super::precision::{Format, Precision};
@@ -31,13 +31,13 @@ pub(super) struct Model {
 }
 
 impl Model {
-    pub fn of(config: &Config, deployment: &Deployment) -> Result<Self, String> {
+    pub fn of(config: &Config, deployment: &Deployment) -> Result<Self, ConfigError> {
         let hidden = config.required(&["hidden_size", "n_embd"])?;
         let listed = config.get("layers_block_type").as_array().map(|layers| layers.len() as f64);
         let layers = listed
             .map_or_else(|| config.required(&["num_hidden_layers", "n_layer", "num_layers"]), Ok)?;
         if layers > MOST_LAYERS {
-            return Err(format!("it has more than the limit of {MOST_LAYERS} layers"));
+            return Err(ConfigError::TooManyLayers(MOST_LAYERS));
         }
         let heads = config.required(&["num_attention_heads", "n_head"])?;
         let gpus = deployment.gpus.into();

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::config::{Config, positive};
+use super::config::{Config, ConfigError, positive};
 use super::gpu::Gpu;
 
 /// vLLM's `--quantization`, for a checkpoint other than the one that the config describes.
@@ -78,7 +78,7 @@ impl Precision {
         config: &Config,
         given: Option<Quantization>,
         has_experts: bool,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, ConfigError> {
         let all = |format| Self { attention: format, dense: format, experts: format };
         let stated = Self::stated(config, has_experts);
         let format = match given {
@@ -94,12 +94,10 @@ impl Precision {
     }
 
     /// A guess at a scheme that isn't known could be out by a factor of four, so it is refused.
-    fn stated(config: &Config, has_experts: bool) -> Result<Self, String> {
+    fn stated(config: &Config, has_experts: bool) -> Result<Self, ConfigError> {
         let scheme = config.get("quantization_config");
         let format = if scheme.is_null() { Some(PLAIN) } else { format_of(scheme) };
-        let format = format.ok_or(
-            "`quantization_config` doesn't say how many bits a weight has: give --quantization",
-        )?;
+        let format = format.ok_or(ConfigError::UnknownQuantization)?;
         let lists = ["ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules"];
         let skipped = lists.iter().filter_map(|key| scheme[key].as_array()).flatten();
         let skipped = Vec::from_iter(skipped.filter_map(Value::as_str));

@@ -45,7 +45,9 @@ fn the_other_commands_that_need_no_server_run_on_small_inputs() {
     for trace in ["traffic.jsonl", "conversation_trace.jsonl", "claude-code/sessions.jsonl"] {
         here.succeeds(&format!("trace synth --sessions 4 --out {trace}"));
     }
-    here.write("worker.toml", include_str!("../../profiles/h20.toml"));
+    for profile in ["worker", "results/plan/tp4-kv8", "results/plan/tp2-kv8-offload"] {
+        here.write(&format!("{profile}.toml"), include_str!("../../profiles/h20.toml"));
+    }
     let pages = pages().into_iter().filter(|(name, _)| !name.ends_with("comparing.md"));
     let offline: Vec<String> = pages
         .flat_map(|(_, page)| commands(&page))
@@ -55,8 +57,10 @@ fn the_other_commands_that_need_no_server_run_on_small_inputs() {
     for command in offline {
         // A closed loop would copy the sessions back up.
         let command = command.replace("--concurrent-sessions 24", "--concurrent-sessions 1");
+        let command = command.replace("sessions=6,12,24,48,96", "sessions=1");
         let is_large = command.starts_with("compare") && !command.contains("--sessions");
         let smaller = if is_large { "--sessions 4 --repeats 1" } else { "" };
+        let command = command.replace("--repeats 1", "");
         here.succeeds(&format!("{command} {smaller}"));
     }
 }

@@ -139,8 +139,9 @@ pub(super) fn source_of_gain(comparison: &Comparison, mode: &Mode) -> Option<Str
     let misses = misses.filter(|share| (share - 1.0).abs() >= LEAST_SHARE_OF_GAIN).map(|share| {
         format!("; it recomputes {share:.2} times as many tokens after evictions and moves")
     });
+    let scope = if metric == metric.overall() { "" } else { " and over all requests" };
     Some(format!(
-        "Under {}, {winner}'s gain on {next} of {} a request comes from {}{}{}.",
+        "Under {}{scope}, {winner}'s gain on {next} of {} a request comes from {}{}{}.",
         mode.name,
         time_span(total),
         named(1.0, "less")?,

@@ -98,6 +98,8 @@ fn lead(ranking: &Ranking, metric: Metric) -> String {
         return format!("{subject} is {side} that of {other}, {name}, which is 0");
     }
     let [gap, low, high] = [gap, low, high].map(|difference| 100.0 * difference / theirs);
+    // With few repeats the interval can reach past zero, which no metric does.
+    let high = if metric.better == Better::Lower { high.min(100.0) } else { high };
     format!("{subject} is {gap:.1}% {side} that of {other}, {name} ({low:.1}% to {high:.1}%)")
 }
 

@@ -367,6 +367,13 @@ fn too_few_repeats_are_undecided_and_never_a_tie() {
 }
 
 #[test]
+fn a_lead_is_never_said_to_reach_over_100_percent_below() {
+    let noisy = comparison_of(&[1.0; 3], &[15.0, 20.0, 25.0], |_| ());
+    let said = &sentence::verdict(&noisy)[0];
+    assert!(said.contains("95.0% below that of the next best, b (32.9% to 100.0%)"), "{said}");
+}
+
+#[test]
 fn failures_are_a_mean_like_the_rest_of_their_table() {
     let comparison = comparison_of(&[1.0; 4], &[2.0; 4], |run| {
         let error = Some(RequestError::timeout(Default::default()));

@@ -15,11 +15,24 @@ use crate::trace::decode;
 const MOST_LINE_BYTES: u64 = 1 << 20;
 const MOST_TENANTS: usize = 1000;
 
+/// A line with any other word is unreadable, so that it doesn't pass for a loss.
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Outcome {
+    Ok,
+    ClientError,
+    Refused,
+    WorkerError,
+    Unreachable,
+    Timeout,
+    Abandoned,
+}
+
 #[derive(Deserialize)]
 struct Line {
     time: String,
     request_id: String,
-    outcome: String,
+    outcome: Outcome,
     e2e_ms: f64,
     session: Option<String>,
     tenant: Option<String>,
@@ -93,10 +106,10 @@ impl AccessLog {
         let ended: jiff::Timestamp = line.time.parse().ok()?;
         let is_a_time = |ms: &f64| (0.0..1e12).contains(ms);
         (is_a_time(&line.e2e_ms) && line.ttft_ms.iter().all(is_a_time)).then_some(())?;
-        let end = match (&*line.outcome, line.status) {
-            ("ok", _) => End::Served,
+        let end = match (line.outcome, line.status) {
+            (Outcome::Ok, _) => End::Served,
             (_, Some(429)) => End::Lost,
-            ("client_error" | "refused", Some(..500)) => End::BadRequest,
+            (Outcome::ClientError | Outcome::Refused, Some(..500)) => End::BadRequest,
             _ => End::Lost,
         };
         let prompt_tokens = line.prompt_tokens.or(line.estimated_prompt_tokens);

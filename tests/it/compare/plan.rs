@@ -175,7 +175,8 @@ fn requests_of_a_warm_up_that_are_too_slow_even_alone_rule_no_worker_out() {
         format!("{row}\n")
     };
     here.write("trace.jsonl", String::from_iter((0..10).map(turn)));
-    let command = "plan --trace trace.jsonl --profile worker.toml --policy sticky --slo-ttft-ms 500";
+    let command =
+        "plan --trace trace.jsonl --profile worker.toml --policy sticky --slo-ttft-ms 500";
     let plan = |flags| here.succeeds(&format!("{command} {flags}")).stdout;
     assert!(plan("").starts_with("No fleet"));
     assert!(plan("--warmup-secs 5.5").starts_with("2 GPUs"));

@@ -48,6 +48,20 @@ fn a_change_is_found_in_its_tenant_and_its_length_and_nowhere_else() {
 }
 
 #[test]
+fn each_bad_end_is_a_loss_and_an_unknown_one_is_left_out_with_a_warning() {
+    let here = Scratch::new();
+    here.write("before", log(10, 8000.0));
+    let mut after = log(10, 8000.0);
+    for word in ["worker_error", "unreachable", "timeout", "abandoned", "OK"] {
+        after = after.replacen("\"ok\"", &format!("\"{word}\""), 1);
+    }
+    here.write("after", after);
+    let outcome = here.succeeds("report before after");
+    assert!(row(&outcome.stdout, "Lost requests", "all").starts_with("0.000 0.034"));
+    assert!(outcome.stderr.contains("after: 1 lines"), "{}", outcome.stderr);
+}
+
+#[test]
 fn loads_that_differ_for_each_worker_get_a_warning() {
     let here = Scratch::new();
     here.write("before", log(10, 8000.0));

@@ -24,6 +24,15 @@ WORDS = ["the", "and", "for", "with", "that", "from", "have", "this", "are", "no
 Prompt = list[list[int]]
 
 
+def next_turn(conversations: list[Prompt], order: random.Random) -> Prompt:
+    """Of one of them, which starts afresh if it has grown too long."""
+    prompt = order.choice(conversations)
+    if sum(map(len, prompt)) > PROMPT_TOKENS:
+        prompt.clear()
+    prompt.append(fresh(order.randrange(40, 160)))
+    return prompt
+
+
 class Arm(NamedTuple):
     worker: str
     proxy: Router
@@ -53,10 +62,7 @@ class Arm(NamedTuple):
         order = random.Random(0)
         conversations: list[Prompt] = [[] for _ in range(8)]
         for turn in range(60):
-            prompt = order.choice(conversations)
-            if sum(map(len, prompt)) > PROMPT_TOKENS:
-                prompt.clear()
-            prompt.append(fresh(order.randrange(40, 160)))
+            prompt = next_turn(conversations, order)
             if turn % 3:
                 yield self.compare(prompt)
             else:
@@ -67,11 +73,7 @@ class Arm(NamedTuple):
         order = random.Random(0)
         conversations: list[Prompt] = [[] for _ in range(3)]
         for _ in range(30):
-            prompt = order.choice(conversations)
-            if sum(map(len, prompt)) > PROMPT_TOKENS:
-                prompt.clear()
-            prompt.append(fresh(order.randrange(40, 160)))
-            yield self.compare(prompt)
+            yield self.compare(next_turn(conversations, order))
             self.crowd(order.randrange(PROMPT_TOKENS))
 
     def sent(self, url: str, tokens: int = PROMPT_TOKENS) -> Prompt:

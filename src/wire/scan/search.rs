@@ -14,6 +14,9 @@ pub(super) struct Extent {
     pub has_other_spellings: bool,
 }
 
+/// Text is searched this many registers at a time, since most of it holds nothing of note.
+const STRIDE: usize = 4 * LANES;
+
 type Window = [u8; BEHIND + LANES];
 
 /// The bytes from just before `at`, with zeros where the body has none.
@@ -25,13 +28,31 @@ fn padded_window(body: &[u8], at: usize) -> Window {
     padded
 }
 
-/// A bit for each quote that may not be escaped, and one for each `\u` and `\/`.
+/// Each quote that may not be escaped, and each `\u` and `\/`.
 #[inline(always)]
-fn notable_bytes(window: &Window) -> (u32, u32) {
-    let [twice_before, before, here] = [&window[..], &window[1..], &window[2..]];
+fn notable_bytes(window: &[u8]) -> (u8x16, u8x16) {
+    let [twice_before, before, here] = [window, &window[1..], &window[2..]];
     let after_backslash = is(before, b'\\');
     let quotes = is(here, b'"') & (!after_backslash | is(twice_before, b'\\'));
-    (quotes.to_bitmask(), (after_backslash & (is(here, b'u') | is(here, b'/'))).to_bitmask())
+    (quotes, after_backslash & (is(here, b'u') | is(here, b'/')))
+}
+
+/// Passes over the strides in which the string can't end. Also says if they have another spelling.
+fn skip_strides(body: &[u8], mut at: usize) -> (usize, bool) {
+    let mut all_escapes = u8x16::splat(0);
+    while let Some(window) = body[at - BEHIND..].first_chunk::<{ BEHIND + STRIDE }>() {
+        let parts = std::array::from_fn::<_, { STRIDE / LANES }, _>(|n| {
+            notable_bytes(&window[n * LANES..])
+        });
+        let (quotes, escapes) =
+            parts.into_iter().reduce(|a, b| (a.0 | b.0, a.1 | b.1)).unwrap_or_default();
+        if quotes.to_bitmask() != 0 {
+            break;
+        }
+        all_escapes |= escapes;
+        at += STRIDE;
+    }
+    (at, all_escapes.to_bitmask() != 0)
 }
 
 #[inline(always)]
@@ -42,12 +63,16 @@ fn is(bytes: &[u8], wanted: u8) -> u8x16 {
 /// `start` is just after the opening quote.
 pub(super) fn string(body: &[u8], start: usize) -> Option<Extent> {
     let mut has_other_spellings = false;
-    for at in (start..body.len()).step_by(LANES) {
-        let (mut quotes, escapes) =
-            match body.get(at.wrapping_sub(BEHIND)..).and_then(<[u8]>::first_chunk) {
-                Some(window) => notable_bytes(window),
-                None => notable_bytes(&padded_window(body, at)),
-            };
+    let mut at = start;
+    while at < body.len() {
+        let (quotes, escapes) = match body
+            .get(at.wrapping_sub(BEHIND)..)
+            .and_then(<[u8]>::first_chunk::<{ BEHIND + LANES }>)
+        {
+            Some(window) => notable_bytes(window),
+            None => notable_bytes(&padded_window(body, at)),
+        };
+        let [mut quotes, escapes] = [quotes, escapes].map(u8x16::to_bitmask);
         while quotes != 0 {
             let lane = quotes.trailing_zeros();
             let end = at + lane as usize;
@@ -58,6 +83,13 @@ pub(super) fn string(body: &[u8], start: usize) -> Option<Extent> {
             quotes &= quotes - 1;
         }
         has_other_spellings |= escapes != 0;
+        at += LANES;
+        // Keys and short values have ended by then.
+        if at - start == 2 * LANES && at <= body.len() {
+            let (end, has_escapes) = skip_strides(body, at);
+            has_other_spellings |= has_escapes;
+            at = end;
+        }
     }
     None
 }
@@ -76,4 +108,30 @@ pub(super) fn numbers(body: &[u8], start: usize) -> Option<Extent> {
             .or_else(|| memchr2(b'\t', b'\r', rest))
             .is_some(),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_string_is_read_alike_wherever_its_escape_and_its_end_fall() {
+        for (escape, is_optional) in
+            [(r#"\""#, false), (r#"\\\""#, false), (r"\\", false), (r"\/", true)]
+        {
+            for (before, after) in
+                (0..170).flat_map(|before| [0, 1, 70].map(|after| (before, after)))
+            {
+                let text = format!("{}{escape}{}", "a".repeat(before), "a".repeat(after));
+                let body = format!(r#""{text}","\/{}""#, "b".repeat(100));
+                let found = string(body.as_bytes(), 1).unwrap();
+                assert_eq!(
+                    (found.end, found.has_other_spellings),
+                    (1 + text.len(), is_optional),
+                    "{text}"
+                );
+                assert!(string(&body.as_bytes()[..=text.len()], 1).is_none(), "{text}");
+            }
+        }
+    }
 }

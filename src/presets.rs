@@ -49,6 +49,7 @@ const PRESETS: &[(&str, &str)] = presets![
     "lmetric_paper",
     "cache_aware",
     "dynamo",
+    "dynamo_conditional",
     "llmd",
     "llmd_affinity",
     "sticky_least_loaded",

@@ -4,6 +4,7 @@ mod estimate;
 mod fit;
 mod layout;
 mod probes;
+mod transfer;
 
 pub(crate) use estimate::{
     Config, Deployment, Estimate, EstimateError, Gpu, KvDtype, Quantization, estimate, is_hybrid,
@@ -20,6 +21,7 @@ use crate::load::{Served, Target};
 use crate::report::Findings;
 use crate::report::table::{Cell, Table};
 use crate::trace::TokenRange;
+use crate::transport::Address;
 use crate::wire::EngineMetrics;
 
 /// vLLM's own on large GPUs, for a server that doesn't tell.
@@ -46,6 +48,7 @@ pub(crate) async fn calibrate(
     tokens: TokenRange,
     given: Sizes,
     probe_seconds: f64,
+    prefill_worker: Option<&Address>,
 ) -> Result<(Profile, Findings), Failure> {
     let metrics = EngineMetrics::parse(&page(target, "/metrics").await, None);
     let mut profile = sized(target, served, given, metrics).await?;
@@ -76,6 +79,13 @@ pub(crate) async fn calibrate(
             "no load from the CPU tier could be timed, so `offload_per_token` is a guess".to_owned()
         }));
     }
+    if let Some(address) = prefill_worker {
+        // A hit then leaves one token to compute, as a transfer does.
+        let length = (longest - 1) / profile.page_tokens * profile.page_tokens + 1;
+        let length = if length > 1 { length } else { longest };
+        profile.transfer_per_token =
+            transfer::seconds_per_token(target, address, tokens, length).await?;
+    }
     let error = |seen: &Observation| 100.0 * (seen.shape.seconds(&profile) / seen.seconds - 1.0);
     let mut table = Table::new(
         "Probes that were not fitted (times in ms)",
@@ -103,7 +113,10 @@ pub(crate) async fn calibrate(
         format!("Measured ({source}) on {model} with prompts up to {longest} tokens; {verdict}");
     let findings = Findings {
         tables: vec![table],
-        verdict: vec![format!("The profile has an {verdict}.")],
+        verdict: [format!("The profile has an {verdict}.")]
+            .into_iter()
+            .chain(prefill_worker.map(|_| profile.link_in_words()))
+            .collect(),
         warnings,
         ..Findings::titled(format!("{source}: {model} at {}", target.address))
     };

@@ -39,7 +39,7 @@ pub(super) struct Prober<'a> {
     pub observations: Vec<Observation>,
 }
 
-fn seconds_to_first_token(measured: &Measurement) -> f64 {
+pub(super) fn seconds_to_first_token(measured: &Measurement) -> f64 {
     measured.first_token.unwrap_or(measured.end).saturating_sub(measured.sent).as_secs_f64()
 }
 

@@ -27,6 +27,9 @@ pub(super) struct Flags {
     /// One worker, with no other traffic
     #[arg(long, value_name = "URL")]
     url: Option<Address>,
+    /// Also time a transfer of KV from this prefill worker to that one
+    #[arg(long, value_name = "URL", conflicts_with = "model_config")]
+    prefill_url: Option<Address>,
     /// The profile to write. It must not exist yet
     #[arg(long, value_name = "PROFILE")]
     out: PathBuf,
@@ -81,10 +84,21 @@ impl Flags {
                     tracing::warn!("the flags for estimating have no effect beside --url");
                 }
                 let mut access = self.access.access()?;
-                let served = access.settle_model(std::slice::from_ref(url)).await?;
+                let served = access
+                    .settle_model(&Vec::from_iter(
+                        [url].into_iter().chain(&self.prefill_url).cloned(),
+                    ))
+                    .await?;
                 let tokens = self.access.token_range(&served)?;
-                calibrate(&access.target(url.clone()), &served, tokens, given, self.probe_secs)
-                    .await?
+                calibrate(
+                    &access.target(url.clone()),
+                    &served,
+                    tokens,
+                    given,
+                    self.probe_secs,
+                    self.prefill_url.as_ref(),
+                )
+                .await?
             }
             None => self.estimate(
                 self.estimating.model_config.as_deref().unwrap_or(Path::new("")),

@@ -36,6 +36,20 @@ pub struct Dispatch {
     pub moved: bool,
     /// With the reply's usage, this says why the prompt missed the cache.
     pub reuse: Reuse,
+    /// If it is split, it goes there first, until [`prefill_ended`](super::Dispatcher::prefill_ended).
+    pub prefill: Option<RemotePrefill>,
+}
+
+/// The first leg of a split request.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RemotePrefill {
+    /// The prefill worker.
+    pub worker: WorkerId,
+    /// Prompt tokens that it is thought to have cached.
+    pub predicted_hit: u32,
+    /// With its reply's usage, this says why the prompt missed its cache.
+    pub reuse: Reuse,
 }
 
 /// Why a request gets no worker. Each message names the flag that sets its limit.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::prefix::{Prefix, hash_bytes};
-use crate::routing::{Class, RequestId, SessionId, Shape, WorkerId};
+use crate::routing::{Class, Leg, RequestId, SessionId, Shape, WorkerId};
 
 /// The name of a model or an adapter, as a hash.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -60,6 +60,8 @@ pub struct Arrival {
     pub needs: Needs,
     /// Its priority and its tenant.
     pub class: Class,
+    /// Its prompt may be computed on a prefill worker. It must then be one prompt with one choice.
+    pub may_split: bool,
     /// The sequences that it decodes side by side. The output that ends it is that of the longest.
     pub(crate) sequences: u32,
     /// A request that decodes nothing has no reason to be held by a policy.
@@ -85,6 +87,7 @@ impl Arrival {
             streamed: true,
             needs: Needs::default(),
             class: Class::default(),
+            may_split: true,
             sequences: 1,
             generates: true,
             uses_engine: true,
@@ -101,6 +104,7 @@ impl Arrival {
             class: self.class,
             shows_first_token: self.shows_first_token(),
             sequences: self.sequences,
+            leg: Leg::Whole,
         }
     }
 

@@ -51,14 +51,23 @@ impl Dispatcher {
             return Next::Done;
         };
         let Some(mut request) = self.requests.remove(&id) else { return Next::Done };
+        let prefill_leg = attempt.prefill_leg();
+        if prefill_leg.is_some() {
+            self.end_booking(id.prefill_leg(), Outcome::Cancelled, Usage::default());
+        }
         let outcome = match end {
+            // Its decode worker has cached nothing of it.
+            _ if prefill_leg.is_some() => Outcome::Failed,
             // Its times say nothing of what work costs.
             AttemptEnd::Completed if self.met_a_pause(attempt) => Outcome::Cancelled,
             AttemptEnd::Completed => Outcome::Completed,
             AttemptEnd::Cancelled => Outcome::Cancelled,
             AttemptEnd::Failed(_) | AttemptEnd::BrokeOff(_) => Outcome::Failed,
         };
-        self.router.apply(now, Fact::Ended { request: id, outcome, usage });
+        self.end_booking(id, outcome, usage);
+        for leg in prefill_leg.into_iter().flat_map(|leg| [leg, attempt]) {
+            self.update_health(leg.worker, |health| health.breaker.ended(leg.dispatched));
+        }
         request.stage = Stage::Unplaced;
         let may_retry = matches!(end, AttemptEnd::Failed(_));
         match end {
@@ -67,7 +76,7 @@ impl Dispatcher {
                 self.history.forget(&request);
             }
             AttemptEnd::Cancelled => {
-                self.judge_departure(&request, attempt);
+                self.judge_departure(&request, prefill_leg.unwrap_or(attempt));
                 if request.has_waited() && !attempt.has_output {
                     let age = request.waited.total() + now.saturating_sub(attempt.dispatched);
                     self.patience.note_departure(now, &request.arrival, age);
@@ -75,10 +84,10 @@ impl Dispatcher {
                 self.history.remember(now, &request);
             }
             AttemptEnd::Failed(error) | AttemptEnd::BrokeOff(error) => {
+                let is_pulling = attempt.split.is_some() && !attempt.has_output;
+                let error = if is_pulling { error.of_decode_leg() } else { error };
                 let error = self.adjust_context(&mut request, attempt, error);
-                let pool = self.member(attempt.worker).map(|one| one.info.pool).unwrap_or_default();
-                let mut failure =
-                    FailedAttempt { attempt, pool, ended: now, error, awaits_verdict: false };
+                let mut failure = self.failure_of(attempt, error);
                 self.judge_failure(&request, &mut failure, may_retry);
                 request.failures.push(failure);
                 if may_retry {
@@ -110,8 +119,11 @@ impl Dispatcher {
         };
         let streamed = request.arrival.streamed;
         let retries = request.failures.len();
-        let member = self.member(attempt.worker);
+        let member = self.member(attempt.prefill_leg().unwrap_or(attempt).worker);
         let Some(since) = since else {
+            if may_move && let Some(fault) = self.fault_in_split(attempt, streamed) {
+                return Err(fault);
+            }
             let is_asleep = member.is_some_and(|one| one.state == WorkerState::Asleep);
             let may_move = may_move && retries < self.settings.failover.retries as usize;
             if is_asleep && may_move && self.has_a_serving_worker(id) {
@@ -194,11 +206,12 @@ impl Dispatcher {
         }
         let most_free =
             if request.has_waited() { FREE_ATTEMPTS_AFTER_A_WAIT } else { FREE_ATTEMPTS };
-        let free = request.failures_of_kind(Retry::Free).min(most_free);
+        let free = request.failures.iter().filter(|one| one.is_free()).count().min(most_free);
         // Even with retries off, a request isn't lost to what the router has yet to find out.
-        let is_owed_another = self.settings.probes.interval.is_some()
-            && (request.has_waited()
-                || matches!(last.error, AttemptError::Paused | AttemptError::NoRoute { .. }));
+        let is_owed_another = last.error.is_of_a_transfer()
+            || self.settings.probes.interval.is_some()
+                && (request.has_waited()
+                    || matches!(last.error, AttemptError::Paused | AttemptError::NoRoute { .. }));
         let counted = (request.failures.len() - free).max(usize::from(!is_owed_another));
         // One that has waited is let in at the policy's pace, and so can't swamp anyone.
         let needs_budget =

@@ -101,7 +101,9 @@ impl Dispatcher {
             return Err(self.lack_of_workers(&request, &reach));
         }
         let shape = request.arrival.shape();
-        Ok(self.router.explain(now, &self.question(&request, &shape, &reach.best), &self.queue))
+        let prefill_workers = &self.prefill_workers(&request, &reach);
+        let question = Question { prefill_workers, ..self.question(&request, &shape, &reach.best) };
+        Ok(self.router.explain(now, &question, &self.queue))
     }
 
     /// Changes the policy. Load, caches and sessions carry over, and it is asked about every request
@@ -257,6 +259,7 @@ impl Dispatcher {
             max_hold: (self.patience.longest_hold(self.now, &request.arrival))
                 .min(self.settings.queue.max_hold),
             workers,
+            prefill_workers: &[],
         }
     }
 }

@@ -39,6 +39,11 @@ pub enum AttemptError {
     TooLong { code: u16 },
     #[error("status {code}: it has no such route")]
     NoRoute { code: u16 },
+    #[error("its reply has no kv_transfer_params: start it with vLLM's NixlConnector")]
+    NoConnector,
+    /// Either worker may be the cause. If the connection `broke`, the decode worker may have died.
+    #[error("the prompt's KV was not handed over")]
+    Transfer { broke: bool },
 }
 
 /// What an error says of its worker.
@@ -85,12 +90,13 @@ pub(crate) enum AttemptOutcome {
     WorkerError,
     Unreachable,
     Timeout,
+    TransferFailed,
     Cancelled,
 }
 
 impl AttemptError {
     fn traits(&self) -> (Blame, Retry, AttemptOutcome) {
-        use AttemptOutcome::{ClientError, Timeout, Unreachable, WorkerError};
+        use AttemptOutcome::{ClientError, Timeout, TransferFailed, Unreachable, WorkerError};
         match *self {
             Self::NotListening | Self::Unreachable(_) => (Blame::Absent, Retry::Free, Unreachable),
             Self::OutOfFiles(_) => (Blame::Nobody, Retry::Free, Unreachable),
@@ -100,7 +106,11 @@ impl AttemptError {
             Self::Broken(_) | Self::EngineDied => (Blame::Open, Retry::Risky, WorkerError),
             Self::Silent(_) => (Blame::Silence, Retry::Risky, Timeout),
             Self::Aborted { keeps_output: true } => (Blame::Open, Retry::Never, WorkerError),
-            Self::Aborted { .. } | Self::Empty => (Blame::Open, Retry::Plain, WorkerError),
+            Self::Transfer { broke: true } => (Blame::Nobody, Retry::Risky, TransferFailed),
+            Self::Transfer { broke: false } => (Blame::Nobody, Retry::Free, TransferFailed),
+            Self::Aborted { .. } | Self::Empty | Self::NoConnector => {
+                (Blame::Open, Retry::Plain, WorkerError)
+            }
             Self::Status { code, .. } | Self::InReply { code } => {
                 let outcome =
                     if code / 100 == 4 && code != 429 { ClientError } else { WorkerError };
@@ -116,6 +126,28 @@ impl AttemptError {
                 }
             }
         }
+    }
+
+    /// What it means from a decode worker that was to pull a prompt's KV, and has sent no token. vLLM
+    /// reports a prefill worker's death as an error of its own, or cuts the stream off.
+    pub(crate) fn of_decode_leg(self) -> Self {
+        match self {
+            Self::Status { code: 500, .. } | Self::InReply { code: 500 } | Self::Empty => {
+                Self::Transfer { broke: false }
+            }
+            Self::Broken(_) => Self::Transfer { broke: true },
+            other => other,
+        }
+    }
+
+    /// What it means from a prefill worker, whose request was not quite the client's.
+    pub(super) fn of_prefill_leg(self) -> Self {
+        let is_refused = matches!(self, Self::Status { code: 400 | 422, .. });
+        if is_refused { Self::Transfer { broke: false } } else { self }
+    }
+
+    pub(super) fn is_of_a_transfer(&self) -> bool {
+        matches!(self, Self::Transfer { .. })
     }
 
     pub(super) fn blame(&self) -> Blame {

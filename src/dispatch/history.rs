@@ -48,8 +48,10 @@ impl History {
     /// Keeps what the next try at a request should know, if that is anything.
     pub fn remember(&mut self, now: Duration, request: &Request) {
         let is_workers_error = |failure: &&FailedAttempt| {
-            matches!(failure.error.blame(), Blame::Open | Blame::Silence)
-                && !matches!(failure.error.retry(), Retry::IfOutlier | Retry::Never)
+            let retry = failure.error.retry();
+            retry == Retry::Risky
+                || failure.error.blame() == Blame::Open
+                    && !matches!(retry, Retry::IfOutlier | Retry::Never)
         };
         let mut failures = Vec::from_iter(request.all_failures().filter(is_workers_error).cloned());
         if failures.is_empty() && !request.has_waited() {

@@ -11,7 +11,7 @@ use super::error::Blame;
 use super::health::Health;
 use super::request::{Attempt, FailedAttempt, Request};
 use super::{ModelId, Needs, WorkerState};
-use crate::routing::{PoolId, WorkerId, WorkerSet};
+use crate::routing::{PoolId, Role, WorkerId, WorkerSet};
 
 /// A model whose last worker has left is expected back for this long.
 const MODEL_REMEMBERED_FOR: Duration = Duration::from_secs(3600);
@@ -27,6 +27,8 @@ const UNSTATED: u32 = u32::MAX;
 pub struct WorkerInfo {
     /// The workers that serve the same weights.
     pub pool: PoolId,
+    /// What it is given to do.
+    pub role: Role,
     /// The size of its KV pool.
     pub kv_tokens: u32,
     /// The size of its CPU tier, from which it loads what its pool has evicted.
@@ -40,7 +42,14 @@ impl WorkerInfo {
     /// A worker of the default pool that serves any model.
     pub fn with_kv_tokens(kv_tokens: u32) -> Self {
         let pool = PoolId::default();
-        Self { pool, kv_tokens, offload_tokens: 0, models: None, is_sglang: false }
+        Self {
+            pool,
+            role: Role::Decode,
+            kv_tokens,
+            offload_tokens: 0,
+            models: None,
+            is_sglang: false,
+        }
     }
 
     /// `None` if it doesn't serve the model.
@@ -118,19 +127,30 @@ pub(super) struct Reach {
 pub(super) struct Members {
     /// By the workers' indices.
     all: Vec<Option<Member>>,
+    /// It spares a fleet that was never split a pass over its workers.
+    pub has_had_prefill_workers: bool,
     /// When each model last left a worker, or its worker left.
     departed: LruCache<ModelId, Duration>,
 }
 
 impl Default for Members {
     fn default() -> Self {
-        Self { all: Vec::new(), departed: LruCache::new(MAX_MODELS_REMEMBERED) }
+        Self {
+            all: Vec::new(),
+            has_had_prefill_workers: false,
+            departed: LruCache::new(MAX_MODELS_REMEMBERED),
+        }
     }
 }
 
 impl Members {
     pub fn iter(&self) -> impl Iterator<Item = (usize, &Member)> {
         self.all.iter().enumerate().filter_map(|(index, member)| Some((index, member.as_ref()?)))
+    }
+
+    /// Those that requests can be sent to whole.
+    fn decoding(&self) -> impl Iterator<Item = (usize, &Member)> {
+        self.iter().filter(|(_, member)| member.info.role == Role::Decode)
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Member> {
@@ -166,7 +186,8 @@ impl Members {
     /// Whether a model that no worker serves is one that a client shouldn't ask for again.
     pub fn is_unknown(&self, now: Duration, model: ModelId) -> bool {
         let is_expected_back = |&left: &Duration| now < left + MODEL_REMEMBERED_FOR;
-        self.iter().next().is_some() && !self.departed.peek(&model).is_some_and(is_expected_back)
+        self.decoding().next().is_some()
+            && !self.departed.peek(&model).is_some_and(is_expected_back)
     }
 
     /// The other workers of a worker's pool that aren't on their way out.
@@ -182,8 +203,11 @@ impl Members {
     }
 
     /// No more than half of a pool is ever out for errors, since so many failing at once points to
-    /// the requests or to something that the workers share.
+    /// the requests or to something that the workers share. A fleet can do without its prefill workers.
     pub fn may_take_out(&self, now: Duration, worker: &Member) -> bool {
+        if worker.info.role == Role::Prefill {
+            return true;
+        }
         let is_out = |other: &&Member| other.health.breaker.is_out(now);
         let out = self.others_in_pool(worker).filter(is_out).count();
         2 * (out + 1) <= self.others_in_pool(worker).count() + 1
@@ -192,7 +216,7 @@ impl Members {
     /// The least context that is longer than this worker's, if another of the model has stated one.
     pub fn longer_context(&self, worker: &Member, model: Option<ModelId>) -> Option<u32> {
         let longer = worker.info.context_for(model)?.checked_add(1)?;
-        let mut contexts = self.iter().filter_map(|(_, other)| other.info.context_for(model));
+        let mut contexts = self.decoding().filter_map(|(_, other)| other.info.context_for(model));
         contexts.any(|context| (longer..UNSTATED).contains(&context)).then_some(longer)
     }
 
@@ -200,7 +224,8 @@ impl Members {
     pub fn reach(&self, now: Duration, request: &mut Request) -> Reach {
         let Needs { model, context, only, sglang, .. } = request.arrival.needs;
         let serving = || {
-            self.iter().filter_map(|(index, one)| Some((index, one, one.info.context_for(model)?)))
+            self.decoding()
+                .filter_map(|(index, one)| Some((index, one, one.info.context_for(model)?)))
         };
         let has_sglang = sglang && serving().any(|(_, member, _)| member.info.is_sglang);
         let has_only = only.is_some() && serving().any(|(_, member, _)| only == Some(member.id));
@@ -243,6 +268,30 @@ impl Members {
         }
         reach
     }
+
+    /// Those that are well, and could hand a request's KV to these decode workers. SGLang's protocol
+    /// for that is another.
+    pub fn prefill_workers(
+        &self,
+        now: Duration,
+        request: &Request,
+        decode: &[usize],
+    ) -> SmallVec<[usize; 8]> {
+        let mut decode = decode.iter().filter_map(|&index| self.get(index)).peekable();
+        let pool = decode.peek().map(|first| first.info.pool.in_role(Role::Prefill));
+        if !self.has_had_prefill_workers || decode.any(|member| member.info.is_sglang) {
+            return SmallVec::new();
+        }
+        let Needs { model, prompt_tokens, .. } = request.arrival.needs;
+        let is_usable = |(_, member): &(usize, &Member)| {
+            Some(member.info.pool) == pool
+                && member.info.role == Role::Prefill
+                && !member.info.is_sglang
+                && member.info.context_for(model) > Some(prompt_tokens)
+                && member.fitness(now, request) == Some(Fitness::Good)
+        };
+        self.iter().filter(is_usable).map(|(index, _)| index).collect()
+    }
 }
 
 impl Member {
@@ -258,6 +307,7 @@ impl Member {
         // The worker's own state says for how long it is busy.
         failure.attempt.worker == self.id
             && failure.error.blame() != Blame::Busy
+            && !failure.error.is_of_a_transfer()
             && !(is_back && (failure.never_arrived() || self.has_died_since(failure.attempt)))
     }
 

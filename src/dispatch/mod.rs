@@ -5,7 +5,8 @@
 //! go, and decides for itself which workers are healthy, who is to blame for a failure, and what
 //! is tried again.
 //!
-//! 1. Feed events in: [`arrive`], [`first_token`], [`attempt_ended`], [`withdraw`], [`probed`].
+//! 1. Feed events in: [`arrive`], [`prefill_ended`], [`first_token`], [`attempt_ended`],
+//!    [`withdraw`], [`probed`].
 //! 2. After any of those, ask [`next_wake`] when it next wants attention.
 //! 3. At that time, call [`poll`] for the waiting requests that now have an answer.
 //!
@@ -37,6 +38,7 @@
 //!
 //! [`Policy`]: crate::routing::Policy
 //! [`arrive`]: Dispatcher::arrive
+//! [`prefill_ended`]: Dispatcher::prefill_ended
 //! [`first_token`]: Dispatcher::first_token
 //! [`attempt_ended`]: Dispatcher::attempt_ended
 //! [`withdraw`]: Dispatcher::withdraw
@@ -59,13 +61,14 @@ mod offer;
 mod patience;
 mod request;
 mod settings;
+mod split;
 #[cfg(test)]
 mod tests;
 mod waiting;
 mod wanted;
 mod workers;
 
-pub use answer::{Answer, AttemptEnd, Denial, Dispatch, Next, Waiting};
+pub use answer::{Answer, AttemptEnd, Denial, Dispatch, Next, RemotePrefill, Waiting};
 pub use arrival::{Arrival, ModelId, Needs};
 pub(crate) use arrival::{ClientKey, RouteId};
 pub use dispatcher::Dispatcher;
@@ -75,6 +78,7 @@ pub(crate) use health::Pause;
 pub use health::WorkerState;
 pub use members::{ModelList, WorkerInfo};
 pub use settings::{DispatchSettings, Failover, Probes, QueueLimits, Timeout, Timeouts};
+pub(crate) use split::KV_LEASE;
 pub(crate) use wanted::WorkersWanted;
 pub use workers::ProbeResult;
 pub(crate) use workers::{EngineReading, StateChange};

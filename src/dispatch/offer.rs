@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use super::error::{Blame, Retry};
 use super::members::{Fitness, Reach};
-use super::request::{Attempt, Request, Stage};
-use super::{Answer, AttemptError, AttemptOutcome, Denial, Dispatch, Dispatcher};
-use crate::routing::{Decision, Line, Place, PoolId, Selection, Shape, WaitReason, WorkerSet};
+use super::request::{Attempt, Request, SplitAttempt, Stage};
+use super::{Answer, AttemptError, AttemptOutcome, Denial, Dispatch, Dispatcher, RemotePrefill};
+use crate::routing::{
+    Decision, Line, Place, PoolId, Question, Selection, Shape, WaitReason, WorkerSet,
+};
 
 /// A policy that asks to be woken at once would otherwise spin its driver.
 const SHORTEST_HOLD: Duration = Duration::from_millis(1);
@@ -99,7 +101,8 @@ impl Dispatcher {
         let needs = &request.arrival.needs;
         let fits = Some(needs.prompt_tokens) < reach.longest_context
             && (shape.prefix.prompts() > 1 || Some(shape.prefix.tokens()) <= reach.longest_context);
-        let question = self.question(request, shape, &reach.best);
+        let prefill_workers = &self.prefill_workers(request, &reach);
+        let question = Question { prefill_workers, ..self.question(request, shape, &reach.best) };
         let deadline = now.saturating_add(question.max_hold.saturating_sub(question.waited.held()));
         let may_hold = may_wait && now < deadline && request.arrival.generates && fits;
         let selection = match self.router.decide(now, &question, &self.queue, may_hold) {
@@ -195,25 +198,36 @@ impl Dispatcher {
     fn send(&mut self, mut request: Box<Request>, shape: &Shape, selection: Selection) -> Dispatch {
         let now = self.now;
         let conversation = request.conversation;
-        let reuse = self.router.reuse(conversation, shape, selection);
+        let Selection { decode, decision, moved, .. } = selection;
+        let reuse = self.router.reuse(conversation, shape, decode);
+        let prefill = selection.prefill.map(|chosen| RemotePrefill {
+            worker: chosen.worker,
+            predicted_hit: chosen.hit,
+            reuse: self.router.reuse(conversation, shape, chosen),
+        });
         self.router.book(now, &self.question(&request, shape, &[]), selection);
-        let Selection { worker, decision, hit, moved, .. } = selection;
+        let worker = decode.worker;
         if request.arrival.uses_engine {
-            self.update_health(worker, |health| health.breaker.dispatched(now));
+            for worker in prefill.map(|leg| leg.worker).into_iter().chain([worker]) {
+                self.update_health(worker, |health| health.breaker.dispatched(now));
+            }
         }
-        request.stage = Stage::Running(Attempt { worker, dispatched: now, has_output: false });
+        let split = prefill.map(|leg| SplitAttempt { worker: leg.worker, is_prefilling: true });
+        request.stage =
+            Stage::Running(Attempt { worker, dispatched: now, has_output: false, split });
         let session = shape.session_in(conversation);
         let waited = request.waited;
         self.requests.insert(request.arrival.request, request);
         Dispatch {
             worker,
             decision,
-            predicted_hit: hit,
+            predicted_hit: decode.hit,
             session,
             conversation,
             waited,
             moved,
             reuse,
+            prefill,
         }
     }
 }

@@ -46,6 +46,23 @@ pub(super) struct Attempt {
     pub worker: WorkerId,
     pub dispatched: Duration,
     pub has_output: bool,
+    pub split: Option<SplitAttempt>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct SplitAttempt {
+    /// The prefill worker.
+    pub worker: WorkerId,
+    /// The decode worker has been sent nothing yet.
+    pub is_prefilling: bool,
+}
+
+impl Attempt {
+    /// The attempt on its prefill worker, while that lasts.
+    pub fn prefill_leg(self) -> Option<Self> {
+        let split = self.split.filter(|split| split.is_prefilling)?;
+        Some(Self { worker: split.worker, split: None, ..self })
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -56,9 +73,15 @@ pub(super) struct FailedAttempt {
     pub error: AttemptError,
     /// It will count against its worker if another serves the request.
     pub awaits_verdict: bool,
+    pub is_prefill_leg: bool,
 }
 
 impl FailedAttempt {
+    /// Whether what follows it doesn't count as a retry.
+    pub fn is_free(&self) -> bool {
+        self.is_prefill_leg || self.error.is_of_a_transfer() || self.error.retry() == Retry::Free
+    }
+
     pub fn never_arrived(&self) -> bool {
         self.error.outcome() == AttemptOutcome::Unreachable
     }

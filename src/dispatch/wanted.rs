@@ -9,7 +9,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use super::Dispatcher;
-use crate::routing::{Backlog, Backlogs, Held, PoolId, WorkerId};
+use crate::routing::{Backlog, Backlogs, Held, PoolId, Role, WorkerId};
 
 /// The share of the caches that the working set may fill. The rest is for replies, for an uneven
 /// spread, and for sessions that are idle for longer than the working set counts them.
@@ -76,7 +76,7 @@ impl Need {
 /// Follows a dispatcher that it is shown every [`INTERVAL`](Self::INTERVAL) or so.
 #[derive(Debug, Default)]
 pub(crate) struct WorkersWanted {
-    pools: BTreeMap<PoolId, Need>,
+    pools: BTreeMap<(PoolId, Role), Need>,
     odometers: HashMap<WorkerId, f64>,
     last_sample: Option<Duration>,
 }
@@ -102,19 +102,24 @@ impl WorkersWanted {
         self.forget_empty_pools(now);
     }
 
-    /// It is never under 1.
-    pub fn of_each_pool(&self) -> impl Iterator<Item = (PoolId, u32)> {
+    /// By each model's pool, and role. It is never under 1.
+    pub fn of_each_pool(&self) -> impl Iterator<Item = ((PoolId, Role), u32)> {
         self.pools.iter().map(|(&pool, need)| (pool, (need.peak.ceil() as u32).max(1)))
     }
 
-    fn read(&mut self, now: Duration, dispatcher: &Dispatcher) -> BTreeMap<PoolId, Reading> {
+    fn read(
+        &mut self,
+        now: Duration,
+        dispatcher: &Dispatcher,
+    ) -> BTreeMap<(PoolId, Role), Reading> {
         let router = dispatcher.router();
         let before = std::mem::take(&mut self.odometers);
-        let mut readings = BTreeMap::<PoolId, Reading>::new();
+        let mut readings = BTreeMap::<_, Reading>::new();
         for worker in router.workers() {
             let odometer = worker.compute_odometer;
             self.odometers.insert(worker.id(), odometer);
-            let reading = readings.entry(worker.pool()).or_default();
+            let reading =
+                readings.entry((worker.pool().in_role(worker.role()), worker.role())).or_default();
             reading.workers += 1.0;
             reading.kv_tokens += f64::from(worker.kv_tokens());
             reading.cache_tokens += f64::from(worker.cache_tokens());
@@ -126,8 +131,14 @@ impl WorkersWanted {
             reading.decode_load += worker.decode_load();
         }
         for (pool, backlog) in dispatcher.backlogs(now).iter().chain(router.backlogs_elsewhere()) {
-            if let Some(reading) = readings.get_mut(pool) {
-                reading.held.add(*backlog);
+            // Prefill workers would compute the prompts, and decode workers would have to keep them.
+            let mut backlog = *backlog;
+            if let Some(reading) = readings.get_mut(&(*pool, Role::Prefill)) {
+                reading.held.add(Backlog { tokens: 0, ..backlog });
+                backlog.prefill_ms = 0;
+            }
+            if let Some(reading) = readings.get_mut(&(*pool, Role::Decode)) {
+                reading.held.add(backlog);
             }
         }
         readings
@@ -136,7 +147,7 @@ impl WorkersWanted {
     /// Workers pass through the default pool until they have listed their models, so it isn't kept.
     fn forget_empty_pools(&mut self, now: Duration) {
         let mut kept = 0;
-        self.pools.retain(|&pool, need| {
+        self.pools.retain(|&(pool, _), need| {
             if need.last_read == now {
                 return true;
             }

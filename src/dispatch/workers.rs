@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::health::Health;
 use super::members::Member;
 use super::{Dispatcher, Pause, WorkerInfo, WorkerState};
-use crate::routing::{Fact, WaitReason, WorkerId};
+use crate::routing::{Fact, Role, WaitReason, WorkerId};
 
 /// A worker that is down or paused is asked this often, so that it is used soon after it returns.
 const INTERVAL_WHILE_AWAITED: Duration = Duration::from_secs(1);
@@ -48,13 +48,16 @@ impl Dispatcher {
     /// what a known one now says of itself. Returns its index.
     pub fn add_worker(&mut self, now: Duration, worker: WorkerId, info: WorkerInfo) -> usize {
         self.catch_up(now);
+        let info = WorkerInfo { pool: info.pool.in_role(info.role), ..info };
+        self.members.has_had_prefill_workers |= info.role == Role::Prefill;
         if let Some(index) = self.router.index_of(worker)
             && self.members.get(index).is_some_and(|member| member.info == info)
         {
             return index;
         }
-        let WorkerInfo { pool, kv_tokens, offload_tokens, .. } = info;
-        self.router.apply(now, Fact::WorkerDescribed { worker, pool, kv_tokens, offload_tokens });
+        let WorkerInfo { pool, role, kv_tokens, offload_tokens, .. } = info;
+        self.router
+            .apply(now, Fact::WorkerDescribed { worker, pool, role, kv_tokens, offload_tokens });
         let index = self.router.index_of(worker).expect("a worker that is described is known");
         match self.members.get_mut(index) {
             Some(member) => {
@@ -187,10 +190,12 @@ impl Dispatcher {
         self.member(worker).map_or(0, |member| member.health.breaker.ejections)
     }
 
-    /// The workers that are up, or have lately replied, and aren't on their way out.
+    /// The decode workers that are up, or have lately replied, and aren't on their way out.
     pub(crate) fn ready_workers(&self, now: Duration) -> usize {
-        let is_ready = |(_, Member { state, health, .. }): &(usize, &Member)| {
-            !state.is_withdrawn() && (health.is_up() || health.replied_lately(now))
+        let is_ready = |(_, Member { state, health, info, .. }): &(usize, &Member)| {
+            info.role == Role::Decode
+                && !state.is_withdrawn()
+                && (health.is_up() || health.replied_lately(now))
         };
         self.members.iter().filter(is_ready).count()
     }

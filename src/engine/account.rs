@@ -7,7 +7,7 @@ use std::time::Duration;
 pub(crate) struct Spent {
     /// Waiting to be admitted, at first or after a preemption.
     pub queue: Duration,
-    /// With the front end's time, loads from the CPU tier and what a preemption made it do again.
+    /// With the front end's time, loads and transfers of KV, and what a preemption made it do again.
     pub prefill: Duration,
     pub decode: Duration,
     /// What other requests' prefills added to its steps.
@@ -17,6 +17,18 @@ pub(crate) struct Spent {
 }
 
 impl Spent {
+    /// With that of an earlier leg.
+    pub fn after(self, earlier: Self) -> Self {
+        Self {
+            queue: self.queue + earlier.queue,
+            prefill: self.prefill + earlier.prefill,
+            decode: self.decode + earlier.decode,
+            stall: self.stall + earlier.stall,
+            preemptions: self.preemptions + earlier.preemptions,
+            ..self
+        }
+    }
+
     pub fn total(&self) -> Duration {
         self.queue + self.prefill + self.decode + self.stall
     }

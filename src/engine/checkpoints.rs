@@ -53,16 +53,18 @@ fn announced_hash(prefix: &Prefix, end: u32) -> u64 {
 
 impl Checkpoints {
     /// Finds the last checkpoint within the `matched` tokens whose KV is cached. It holds nothing yet.
+    /// A request that `pulls` its KV is sent the checkpoint too.
     pub fn look_up(
         request: u64,
         prefix: &Prefix,
         matched: u32,
+        pulls: bool,
         pool: &KvPool,
         profile: &Profile,
     ) -> Option<Self> {
         let layout = profile.layout()?;
         let is_missing =
-            |page: &u32| !pool.has_anywhere(page_hash(prefix, page * layout.page_tokens));
+            |page: &u32| !pulls && !pool.has_anywhere(page_hash(prefix, page * layout.page_tokens));
         let mut last = matched / layout.page_tokens;
         while let Some(missing) = Self::pages_before(layout, last).find(is_missing) {
             last = layout.aligned(missing - 1);

@@ -6,6 +6,7 @@
 mod account;
 mod checkpoints;
 mod journal;
+mod link;
 mod offload;
 mod pool;
 mod profile;
@@ -24,7 +25,7 @@ pub(crate) use account::Spent;
 pub(crate) use journal::{CacheChange, Page, StoredPage};
 pub(crate) use profile::{Profile, SchedulingPolicy};
 use scheduler::Scheduler;
-pub(crate) use sequence::Sequence;
+pub(crate) use sequence::{KvTransfer, Sequence};
 use timing::{Batch, Picos, StepTimes, duration_of, picos_of, picos_of_seconds};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -82,6 +83,7 @@ impl Engine {
         self.arriving.insert((picos_of(now) + front, sequence.id), sequence);
     }
 
+    /// Also frees the blocks that a finished request has kept for a decode worker.
     pub fn abort(&mut self, request: u64) {
         self.arriving.retain(|&(_, id), _| id != request);
         self.noticed.retain(|sequence| sequence.id != request);

@@ -4,7 +4,7 @@
 
 use hashlink::LinkedHashMap;
 
-use super::timing::{Picos, picos_of_seconds};
+use super::link::Link;
 use crate::prefix::Block;
 
 #[derive(Debug)]
@@ -13,9 +13,7 @@ pub(super) struct CpuTier {
     /// The next to be evicted is first.
     blocks: LinkedHashMap<u64, u32>,
     tokens: u64,
-    seconds_per_token: f64,
-    /// Loads share one link, and go one after another.
-    link_free_at: Picos,
+    pub link: Link,
 }
 
 impl CpuTier {
@@ -24,8 +22,7 @@ impl CpuTier {
             capacity: capacity.into(),
             blocks: LinkedHashMap::new(),
             tokens: 0,
-            seconds_per_token,
-            link_free_at: 0,
+            link: Link::new(seconds_per_token),
         }
     }
 
@@ -53,13 +50,6 @@ impl CpuTier {
     /// Makes a prompt the most recently used, so that its tail is evicted before its head.
     pub fn touch(&mut self, blocks: &[Block]) {
         blocks.iter().rev().for_each(|block| _ = self.blocks.to_back(&block.hash));
-    }
-
-    /// Begins a load, and returns when it ends.
-    pub fn load(&mut self, now: Picos, tokens: u32) -> Picos {
-        self.link_free_at = self.link_free_at.max(now)
-            + picos_of_seconds(self.seconds_per_token * f64::from(tokens));
-        self.link_free_at
     }
 
     pub fn clear(&mut self) {

@@ -6,6 +6,7 @@ use std::collections::hash_map::Entry;
 use foldhash::HashMap;
 
 use super::journal::{Journal, StoredPage};
+use super::link::Link;
 use super::offload::CpuTier;
 use super::states::States;
 use crate::prefix::{Block, hash_pair};
@@ -39,6 +40,7 @@ pub(super) struct KvPool {
     idle_tokens: u32,
     pub journal: Option<Journal>,
     pub cpu_tier: Option<CpuTier>,
+    pub from_prefill_workers: Link,
     pub states: States,
 }
 
@@ -52,6 +54,7 @@ impl KvPool {
             idle_tokens: 0,
             journal: None,
             cpu_tier,
+            from_prefill_workers: Link::default(),
             states: States::default(),
         }
     }

@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use super::link::Link;
 use super::offload::CpuTier;
 use super::pool::KvPool;
-use super::sequence::Sequence;
+use super::sequence::{KvTransfer, Sequence};
 use super::timing::{Batch, Picos, Prefill, duration_of};
 use super::{Event, Gauges, Profile, SchedulingPolicy};
 
@@ -18,6 +19,8 @@ pub(super) struct Scheduler {
     waiting: VecDeque<Sequence>,
     /// Those that ended with the last step, and still hold their blocks.
     finished: Vec<Sequence>,
+    /// Those that have ended, and whose blocks are pinned for a decode worker.
+    pinned: Vec<Sequence>,
     /// The last step only decoded, a token each, and nothing has happened since that could admit a request.
     steady: bool,
     preemptions: u64,
@@ -35,7 +38,7 @@ enum Scheduled {
         tokens: u32,
         seconds: f64,
     },
-    /// It waits for blocks from the CPU tier, or for a budget of a whole page, and the others go on.
+    /// It waits for blocks to reach the GPU, or for a budget of a whole page, and the others go on.
     Skipped,
 }
 
@@ -62,12 +65,16 @@ impl Scheduled {
 impl Scheduler {
     pub fn new(profile: Profile) -> Self {
         let tier = || CpuTier::new(profile.offload_tokens, profile.seconds_to_load_a_token());
+        let mut pool =
+            KvPool::new(profile.usable_kv_tokens(), (profile.offload_tokens > 0).then(tier));
+        pool.from_prefill_workers = Link::new(profile.seconds_to_pull_a_token());
         Self {
-            pool: KvPool::new(profile.usable_kv_tokens(), (profile.offload_tokens > 0).then(tier)),
+            pool,
             profile,
             running: Vec::new(),
             waiting: VecDeque::new(),
             finished: Vec::new(),
+            pinned: Vec::new(),
             steady: false,
             preemptions: 0,
             arrivals: 0,
@@ -101,8 +108,10 @@ impl Scheduler {
 
     pub fn abort(&mut self, request: u64) {
         self.waiting.retain(|sequence| sequence.id != request);
-        if let Some(index) = self.running.iter().position(|sequence| sequence.id == request) {
-            self.running.remove(index).release(&mut self.pool, self.profile.page_tokens);
+        for holding in [&mut self.running, &mut self.pinned] {
+            if let Some(index) = holding.iter().position(|sequence| sequence.id == request) {
+                holding.remove(index).release(&mut self.pool, self.profile.page_tokens);
+            }
         }
         self.steady = false;
     }
@@ -153,6 +162,7 @@ impl Scheduler {
         self.steady = !preempted
             && batch.requests as usize == self.running.len()
             && self.profile.draft_tokens == 0
+            && !self.running.iter().any(Sequence::is_pulling)
             && self.steps_that_free_nothing().is_some();
         self.release_finished();
         (batch, prefill)
@@ -184,9 +194,14 @@ impl Scheduler {
                 step.scheduled.push(Scheduled::Skipped);
                 return true;
             }
-            let seconds = self.profile.prefill_seconds(start, start + tokens);
-            sequence.account.chunk_seconds = Some(seconds);
-            (tokens, Scheduled::Prefill { tokens, seconds })
+            // The end of its prompt has come with the rest, and only the last token is computed again.
+            if sequence.is_pulling() {
+                (tokens, Scheduled::Decode { context_tokens: sequence.tokens(), drafts: 0 })
+            } else {
+                let seconds = self.profile.prefill_seconds(start, start + tokens);
+                sequence.account.chunk_seconds = Some(seconds);
+                (tokens, Scheduled::Prefill { tokens, seconds })
+            }
         };
         if !sequence.extend(tokens, &mut self.pool, self.profile.page_tokens) {
             return false;
@@ -237,7 +252,10 @@ impl Scheduler {
             }
             finished
         });
-        self.finished.extend(have_finished);
+        for sequence in have_finished {
+            let is_offered = sequence.transfer == Some(KvTransfer::Offer);
+            if is_offered { &mut self.pinned } else { &mut self.finished }.push(sequence);
+        }
         // Under async scheduling the next step is planned before these are seen to end. That changes
         // the order of eviction by a step, which matters only where a hit is all or nothing.
         if !(self.profile.async_scheduling && self.profile.is_hybrid()) || self.running.is_empty() {
@@ -294,7 +312,7 @@ impl Scheduler {
     }
 
     pub fn reset_cache(&mut self) -> bool {
-        let idle = self.running.is_empty();
+        let idle = self.running.is_empty() && self.pinned.is_empty();
         if idle {
             self.pool.evict_all();
         }

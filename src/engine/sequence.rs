@@ -10,6 +10,15 @@ use super::profile::Profile;
 use super::timing::{Picos, duration_of};
 use crate::prefix::{Block, Prefix, hash_pair};
 
+/// A request's part in a split.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum KvTransfer {
+    /// It keeps its blocks after its end, until it is aborted.
+    Offer,
+    /// It receives the KV of its prompt, and computes none.
+    Pull,
+}
+
 #[derive(Debug)]
 pub(crate) struct Sequence {
     pub id: u64,
@@ -34,7 +43,8 @@ pub(crate) struct Sequence {
     copied_tokens: u32,
     /// Under speculative decoding, the steps that it has decoded in.
     decode_steps: u32,
-    /// When what it found in the CPU tier will have reached the GPU.
+    pub(super) transfer: Option<KvTransfer>,
+    /// When what it pulls, or found in the CPU tier, will have reached the GPU.
     pub(super) loaded_at: Picos,
     pub(super) account: Account,
 }
@@ -56,6 +66,7 @@ impl Sequence {
             checkpoints: None,
             copied_tokens: 0,
             decode_steps: 0,
+            transfer: None,
             loaded_at: 0,
             account: Account::default(),
         }
@@ -63,6 +74,15 @@ impl Sequence {
 
     pub fn with_priority(self, priority: i32) -> Self {
         Self { rank: (priority, 0), ..self }
+    }
+
+    pub fn with_transfer(self, transfer: Option<KvTransfer>) -> Self {
+        Self { transfer, ..self }
+    }
+
+    /// After its first token, a preemption leaves it to compute its prompt for itself.
+    pub(super) fn is_pulling(&self) -> bool {
+        self.transfer == Some(KvTransfer::Pull) && self.generated == 0
     }
 
     pub fn tokens(&self) -> u32 {
@@ -118,7 +138,7 @@ impl Sequence {
     ) -> bool {
         let matched = self.matched(found, pool, profile);
         let Some(mut checkpoints) =
-            Checkpoints::look_up(self.id, &self.prefix, matched, pool, profile)
+            Checkpoints::look_up(self.id, &self.prefix, matched, self.is_pulling(), pool, profile)
         else {
             return false;
         };
@@ -145,6 +165,9 @@ impl Sequence {
 
     /// The tokens whose KV it could use, given the blocks `found` on the GPU.
     fn matched(&self, found: usize, pool: &KvPool, profile: &Profile) -> u32 {
+        if self.is_pulling() {
+            return profile.usable_hit(self.tokens(), self.tokens());
+        }
         let beyond = &self.cacheable(profile.page_tokens)[found..];
         let in_tier = pool.cpu_tier.as_ref().map_or(0, |tier| tier.look_up(beyond));
         profile.usable_hit(self.tokens(), self.end_of(found + in_tier))
@@ -157,7 +180,7 @@ impl Sequence {
         self.shared_blocks = blocks;
     }
 
-    /// Starts at its hit. What the GPU lacks of that is loaded from the CPU tier, with `also_absent`.
+    /// Starts at its hit. What the GPU lacks of that is pulled or loaded, with `also_absent`.
     fn begin(
         &mut self,
         now: Picos,
@@ -170,11 +193,15 @@ impl Sequence {
         self.state_tokens = profile.state_pages();
         pool.allocate(self.state_tokens);
         self.computed = hit.min(self.end_of(self.shared_blocks));
-        if let Some(tier) = &mut pool.cpu_tier {
+        if self.is_pulling() {
+            let lacking = self.tokens() - self.computed + also_absent;
+            self.loaded_at = pool.from_prefill_workers.load(now, lacking);
+            self.extend(hit - self.computed, pool, profile.page_tokens);
+        } else if let Some(tier) = &mut pool.cpu_tier {
             tier.touch(self.cacheable(profile.page_tokens));
             let tokens = hit - self.computed;
             if tokens + also_absent > 0 {
-                self.loaded_at = tier.load(now, tokens + also_absent);
+                self.loaded_at = tier.link.load(now, tokens + also_absent);
                 self.extend(tokens, pool, profile.page_tokens);
             }
         }

@@ -115,7 +115,8 @@ fn fewest_for(trial: Trial<'_>, most: usize) -> Option<usize> {
         Some(first.and(&rest))
     };
     // Only the last steps of the search pay for the other repeats.
-    let least = fewest(settings.workers, most, |workers| first_repeat(workers).is_some())?;
+    let passes = |workers| workers > settings.prefill_workers && first_repeat(workers).is_some();
+    let least = fewest(settings.workers, most, passes)?;
     fewest(least, most, |workers| {
         workers >= least && all_repeats(workers).is_some_and(|tally| tally.holds(slo.target))
     })

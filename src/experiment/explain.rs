@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Experiment, Job};
 use crate::experiment::failure::Failure;
 use crate::report::{Appraised, Explanation, Offer};
-use crate::routing::{Appraisal, Candidate, Choice, Event, Policy, RequestId, Scene, Score};
+use crate::routing::{Appraisal, Candidate, Choice, Event, Policy, RequestId, Role, Scene, Score};
 
 /// The first offer, any later one that was the last, and how many there were.
 type Offers = (Vec<Offer>, usize);
@@ -54,7 +54,7 @@ impl Watched {
 impl Policy for Watched {
     fn choose(&self, scene: &Scene<'_>) -> Choice {
         let choice = self.policy.choose(scene);
-        if scene.request() == self.request {
+        if scene.request() == self.request && scene.role() == Role::Decode {
             let (kept, count) = &mut *self.offers.lock();
             kept.truncate(1);
             kept.push(self.offer(scene, choice));

@@ -13,7 +13,7 @@ use crate::gpu::{Reading, Sampler};
 use crate::load::{Replay, UNREACHABLE};
 use crate::proxy::{Launch, Running, Settings, WorkerSpec};
 use crate::report::RunSummary;
-use crate::routing::PolicySpec;
+use crate::routing::{PolicySpec, Role};
 use crate::run::{GpuSample, Misses, Record, Run, RunInfo, RunWriter, Timeline, seconds};
 use crate::runtime::clock::Clock;
 use crate::transport::{Address, bind};
@@ -97,7 +97,9 @@ impl Experiment {
             Arm::Outside { address, .. } => (None, address.clone()),
             Arm::Program(program) => return Err(Failure::Input(program.refusal())),
             Arm::Policy(policy) => {
-                let ordered = order.iter().map(|&worker| &workers[worker]);
+                let lineup = self.settings.lineup();
+                let ordered =
+                    order.iter().map(|&worker| (&workers[worker], lineup.role_of(worker)));
                 let (proxy, address) = start_proxy(
                     job.dispatch_settings(&self.settings),
                     policy,
@@ -142,8 +144,11 @@ impl Experiment {
             // A router's numbers for the workers are not the user's.
             if by_counters {
                 record.worker = None;
+                record.prefill_worker = None;
             } else if !workers.is_empty() {
-                record.worker = record.worker.and_then(|place| order.get(place).copied());
+                for worker in [&mut record.worker, &mut record.prefill_worker] {
+                    *worker = worker.and_then(|place| order.get(place).copied());
+                }
             }
             any_placed |= record.worker.is_some();
             met_an_outage |= record.error.as_ref().is_some_and(|error| error.cause == UNREACHABLE);
@@ -185,11 +190,15 @@ impl Experiment {
 async fn start_proxy(
     dispatch: DispatchSettings,
     policy: &PolicySpec,
-    workers: impl Iterator<Item = &Address>,
+    workers: impl Iterator<Item = (&Address, Role)>,
     servers: &Servers,
     clock: Clock,
 ) -> Result<(Running, Address), Failure> {
-    let workers = workers.flat_map(|address| WorkerSpec::ranks_of(address, 1)).collect();
+    let workers = workers
+        .flat_map(|(address, role)| {
+            WorkerSpec::ranks_of(address, 1).map(move |one| one.in_role(role))
+        })
+        .collect();
     let mut settings = Settings::for_experiment(
         workers,
         policy.clone(),

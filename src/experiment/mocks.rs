@@ -22,7 +22,8 @@ impl LoopbackMocks {
     pub async fn start(settings: &RunSettings, clock: Clock) -> Result<Self, Failure> {
         let mut mocks = Vec::new();
         let mut addresses = Vec::new();
-        for profile in settings.profiles.iter().cycle().take(settings.all_workers()) {
+        for worker in 0..settings.all_workers() {
+            let profile = settings.lineup().profile_of(worker);
             let (listener, socket) = bind(LOOPBACK, 0)?;
             mocks.push(Mock::new(
                 Port::new(listener),

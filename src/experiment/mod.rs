@@ -158,7 +158,8 @@ impl Experiment {
         if matches!(self.fleet, Testbed::Running(_)) || self.settings.autoscale.is_some() {
             return None;
         }
-        let profiles = self.settings.profiles.iter().cycle().take(self.settings.workers);
+        let RunSettings { prefill_workers, workers, .. } = self.settings;
+        let profiles = (prefill_workers..workers).map(|one| self.settings.lineup().profile_of(one));
         Some(profiles.map(|profile| u64::from(profile.kv_tokens)).sum())
     }
 

@@ -23,7 +23,7 @@ impl Experiment {
     ) -> Option<Simulation<'a>> {
         job.arm.check().ok()?;
         let schedule = job.schedule(workload, self.settings.speed);
-        let profiles = &self.settings.profiles;
+        let lineup = self.settings.lineup();
         let order = job.worker_order(workers);
         let routers = Routers::with(
             |seed| job.arm.build(seed).map(&wrap),
@@ -31,7 +31,7 @@ impl Experiment {
             self.settings.replication,
         )?;
         let timeout = self.settings.token_timeout_secs.map(Duration::from_secs_f64);
-        let simulation = Simulation::new(workload, schedule, routers, profiles, &order)
+        let simulation = Simulation::new(workload, schedule, routers, lineup, &order)
             .withholding(&self.settings.withheld)
             .with_tenant_weights(&self.settings.tenant_weights)
             .with_scenario(self.settings.scenario.as_ref())

@@ -6,7 +6,7 @@ use serde::ser::SerializeMap;
 use serde::{Deserialize, Serialize, Serializer};
 
 use crate::policies::formula::Signal;
-use crate::routing::{Booking, Candidate, Event, HoldReason, Outcome, Scene};
+use crate::routing::{Booking, Candidate, Event, HoldReason, Outcome, Role, Scene};
 
 const VERSION: u32 = 1;
 
@@ -34,6 +34,7 @@ pub(super) enum Message<'a> {
         arrived: f64,
         waited: f64,
         held: usize,
+        role: Role,
         workers: Vec<Signals<'a>>,
     },
     Dispatched(Sent),
@@ -102,6 +103,7 @@ impl<'a> Message<'a> {
             arrived: scene.arrived().as_secs_f64(),
             waited: scene.waited().as_secs_f64(),
             held: scene.held(),
+            role: scene.role(),
             workers: scene.candidates().iter().map(signals).collect(),
         }
     }

@@ -131,6 +131,7 @@ impl Replay {
         let retries = measured.placement.retries;
         let record = Record {
             worker: measured.placement.worker,
+            prefill_worker: measured.placement.prefill_worker,
             attempts: measured.placement.worker.map_or(0, |_| retries.saturating_add(1)),
             decision: measured.placement.decision.map(|word| word.into_owned().into()),
             due_s: seconds(due),

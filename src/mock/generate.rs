@@ -15,7 +15,9 @@ use super::reply::{Heading, Reply, Sequence};
 use super::request::{Body, bad_request};
 use super::settings::MockSettings;
 use super::tokens;
-use super::worker::{EngineDriver, Generated, Generation, Intake};
+use super::transfer::{self, Claim, Offer, Parameters};
+use super::worker::{EngineDriver, Generated, Generation, Handling, Intake};
+use crate::engine::KvTransfer;
 use crate::wire::header::{PRIORITY, REQUEST_ID, SESSION_ID};
 use crate::wire::{Api, ApiError, PriorityScale, Progress, parse_priority};
 
@@ -51,6 +53,12 @@ pub(super) async fn generate(
             "1 validation error: Unsupported Media Type: Only 'application/json' is allowed",
         ));
     }
+    let parameters =
+        if settings.is_sglang() { Parameters::default() } else { Parameters::of(bytes) };
+    let pulls = parameters.do_remote_prefill == Some(true);
+    let offers = parameters.do_remote_decode == Some(true) && !pulls;
+    // Any refusal from here on drops the claim, which frees the blocks.
+    let claim = if pulls { Claim::open(worker, &parameters).await } else { None };
     let body = Body::parse(bytes, settings)?;
     if settings.is_sglang() {
         body.check_rank(api, headers)?;
@@ -68,9 +76,17 @@ pub(super) async fn generate(
     }
     match body.check_in_engine(api, &prompts) {
         Err(error) if streamed => {
-            return Ok((EVENT_STREAM, failed_stream(&reply, error)).into_response());
+            return Ok(
+                (EVENT_STREAM, joined(reply.announcement(), ending_in(api, error))).into_response()
+            );
         }
         checked => checked?,
+    }
+    if pulls && claim.is_none() {
+        let events = || joined(reply.announcement(), failed_transfer(&reply));
+        return streamed
+            .then(|| (EVENT_STREAM, events()).into_response())
+            .ok_or_else(transfer::failure);
     }
     let salt = body.cache_salt.clone().filter(|salt| !salt.is_empty());
     let named_in_header = headers.get(SESSION_ID).and_then(|name| name.to_str().ok());
@@ -87,16 +103,31 @@ pub(super) async fn generate(
     };
     let outputs = reply.sequences.iter().map(|sequence| sequence.output.tokens);
     let priority = priority_of(&body, headers, settings);
-    let mut generation = worker.submit(
-        arrived,
+    let sequences = Vec::from_iter(prompts.into_iter().flat_map(prompt).zip(outputs));
+    let prefix = &sequences[0].0.prefix;
+    let handling = Handling {
         priority,
-        prompts.into_iter().flat_map(prompt).zip(outputs).collect(),
-    );
+        transfer: offers.then_some(KvTransfer::Offer).or(pulls.then_some(KvTransfer::Pull)),
+        remote_hit: parameters.remote_prefill_cached_tokens.filter(|_| pulls),
+        spoils: claim.as_ref().is_some_and(|claim| sequences.len() > 1 || !claim.is_for(prefix)),
+    };
+    let offer = offers.then(|| Offer { worker: worker.clone(), prefix: prefix.clone() });
+    let mut generation = worker.submit(arrived, handling, sequences);
     if streamed {
-        return Ok((EVENT_STREAM, stream_of(generation, reply)).into_response());
+        return Ok((EVENT_STREAM, stream_of(generation, reply, claim, offer)).into_response());
     }
     drop(body);
-    Ok(Json(reply.whole(&generation.end().await.unwrap_or_default())).into_response())
+    if let Some(claim) = claim
+        && !claim.pull_for(&mut generation).await
+    {
+        return Err(transfer::failure());
+    }
+    let ended = generation.end().await.unwrap_or_default();
+    let mut whole = reply.whole(&ended);
+    if let Some((offer, first)) = offer.zip(ended.first().filter(|first| !first.is_aborted)) {
+        whole["kv_transfer_params"] = offer.make(generation, first.cached_tokens);
+    }
+    Ok(Json(whole).into_response())
 }
 
 /// On the scheduler's scale, where the lower goes first.
@@ -143,28 +174,59 @@ fn reply_to(
     Ok(Reply { heading, sequences: sequences.enumerate().map(sequence).collect::<Result<_, _>>()? })
 }
 
-fn stream_of(generation: Generation, reply: Reply) -> HttpBody {
-    let announcement = Some(reply.announcement()).filter(|events| !events.is_empty());
-    let events = stream::unfold((generation, reply), async |(mut generation, mut reply)| {
-        let now = generation.beyond(&reply.progress()).await?;
-        if reply.has_ended() {
-            return None;
+/// A stream that `offer`s its blocks pins them, but has nowhere to give their parameters.
+fn stream_of(
+    mut generation: Generation,
+    reply: Reply,
+    claim: Option<Claim>,
+    offer: Option<Offer>,
+) -> HttpBody {
+    let announcement = reply.announcement();
+    let rest = async {
+        if let Some(claim) = claim
+            && !claim.pull_for(&mut generation).await
+        {
+            return failed_transfer(&reply);
         }
-        Some((reply.events(&now), (generation, reply)))
-    });
-    HttpBody::from_stream(stream::iter(announcement).chain(events).map(Ok::<_, io::Error>))
+        let state = Some((generation, reply, offer));
+        let events = stream::unfold(state, async |state| {
+            let (mut generation, mut reply, offer) = state?;
+            let now = generation.beyond(&reply.progress()).await?;
+            let events = Ok::<_, io::Error>(reply.events(&now));
+            if !reply.has_ended() {
+                return Some((events, Some((generation, reply, offer))));
+            }
+            drop(offer.map(|offer| offer.make(generation, 0)));
+            Some((events, None))
+        });
+        HttpBody::from_stream(events)
+    };
+    joined(
+        announcement,
+        HttpBody::from_stream(stream::once(rest).flat_map(HttpBody::into_data_stream)),
+    )
 }
 
-/// On the Responses API, vLLM drops the connection after its announcement.
-fn failed_stream(reply: &Reply, error: ApiError) -> HttpBody {
+fn joined(start: String, rest: HttpBody) -> HttpBody {
+    let start = (!start.is_empty()).then(|| Ok(start.into()));
+    HttpBody::from_stream(stream::iter(start).chain(rest.into_data_stream()))
+}
+
+fn failed_transfer(reply: &Reply) -> HttpBody {
     let api = reply.heading.api;
+    let opening = if api == Api::Responses { String::new() } else { reply.opening() };
+    joined(opening, ending_in(api, transfer::failure()))
+}
+
+/// On the Responses API, vLLM drops the connection.
+fn ending_in(api: Api, error: ApiError) -> HttpBody {
     if api != Api::Responses {
         return in_words_of(api, error).events(api, &Progress::default()).into();
     }
     let dropping = async {
-        // The announcement is written out only once the body has nothing ready.
+        // What came before is written out only once the body has nothing ready.
         tokio::task::yield_now().await;
-        Err(io::Error::other(error.message))
+        Err::<String, _>(io::Error::other(error.message))
     };
-    HttpBody::from_stream(stream::iter([Ok(reply.announcement())]).chain(stream::once(dropping)))
+    HttpBody::from_stream(stream::once(dropping))
 }

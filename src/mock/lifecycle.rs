@@ -65,7 +65,8 @@ impl Mock {
             None => None,
         };
         let log = publisher.as_ref().map(|publisher| publisher.log.clone());
-        let worker = EngineDriver::new(self.settings.clone(), self.clock, log);
+        let worker =
+            EngineDriver::new(self.settings.clone(), self.clock, log, listener.local_addr()?);
         let server = Server::new(routes::app(worker.clone()), None, KEEP_ALIVE);
         let crash = CancellationToken::new();
         let serving = server.run_until_crash(listener, crash.clone());

@@ -13,6 +13,7 @@ mod settings;
 #[cfg(test)]
 mod tests;
 mod tokens;
+mod transfer;
 mod worker;
 
 pub(crate) use self::lifecycle::{KvPorts, Mock, MockError, MockFleet};

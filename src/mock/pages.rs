@@ -1,6 +1,7 @@
 //! What a mock worker says of itself.
 
 use std::fmt::Write;
+use std::sync::atomic::Ordering;
 
 use serde_json::{Value, json};
 
@@ -80,6 +81,11 @@ fn of_vllm(worker: &EngineDriver, model: &str) -> Vec<Series> {
         ("vllm:num_requests_waiting", model(), gauges.waiting as f64),
         ("vllm:kv_cache_usage_perc", model(), gauges.kv_usage),
         ("vllm:num_preemptions_total", model(), gauges.preemptions as f64),
+        (
+            "vllm:nixl_num_kv_expired_reqs_total",
+            model(),
+            worker.connector.expired.load(Ordering::Relaxed) as f64,
+        ),
         ("vllm:prefix_cache_queries_total", model(), totals.prompt_tokens as f64),
         ("vllm:prefix_cache_hits_total", model(), totals.cached_tokens as f64),
         ("vllm:prompt_tokens_total", model(), totals.prompt_tokens as f64),

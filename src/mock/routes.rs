@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use super::generate::{generate, refusal};
 use super::request::Body;
 use super::worker::{EngineDriver, Intake};
-use super::{control, pages};
+use super::{control, pages, transfer};
 use crate::wire::Api;
 
 const MAX_BODY_BYTES: usize = 256 << 20;
@@ -53,6 +53,7 @@ pub(super) fn app(worker: Arc<EngineDriver>) -> Router {
             .route("/inference/v1/generate", generating(Api::Generate))
             .route("/health", get(StatusCode::OK))
             .route("/version", get(Json(json!({"version": "0.32.0"}))))
+            .route(transfer::ROUTE, get(transfer::lend))
             .route("/kv_event_sources", get(kv_event_sources))
     };
     own.route("/v1/completions", generating(Api::Completions))

@@ -9,7 +9,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use super::events::Prompt;
-use super::worker::{EngineDriver, Generation, Intake};
+use super::worker::{EngineDriver, Generation, Handling, Intake};
 use super::{KvPorts, Mock, MockFleet, MockSettings, tokens};
 use crate::engine::Profile;
 use crate::runtime::clock::Clock;
@@ -107,7 +107,7 @@ async fn a_drain_finishes_what_it_has_and_takes_nothing_new_until_a_restart() {
 }
 
 fn driven_worker() -> Arc<EngineDriver> {
-    let worker = EngineDriver::new(settings(), Clock::start(1.0), None);
+    let worker = EngineDriver::new(settings(), Clock::start(1.0), None, ([127, 0, 0, 1], 0).into());
     let driven = worker.clone();
     tokio::spawn(async move { driven.drive().await });
     worker
@@ -118,7 +118,7 @@ fn submit(worker: &Arc<EngineDriver>) -> Generation {
     let prefix = tokens::paged(&token_ids, "", worker.settings.profile.page_tokens);
     worker.submit(
         worker.clock.now(),
-        0,
+        Handling::default(),
         vec![(Prompt { token_ids, salt: None, session: None, prefix }, 500)],
     )
 }

@@ -8,6 +8,9 @@ pub(super) const VOCABULARY: u32 = 262_144;
 /// The text of every generated token.
 pub(super) const GENERATED: &str = " tok";
 pub(super) const GENERATED_ID: u32 = 1000;
+/// The same in a reply that rests on the wrong KV.
+pub(super) const SPOILED: &str = " ???";
+pub(super) const SPOILED_ID: u32 = 1001;
 
 pub(super) fn push_text(tokens: &mut Vec<u32>, text: &str) {
     tokens.extend(

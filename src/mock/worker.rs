@@ -1,18 +1,34 @@
 //! Drives an engine by the clock, and tells each request how far it has got.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use super::events::{Prompt, events};
 use super::publisher::Log;
 use super::settings::MockSettings;
-use crate::engine::{Engine, Event, Gauges, Profile, Sequence};
+use super::transfer::Connector;
+use crate::engine::{Engine, Event, Gauges, KvTransfer, Profile, Sequence};
+use crate::prefix::Prefix;
 use crate::runtime::clock::Clock;
 use crate::scenario::EngineClock;
+
+const MOST_SPOILED_PROMPTS: usize = 4096;
+
+/// How a request is to be run.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Handling {
+    pub priority: i32,
+    pub transfer: Option<KvTransfer>,
+    /// The prefill worker's hit, which a decode worker reports as its own.
+    pub remote_hit: Option<u32>,
+    /// It pulls blocks that are not its prompt's.
+    pub spoils: bool,
+}
 
 /// How far one sequence has got.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -21,6 +37,7 @@ pub(super) struct Generated {
     pub cached_tokens: u32,
     pub has_ended: bool,
     pub is_aborted: bool,
+    pub is_spoiled: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -49,6 +66,8 @@ struct Listener {
     prompt: Option<Prompt>,
     prompt_tokens: u32,
     output_tokens: u32,
+    remote_hit: Option<u32>,
+    is_spoiled: bool,
     /// Its place among its request's sequences.
     index: usize,
     progress: watch::Sender<Vec<Generated>>,
@@ -68,6 +87,8 @@ impl Listener {
 struct State {
     engine: Engine,
     listeners: HashMap<u64, Listener>,
+    /// The last whole block of each prompt that has been cached with the wrong KV.
+    spoiled: HashSet<u64>,
     next_sequence: u64,
     totals: Totals,
     intake: Intake,
@@ -81,6 +102,7 @@ pub(super) struct EngineDriver {
     pub clock: Clock,
     pub started_at: Duration,
     pub log: Option<Arc<Log>>,
+    pub connector: Connector,
     state: Mutex<State>,
     changed: Notify,
     is_idle: watch::Sender<bool>,
@@ -90,6 +112,8 @@ pub(super) struct EngineDriver {
 pub(super) struct Generation {
     worker: Arc<EngineDriver>,
     sequences: std::ops::Range<u64>,
+    /// Its blocks outlast its end, until it is dropped.
+    pins_blocks: bool,
     progress: watch::Receiver<Vec<Generated>>,
 }
 
@@ -97,6 +121,13 @@ impl Generation {
     /// Waits until it has got further than this. `None` if it never will.
     pub async fn beyond(&mut self, seen: &[Generated]) -> Option<Vec<Generated>> {
         Some(self.progress.wait_for(|now| now != seen).await.ok()?.clone())
+    }
+
+    pub async fn begun(&mut self) {
+        let _ = self
+            .progress
+            .wait_for(|all| all.iter().all(|one| one.tokens > 0 || one.has_ended))
+            .await;
     }
 
     pub async fn end(&mut self) -> Option<Vec<Generated>> {
@@ -109,11 +140,19 @@ impl Drop for Generation {
     fn drop(&mut self) {
         let mut state = self.worker.state.lock();
         self.sequences.clone().for_each(|sequence| state.abort(sequence));
+        if self.pins_blocks {
+            self.sequences.clone().for_each(|sequence| state.engine.abort(sequence));
+        }
     }
 }
 
 impl EngineDriver {
-    pub fn new(settings: MockSettings, clock: Clock, log: Option<Arc<Log>>) -> Arc<Self> {
+    pub fn new(
+        settings: MockSettings,
+        clock: Clock,
+        log: Option<Arc<Log>>,
+        address: SocketAddr,
+    ) -> Arc<Self> {
         let mut engine = Engine::new(settings.profile.clone());
         if log.is_some() {
             engine.note_cache_changes();
@@ -121,6 +160,7 @@ impl EngineDriver {
         let state = State {
             engine,
             listeners: HashMap::default(),
+            spoiled: HashSet::default(),
             next_sequence: 0,
             totals: Totals::default(),
             intake: Intake::Running,
@@ -131,7 +171,16 @@ impl EngineDriver {
         let state = Mutex::new(state);
         let changed = Notify::new();
         let is_idle = watch::Sender::new(true);
-        Arc::new(Self { settings, clock, started_at, log, state, changed, is_idle })
+        Arc::new(Self {
+            settings,
+            clock,
+            started_at,
+            log,
+            connector: Connector::at(address),
+            state,
+            changed,
+            is_idle,
+        })
     }
 
     /// Takes each sequence's prompt and output length. The profile's front-end time counts from
@@ -139,7 +188,7 @@ impl EngineDriver {
     pub fn submit(
         self: &Arc<Self>,
         arrived: Duration,
-        priority: i32,
+        Handling { priority, transfer, remote_hit, spoils }: Handling,
         sequences: Vec<(Prompt, u32)>,
     ) -> Generation {
         let (sender, progress) = watch::channel(vec![Generated::default(); sequences.len()]);
@@ -153,20 +202,38 @@ impl EngineDriver {
                 None => (prompt.prefix, None),
             };
             let prompt_tokens = prefix.tokens();
+            let is_spoiled = state.is_spoiled(&prefix, spoils);
             let progress = sender.clone();
-            state
-                .listeners
-                .insert(id, Listener { prompt, prompt_tokens, output_tokens, index, progress });
-            state
-                .engine
-                .submit(arrived, Sequence::new(id, prefix, output_tokens).with_priority(priority));
+            state.listeners.insert(
+                id,
+                Listener {
+                    prompt,
+                    prompt_tokens,
+                    output_tokens,
+                    remote_hit,
+                    is_spoiled,
+                    index,
+                    progress,
+                },
+            );
+            state.engine.submit(
+                arrived,
+                Sequence::new(id, prefix, output_tokens)
+                    .with_priority(priority)
+                    .with_transfer(transfer),
+            );
             if state.intake == Intake::Aborting {
                 state.abort(id);
             }
         }
         self.is_idle.send_replace(false);
         self.changed.notify_one();
-        Generation { worker: self.clone(), sequences: ids, progress }
+        Generation {
+            worker: self.clone(),
+            sequences: ids,
+            pins_blocks: transfer == Some(KvTransfer::Offer),
+            progress,
+        }
     }
 
     pub async fn drive(&self) {
@@ -224,13 +291,26 @@ impl EngineDriver {
     }
 
     pub fn reset_cache(&self) -> bool {
-        self.state.lock().engine.reset_cache()
+        let mut state = self.state.lock();
+        let is_reset = state.engine.reset_cache();
+        state.spoiled.retain(|_| !is_reset);
+        is_reset
     }
 }
 
 impl State {
     fn is_frozen(&self) -> bool {
         self.pace == 0.0 || matches!(self.intake, Intake::Frozen | Intake::Asleep(_))
+    }
+
+    /// Whether a prompt rests on the wrong KV, which it leaves cached if it `spoils`.
+    fn is_spoiled(&mut self, prefix: &Prefix, spoils: bool) -> bool {
+        if spoils && self.spoiled.len() < MOST_SPOILED_PROMPTS {
+            self.spoiled.extend(prefix.blocks().iter().rev().nth(1).map(|block| block.hash));
+        }
+        spoils
+            || !self.spoiled.is_empty()
+                && prefix.blocks().iter().any(|it| self.spoiled.contains(&it.hash))
     }
 
     fn abort(&mut self, sequence: u64) {
@@ -263,7 +343,9 @@ impl State {
                     // A reply of one token must not be seen before its end is.
                     let has_ended = listener.output_tokens == 1;
                     listener.update(totals, |own| {
-                        *own = Generated { tokens: 1, cached_tokens, has_ended, ..*own }
+                        let cached_tokens = listener.remote_hit.unwrap_or(cached_tokens);
+                        let is_spoiled = listener.is_spoiled;
+                        *own = Generated { tokens: 1, cached_tokens, has_ended, is_spoiled, ..*own }
                     });
                     totals.prompt_tokens += u64::from(listener.prompt_tokens);
                     totals.cached_tokens += u64::from(cached_tokens);

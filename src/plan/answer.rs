@@ -16,6 +16,8 @@ pub(super) struct Plan<'a> {
     /// The cheapest first.
     pub fleets: Vec<SizedFleet<'a>>,
     pub rejected: Vec<Rejected>,
+    /// The numbers of prefill workers with which a smaller fleet was looked for.
+    pub splits_tried: Vec<usize>,
     pub range: Option<Range>,
     /// How the cheapest fleet fared.
     pub standing: Option<Standing>,
@@ -40,12 +42,24 @@ impl<'a> Plan<'a> {
 pub(super) struct SizedFleet<'a> {
     pub gpus: usize,
     pub workers: usize,
+    /// Those of them that only prefill.
+    pub prefill_workers: usize,
     /// As `--policy` takes it.
     pub policy: &'a str,
     #[serde(skip)]
     pub arm: &'a Arm,
     #[serde(flatten)]
     pub candidate: &'a Candidate,
+}
+
+impl SizedFleet<'_> {
+    /// With a comma before it, if it is split.
+    pub fn roles(&self) -> String {
+        match self.prefill_workers {
+            0 => String::new(),
+            workers => format!(", {workers} only for prefill"),
+        }
+    }
 }
 
 /// What the answer would be if the workers' timing were off by its usual error.

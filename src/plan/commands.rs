@@ -1,7 +1,8 @@
 //! The commands that start a planned fleet.
 
+use std::ops::Range;
+
 use super::answer::SizedFleet;
-use super::candidates::Candidate;
 use crate::calibrate::{Deployment, Quantization};
 use crate::experiment::Arm;
 
@@ -11,16 +12,23 @@ const CONTEXT_STEP: u32 = 1024;
 /// `None` for a policy that can't be served.
 pub(super) fn router(binary: &str, fleet: &SizedFleet<'_>) -> Option<String> {
     let policy = shlex::try_quote(fleet.policy).unwrap_or_default();
-    let urls = match fleet.workers {
-        1 => "URL".to_owned(),
-        workers => format!("URL_1 ... URL_{workers}"),
+    let urls = |numbers: Range<usize>| match numbers.len() {
+        1 if fleet.workers == 1 => "URL".to_owned(),
+        1 => format!("URL_{}", numbers.end),
+        _ => format!("URL_{} ... URL_{}", numbers.start + 1, numbers.end),
+    };
+    let decode = urls(fleet.prefill_workers..fleet.workers);
+    let workers = match fleet.prefill_workers {
+        0 => format!("--worker-urls {decode}"),
+        count => format!("--vllm-pd-disaggregation --prefill {} --decode {decode}", urls(0..count)),
     };
     matches!(fleet.arm, Arm::Policy(_))
-        .then(|| format!("{binary} serve --policy {policy} --worker-urls {urls}"))
+        .then(|| format!("{binary} serve --policy {policy} {workers}"))
 }
 
 /// `None` for a measured worker, which its owner starts already.
-pub(super) fn vllm(candidate: &Candidate, longest_request: u32) -> Option<String> {
+pub(super) fn vllm(fleet: &SizedFleet<'_>, longest_request: u32) -> Option<String> {
+    let candidate = fleet.candidate;
     let deployment = candidate.deployment?;
     let timing = &candidate.timing;
     let model = match deployment.quantization {
@@ -47,6 +55,9 @@ pub(super) fn vllm(candidate: &Candidate, longest_request: u32) -> Option<String
     }
     if let Some(limit) = candidate.long_prefill_token_threshold {
         command += &format!(" --long-prefill-token-threshold {limit}");
+    }
+    if fleet.prefill_workers > 0 {
+        command += r#" --kv-transfer-config '{"kv_connector":"NixlConnector","kv_role":"KV_PRODUCER_OR_CONSUMER"}'"#;
     }
     Some(command + " --enable-prefix-caching --enable-prompt-tokens-details")
 }

@@ -31,6 +31,7 @@ impl Plan<'_> {
         verdict.extend(best.candidate.long_prefill_token_threshold.map(|limit| {
             format!("The workers need vLLM's --long-prefill-token-threshold {limit}.")
         }));
+        verdict.push(self.worth_of_a_split(best));
         verdict.extend(self.range.map(certainty));
         if let Some(name) = name
             && !timing.description.is_empty()
@@ -61,7 +62,7 @@ impl Plan<'_> {
                 percent(floor.pass_rate)
             ));
         }
-        let worker = commands::vllm(best.candidate, self.base.workload.trace.longest_request());
+        let worker = commands::vllm(best, self.base.workload.trace.longest_request());
         Findings {
             verdict,
             tables: self.worth_of_choices(best).into_iter().chain([self.every_fleet()]).collect(),
@@ -98,8 +99,24 @@ impl Plan<'_> {
         text
     }
 
+    fn worth_of_a_split(&self, best: &SizedFleet<'_>) -> String {
+        let link = best.candidate.timing.link_in_words();
+        let whole = self.fleets.iter().find(|fleet| fleet.prefill_workers == 0);
+        let saved = whole.map_or(0, |whole| whole.gpus - best.gpus);
+        let tried = Vec::from_iter(self.splits_tried.iter().map(usize::to_string)).join(" or ");
+        if saved > 0 {
+            format!("Splitting prefill from decode saves {}. {link}", counted(saved, "GPU"))
+        } else if tried.is_empty() {
+            "Splitting prefill from decode saves no GPUs, since it takes two workers.".to_owned()
+        } else {
+            format!(
+                "Splitting prefill from decode saves no GPUs, with {tried} of the workers for prefill. {link}"
+            )
+        }
+    }
+
     fn loss_of_a_worker(&self, best: &SizedFleet<'_>) -> Option<String> {
-        let outcome = match best.workers {
+        let outcome = match best.workers - best.prefill_workers {
             1 => "nothing is served".to_owned(),
             _ => self.outcome(self.with_one_lost.as_ref()?),
         };
@@ -192,12 +209,13 @@ impl Plan<'_> {
     }
 }
 
-fn answer(&SizedFleet { gpus, workers, policy, candidate, .. }: &SizedFleet<'_>) -> String {
+fn answer(fleet: &SizedFleet<'_>) -> String {
+    let SizedFleet { gpus, workers, policy, candidate, .. } = *fleet;
     let gpu = candidate.deployment.map_or(Gpu::OTHER, |deployment| deployment.gpu);
     let each = candidate.name.clone().unwrap_or(candidate.gpus_per_worker.to_string());
     let gpus = counted(gpus, &gpu.name.to_uppercase());
     let workers = counted(workers, "worker");
-    format!("{gpus}: {workers} of {each}{}, {policy}", candidate.options())
+    format!("{gpus}: {workers} of {each}{}{}, {policy}", candidate.options(), fleet.roles())
 }
 
 /// Rounded down, so that a share which misses the target never reads as if it met it.

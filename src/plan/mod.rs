@@ -49,6 +49,15 @@ fn keep<T, E>(outcomes: Vec<Result<T, E>>, found: &mut Vec<T>, missed: &mut Vec<
     }
 }
 
+/// The numbers of prefill workers to try in place of a fleet of this size.
+fn splits_of(workers: usize) -> Vec<usize> {
+    let mut splits = Vec::from([8, 4, 2].map(|part| workers.div_ceil(part)));
+    splits.dedup();
+    // A split that is no smaller is not worth its trouble.
+    splits.retain(|prefill_workers| prefill_workers + 1 < workers);
+    splits
+}
+
 impl<'a> Planner<'a> {
     pub async fn run(&self, choices: &'a Choices) -> Result<Findings, Failure> {
         let mut fleets = Vec::new();
@@ -56,7 +65,8 @@ impl<'a> Planner<'a> {
         let groups = choices.search_groups().into_par_iter().with_max_len(1);
         let outcomes = groups.flat_map_iter(|group| self.size_each(&group));
         keep(outcomes.collect(), &mut fleets, &mut rejected);
-        let order = |fleet: &SizedFleet<'_>| (fleet.gpus, fleet.candidate.changes());
+        let order =
+            |fleet: &SizedFleet<'_>| (fleet.gpus, fleet.prefill_workers, fleet.candidate.changes());
         fleets.sort_by_key(order);
         if let Some(best) = fleets.first().cloned() {
             let chunked = choices.with_chunk_limits(best.candidate).par_iter();
@@ -76,6 +86,13 @@ impl<'a> Planner<'a> {
             keep(others.collect(), &mut fleets, &mut rejected);
             fleets.sort_by_key(order);
         }
+        let mut splits_tried = Vec::new();
+        if let Some(best) = fleets.first().cloned() {
+            splits_tried = splits_of(best.workers);
+            let splits = splits_tried.par_iter().filter_map(|&prefill| self.split(&best, prefill));
+            fleets.par_extend(splits);
+            fleets.sort_by_key(order);
+        }
         let range = fleets.first().map(|best| self.range_of(best));
         if self.stop.is_cancelled() {
             return Err(Failure::Interrupted);
@@ -90,6 +107,7 @@ impl<'a> Planner<'a> {
             choices,
             fleets,
             rejected,
+            splits_tried,
             range,
             standing: None,
             with_one_lost: None,
@@ -135,7 +153,7 @@ impl<'a> Planner<'a> {
         let arm = &self.base.arms[policy];
         let policy = &self.policies[policy];
         let worker = candidate.to_string();
-        let found = self.search(&candidate.timing, arm, guess, most);
+        let found = self.search(&self.with(&candidate.timing, guess, 0), arm, most);
         match &found {
             _ if self.stop.is_cancelled() || arm.check().is_err() => {}
             Ok(workers) => tracing::info!("{worker}, {policy}: {}", counted(*workers, "worker")),
@@ -144,6 +162,7 @@ impl<'a> Planner<'a> {
         let fleet = |workers| SizedFleet {
             gpus: workers * candidate.gpus_per_worker as usize,
             workers,
+            prefill_workers: 0,
             policy,
             arm,
             candidate,
@@ -151,18 +170,23 @@ impl<'a> Planner<'a> {
         found.map(fleet).map_err(|reason| Rejected { worker, reason })
     }
 
-    fn search(
-        &self,
-        profile: &Profile,
-        arm: &Arm,
-        guess: usize,
-        most: usize,
-    ) -> Result<usize, String> {
-        self.check_floor(profile)?;
+    /// A fleet with this many prefill workers, if one is smaller than `whole`.
+    fn split(&self, whole: &SizedFleet<'a>, prefill_workers: usize) -> Option<SizedFleet<'a>> {
+        let most = whole.workers - 1;
+        let start = self.with(&whole.candidate.timing, most, prefill_workers);
+        let workers = self.search(&start, whole.arm, most).ok()?;
+        tracing::info!("with {}: {workers} in all", counted(prefill_workers, "prefill worker"));
+        let gpus = workers * whole.candidate.gpus_per_worker as usize;
+        Some(SizedFleet { gpus, workers, prefill_workers, ..*whole })
+    }
+
+    /// The fewest workers of the kind that `start` has.
+    fn search(&self, start: &Experiment, arm: &Arm, most: usize) -> Result<usize, String> {
+        self.check_floor(&start.settings.profiles[0])?;
         // With more workers than sessions, every request could run alone.
         let trace = &self.base.workload.info;
         let most = (2 * trace.concurrent_sessions.unwrap_or(trace.sessions)).min(most);
-        fewest_workers(&self.with(profile, guess), arm, self.slo, most, self.stop)
+        fewest_workers(start, arm, self.slo, most, self.stop)
             .ok_or_else(|| format!("the SLO was missed with up to {}", counted(most, "worker")))
     }
 
@@ -190,7 +214,12 @@ impl<'a> Planner<'a> {
         let error = error.unwrap_or(MEASURED_ERROR);
         let gpus = |factor: f64| {
             Some(
-                self.search(&timing.slowed(factor), best.arm, best.workers, MOST_WORKERS).ok()?
+                self.search(
+                    &self.with(&timing.slowed(factor), best.workers, best.prefill_workers),
+                    best.arm,
+                    MOST_WORKERS,
+                )
+                .ok()?
                     * *gpus_per_worker as usize,
             )
         };
@@ -201,9 +230,13 @@ impl<'a> Planner<'a> {
         Range { error_percent: error, gpus_if_faster, gpus_if_slower }
     }
 
-    fn with(&self, profile: &Profile, workers: usize) -> Experiment {
-        let settings =
-            RunSettings { profiles: vec![profile.clone()], workers, ..self.base.settings.clone() };
+    fn with(&self, profile: &Profile, workers: usize, prefill_workers: usize) -> Experiment {
+        let settings = RunSettings {
+            profiles: vec![profile.clone()],
+            workers,
+            prefill_workers,
+            ..self.base.settings.clone()
+        };
         Experiment { settings, folder: self.base.folder.join(FLEET_FOLDER), ..self.base.clone() }
     }
 
@@ -213,7 +246,7 @@ impl<'a> Planner<'a> {
         mut fleet: Experiment,
         arm: &Arm,
     ) -> Result<Option<Standing>, Failure> {
-        if fleet.settings.workers == 1 {
+        if fleet.settings.workers == fleet.settings.prefill_workers + 1 {
             return Ok(None);
         }
         fleet.settings.workers -= 1;
@@ -235,7 +268,7 @@ impl<'a> Planner<'a> {
         }
         let mut comparison = None;
         if let Some(best) = plan.fleets.first() {
-            let mut fleet = self.with(&best.candidate.timing, best.workers);
+            let mut fleet = self.with(&best.candidate.timing, best.workers, best.prefill_workers);
             fleet.settings.profile_names = vec![best.candidate.to_string()];
             comparison = fleet.run(Watch { stop: self.stop, progress: &|_| () }).await?;
             if let Some(compared) = &comparison {

@@ -15,10 +15,10 @@ impl Plan<'_> {
         let mut table = Table::new("What each choice is worth", header);
         for (name, is_instead) in self.alternatives(best) {
             let cells = match self.fleets.iter().find(|fleet| is_instead(fleet)) {
-                Some(&SizedFleet { gpus, workers, policy, candidate, .. }) => [
+                Some(fleet @ &SizedFleet { gpus, workers, policy, candidate, .. }) => [
                     Cell::count(gpus),
                     Cell::count(gpus - best.gpus),
-                    Cell::text(format!("{workers} × {candidate}, {policy}")),
+                    Cell::text(format!("{workers} × {candidate}{}, {policy}", fleet.roles())),
                 ],
                 None => [Cell::Unknown, Cell::Unknown, Cell::text("none found")],
             };
@@ -52,6 +52,9 @@ impl Plan<'_> {
             let name = format!("{} a chunk limit", if has_limit { "Without" } else { "With" });
             rows.push((name, Box::new(differs)));
         }
+        if best.prefill_workers > 0 {
+            rows.push(("Without a split".to_owned(), Box::new(|f| f.prefill_workers == 0)));
+        }
         if own.name.is_some() {
             for other in all.iter().filter(|other| other.name != own.name) {
                 let name = format!("The profile {other}");
@@ -73,11 +76,14 @@ impl Plan<'_> {
     pub(super) fn every_fleet(&self) -> Table {
         let header = ["Worker", "Policy", "Workers", "GPUs", "KV pool, k tokens", "Profile"];
         let mut table = Table::new("Every fleet that was sized", header);
-        for &SizedFleet { gpus, workers, policy, candidate, .. } in &self.fleets {
+        for fleet @ &SizedFleet { gpus, workers, policy, candidate, .. } in &self.fleets {
             let pool = Cell::number(Some(f64::from(candidate.timing.kv_tokens) / 1000.0));
             let policy = Cell::text(policy);
             let profile = Cell::text(&candidate.profile);
-            table.push(candidate, [policy, Cell::count(workers), Cell::count(gpus), pool, profile]);
+            table.push(
+                format!("{candidate}{}", fleet.roles()),
+                [policy, Cell::count(workers), Cell::count(gpus), pool, profile],
+            );
         }
         table
     }

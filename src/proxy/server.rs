@@ -25,6 +25,7 @@ use super::settings::Settings;
 use super::supervisor::Supervisor;
 use crate::dispatch::{AttemptOutcome, Dispatcher};
 use crate::gpu::{Gpus, Sampler};
+use crate::routing::Role;
 use crate::runtime::clock::Clock;
 use crate::transport::{Address, Client, Server, accept};
 
@@ -159,7 +160,12 @@ impl Running {
     /// As `POST /workers` does, without waiting for the worker's first probe.
     pub fn add_worker(&self, address: &Address) -> Result<(), RosterError> {
         let Fleet { roster, registry, settings, .. } = &*self.fleet;
-        drop(self.control.prober.probe_new(roster.give(registry, &settings.load(), address)?));
+        drop(self.control.prober.probe_new(roster.give(
+            registry,
+            &settings.load(),
+            address,
+            Role::Decode,
+        )?));
         Ok(())
     }
 

@@ -13,6 +13,7 @@ use super::saturation::looks_saturated;
 use super::schema::Report;
 use super::verdict::Ranking;
 use super::words::listed;
+use crate::engine::Profile;
 use crate::run::{Attainment, Autoscale, Run, RunInfo, RunSettings, Source, Status};
 use crate::trace::DispatchMode;
 
@@ -253,6 +254,13 @@ impl Comparison {
         let workers = match settings.workers {
             0 => String::new(),
             1 => " on 1 worker".to_owned(),
+            workers if settings.prefill_workers > 0 => {
+                let prefill = settings.prefill_workers;
+                format!(
+                    " on {prefill} prefill and {} decode workers",
+                    workers.saturating_sub(prefill)
+                )
+            }
             workers => format!(" on {workers} workers"),
         };
         let workers = settings.autoscale.map_or(workers, |Autoscale { min_workers, startup_secs, rule }| {
@@ -293,7 +301,15 @@ impl Comparison {
             let name = if name.is_empty() { "unnamed" } else { name.trim_end_matches('.') };
             format!("Profile: {name}, with a KV pool of {} tokens.", profile.kv_tokens)
         });
-        profiles.chain(self.info.settings.objective().map(|slo| format!("SLO: {slo}."))).collect()
+        let RunInfo { source, settings, .. } = &self.info;
+        let is_modelled_split = settings.prefill_workers > 0 && *source != Source::Live;
+        let decode = settings.profiles.first().filter(|_| is_modelled_split);
+        let own = settings.prefill_profile.as_ref().filter(|_| is_modelled_split);
+        let own = own.map(|profile| {
+            format!("Prefill workers have another, with a KV pool of {} tokens.", profile.kv_tokens)
+        });
+        let slo = settings.objective().map(|slo| format!("SLO: {slo}."));
+        profiles.chain(own).chain(decode.map(Profile::link_in_words)).chain(slo).collect()
     }
 
     /// `Some` if its figures come from an estimate, with the usual error if that is known.

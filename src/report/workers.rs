@@ -52,6 +52,8 @@ impl Spread {
 #[derive(Debug, Default)]
 pub(super) struct WorkerRecords<'a> {
     pub records: Vec<&'a Record>,
+    /// The split requests whose prompts it computed.
+    pub prefills: Vec<&'a Record>,
     pub gpu: Vec<&'a GpuSample>,
 }
 
@@ -64,6 +66,9 @@ pub(super) fn by_worker(run: &Run, window: Option<Window>) -> BTreeMap<usize, Wo
         if let Some(worker) = record.worker {
             shares.entry(worker).or_default().records.push(record);
         }
+        if let Some(worker) = record.prefill_worker {
+            shares.entry(worker).or_default().prefills.push(record);
+        }
     }
     let inside = |sample: &&GpuSample| window.is_some_and(|w| w.contains(sample.time_s));
     for sample in run.gpu.iter().filter(inside) {
@@ -73,9 +78,13 @@ pub(super) fn by_worker(run: &Run, window: Option<Window>) -> BTreeMap<usize, Wo
 }
 
 impl WorkerRecords<'_> {
-    /// When each request was with the worker.
+    /// When each request was with the worker. A split one is with both until its first token.
     pub fn stays(&self) -> impl Iterator<Item = (f64, f64)> {
-        self.records.iter().map(|r| ((r.sent_s + r.held_ms / 1000.0).min(r.end_s), r.end_s))
+        let until = |one: &Record, end: f64| ((one.sent_s + one.held_ms / 1000.0).min(end), end);
+        let whole = self.records.iter().map(move |one| until(one, one.end_s));
+        whole.chain(
+            self.prefills.iter().map(move |one| until(one, one.first_token_s.unwrap_or(one.end_s))),
+        )
     }
 
     /// The stays, with those that overlap joined.
@@ -94,13 +103,15 @@ impl WorkerRecords<'_> {
 
     fn traffic(&self, window: Option<Window>, source: Source) -> WorkerReport {
         let succeeded: Vec<_> = self.records.iter().copied().filter(|r| r.is_ok()).collect();
-        let throughput = Throughput::of(&succeeded, window);
+        let local = succeeded.iter().filter(|one| one.prefill_worker.is_none());
+        let remote = self.prefills.iter().filter(|one| one.is_ok());
+        let prefilled = Vec::from_iter(local.chain(remote.clone()).copied());
         let ttft: Samples = succeeded.iter().filter_map(|record| record.ttft_ms()).collect();
         let busy = self.busy_periods().iter().fold(0.0, |sum, (from, to)| sum + to - from);
         WorkerReport {
-            n: Some(succeeded.len()),
-            decode_tps: throughput.decode_tps,
-            prefill_tps: throughput.prefill_tps,
+            n: Some(succeeded.len() + remote.count()),
+            decode_tps: Throughput::of(&succeeded, window).decode_tps,
+            prefill_tps: Throughput::of(&prefilled, window).prefill_tps,
             ttft_p90_ms: ttft.percentile(90),
             busy_share: if source == Source::Live {
                 None

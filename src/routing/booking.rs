@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::index::LastUse;
 use super::retention::Expectation;
 use super::{
-    Class, ConversationId, CostModel, Outcome, PoolId, RequestId, SessionId, Usage, WorkerId,
+    Class, ConversationId, CostModel, Leg, Outcome, PoolId, RequestId, SessionId, Usage, WorkerId,
 };
 use crate::prefix::Prefix;
 
@@ -40,6 +40,11 @@ pub struct Booking {
     pub(super) session: SessionId,
     pub(super) conversation: ConversationId,
     pub(super) class: Class,
+    pub(super) leg: Leg,
+    /// It is a decode leg that its worker has not been sent yet.
+    pub(super) awaits_prefill: bool,
+    pub(super) transfer_seconds: f64,
+    pub(super) shows_first_token: bool,
     pub(super) hit: u32,
     /// The part of the hit that is thought to come from the CPU tier.
     pub(super) loaded: u32,
@@ -70,6 +75,15 @@ impl Booking {
     /// The worker that it was sent to.
     pub fn worker(&self) -> WorkerId {
         self.worker
+    }
+
+    /// The worker that computes its prompt, if that is another.
+    pub fn prefill_worker(&self) -> Option<WorkerId> {
+        self.leg.prefill_worker()
+    }
+
+    pub(super) fn is_decode_leg(&self) -> bool {
+        self.prefill_worker().is_some()
     }
 
     /// The session that it named or was found to continue.
@@ -107,9 +121,17 @@ impl Booking {
         self.prefix.tokens()
     }
 
-    /// The tokens of its prompt that the worker was expected to compute.
+    /// The tokens of its prompt that the worker was expected to compute or to pull.
     pub fn uncached(&self) -> u32 {
         self.tokens() - self.hit
+    }
+
+    /// The tokens of its prompt that were expected to be computed, by its prefill worker if it has one.
+    pub fn computed(&self) -> u32 {
+        match self.leg {
+            Leg::Decode { prefill_hit, .. } => self.tokens().saturating_sub(prefill_hit),
+            Leg::Whole | Leg::Prefill => self.uncached(),
+        }
     }
 
     /// How long its prefill was expected to keep the engine busy.
@@ -133,8 +155,9 @@ impl Booking {
     }
 
     /// The hit that the engine reports, taken as a share, since our counts may come from bytes.
+    /// A decode leg's reply gives the prefill worker's hit, which says nothing of this worker.
     pub(super) fn found(&self, usage: Usage) -> Option<f64> {
-        let prompt = usage.prompt_tokens.filter(|&prompt| prompt > 0)?;
+        let prompt = usage.prompt_tokens.filter(|&prompt| prompt > 0 && !self.is_decode_leg())?;
         let cached = usage.cached_tokens?.min(prompt);
         Some(f64::from(self.tokens()) * f64::from(cached) / f64::from(prompt))
     }
@@ -144,8 +167,8 @@ impl Booking {
         if let Some(found) = self.found(usage) {
             return Some((found, 0.0));
         }
-        let seconds =
-            self.decode.filter(|start| start.seen && !self.was_heard_late)?.prefill_seconds;
+        let is_timed = !self.was_heard_late && !self.is_decode_leg();
+        let seconds = self.decode.filter(|start| start.seen && is_timed)?.prefill_seconds;
         let found = costs.hit_that_takes(self.tokens(), seconds);
         Some((found, TIMED_ERROR_TOKENS.max(TIMED_ERROR_SHARE * f64::from(self.uncached()))))
     }

@@ -62,7 +62,7 @@ impl Worker {
     /// spends decoding, this adds up to about the same however the requests are spread.
     pub(crate) fn decode_load(&self) -> f64 {
         let costs = self.pool_costs();
-        let batch = self.sequences().saturating_sub(self.prefilling());
+        let batch = self.sequences().saturating_sub(self.prefilling() + self.pending_transfers());
         let step = costs.step_seconds(batch, self.decoding_tokens());
         if step > 0.0 { (1.0 - costs.step_seconds(0, 0) / step).max(0.0) } else { 0.0 }
     }

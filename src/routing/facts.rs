@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Class;
+use super::{Class, Leg, Role};
 use crate::prefix::Usage;
 use crate::prefix::{Prefix, hash_bytes, hash_pair};
 
@@ -60,6 +60,7 @@ pub(crate) struct Shape {
     pub shows_first_token: bool,
     /// The sequences that it decodes side by side.
     pub sequences: u32,
+    pub leg: Leg,
 }
 
 impl Shape {
@@ -106,6 +107,8 @@ pub(crate) enum BlockChange {
 pub(crate) enum Fact {
     /// A request was sent by another router.
     Dispatched { request: RequestId, worker: WorkerId, shape: Shape },
+    /// A split request's prefill leg has ended well, and its decode worker is pulling the KV.
+    HandedOver { request: RequestId },
     /// A request's prefill is over.
     FirstToken { request: RequestId },
     /// A request no longer occupies its worker.
@@ -116,7 +119,13 @@ pub(crate) enum Fact {
     SubAgentSeen { session: SessionId, parent: SessionId },
     /// A worker joined, or said something new of itself.
     #[serde(skip)]
-    WorkerDescribed { worker: WorkerId, pool: PoolId, kv_tokens: u32, offload_tokens: u32 },
+    WorkerDescribed {
+        worker: WorkerId,
+        pool: PoolId,
+        role: Role,
+        kv_tokens: u32,
+        offload_tokens: u32,
+    },
     /// A worker joined a fleet that was running, and its share of the load is to grow over a time.
     #[serde(skip)]
     SlowStart { worker: WorkerId, over: Duration },

@@ -60,6 +60,7 @@ pub struct Miss {
 #[derive(Debug, Clone)]
 pub(super) struct PastTurn {
     worker: WorkerId,
+    pub prefill_worker: Option<WorkerId>,
     /// As its engine counted them.
     pub counted_tokens: Option<u32>,
     nominal_tokens: u32,
@@ -72,9 +73,10 @@ pub(super) struct PastTurn {
 }
 
 impl PastTurn {
-    pub fn of(prefix: &Prefix, worker: WorkerId) -> Self {
+    pub fn of(prefix: &Prefix, worker: WorkerId, prefill_worker: Option<WorkerId>) -> Self {
         Self {
             worker,
+            prefill_worker,
             counted_tokens: prefix.is_token_ids().then(|| prefix.tokens()),
             nominal_tokens: prefix.nominal_tokens(),
             last_block: prefix
@@ -132,7 +134,8 @@ impl Reuse {
             return new;
         };
         let end_of = |count: usize| blocks[..count.min(blocks.len())].last().map_or(0, |b| b.end);
-        let sequel = Self { counted: last.counted_tokens, has_moved: last.worker != worker, ..new };
+        let has_moved = last.worker != worker && last.prefill_worker != Some(worker);
+        let sequel = Self { counted: last.counted_tokens, has_moved, ..new };
         let (whole, hash) = last.last_block.map_or((0, None), |(at, hash)| (at + 1, Some(hash)));
         if blocks.get(..whole).is_some_and(|start| start.last().map(|block| block.hash) == hash) {
             let shared = end_of(whole);

@@ -15,8 +15,8 @@ use super::sessions::{Home, Sessions, Turn};
 use super::slow_start::SlowStart;
 use super::sub_agents::SubAgents;
 use super::{
-    Booking, ConversationId, Event, Fact, Outcome, Policy, PoolId, RequestId, SessionId, Shape,
-    Usage, Worker, WorkerId,
+    Booking, ConversationId, Event, Fact, Leg, Outcome, Policy, PoolId, RequestId, SessionId,
+    Shape, Usage, Worker, WorkerId,
 };
 use crate::prefix::hash_pair;
 
@@ -87,11 +87,12 @@ impl Picture {
                 }
             }
             Fact::SubAgentSeen { session, parent } => self.sub_agents.note(session, parent),
+            Fact::HandedOver { request } => self.hand_over(now, request),
             Fact::FirstToken { request } => self.first_token(now, request, true, policy),
             Fact::Ended { request, outcome, usage } => {
                 self.end(now, request, outcome, usage, policy)
             }
-            Fact::WorkerDescribed { worker, pool, kv_tokens, offload_tokens } => {
+            Fact::WorkerDescribed { worker, pool, role, kv_tokens, offload_tokens } => {
                 let known = self.slots.get(&worker).copied();
                 let slot = known.unwrap_or_else(|| {
                     self.workers.insert(Worker::new(worker, self.workers.vacant_key()))
@@ -103,6 +104,7 @@ impl Picture {
                     self.leave_pool(now, slot, policy);
                     self.join_pool(now, slot, pool);
                 }
+                self.workers[slot].role = role;
                 self.workers[slot].kv_tokens = kv_tokens;
                 self.workers[slot].offload_tokens = offload_tokens;
                 self.size_cache(slot);
@@ -142,9 +144,12 @@ impl Picture {
         if shape.prefix.tokens() == 0 {
             return;
         }
+        self.index.store(slot, &shape.prefix);
+        if shape.leg == Leg::Prefill {
+            return;
+        }
         let turn = Turn::of(shape);
         let conversation = self.sessions.identify(request, turn);
-        self.index.store(slot, &shape.prefix);
         self.begin_turn(conversation, turn, worker, 0);
         self.sessions.end_turn(conversation, true);
     }
@@ -152,7 +157,7 @@ impl Picture {
     pub fn book(&mut self, now: Duration, new: NewBooking, policy: &mut dyn Policy) {
         let NewBooking { request, slot, shape, hit, conversation } = new;
         let session = shape.session_in(conversation);
-        let Shape { prefix, session: name, class, shows_first_token, sequences } = shape;
+        let Shape { prefix, session: name, class, shows_first_token, sequences, leg } = shape;
         if self.bookings.contains_key(&request) {
             return;
         }
@@ -169,14 +174,16 @@ impl Picture {
         self.index.checkpoint(slot, &prefix, matched);
         let id = worker.id();
         // A request with no prompt, such as one to count tokens, is no turn of its session.
-        if prefix.tokens() > 0
-            && let Some(before) =
-                self.begin_turn(conversation, Turn { name, prefix: &prefix }, id, hit)
+        let turn = Turn { name, prefix: &prefix, prefill_worker: leg.prefill_worker() };
+        let is_a_turn = leg != Leg::Prefill;
+        if is_a_turn
+            && prefix.tokens() > 0
+            && let Some(before) = self.begin_turn(conversation, turn, id, hit)
             && before.worker == id
         {
             expectation.last_prompt = before.tokens.min(prefix.tokens());
         }
-        let home = self.sessions.home_mut(conversation).copied();
+        let home = self.sessions.home_of(conversation).copied().filter(|_| is_a_turn);
         let shared_tokens = home.map_or(hit, |home| home.shared_tokens);
         let worker = &mut self.workers[slot];
         self.ledger.charge(now, worker.pool, class, prefix.tokens().into());
@@ -192,6 +199,10 @@ impl Picture {
             session,
             conversation,
             class,
+            leg,
+            awaits_prefill: leg.prefill_worker().is_some(),
+            transfer_seconds: 0.0,
+            shows_first_token,
             hit,
             loaded,
             hit_last_used,
@@ -208,11 +219,22 @@ impl Picture {
             decode: None,
         };
         worker.begin(&mut booking);
-        if !shows_first_token {
+        if !shows_first_token && !booking.awaits_prefill {
             self.unstreamed.insert((booking.expected_first_token(), request));
         }
-        policy.on_event(now, Event::Dispatched(&booking));
+        if is_a_turn {
+            policy.on_event(now, Event::Dispatched(&booking));
+        }
         self.bookings.insert(request, booking);
+    }
+
+    fn hand_over(&mut self, now: Duration, request: RequestId) {
+        let is_due = |booking: &&mut Booking| booking.awaits_prefill && booking.decode.is_none();
+        let Some(booking) = self.bookings.get_mut(&request).filter(is_due) else { return };
+        self.workers[booking.slot].begin_transfer(now, booking);
+        if !booking.shows_first_token {
+            self.unstreamed.insert((booking.expected_first_token(), request));
+        }
     }
 
     /// Notes where a conversation's prompt went, and returns its home before.
@@ -315,7 +337,9 @@ impl Picture {
         if let Some(booking) = self.bookings.get_mut(&request).filter(|b| b.decode.is_none()) {
             self.workers[booking.slot].first_token(now, booking, seen);
             self.index.checkpoint(booking.slot, &booking.prefix, booking.tokens());
-            policy.on_event(now, Event::FirstToken(booking));
+            if booking.leg != Leg::Prefill {
+                policy.on_event(now, Event::FirstToken(booking));
+            }
         }
     }
 
@@ -349,6 +373,9 @@ impl Picture {
         }
         self.workers[booking.slot].end(now, &booking);
         let left = self.leave_cache(request, &booking, outcome, usage);
+        if booking.leg == Leg::Prefill {
+            return;
+        }
         self.rest(now, &booking, left, booking.was_refused(outcome));
         if booking.tokens() > 0 {
             self.sessions.end_turn(booking.conversation, outcome == Outcome::Completed);

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::{
-    Booking, Candidate, ConversationId, Outcome, PoolId, Scene, SessionId, Usage, WorkerId,
+    Booking, Candidate, ConversationId, Outcome, PoolId, PrefillPlace, Scene, SessionId, Usage,
+    WorkerId,
 };
 
 /// A rule for placing requests.
@@ -14,6 +15,9 @@ pub trait Policy: Send {
     fn score(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Score;
 
     /// What to do with the request. By default, send it to the lowest score.
+    ///
+    /// If the scene has a [prefill side](Scene::prefill_side) and the choice doesn't say where the
+    /// prompt is computed, this is called again with that side.
     fn choose(&self, scene: &Scene<'_>) -> Choice {
         Choice::send(scene.lowest(|candidate| self.score(scene, candidate)), "lowest_score")
     }
@@ -33,7 +37,7 @@ pub trait Policy: Send {
     }
 }
 
-/// What a policy is told of.
+/// What a policy is told of. A request is followed only on the worker that generates its reply.
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
 pub enum Event<'a> {
@@ -102,6 +106,8 @@ pub enum Choice {
         worker: WorkerId,
         /// A word for why, which appears in a header, a metric label and reports.
         decision: &'static str,
+        /// Where its prompt is computed.
+        prefill: PrefillPlace,
     },
     /// Keep it, and ask again when the fleet changes.
     #[non_exhaustive]
@@ -121,7 +127,17 @@ pub enum Choice {
 impl Choice {
     /// Sends the request to a candidate.
     pub fn send(candidate: &Candidate<'_>, decision: &'static str) -> Self {
-        Self::Send { worker: candidate.worker.id(), decision }
+        Self::Send { worker: candidate.worker.id(), decision, prefill: PrefillPlace::Remote }
+    }
+
+    /// Has the prompt computed on a worker of the prefill side or, given none, where it is sent.
+    #[must_use]
+    pub fn prefilling_on(mut self, candidate: Option<&Candidate<'_>>) -> Self {
+        if let Self::Send { prefill, .. } = &mut self {
+            *prefill =
+                candidate.map_or(PrefillPlace::Local, |one| PrefillPlace::On(one.worker.id()));
+        }
+        self
     }
 
     /// Keeps the request until a time at the latest, in the place that `rank` gives it.

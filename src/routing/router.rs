@@ -6,8 +6,9 @@ use super::picture::{NewBooking, Picture};
 use super::replicas::{Replicas, Update};
 use super::sessions::Turn;
 use super::{
-    Appraisal, Candidate, Choice, ConversationId, Event, Fact, HoldReason, Policy, PoolId, Queue,
-    RequestId, Reuse, Scene, SessionId, Shape, Waited, Worker, WorkerId, WorkerSet, slow_start,
+    Appraisal, Candidate, Choice, ConversationId, Event, Fact, HoldReason, Leg, Policy, PoolId,
+    PrefillPlace, Queue, RequestId, Reuse, Role, Scene, SessionId, Shape, Waited, Worker, WorkerId,
+    WorkerSet, slow_start,
 };
 use crate::prefix::hash_pair;
 
@@ -21,6 +22,8 @@ pub(crate) struct Question<'a> {
     pub max_hold: Duration,
     /// The indices of the workers to choose from, in order. There is at least one.
     pub workers: &'a [usize],
+    /// Likewise for those that could compute its prompt instead. There may be none.
+    pub prefill_workers: &'a [usize],
 }
 
 pub(crate) enum Decision {
@@ -28,13 +31,26 @@ pub(crate) enum Decision {
     Hold { until: Duration, rank: Duration, reason: HoldReason, pool: PoolId, on: Option<usize> },
 }
 
-/// A worker that has been chosen, and not yet booked.
+/// A worker that has been chosen, and its hit.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Selection {
+pub(crate) struct Chosen {
     pub worker: WorkerId,
     pub index: usize,
-    pub decision: &'static str,
     pub hit: u32,
+}
+
+impl Chosen {
+    fn of(candidate: &Candidate<'_>) -> Self {
+        Self { worker: candidate.worker.id(), index: candidate.worker.index(), hit: candidate.hit }
+    }
+}
+
+/// A decision that has not been booked yet.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Selection {
+    pub decode: Chosen,
+    pub prefill: Option<Chosen>,
+    pub decision: &'static str,
     pub moved: bool,
     broke_a_tie: bool,
 }
@@ -43,7 +59,7 @@ pub(crate) struct Selection {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Explanation<'a> {
-    /// What it would do.
+    /// What it would do. A request that would be split has its prefill worker named.
     pub choice: Choice,
     /// Each worker that the request may use, with the policy's view of it.
     pub appraisals: Vec<(Candidate<'a>, Appraisal)>,
@@ -51,6 +67,8 @@ pub struct Explanation<'a> {
 
 pub(crate) struct Router {
     pub(super) policy: Box<dyn Policy>,
+    /// It chooses among prefill workers in the other's place.
+    pub prefill_policy: Option<Box<dyn Policy>>,
     pub(super) view: View,
     /// Something has happened that could change the policy's answer to a held request.
     pub has_changed: bool,
@@ -71,7 +89,7 @@ impl Router {
         let mut picture = Picture::new(max_sessions);
         picture.index.pins_blocks_in_use = policy.pins_prompts_in_flight();
         let view = View { picture, replicas: None, seed, draws_ties, rotation: 0 };
-        Self { policy, view, has_changed: false }
+        Self { policy, prefill_policy: None, view, has_changed: false }
     }
 
     /// Load, caches and sessions carry over.
@@ -109,7 +127,7 @@ impl Router {
     }
 
     /// Ask it before the request is booked, which makes it its conversation's last.
-    pub fn reuse(&self, conversation: ConversationId, shape: &Shape, at: Selection) -> Reuse {
+    pub fn reuse(&self, conversation: ConversationId, shape: &Shape, at: Chosen) -> Reuse {
         self.view.picture.sessions.reuse(conversation, Turn::of(shape), at.worker, at.hit)
     }
 
@@ -125,7 +143,7 @@ impl Router {
         let lowest = || scene.lowest(|candidate| self.policy.score(&scene, candidate));
         let choice = self.policy.choose(&scene);
         let (candidate, decision) = match choice {
-            Choice::Send { worker, decision } => {
+            Choice::Send { worker, decision, .. } => {
                 (scene.candidate(worker).unwrap_or_else(lowest), decision)
             }
             Choice::Hold { until, rank, reason, worker } if may_hold => {
@@ -137,26 +155,63 @@ impl Router {
             }
             Choice::Hold { .. } => (lowest(), "hold_limit"),
         };
+        let prefill = self.prefill_candidate(&scene, candidate, choice);
         Decision::Send(Selection {
-            worker: candidate.worker.id(),
-            index: candidate.worker.index(),
+            decode: Chosen::of(candidate),
+            prefill: prefill.map(Chosen::of),
             decision,
-            hit: candidate.hit,
             moved: scene.tokens() > 0 && !candidate.is_home && !candidate.is_new_conversation,
-            broke_a_tie: scene.tied.get(),
+            broke_a_tie: scene.tied.get() || scene.prefill_side().is_some_and(|it| it.tied.get()),
         })
     }
 
-    /// Puts a request's load on the worker that was selected for it.
+    fn policy_for(&self, role: Role) -> &dyn Policy {
+        self.prefill_policy.as_deref().filter(|_| role == Role::Prefill).unwrap_or(&*self.policy)
+    }
+
+    /// `None` if the decode worker is to compute the prompt.
+    fn prefill_candidate<'s, 'a>(
+        &self,
+        scene: &'s Scene<'a>,
+        decode: &Candidate<'_>,
+        choice: Choice,
+    ) -> Option<&'s Candidate<'a>> {
+        // A request that names no model may have been offered the decode workers of several.
+        let pool = decode.worker.pool().in_role(Role::Prefill);
+        let side = scene.prefill_side().filter(|side| side.pool == pool)?;
+        let policy = self.policy_for(Role::Prefill);
+        let worker = match choice {
+            Choice::Send { prefill: PrefillPlace::Local, .. } => return None,
+            Choice::Send { prefill: PrefillPlace::On(id), .. } if self.prefill_policy.is_none() => {
+                Some(id)
+            }
+            _ => match policy.choose(side) {
+                Choice::Send { worker, .. } => Some(worker),
+                Choice::Hold { .. } => None,
+            },
+        };
+        let chosen = worker.and_then(|worker| side.candidate(worker));
+        Some(chosen.unwrap_or_else(|| side.lowest(|one| policy.score(side, one))))
+    }
+
+    /// Puts a request's load on the workers that were selected for it.
     pub fn book(&mut self, now: Duration, question: &Question<'_>, selection: Selection) {
         let Question { request, shape, conversation, .. } = *question;
-        let Selection { worker, index: slot, hit, .. } = selection;
         self.view.rotation += u64::from(selection.broke_a_tie);
-        if let Some(replicas) = &mut self.view.replicas {
-            replicas.note(now, &Fact::Dispatched { request, worker, shape: shape.clone() });
-        }
-        let booking = NewBooking { request, slot, shape: shape.clone(), hit, conversation };
-        self.view.picture.book(now, booking, self.policy.as_mut());
+        let mut book = |request, Chosen { worker, index: slot, hit }, shape: Shape| {
+            if let Some(replicas) = &mut self.view.replicas {
+                replicas.note(now, &Fact::Dispatched { request, worker, shape: shape.clone() });
+            }
+            let booking = NewBooking { request, slot, shape, hit, conversation };
+            self.view.picture.book(now, booking, self.policy.as_mut());
+        };
+        let Some(prefill) = selection.prefill else {
+            return book(request, selection.decode, shape.clone());
+        };
+        let first = Shape { leg: Leg::Prefill, shows_first_token: true, ..shape.clone() };
+        book(request.prefill_leg(), prefill, first);
+        let leg = Leg::Decode { prefill_worker: prefill.worker, prefill_hit: prefill.hit };
+        book(request, selection.decode, Shape { leg, ..shape.clone() });
     }
 
     pub fn explain<'a>(
@@ -166,9 +221,18 @@ impl Router {
         queue: &'a Queue,
     ) -> Explanation<'a> {
         let scene = self.view.scene(now, question, queue);
-        let appraised = |one: &Candidate<'a>| (*one, self.policy.appraise(&scene, one));
-        let appraisals = scene.candidates.iter().map(appraised).collect();
-        Explanation { choice: self.policy.choose(&scene), appraisals }
+        let mut appraisals = Vec::new();
+        for side in [&scene].into_iter().chain(scene.prefill_side()) {
+            let policy = self.policy_for(side.role());
+            appraisals.extend(side.candidates.iter().map(|one| (*one, policy.appraise(side, one))));
+        }
+        let mut choice = self.policy.choose(&scene);
+        if let Choice::Send { worker, .. } = choice
+            && let Some(decode) = scene.candidate(worker)
+        {
+            choice = choice.prefilling_on(self.prefill_candidate(&scene, decode, choice));
+        }
+        Explanation { choice, appraisals }
     }
 
     /// The waiting requests to put to the policy again, in order: see [`Queue::to_offer`].
@@ -228,8 +292,24 @@ impl Router {
 
 impl View {
     fn scene<'a>(&'a self, now: Duration, question: &Question<'_>, queue: &'a Queue) -> Scene<'a> {
+        let hits = self.picture.index.hits(&question.shape.prefix);
+        let side =
+            |role| self.side(now, question, queue, self.candidates(now, question, role, &hits));
+        let mut scene = side(Role::Decode);
+        if !question.prefill_workers.is_empty() {
+            scene.prefill_side = Some(Box::new(side(Role::Prefill)));
+        }
+        scene
+    }
+
+    fn side<'a>(
+        &'a self,
+        now: Duration,
+        question: &Question<'_>,
+        queue: &'a Queue,
+        candidates: Vec<Candidate<'a>>,
+    ) -> Scene<'a> {
         let Question { shape, conversation, .. } = *question;
-        let candidates = self.candidates(now, question);
         let seed = hash_pair(self.seed, question.request.0);
         Scene {
             request: question.request,
@@ -248,6 +328,7 @@ impl View {
             ledger: &self.picture.ledger,
             home: candidates.iter().position(|candidate| candidate.is_home),
             candidates,
+            prefill_side: None,
             queue,
             held_elsewhere: self.replicas.as_ref().map_or(0, Replicas::held_elsewhere),
             seed,
@@ -259,13 +340,23 @@ impl View {
         }
     }
 
-    fn candidates(&self, now: Duration, question: &Question<'_>) -> Vec<Candidate<'_>> {
-        let Picture { sessions, index, workers, .. } = &self.picture;
+    fn candidates(
+        &self,
+        now: Duration,
+        question: &Question<'_>,
+        role: Role,
+        hits: &[u32],
+    ) -> Vec<Candidate<'_>> {
+        let Picture { sessions, workers, .. } = &self.picture;
         let Shape { prefix, session, .. } = question.shape;
-        let own_home = sessions.home(question.conversation);
+        let (slots, own_home) = match role {
+            Role::Decode => (question.workers, sessions.home(question.conversation)),
+            Role::Prefill => {
+                (question.prefill_workers, sessions.prefill_home(question.conversation))
+            }
+        };
         let home = own_home.or_else(|| sessions.latest_home((*session)?));
-        let hits = index.hits(prefix);
-        let mut candidates = Vec::from_iter(question.workers.iter().map(|&slot| Candidate {
+        let mut candidates = Vec::from_iter(slots.iter().map(|&slot| Candidate {
             worker: &workers[slot],
             hit: hits[slot],
             uncached: prefix.tokens() - hits[slot],

@@ -10,8 +10,8 @@ use smallvec::SmallVec;
 use super::class::ServiceLedger;
 use super::index::{IdleContext, LastUse, Occupancy, Owner, PrefixIndex};
 use super::{
-    Class, ConversationId, HoldReason, PoolId, Queue, RequestId, Score, SessionId, WaitReason,
-    Waited, Worker, WorkerId, WorkerSet,
+    Class, ConversationId, HoldReason, PoolId, Queue, RequestId, Role, Score, SessionId,
+    WaitReason, Waited, Worker, WorkerId, WorkerSet,
 };
 use crate::prefix::{Prefix, hash_pair};
 
@@ -65,6 +65,7 @@ pub struct Scene<'a> {
     pub(super) class: Class,
     pub(super) ledger: &'a ServiceLedger,
     pub(super) candidates: Vec<Candidate<'a>>,
+    pub(super) prefill_side: Option<Box<Scene<'a>>>,
     /// The home's place among the candidates.
     pub(super) home: Option<usize>,
     pub(super) queue: &'a Queue,
@@ -238,6 +239,16 @@ impl<'a> Scene<'a> {
     /// The workers to choose from, in index order.
     pub fn candidates(&self) -> &[Candidate<'a>] {
         &self.candidates
+    }
+
+    /// The same request with the prefill workers that could compute its prompt, if there are any.
+    pub fn prefill_side(&self) -> Option<&Self> {
+        self.prefill_side.as_deref()
+    }
+
+    /// That of its candidates.
+    pub fn role(&self) -> Role {
+        self.candidates[0].worker.role()
     }
 
     /// The session's last worker, if the request may use it.

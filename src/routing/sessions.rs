@@ -91,11 +91,17 @@ struct Found {
 pub(super) struct Turn<'a> {
     pub name: Option<SessionId>,
     pub prefix: &'a Prefix,
+    /// Where the prompt is computed, if the request is split.
+    pub prefill_worker: Option<WorkerId>,
 }
 
 impl<'a> Turn<'a> {
     pub fn of(shape: &'a Shape) -> Self {
-        Self { name: shape.session, prefix: &shape.prefix }
+        Self {
+            name: shape.session,
+            prefix: &shape.prefix,
+            prefill_worker: shape.leg.prefill_worker(),
+        }
     }
 
     /// Anchors under one name are not seen from another.
@@ -137,6 +143,11 @@ impl Sessions {
 
     pub fn home(&self, conversation: ConversationId) -> Option<WorkerId> {
         self.conversations.peek(&conversation).map(|known| known.home.worker)
+    }
+
+    /// The prefill worker of its last turn.
+    pub fn prefill_home(&self, conversation: ConversationId) -> Option<WorkerId> {
+        self.conversations.peek(&conversation)?.last.prefill_worker
     }
 
     pub fn home_of(&self, conversation: ConversationId) -> Option<&Home> {
@@ -296,7 +307,7 @@ impl Sessions {
             messages: prefix.messages(),
             cache_scope: prefix.cache_scope(),
             kept_tokens: kept.map_or(0, |found| prefix.blocks()[found.block].nominal_end),
-            last: PastTurn::of(prefix, worker),
+            last: PastTurn::of(prefix, worker, turn.prefill_worker),
             before_last: before.and_then(|before| before.turn_before(prefix).cloned()),
         };
         let home_before = before.map(|before| before.home);

@@ -7,9 +7,10 @@ use super::booking::{Booking, DecodeStart};
 use super::costs::{CostFilter, CostModel, Slowdown, Timing, Work};
 use super::queueing::Queueing;
 use super::slow_start::SlowStart;
+use super::transfers::Transfers;
 use super::unseen::Unseen;
 use super::working_set::WorkingSet;
-use super::{PoolId, Usage, WorkerId};
+use super::{PoolId, Role, Usage, WorkerId};
 
 /// A prefill that has overrun its estimate is still taken to need this share of it.
 const LEAST_SHARE_LEFT: f64 = 0.05;
@@ -26,6 +27,7 @@ pub struct Worker {
     id: WorkerId,
     pub(super) slot: usize,
     pub(super) pool: PoolId,
+    pub(super) role: Role,
     pub(super) kv_tokens: u32,
     pub(super) offload_tokens: u32,
     pub(super) slow_start: Option<SlowStart>,
@@ -37,6 +39,7 @@ pub struct Worker {
     /// Those of them that have each priority but 0.
     by_priority: BTreeMap<i32, u32>,
     queued: u32,
+    transfers: Transfers,
     /// Those beyond one for each request, in the requests that are decoding.
     extra_sequences: u64,
     pending_prefill: u64,
@@ -66,6 +69,7 @@ impl Worker {
             id,
             slot,
             pool: PoolId::default(),
+            role: Role::default(),
             kv_tokens: 0,
             offload_tokens: 0,
             slow_start: None,
@@ -76,6 +80,7 @@ impl Worker {
             last_end: Duration::ZERO,
             by_priority: BTreeMap::new(),
             queued: 0,
+            transfers: Transfers::default(),
             extra_sequences: 0,
             pending_prefill: 0,
             decoding_tokens: 0,
@@ -111,6 +116,11 @@ impl Worker {
     /// The pool of workers that serve its model.
     pub fn pool(&self) -> PoolId {
         self.pool
+    }
+
+    /// What it is given to do.
+    pub fn role(&self) -> Role {
+        self.role
     }
 
     /// The size of its KV pool.
@@ -154,7 +164,7 @@ impl Worker {
     }
 
     fn decoding_sequences(&self) -> u32 {
-        self.requests - self.queued + self.extra_sequences()
+        self.requests - self.queued - self.transfers.requests + self.extra_sequences()
     }
 
     /// Requests in flight that the router has sent or been told of.
@@ -191,9 +201,19 @@ impl Worker {
         self.unseen.requests()
     }
 
-    /// Requests in flight that have no first token yet.
+    /// Requests in flight whose prompts it has yet to compute.
     pub fn prefilling(&self) -> u32 {
         self.queued
+    }
+
+    /// Requests in flight whose KV has yet to come from a prefill worker.
+    pub fn pending_transfers(&self) -> u32 {
+        self.transfers.requests
+    }
+
+    /// Estimated seconds that those will keep its link busy.
+    pub fn transfer_backlog_seconds(&self) -> f64 {
+        self.transfers.seconds
     }
 
     /// Uncached prompt tokens of the requests that have no first token yet.
@@ -250,32 +270,49 @@ impl Worker {
     /// Counts a request in, and notes on its booking what the worker was doing.
     pub(super) fn begin(&mut self, booking: &mut Booking) {
         let now = booking.dispatched_at;
-        if self.queued == 0 {
-            self.backlog_since = now;
-        }
         if self.requests == 0 {
             self.throughput_window = (now, Work::default());
+        }
+        booking.step_seconds = self.costs.step_seconds(1, booking.tokens().into());
+        self.requests += 1;
+        self.count_priority(booking.class.priority, 1);
+        self.live_tokens += u64::from(booking.tokens());
+        self.working_set.in_flight += u64::from(booking.own_tokens);
+        self.unseen.note_booked(self.requests);
+        if booking.is_decode_leg() {
+            booking.transfer_seconds = self.costs.transfer_seconds(booking.uncached());
+            return self.transfers.expect(booking);
+        }
+        if self.queued == 0 {
+            self.backlog_since = now;
         }
         booking.queued_seconds = self.backlog_seconds(now);
         booking.prefill_seconds = self.costs.prefill_seconds_of(&booking.prefix, booking.hit);
         booking.compute_seconds = self.costs.compute_seconds_of(&booking.prefix, booking.hit);
-        booking.step_seconds = self.costs.step_seconds(1, booking.tokens().into());
-        self.requests += 1;
-        self.count_priority(booking.class.priority, 1);
-        self.unseen.note_booked(self.requests);
         self.queued += 1;
         self.pending_prefill += u64::from(booking.uncached());
-        self.live_tokens += u64::from(booking.tokens());
-        self.working_set.in_flight += u64::from(booking.own_tokens);
         self.backlog_seconds += booking.prefill_seconds;
         self.prefill_odometer += booking.prefill_seconds;
         self.compute_odometer += booking.compute_seconds;
         booking.prefill_odometer = self.prefill_odometer;
     }
 
+    /// A decode leg is timed from here.
+    pub(super) fn begin_transfer(&mut self, now: Duration, booking: &mut Booking) {
+        booking.awaits_prefill = false;
+        booking.dispatched_at = now;
+        booking.queued_seconds = self.transfers.begun_seconds + self.backlog_seconds(now);
+        booking.prefill_seconds = self.costs.seconds(Work::transfer(booking.uncached().into()));
+        booking.prefill_odometer = self.prefill_odometer;
+        self.transfers.begin(booking);
+    }
+
     pub(super) fn first_token(&mut self, now: Duration, booking: &mut Booking, seen: bool) {
         self.leave_queue(booking);
-        let began = std::mem::replace(&mut self.backlog_since, now).max(booking.dispatched_at);
+        let began = self.backlog_since.max(booking.dispatched_at);
+        if !booking.is_decode_leg() {
+            self.backlog_since = now;
+        }
         self.decoding_tokens += u64::from(booking.tokens());
         self.extra_sequences += u64::from(booking.sequences - 1);
         booking.decode = Some(DecodeStart {
@@ -291,7 +328,8 @@ impl Worker {
     pub(super) fn end(&mut self, now: Duration, booking: &Booking) {
         // If its prefill was the one under way, the time spent so far went to it and not to the next.
         let waited = now.saturating_sub(booking.dispatched_at).as_secs_f64();
-        if booking.decode.is_none() && waited >= booking.queued_seconds {
+        if booking.decode.is_none() && !booking.is_decode_leg() && waited >= booking.queued_seconds
+        {
             self.backlog_since = now;
         }
         match booking.decode {
@@ -309,6 +347,9 @@ impl Worker {
     }
 
     fn leave_queue(&mut self, booking: &Booking) {
+        if booking.is_decode_leg() {
+            return self.transfers.end(booking);
+        }
         self.queued -= 1;
         self.pending_prefill -= u64::from(booking.uncached());
         self.backlog_seconds = match self.queued {
@@ -343,13 +384,20 @@ impl Worker {
         booking: &Booking,
         usage: Usage,
     ) {
-        if booking.waits_for_kv_space || booking.was_heard_late || booking.tokens() == 0 {
+        let is_untimed =
+            booking.waits_for_kv_space || booking.was_heard_late || booking.awaits_prefill;
+        if is_untimed || booking.tokens() == 0 {
             return;
         }
         let tokens = f64::from(booking.tokens());
         let cached = booking.found(usage).unwrap_or(booking.hit.into());
-        let prefill =
-            Work::prefill_of(&booking.prefix, cached).loading(cached.min(booking.loaded.into()));
+        let is_local = !booking.is_decode_leg();
+        let prefill = if is_local {
+            Work::prefill_of(&booking.prefix, cached)
+        } else {
+            Work::transfer(tokens - cached)
+        };
+        let prefill = prefill.loading(cached.min(booking.loaded.into()));
         let mut batch = f64::from(self.decoding_sequences().max(1));
         let mut context = (self.decoding_tokens as f64).max(tokens);
         if let Some(start) = booking.decode {
@@ -363,7 +411,9 @@ impl Worker {
 
         if let Some(start) = booking.decode.filter(|start| start.seen) {
             let seconds = between(booking.dispatched_at, start.at);
-            self.queueing.observe(self.costs.seconds(prefill), queued, seconds);
+            if is_local {
+                self.queueing.observe(self.costs.seconds(prefill), queued, seconds);
+            }
             // With no usage to show it, a miss would pass for a slow prefill.
             if booking.found(usage).is_some() || !booking.may_well_miss() {
                 let timing = Timing { work: prefill, seconds, others: queued };
@@ -378,9 +428,13 @@ impl Worker {
             let others = queued + self.prefill_odometer - booking.prefill_odometer;
             let work = prefill.plus(decode);
             let seconds = between(booking.dispatched_at, now);
-            self.queueing.observe(self.costs.seconds(work), queued, seconds);
+            if is_local {
+                self.queueing.observe(self.costs.seconds(work), queued, seconds);
+            }
             filter.observe(now, &mut self.slowdown, Timing { work, seconds, others });
         }
-        self.learn_throughput(now, filter, booking.dispatched_at, prefill);
+        if is_local {
+            self.learn_throughput(now, filter, booking.dispatched_at, prefill);
+        }
     }
 }

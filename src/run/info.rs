@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{Autoscale, FleetSizes, Objective, Slo, SweepPoint, WorkingSet};
+use super::{Autoscale, FleetSizes, Lineup, Objective, Slo, SweepPoint, WorkingSet};
 use crate::engine::Profile;
 use crate::scenario::Scenario;
 use crate::trace::{Cut, DispatchMode};
@@ -109,6 +109,11 @@ pub(crate) struct RunSettings {
     /// 0 if the server's workers aren't known.
     #[serde(serialize_with = "zero_as_null", deserialize_with = "null_as_zero")]
     pub workers: usize,
+    /// The first so many of those only prefill, with a profile of their own if one is given.
+    #[serde(default)]
+    pub prefill_workers: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prefill_profile: Option<Profile>,
     pub worker_urls: Vec<String>,
     /// Workers take these in turn.
     pub profiles: Vec<Profile>,
@@ -163,6 +168,8 @@ impl RunSettings {
             modes: vec![mode],
             repeats: 1,
             workers: 0,
+            prefill_workers: 0,
+            prefill_profile: None,
             worker_urls: Vec::new(),
             profiles: Vec::new(),
             profile_names: Vec::new(),
@@ -189,6 +196,14 @@ impl RunSettings {
 
     pub fn objective(&self) -> Option<Objective<'_>> {
         Some(Objective { slo: self.slo?, tenants: &self.tenant_slos })
+    }
+
+    pub fn lineup(&self) -> Lineup<'_> {
+        Lineup {
+            profiles: &self.profiles,
+            prefill_workers: self.prefill_workers,
+            prefill_profile: self.prefill_profile.as_ref(),
+        }
     }
 
     /// The workers at the start, and those that join.

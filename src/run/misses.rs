@@ -18,8 +18,8 @@ struct Earlier {
 #[derive(Debug)]
 pub(crate) struct Misses<'a> {
     workload: &'a Workload,
-    /// Of each request that has ended.
-    workers: Vec<Option<usize>>,
+    /// The worker of each request that has ended, and its prefill worker.
+    workers: Vec<Option<(usize, Option<usize>)>>,
     slack: u32,
 }
 
@@ -38,15 +38,19 @@ impl<'a> Misses<'a> {
     }
 
     pub fn explain(&mut self, records: &mut [Record]) {
-        records.iter().for_each(|record| self.workers[record.index] = record.worker);
+        for record in &*records {
+            self.workers[record.index] = record.worker.map(|one| (one, record.prefill_worker));
+        }
         for record in records {
             let Some(cached) = record.cached_tokens else { continue };
             let earlier = self.earlier(record);
-            let workers =
-                earlier.and_then(|earlier| self.workers[earlier.index].zip(record.worker));
+            let workers = earlier.and_then(|earlier| {
+                self.workers[earlier.index].zip(record.prefill_worker.or(record.worker))
+            });
             let last = earlier.map(|earlier| (earlier.tokens, earlier.shared_tokens));
-            let reuse =
-                Reuse::exact(record.input_length, last, workers.is_some_and(|(a, b)| a != b));
+            let has_moved =
+                workers.is_some_and(|((one, other), now)| one != now && other != Some(now));
+            let reuse = Reuse::exact(record.input_length, last, has_moved);
             let miss =
                 reuse.miss(Usage { cached_tokens: Some(cached), ..Usage::default() }, self.slack);
             // With no worker named, an eviction may as well have been a move.

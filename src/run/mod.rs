@@ -5,6 +5,7 @@ mod attainment;
 mod autoscale;
 mod file;
 mod info;
+mod lineup;
 mod misses;
 mod record;
 mod slo;
@@ -24,6 +25,7 @@ pub(crate) use info::{
     PromptSettings, Replication, RunInfo, RunSettings, Source, Status, TraceInfo, Withheld,
     WorkerTotals,
 };
+pub(crate) use lineup::Lineup;
 pub(crate) use misses::Misses;
 pub(crate) use record::{Decoding, GpuSample, Record, RequestError, Split, millis, seconds};
 pub(crate) use slo::{Objective, Slo};

@@ -48,6 +48,8 @@ pub(crate) struct Record {
     pub tenant: Option<Arc<str>>,
     /// The worker of its last attempt.
     pub worker: Option<usize>,
+    /// The worker that computed its prompt, if that was another. `cached_tokens` is then its hit.
+    pub prefill_worker: Option<usize>,
     /// How many times the router sent it to a worker. Runs of 0.2.0 and earlier don't say.
     #[serde(default)]
     pub attempts: u32,

@@ -72,6 +72,7 @@ impl Workload {
             priority: request.tags().priority,
             tenant: request.tags().tenant.clone(),
             worker: None,
+            prefill_worker: None,
             attempts: 0,
             decision: None,
             due_s: 0.0,

@@ -10,6 +10,8 @@ pub(super) enum Step {
     Exchange,
     /// A worker's engine has an event, or may have.
     Engine(usize),
+    /// The lease on a request's pinned blocks runs out.
+    Expiry(usize),
     /// The scenario's next change.
     Change,
     Probes,
@@ -27,6 +29,12 @@ pub(super) enum Step {
 /// When one step is due, if it is. Each step has one of these, and so one entry at most.
 #[derive(Debug, Default)]
 pub(super) struct Timer(Option<Duration>);
+
+impl Timer {
+    pub fn is_set(&self) -> bool {
+        self.0.is_some()
+    }
+}
 
 #[derive(Debug, Default)]
 pub(super) struct Agenda(BTreeSet<(Duration, Step)>);

@@ -7,7 +7,7 @@ use super::agenda::{Step, Timer};
 use crate::dispatch::{
     Answer, AttemptEnd, AttemptError, AttemptOutcome, Denial, Dispatch, Dispatcher, Next,
 };
-use crate::engine::{Output, Sequence, Spent};
+use crate::engine::{KvTransfer, Output, Sequence, Spent};
 use crate::prefix::BytesPerToken;
 use crate::routing::{RequestId, TenantId, Usage};
 use crate::run::{Record, RequestError, Split, Stay, millis, seconds};
@@ -15,12 +15,14 @@ use crate::trace::Tags;
 
 /// A request that hasn't ended.
 pub(super) struct Flight {
-    record: Record,
+    pub record: Record,
     /// The worker that has it now.
     pub worker: Option<usize>,
+    /// That is its prefill worker.
+    is_prefilling: bool,
     /// When it was sent there, by the run's clock and by that engine's.
     sent_at: (Duration, Duration),
-    /// What the engine told of the attempt that completed, and all its other time on workers.
+    /// What the engine told of the legs that completed, and all its other time on workers.
     spent: Spent,
     fault: Duration,
     /// From this time on, an error reaches its client as an event and not as a status.
@@ -33,12 +35,12 @@ pub(super) struct Flight {
     silence: Timer,
 }
 
-fn id_of(index: usize) -> RequestId {
+pub(super) fn id_of(index: usize) -> RequestId {
     RequestId(index as u64)
 }
 
 impl Simulation<'_> {
-    fn dispatcher_of(&mut self, index: usize) -> &mut Dispatcher {
+    pub(super) fn dispatcher_of(&mut self, index: usize) -> &mut Dispatcher {
         &mut self.routers.of(id_of(index)).dispatcher
     }
 
@@ -55,11 +57,12 @@ impl Simulation<'_> {
         if arrival.streamed {
             arrival.status_due = now + self.routers.timeouts.to_send_headers();
         }
-        let blank = self.workload.blank_record(index, self.profiles);
+        let blank = self.workload.blank_record(index, self.lineup.profiles);
         let text_bytes = arrival.prefix.nominal_tokens() as f32 * BytesPerToken::INITIAL;
         let mut flight = Flight {
             record: Record { due_s: seconds(due), sent_s: seconds(now), ..blank },
             worker: None,
+            is_prefilling: false,
             sent_at: Default::default(),
             spent: Spent::default(),
             fault: Duration::ZERO,
@@ -93,18 +96,30 @@ impl Simulation<'_> {
     }
 
     fn send(&mut self, index: usize, dispatch: Dispatch) {
-        let now = self.now;
+        let Some(Flight { record, .. }) = self.flights.get_mut(&index) else { return };
         let worker = self.index_of[&dispatch.worker];
+        record.worker = Some(worker);
+        record.prefill_worker = dispatch.prefill.map(|leg| self.index_of[&leg.worker]);
+        record.decision = Some(dispatch.decision.into());
+        record.held_ms = millis(dispatch.waited.held());
+        record.attempts += 1;
+        match record.prefill_worker {
+            Some(prefill_worker) => self.submit(index, prefill_worker, Some(KvTransfer::Offer)),
+            None => self.submit(index, worker, None),
+        }
+    }
+
+    /// Gives a worker a request, or one leg of it.
+    pub(super) fn submit(&mut self, index: usize, worker: usize, transfer: Option<KvTransfer>) {
+        let now = self.now;
         let page_tokens = self.profile_of(worker).page_tokens;
-        let Some(Flight { record, silence, worker: on, sent_at, .. }) =
+        let Some(Flight { record, silence, worker: on, is_prefilling, sent_at, .. }) =
             self.flights.get_mut(&index)
         else {
             return;
         };
-        record.worker = Some(worker);
-        record.decision = Some(dispatch.decision.into());
-        record.held_ms = millis(dispatch.waited.held());
-        record.attempts += 1;
+        *on = None;
+        *is_prefilling = transfer == Some(KvTransfer::Offer);
         let target = &mut self.workers[worker];
         let Some(engine) = &mut target.engine else {
             return self.fail(index, AttemptError::NotListening, None);
@@ -113,8 +128,9 @@ impl Simulation<'_> {
         *sent_at = (now, target.clock.engine_time(now));
         let prefix = self.workload.tree.engine_prefix(index, page_tokens);
         let output_tokens = self.workload.trace.requests[index].output_tokens;
-        let sequence = Sequence::new(index as u64, prefix, output_tokens);
-        engine.submit(sent_at.1, sequence.with_priority(record.priority));
+        let sequence =
+            Sequence::new(index as u64, prefix, if *is_prefilling { 1 } else { output_tokens });
+        engine.submit(sent_at.1, sequence.with_priority(record.priority).with_transfer(transfer));
         if self.workers_fail {
             let look = now + Dispatcher::first_look(self.routers.timeouts, self.clients.stream);
             self.agenda.set(silence, Step::Silence(index), Some(look));
@@ -125,7 +141,11 @@ impl Simulation<'_> {
     pub(super) fn first_token(&mut self, index: usize, at: Duration, cached_tokens: u32) {
         let Some(Flight { record, .. }) = self.flights.get_mut(&index) else { return };
         record.first_token_s = Some(seconds(at));
-        record.cached_tokens = Some(cached_tokens);
+        if record.prefill_worker.is_some() {
+            self.unpin(index);
+        } else {
+            record.cached_tokens = Some(cached_tokens);
+        }
         if self.clients.stream {
             let now = self.now;
             self.dispatcher_of(index).first_token(now, id_of(index));
@@ -133,12 +153,12 @@ impl Simulation<'_> {
     }
 
     /// Accounts for an attempt's time, if it is on a worker. Only one that completed has `spent` any.
-    fn account(&mut self, index: usize, at: Duration, spent: Spent) {
+    pub(super) fn account(&mut self, index: usize, at: Duration, spent: Spent) {
         let Some(flight) = self.flights.get_mut(&index) else { return };
         let Some(worker) = flight.worker else { return };
         let (start, engine_start) = flight.sent_at;
         flight.fault += at.saturating_sub(start + spent.total());
-        flight.spent = spent;
+        flight.spent = spent.after(flight.spent);
         if let Some(timeline) = &mut self.timeline {
             let admitted = spent.admitted_at.map(|time| start + time.saturating_sub(engine_start));
             timeline.stays.push(Stay {
@@ -180,6 +200,9 @@ impl Simulation<'_> {
         let Some(flight) = self.flights.get_mut(&index) else { return };
         flight.worker = None;
         self.agenda.set(&mut flight.silence, Step::Silence(index), None);
+        if flight.is_prefilling {
+            return self.prefill_failed(index, error);
+        }
         let end = if self.clients.stream && flight.record.first_token_s.is_some() {
             flight.record.last_token_s = output.map(|output| seconds(output.last_at));
             flight.status_due = Duration::ZERO;
@@ -194,6 +217,7 @@ impl Simulation<'_> {
         }
         let now = self.now;
         let usage = self.clients.counted(output.map_or(0, |it| it.tokens));
+        self.leave_to_expire(index);
         match self.dispatcher_of(index).attempt_ended(now, id_of(index), end, usage) {
             Next::Retry(answer) => self.answer(index, answer),
             Next::Done | Next::GiveUp => self.refuse(index, Denial::NoWorker),
@@ -212,13 +236,14 @@ impl Simulation<'_> {
     }
 
     /// What a request has generated by now, if it is still on a worker.
-    fn output_by_now(&mut self, index: usize) -> Option<Output> {
+    pub(super) fn output_by_now(&mut self, index: usize) -> Option<Output> {
         let worker = self.flights.get(&index)?.worker?;
         self.advance_engine(worker);
         self.workers[worker].output_of(index)
     }
 
-    fn abort(&mut self, index: usize) {
+    pub(super) fn abort(&mut self, index: usize) {
+        self.unpin(index);
         if let Some(worker) = self.flights.get(&index).and_then(|flight| flight.worker) {
             self.workers[worker].engine.iter_mut().for_each(|engine| engine.abort(index as u64));
             self.reschedule(worker);

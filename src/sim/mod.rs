@@ -5,6 +5,7 @@ mod autoscaler;
 mod clients;
 mod flights;
 mod routers;
+mod split;
 #[cfg(test)]
 mod tests;
 mod workers;
@@ -20,11 +21,12 @@ use self::autoscaler::Autoscaler;
 use self::clients::Clients;
 use self::flights::Flight;
 pub(crate) use self::routers::Routers;
+use self::split::Pinned;
 use self::workers::SimulatedWorker;
 use crate::dispatch::Probes;
-use crate::engine::{Event, Profile};
+use crate::engine::Event;
 use crate::routing::WorkerId;
-use crate::run::{Record, Timeline, Withheld, Workload};
+use crate::run::{Lineup, Record, Timeline, Withheld, Workload};
 use crate::scenario::{Change, Scenario};
 use crate::trace::Schedule;
 
@@ -39,7 +41,7 @@ pub(crate) struct Simulation<'a> {
     /// How long a client waits for a token.
     patience: Duration,
     routers: Routers,
-    profiles: &'a [Profile],
+    lineup: Lineup<'a>,
     workers: Vec<SimulatedWorker>,
     index_of: HashMap<WorkerId, usize>,
     /// What the scenario has still to do.
@@ -50,6 +52,7 @@ pub(crate) struct Simulation<'a> {
     now: Duration,
     agenda: Agenda,
     flights: HashMap<usize, Flight>,
+    pinned: HashMap<usize, Pinned>,
     finished: Vec<Record>,
     timeline: Option<&'a mut Timeline>,
     /// Kept only for its allocation.
@@ -57,13 +60,13 @@ pub(crate) struct Simulation<'a> {
 }
 
 impl<'a> Simulation<'a> {
-    /// Workers take the `profiles` in turn, and every request must fit them all.
+    /// Every request must fit every profile.
     /// `order` has every worker's index, as the router is to learn of them.
     pub fn new(
         workload: &'a Workload,
         schedule: Schedule<'a>,
         routers: Routers,
-        profiles: &'a [Profile],
+        lineup: impl Into<Lineup<'a>>,
         order: &[usize],
     ) -> Self {
         let mut simulation = Self {
@@ -73,7 +76,7 @@ impl<'a> Simulation<'a> {
             tenant_weights: BTreeMap::new(),
             patience: Duration::MAX,
             routers,
-            profiles,
+            lineup: lineup.into(),
             workers: Vec::new(),
             index_of: HashMap::default(),
             changes: VecDeque::new(),
@@ -82,6 +85,7 @@ impl<'a> Simulation<'a> {
             now: Duration::ZERO,
             agenda: Agenda::default(),
             flights: HashMap::default(),
+            pinned: HashMap::default(),
             finished: Vec::with_capacity(workload.trace.requests.len()),
             timeline: None,
             engine_events: Vec::new(),
@@ -164,6 +168,7 @@ impl<'a> Simulation<'a> {
                     self.change(worker, change);
                 }
             }
+            Step::Expiry(index) => self.unpin(index),
             Step::Probes => self.probe(),
             Step::Scale => self.scale(),
             Step::Silence(index) => self.check_silence(index),

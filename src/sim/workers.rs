@@ -7,7 +7,7 @@ use super::agenda::{Step, Timer};
 use crate::dispatch::{AttemptError, DispatchSettings, EngineReading, ProbeResult, WorkerInfo};
 use crate::engine::{Engine, Event, Gauges, Output, Profile};
 use crate::prefix::hash_pair;
-use crate::routing::WorkerId;
+use crate::routing::{Role, WorkerId};
 use crate::run::{Load, seconds};
 use crate::scenario::{Change, EngineClock};
 
@@ -39,7 +39,7 @@ impl SimulatedWorker {
 
 impl<'a> Simulation<'a> {
     pub(super) fn profile_of(&self, worker: usize) -> &'a Profile {
-        &self.profiles[worker % self.profiles.len()]
+        self.lineup.profile_of(worker)
     }
 
     /// Starts the next worker's engine. The routers don't know of it yet.
@@ -63,10 +63,11 @@ impl<'a> Simulation<'a> {
         let profile = self.profile_of(worker);
         let kv_tokens = profile.published_kv_tokens();
         let offload_tokens = profile.offload_tokens;
+        let role = self.lineup.role_of(worker);
         let now = self.now;
         let id = self.workers[worker].id;
         for dispatcher in self.routers.dispatchers() {
-            let info = WorkerInfo { offload_tokens, ..WorkerInfo::with_kv_tokens(kv_tokens) };
+            let info = WorkerInfo { offload_tokens, role, ..WorkerInfo::with_kv_tokens(kv_tokens) };
             dispatcher.add_worker(now, id, info);
             dispatcher.start_slowly(id, slow_start);
             dispatcher.probed(now, id, ProbeResult::Passed);
@@ -81,8 +82,18 @@ impl<'a> Simulation<'a> {
             engine.advance(clock.engine_time(self.now), &mut events);
         }
         self.reschedule(worker);
+        let only_prefills = self.lineup.role_of(worker) == Role::Prefill;
         for event in events.drain(..) {
             match event {
+                Event::FirstToken { request, cached_tokens, .. } if only_prefills => {
+                    if let Some(flight) = self.flights.get_mut(&(request as usize)) {
+                        flight.record.cached_tokens = Some(cached_tokens);
+                    }
+                }
+                Event::Finished { request, spent, .. } if only_prefills => {
+                    self.workers[worker].finished_tokens += 1;
+                    self.hand_over(request as usize, worker, spent);
+                }
                 Event::FirstToken { request, at, cached_tokens } => {
                     let at = self.workers[worker].run_time(at);
                     self.first_token(request as usize, at, cached_tokens);
@@ -152,6 +163,7 @@ impl<'a> Simulation<'a> {
         for (index, output) in broken {
             self.fail(index, AttemptError::Broken("connection reset".to_owned()), output);
         }
+        self.lose_pinned_blocks(worker);
     }
 
     /// Makes the probes that are due, each of which takes no time.

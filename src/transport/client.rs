@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use http::header::AUTHORIZATION;
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::uri::PathAndQuery;
-use http::{HeaderMap, Method, Response, StatusCode};
+use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
 use http_body_util::{BodyExt, Limited};
 use hyper_util::client::legacy::connect::HttpConnector;
 use tokio_rustls::TlsConnector;
@@ -121,6 +121,16 @@ impl Client {
     /// Sends a request. If a pooled connection turns out to have been closed, which is nobody's
     /// fault, it is sent once more on a new one.
     pub async fn send(&self, call: Call<'_>) -> Result<Response<ReplyBody>, SendError> {
+        self.send_with(call, || None).await
+    }
+
+    /// The same, with a body that is good for one write. `other_body` is asked each time that a
+    /// connection is ready, and what it gives takes the place of the call's.
+    pub async fn send_with(
+        &self,
+        call: Call<'_>,
+        mut other_body: impl FnMut() -> Option<Bytes>,
+    ) -> Result<Response<ReplyBody>, SendError> {
         let idle = self.pool.to(call.address);
         let mut pooled = idle.take();
         let mut first_failure = None;
@@ -135,6 +145,8 @@ impl Client {
                 },
             };
             let sent = Instant::now();
+            let body = other_body();
+            let call = Call { body: body.as_ref().unwrap_or(call.body), ..call };
             match connection.exchange(&call).await {
                 Ok(Opening { head, rest, is_reusable }) => {
                     let framing = Framing::of(&head, call.method);
@@ -176,10 +188,32 @@ impl Client {
         timeout: Duration,
     ) -> Result<Bytes, FetchError> {
         let headers = &key.map(|key| (AUTHORIZATION, key.bearer())).into_iter().collect();
+        let call = Call { address, method: &Method::GET, path, headers, body: &Bytes::new() };
+        self.read_whole(call, timeout).await
+    }
+
+    /// Posts JSON, and gets the reply whole.
+    pub async fn post(
+        &self,
+        address: &Address,
+        path: &PathAndQuery,
+        body: Bytes,
+        key: Option<&Secret>,
+        timeout: Duration,
+    ) -> Result<Bytes, FetchError> {
+        let json = (CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        let key = key.map(|key| (AUTHORIZATION, key.bearer()));
+        let headers = &key.into_iter().chain([json]).collect();
+        self.read_whole(
+            Call { address, method: &Method::POST, path, headers, body: &body },
+            timeout,
+        )
+        .await
+    }
+
+    pub async fn read_whole(&self, call: Call<'_>, timeout: Duration) -> Result<Bytes, FetchError> {
         let fetching = async {
-            let response = self
-                .send(Call { address, method: &Method::GET, path, headers, body: &Bytes::new() })
-                .await?;
+            let response = self.send(call).await?;
             let status = response.status();
             let page = Limited::new(response.into_body(), MAX_PAGE_BYTES).collect().await;
             let page = page.map_err(|error| SendError::Broken(root_cause(&*error)))?.to_bytes();

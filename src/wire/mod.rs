@@ -16,6 +16,7 @@ mod reply;
 mod scan;
 mod splice;
 mod sse;
+mod transfer;
 mod view;
 
 pub(crate) use error::ApiError;
@@ -30,6 +31,7 @@ pub(crate) use reply::ReplyWatcher;
 pub(crate) use scan::{MAX_VALUES, ScanError};
 pub(crate) use splice::with_members;
 pub(crate) use sse::{KEEP_ALIVE, KEEP_ALIVE_EVENT, MAX_EVENT_BYTES};
+pub(crate) use transfer::{TransferParameters, prefill_body};
 pub(crate) use view::{
     Keying, RequestView, opening_hash, parse_priority, prompts_of_batch, spelling_of,
 };
@@ -60,6 +62,8 @@ pub(crate) mod header {
     use http::HeaderName;
 
     pub const WORKER: HeaderName = HeaderName::from_static("x-warmlane-worker");
+    /// Sent only if the request was split.
+    pub const PREFILL_WORKER: HeaderName = HeaderName::from_static("x-warmlane-prefill-worker");
     pub const DECISION: HeaderName = HeaderName::from_static("x-warmlane-decision");
     pub const HELD_MS: HeaderName = HeaderName::from_static("x-warmlane-held-ms");
     /// Sent only if there was more than one.

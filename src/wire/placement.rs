@@ -8,13 +8,14 @@ use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::header::{ATTEMPTS, DECISION, HELD_MS, WORKER};
+use super::header::{ATTEMPTS, DECISION, HELD_MS, PREFILL_WORKER, WORKER};
 
 const MAX_DECISION_BYTES: usize = 64;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Placement {
     pub worker: Option<usize>,
+    pub prefill_worker: Option<usize>,
     pub decision: Option<Cow<'static, str>>,
     pub held: Duration,
     /// The attempts after the first.
@@ -28,8 +29,13 @@ impl Placement {
         let held = (!self.held.is_zero()).then(|| (self.held.as_millis() as u64).into());
         let attempts = (self.retries > 0).then(|| (self.retries + 1).into());
         let worker = self.worker.map(Into::into);
-        let values =
-            [(WORKER, worker), (DECISION, decision), (HELD_MS, held), (ATTEMPTS, attempts)];
+        let values = [
+            (WORKER, worker),
+            (PREFILL_WORKER, self.prefill_worker.map(Into::into)),
+            (DECISION, decision),
+            (HELD_MS, held),
+            (ATTEMPTS, attempts),
+        ];
         values.into_iter().filter_map(|(name, value)| Some((name, value?)))
     }
 
@@ -57,6 +63,8 @@ impl Placement {
     fn read(&mut self, name: &str, value: &str) {
         if name == WORKER && self.worker.is_none() {
             self.worker = value.parse::<u16>().ok().map(usize::from);
+        } else if name == PREFILL_WORKER && self.prefill_worker.is_none() {
+            self.prefill_worker = value.parse::<u16>().ok().map(usize::from);
         } else if name == DECISION && self.decision.is_none() && value.len() <= MAX_DECISION_BYTES {
             self.decision = Some(value.to_owned().into());
         } else if name == HELD_MS && self.held.is_zero() {
@@ -75,8 +83,13 @@ mod tests {
     #[test]
     fn it_reads_back_from_its_headers_and_from_its_comments_which_are_no_event() {
         let held = Duration::from_millis(1500);
-        let placement =
-            Placement { worker: Some(3), decision: Some("moved".into()), held, retries: 2 };
+        let placement = Placement {
+            worker: Some(3),
+            prefill_worker: Some(1),
+            decision: Some("moved".into()),
+            held,
+            retries: 2,
+        };
         let mut from_headers = Placement::default();
         from_headers.read_headers(&placement.headers().collect());
         let mut watcher = ReplyWatcher::reading(false);

@@ -49,6 +49,10 @@ pub(crate) struct RequestView {
     /// The replies wanted for each prompt, and the most tokens in each.
     pub choices: Option<u32>,
     pub max_output_tokens: Option<u32>,
+    /// It tells a worker's KV connector which host to dial, and what to read there.
+    pub has_transfer_params: bool,
+    /// Its reply depends on its prompt's being computed by the same worker, in the same request.
+    pub is_indivisible: bool,
 }
 
 /// Finds the named members of an object in one pass.
@@ -72,7 +76,44 @@ macro_rules! members {
 members! {
     model, messages, stream, prompt, input, max_tokens, tools, system, instructions, n,
     max_completion_tokens, max_output_tokens, sampling_params, cache_salt, session_id,
-    prompt_cache_key, previous_response_id, priority,
+    prompt_cache_key, previous_response_id, priority, kv_transfer_params, ec_transfer_params,
+    vllm_xargs, best_of, use_beam_search, echo, prompt_logprobs, prompt_embeds,
+    truncate_prompt_tokens, truncation, background,
+}
+
+impl Members<'_> {
+    /// vLLM also finds them among the extra arguments for sampling.
+    fn has_transfer_params(&self) -> bool {
+        let extra_args = self.sampling_params.and_then(|all| all.fields(["extra_args"])[0]);
+        let nested = [self.vllm_xargs, extra_args].into_iter().flatten();
+        let mut nested =
+            nested.flat_map(|it| it.fields(["kv_transfer_params", "ec_transfer_params"]));
+        self.kv_transfer_params.or(self.ec_transfer_params).is_some()
+            || nested.any(|it| it.is_some())
+    }
+
+    /// Several sequences would each pull the same blocks. A prompt that is cut to leave room for the
+    /// output would differ between the legs, and a stored response is on one worker alone.
+    fn is_indivisible(&self) -> bool {
+        let sampling = self.sampling_params.map(|all| all.fields(["n", "prompt_logprobs"]));
+        let [n, logprobs] = sampling.unwrap_or_default();
+        let is_not = |usual: &'static str| {
+            move |value: &Option<Json<'_>>| {
+                value.is_some_and(|it| *it.spelling() != *usual.as_bytes())
+            }
+        };
+        let unusual = [
+            logprobs,
+            self.prompt_logprobs,
+            self.prompt_embeds,
+            self.truncate_prompt_tokens,
+            self.previous_response_id,
+        ];
+        unusual.iter().any(Option::is_some)
+            || [n, self.n, self.best_of].iter().any(is_not("1"))
+            || [self.use_beam_search, self.echo, self.background].iter().any(is_not("false"))
+            || is_not("disabled")(&self.truncation)
+    }
 }
 
 fn name(value: Option<Json<'_>>) -> Option<String> {
@@ -185,6 +226,8 @@ impl RequestView {
             prefix: key.builder.finish(),
             choices: count(n).filter(|n| (1..=MAX_CHOICES).contains(n)),
             max_output_tokens: limits.into_iter().find_map(count),
+            has_transfer_params: members.has_transfer_params(),
+            is_indivisible: members.is_indivisible(),
         })
     }
 

@@ -22,7 +22,7 @@ spec:
     - type: prometheus
       metadata:
         serverAddress: {{ required "set autoscaling.prometheusUrl" $scaling.prometheusUrl | quote }}
-        query: {{ printf "%s(warmlane_workers_wanted{namespace=%q, pool=%q})" $combine .Release.Namespace $pool | quote }}
+        query: {{ printf "%s(warmlane_workers_wanted{namespace=%q, pool=%q, role!=\"prefill\"})" $combine .Release.Namespace $pool | quote }}
         threshold: {{ quote $scaling.workersPerPod }}
         # With no router to scrape, the fleet keeps its size.
         ignoreNullValues: "false"

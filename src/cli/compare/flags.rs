@@ -83,6 +83,12 @@ pub(in crate::cli) struct Flags {
     /// The workers' timing; workers take several in rotation. For real workers it only sets the best possible latency in the report [default: h20, if they are modelled]
     #[arg(long, value_name = "NAME|FILE", value_delimiter = ',', value_parser = values::named_profile, value_hint = ValueHint::FilePath, help_heading = "Fleet")]
     pub(super) profile: Vec<(String, Profile)>,
+    /// Of the workers, the first so many only prefill, and the rest decode
+    #[arg(long, value_name = "N", value_parser = count::<usize>(0..=MAX_WORKERS), default_value_t = 0, help_heading = "Fleet")]
+    pub(super) prefill_workers: usize,
+    /// The timing of modelled prefill workers [default: as --profile]
+    #[arg(long, value_name = "NAME|FILE", value_parser = values::profile, value_hint = ValueHint::FilePath, conflicts_with_all = ["worker_urls", "router"], help_heading = "Fleet")]
+    pub(super) prefill_profile: Option<Profile>,
     /// How workers are modelled; real ones are given by --worker-urls [default: simulated]
     #[arg(long, value_name = "KIND", conflicts_with_all = ["worker_urls", "router"], help_heading = "Fleet")]
     pub(super) fleet: Option<FleetKind>,

@@ -44,6 +44,19 @@ fn with_flag(words: &[OsString], name: &str, value: f64) -> Option<Result<Flags,
     )
 }
 
+fn check_split(settings: &RunSettings) -> Result<(), Failure> {
+    let RunSettings { prefill_workers, workers, .. } = *settings;
+    if prefill_workers > 0 && settings.autoscale.is_some() {
+        return Err(Failure::input("--autoscale can't be combined with --prefill-workers"));
+    }
+    if prefill_workers > 0 && prefill_workers >= workers {
+        return Err(Failure::Input(format!(
+            "--prefill-workers {prefill_workers} leaves none of the {workers} workers to decode"
+        )));
+    }
+    Ok(())
+}
+
 impl Flags {
     /// All are checked before any is run.
     pub(super) async fn experiments(
@@ -51,6 +64,12 @@ impl Flags {
         common: &Common<'_>,
     ) -> Result<Vec<Experiment>, Failure> {
         let mut experiments = self.points(common).await?;
+        experiments.iter().try_for_each(|one| check_split(&one.settings))?;
+        if self.prefill_profile.is_some()
+            && experiments.iter().all(|one| one.settings.prefill_workers == 0)
+        {
+            return Err(Failure::input("--prefill-profile needs --prefill-workers"));
+        }
         if let Some(file) = &self.scenario {
             // A sweep may have given each a fleet of another size.
             for Experiment { settings, .. } in &mut experiments {
@@ -168,7 +187,12 @@ impl Flags {
     ) -> WorkloadSpec {
         let model_limit = match fleet {
             Testbed::Running(servers) => servers.served.max_tokens,
-            _ => settings.profiles.iter().map(Profile::longest_request).min(),
+            _ => settings
+                .profiles
+                .iter()
+                .chain(&settings.prefill_profile)
+                .map(Profile::longest_request)
+                .min(),
         };
         let mut shaping = Shaping { model_limit, ..self.shape.shaping() };
         shaping.assume_appends |= settings.profiles.iter().any(Profile::is_hybrid);

@@ -199,6 +199,8 @@ impl Flags {
                 .collect(),
             repeats: self.repeats.unwrap_or(repeats),
             workers: self.workers.or(self.scaling.max_workers()).unwrap_or(workers),
+            prefill_workers: self.prefill_workers,
+            prefill_profile: self.adjusted(self.prefill_profile.as_slice())?.pop(),
             worker_urls: self.worker_urls.iter().map(ToString::to_string).collect(),
             profiles,
             profile_names,

@@ -42,7 +42,7 @@ impl DiscoveryFlags {
         if let Some(path) = &self.worker_file {
             sources.push(Arc::new(WorkerFile(path.clone())));
         }
-        if let Some(pods) = self.kubernetes.pods(ca_file)? {
+        for pods in self.kubernetes.pods(ca_file)? {
             sources.push(Arc::new(pods));
         }
         Ok(Discovery {

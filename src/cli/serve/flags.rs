@@ -10,6 +10,7 @@ use http::uri::PathAndQuery;
 use super::discovery::DiscoveryFlags;
 use super::kv_events::KvEventFlags;
 use super::spans::TraceFlags;
+use super::split::SplitFlags;
 use crate::cli::server_flags::GpuFlags;
 use crate::cli::values::{count, in_seconds, seconds, within};
 use crate::dispatch::{DispatchSettings, Failover, Probes, QueueLimits, Timeouts};
@@ -92,6 +93,8 @@ pub(in crate::cli) struct Flags {
     pub(super) discovery: DiscoveryFlags,
     #[command(flatten)]
     pub(super) routing: RoutingFlags,
+    #[command(flatten)]
+    pub(super) split: SplitFlags,
     #[command(flatten)]
     pub(super) kv_events: KvEventFlags,
     #[command(flatten)]

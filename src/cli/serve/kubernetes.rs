@@ -1,4 +1,4 @@
-//! The flags for finding workers among Kubernetes Pods. The first four are vllm-router's.
+//! The flags for finding workers among Kubernetes Pods. All but the last two are vllm-router's.
 
 use std::path::{Path, PathBuf};
 
@@ -7,6 +7,7 @@ use clap::Args;
 use crate::cli::values::count;
 use crate::experiment::failure::Failure;
 use crate::proxy::{ApiServer, Pods};
+use crate::routing::Role;
 use crate::transport::Address;
 
 const POD_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
@@ -37,6 +38,12 @@ pub(super) struct KubernetesFlags {
     /// The labels that those Pods must all have
     #[arg(long, value_name = "KEY=VALUE", num_args = 1.., value_parser = requirement)]
     selector: Vec<String>,
+    /// The same for prefill workers
+    #[arg(long, value_name = "KEY=VALUE", num_args = 1.., value_parser = requirement, requires = "vllm_pd_disaggregation")]
+    prefill_selector: Vec<String>,
+    /// The same for decode workers
+    #[arg(long, value_name = "KEY=VALUE", num_args = 1.., value_parser = requirement, requires = "vllm_pd_disaggregation")]
+    decode_selector: Vec<String>,
     /// Their namespace [default: all]
     #[arg(long, value_name = "NAME", value_parser = namespace)]
     service_discovery_namespace: Option<String>,
@@ -52,14 +59,20 @@ pub(super) struct KubernetesFlags {
 }
 
 impl KubernetesFlags {
-    pub fn pods(&self, ca_file: Option<&Path>) -> Result<Option<Pods>, Failure> {
-        if self.service_discovery == self.selector.is_empty() {
+    pub fn pods(&self, ca_file: Option<&Path>) -> Result<Vec<Pods>, Failure> {
+        let mut selectors = vec![
+            (&self.selector, Role::Decode),
+            (&self.decode_selector, Role::Decode),
+            (&self.prefill_selector, Role::Prefill),
+        ];
+        selectors.retain(|(labels, _)| !labels.is_empty());
+        if self.service_discovery == selectors.is_empty() {
             return Err(Failure::input(
                 "--service-discovery and --selector need each other, as in --service-discovery --selector app=vllm",
             ));
         }
         if !self.service_discovery {
-            return Ok(None);
+            return Ok(Vec::new());
         }
         // The Pod's token is never sent to a server that the user has named.
         let (url, own_token) = match &self.kubernetes_url {
@@ -69,12 +82,15 @@ impl KubernetesFlags {
         let token_file = self.kubernetes_token_file.clone().or(own_token);
         let beside = token_file.as_ref().map(|token| token.with_file_name("ca.crt"));
         let ca_file = beside.filter(|path| path.exists()).or(ca_file.map(Path::to_owned));
-        Ok(Some(Pods {
-            server: ApiServer { url, token_file, ca_file },
+        let server = ApiServer { url, token_file, ca_file };
+        let pods = |(labels, role): (&Vec<String>, Role)| Pods {
+            server: server.clone(),
             namespace: self.service_discovery_namespace.clone(),
-            selector: self.selector.join(","),
+            selector: labels.join(","),
             port: self.service_discovery_port,
-        }))
+            role,
+        };
+        Ok(selectors.into_iter().map(pods).collect())
     }
 }
 

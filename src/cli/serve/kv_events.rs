@@ -14,7 +14,7 @@ use crate::wire::kv::Endpoint;
 #[command(next_help_heading = "KV events")]
 pub(super) struct KvEventFlags {
     /// Follow every worker's KV events, asking each where it publishes them
-    #[arg(long)]
+    #[arg(long, alias = "pd-kv-events")]
     kv_events: bool,
     /// A worker's KV event endpoints, one per rank; use `listen:tcp://..` if vLLM connects out
     #[arg(long, value_name = "URL=ENDPOINT,..")]

@@ -43,7 +43,7 @@ const IGNORED: [(&str, &str); 12] = [
 ];
 
 /// Flags for what warmlane doesn't do, and the remedy.
-const LACKING: [(&str, &str); 5] = [
+const LACKING: [(&str, &str); 6] = [
     (
         "api-key-validation-urls",
         "no outside service is asked about keys. List the clients' keys in --client-api-keys or --tenants",
@@ -53,9 +53,12 @@ const LACKING: [(&str, &str); 5] = [
         "there are no plugins. Run that logic in a gateway in front, and let only the gateway in with --client-api-keys",
     ),
     (
-        "vllm-pd-disaggregation prefill decode prefill-policy decode-policy prefill-selector decode-selector \
-        pd-kv-events kv-connector vllm-discovery-address mini-lb epd-config",
-        "prefill and decode can't be on separate workers. Stay on vllm-router, or run whole workers under --worker-urls",
+        "pd-disaggregation mini-lb epd-config",
+        "SGLang's split and encoder workers are not supported. For vLLM's NixlConnector, give --vllm-pd-disaggregation",
+    ),
+    (
+        "vllm-discovery-address",
+        "workers can't register themselves. Give --prefill and --decode, or their selectors",
     ),
     ("rate-limit-tokens-per-second cors-allowed-origins", "set this in a gateway in front"),
     ("log-dir", "collect standard error, and give --access-log FILE for a line per request"),
@@ -110,16 +113,16 @@ pub(in crate::cli) fn translate(typed: &[OsString]) -> Result<Translation, clap:
             translation.warnings.insert(format!("--{name} is ignored: {reason}"));
         } else if let Some((remedy, _)) = look_up(&LACKING, name) {
             lacking.entry(remedy).or_default().insert(format!("--{name}"));
-        } else if name == "policy"
+        } else if ["policy", "prefill-policy", "decode-policy"].contains(&name)
             && let Some(policy) = take_value()
         {
             if policy == "kv_aware" {
-                lacking.entry(KV_AWARE).or_default().insert("--policy kv_aware".to_owned());
+                lacking.entry(KV_AWARE).or_default().insert(format!("--{name} kv_aware"));
             }
             // Ours is a rendezvous hash.
             let policy =
                 if policy == "rendezvous_hash" { "consistent_hash".into() } else { policy };
-            translation.words.push(["--policy=".into(), policy].into_iter().collect());
+            translation.words.push([format!("--{name}=").into(), policy].into_iter().collect());
         } else {
             translation.words.push(word);
         }

@@ -8,6 +8,7 @@ mod migration;
 mod reload;
 mod settings;
 mod spans;
+mod split;
 
 use std::ffi::OsString;
 use std::time::Duration;

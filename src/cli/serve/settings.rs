@@ -8,7 +8,7 @@ use crate::cli::values::secret;
 use crate::dispatch::{DispatchSettings, Failover, Probes, QueueLimits, Timeouts};
 use crate::experiment::failure::Failure;
 use crate::proxy::{HealthCheck, Keys, Limits, Settings, Tenant, WorkerSpec};
-use crate::routing::PolicySpec;
+use crate::routing::{PolicySpec, Role};
 use crate::run::{FileError, read_text};
 use crate::transport::{ClientSettings, client_tls};
 
@@ -19,11 +19,20 @@ impl Flags {
     pub(super) fn settings(&self) -> Result<Settings, Failure> {
         let Self { routing, timeouts, failure, limits, security, .. } = self;
         let discovery = self.discovery.discovery(security.ca_cert.as_deref())?;
+        let policy = self.policy()?;
+        let [decode_policy, prefill_policy] =
+            [&self.split.decode_policy, &self.split.prefill_policy].map(|own| {
+                own.as_ref().map_or_else(|| policy.clone(), |own| self.with_thresholds(own.clone()))
+            });
         let settings = Settings {
             workers: self.workers(!discovery.sources.is_empty())?,
             discovery,
             ranks: routing.intra_node_data_parallel_size,
-            policy: self.policy()?,
+            prefill_policy: Some(prefill_policy)
+                .filter(|own| own.definition() != decode_policy.definition()),
+            policy: decode_policy,
+            is_split: self.split.vllm_pd_disaggregation,
+            allows_transfer_params: self.split.allow_kv_transfer_params,
             dispatch: self.dispatch_settings(),
             kv_tokens: routing.kv_tokens,
             kv_events: self.kv_events.settings(routing.intra_node_data_parallel_size)?,
@@ -102,17 +111,25 @@ impl Flags {
 
     fn workers(&self, discovers: bool) -> Result<Vec<WorkerSpec>, Failure> {
         // A file that an editor has just emptied must not empty the fleet.
-        let urls = self.worker_urls.as_deref().or(discovers.then_some(&[])).ok_or_else(|| {
-            Failure::input("give the workers with --worker-urls, --worker-dns, --worker-file or --service-discovery; to start with none, give --worker-urls with no value")
+        let has_others = discovers || !self.split.decode.is_empty();
+        let whole = self.worker_urls.as_deref().or(has_others.then_some(&[])).ok_or_else(|| {
+            Failure::input("give the workers with --worker-urls, --decode, --worker-dns, --worker-file or --service-discovery; to start with none, give --worker-urls with no value")
         })?;
+        let prefill = Vec::from_iter(self.split.prefill_urls().cloned());
+        let urls = [&prefill, whole, &self.split.decode].concat();
         let ranks = self.routing.intra_node_data_parallel_size;
         let gpus = self.gpus.groups(urls.len() * ranks as usize)?;
-        WorkerSpec::list(urls, ranks, gpus)
-            .map_err(|cause| Failure::Input(format!("--worker-urls: {cause}")))
+        let flags =
+            if urls.len() > whole.len() { "--prefill and --decode" } else { "--worker-urls" };
+        let mut workers = WorkerSpec::list(&urls, ranks, gpus)
+            .map_err(|cause| Failure::Input(format!("{flags}: {cause}")))?;
+        workers[..prefill.len() * ranks as usize]
+            .iter_mut()
+            .for_each(|one| one.role = Role::Prefill);
+        Ok(workers)
     }
 
-    /// Thresholds with no policy mean cache_aware, since that is vllm-router's default.
-    fn policy(&self) -> Result<PolicySpec, Failure> {
+    fn thresholds(&self) -> impl Iterator<Item = (&'static str, f64)> {
         let RoutingFlags { cache_threshold, balance_abs_threshold, balance_rel_threshold, .. } =
             self.routing;
         let thresholds = [
@@ -120,26 +137,28 @@ impl Flags {
             ("balance_abs_threshold", balance_abs_threshold),
             ("balance_rel_threshold", balance_rel_threshold),
         ];
-        let default = if thresholds.iter().any(|(_, value)| value.is_some()) {
-            CACHE_AWARE
-        } else {
-            DEFAULT_POLICY
-        };
-        let mut policy = self
-            .policy
-            .clone()
-            .map_or_else(|| PolicySpec::preset(default), Ok)
-            .map_err(Failure::input)?;
-        for (key, value) in thresholds.into_iter().filter_map(|(key, value)| Some((key, value?))) {
+        thresholds.into_iter().filter_map(|(key, value)| Some((key, value?)))
+    }
+
+    /// Thresholds with no policy mean cache_aware, since that is vllm-router's default.
+    fn policy(&self) -> Result<PolicySpec, Failure> {
+        let default = if self.thresholds().next().is_some() { CACHE_AWARE } else { DEFAULT_POLICY };
+        let policy = self.policy.clone().map_or_else(|| PolicySpec::preset(default), Ok);
+        Ok(self.with_thresholds(policy.map_err(Failure::input)?))
+    }
+
+    fn with_thresholds(&self, mut policy: PolicySpec) -> PolicySpec {
+        for (key, value) in self.thresholds() {
             match policy.with_parameter(key, value) {
                 Ok(changed) => policy = changed,
                 Err(_) => tracing::warn!(
-                    "--{} is only for {CACHE_AWARE}, and has no effect",
-                    key.replace('_', "-")
+                    "--{} is only for {CACHE_AWARE}, and has no effect on {}",
+                    key.replace('_', "-"),
+                    policy.name()
                 ),
             }
         }
-        Ok(policy)
+        policy
     }
 
     fn keys(&self) -> Result<Keys, Failure> {

@@ -6,6 +6,7 @@ mod patience;
 mod pauses;
 mod retries;
 mod slots;
+mod split;
 mod waiting;
 mod wanted;
 

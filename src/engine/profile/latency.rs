@@ -21,6 +21,25 @@ impl Profile {
         }
     }
 
+    /// With no time given, the network is taken to move 10 GB/s for each GPU, a fifth of the host link.
+    pub fn seconds_to_pull_a_token(&self) -> f64 {
+        if self.transfer_per_token > 0.0 {
+            self.transfer_per_token
+        } else {
+            5.0 * self.seconds_to_load_a_token()
+        }
+    }
+
+    pub fn link_in_words(&self) -> String {
+        let seconds = 1e5 * self.seconds_to_pull_a_token();
+        let caveat = if self.transfer_per_token > 0.0 {
+            ""
+        } else {
+            ", which is a guess: measure it with `warmlane calibrate --prefill-url`"
+        };
+        format!("A transfer of 100,000 tokens' KV takes {seconds:.2} s{caveat}.")
+    }
+
     /// A hit is whole pages, and leaves at least one token to compute.
     pub(in crate::engine) fn usable_hit(&self, tokens: u32, cached: u32) -> u32 {
         cached.min(tokens.saturating_sub(1)) / self.page_tokens * self.page_tokens

@@ -69,6 +69,9 @@ pub(crate) struct Profile {
     pub offload_tokens: u32,
     #[serde(default, skip_serializing_if = "is_default")]
     pub offload_per_token: f64,
+    /// The time to pull one token's KV from a prefill worker.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub transfer_per_token: f64,
     #[serde(default, skip_serializing_if = "is_default")]
     pub scheduling_policy: SchedulingPolicy,
     /// Each step is put together while the one before runs, so a new request waits one step more.
@@ -222,6 +225,7 @@ impl Profile {
             verify_per_token: 0.0,
             offload_tokens: 0,
             offload_per_token: 0.0,
+            transfer_per_token: 0.0,
             scheduling_policy: SchedulingPolicy::Fcfs,
             async_scheduling: false,
             prefill_step: 0.0,
@@ -271,7 +275,7 @@ impl Profile {
     }
 
     /// Each one's key, value and most, with which no trace outlasts the simulator's clock.
-    fn times(&mut self) -> [(&'static str, &mut f64, f64); 14] {
+    fn times(&mut self) -> [(&'static str, &mut f64, f64); 15] {
         [
             ("front", &mut self.front, 100.0),
             ("front_per_token", &mut self.front_per_token, 100.0),
@@ -285,6 +289,7 @@ impl Profile {
             ("prefill_per_token", &mut self.prefill_per_token, 100.0),
             ("prefill_per_token_squared", &mut self.prefill_per_token_squared, 0.001),
             ("offload_per_token", &mut self.offload_per_token, 1.0),
+            ("transfer_per_token", &mut self.transfer_per_token, 1.0),
             ("draft_step", &mut self.draft_step, 100.0),
             ("verify_per_token", &mut self.verify_per_token, 100.0),
         ]

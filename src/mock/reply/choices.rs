@@ -5,7 +5,6 @@ use std::ops::RangeInclusive;
 use serde_json::{Value, json};
 
 use super::shape::{Heading, Sequence, Shape};
-use crate::mock::tokens::{GENERATED, GENERATED_ID};
 use crate::wire::Api;
 
 pub(super) struct Choices<'a>(pub &'a Heading);
@@ -33,8 +32,8 @@ impl Choices<'_> {
     ) -> Value {
         let (key, value) = match self.0.api {
             Api::Chat => in_chat,
-            Api::Generate => ("token_ids", json!(vec![GENERATED_ID; tokens])),
-            _ => ("text", GENERATED.repeat(tokens).into()),
+            Api::Generate => ("token_ids", json!(sequence.ids_of(tokens))),
+            _ => ("text", sequence.text_of(tokens).into()),
         };
         json!({"index": sequence.index, key: value, "logprobs": null, "finish_reason": finish_reason})
     }
@@ -82,7 +81,7 @@ impl Shape for Choices<'_> {
         let finish_reason =
             numbers.contains(&sequence.output.tokens).then(|| sequence.finish_reason());
         let count = numbers.count();
-        self.chunk(sequence, count, json!({"content": GENERATED.repeat(count)}), finish_reason)
+        self.chunk(sequence, count, json!({"content": sequence.text_of(count)}), finish_reason)
     }
 
     fn abort(&self, sequence: &Sequence) -> Option<Value> {

@@ -5,7 +5,6 @@ use std::ops::RangeInclusive;
 use serde_json::{Value, json};
 
 use super::shape::{Heading, Sequence, Shape};
-use crate::mock::tokens::GENERATED;
 
 pub(super) struct Messages<'a>(pub &'a Heading);
 
@@ -52,8 +51,8 @@ impl Shape for Messages<'_> {
         ]
     }
 
-    fn tokens(&self, _: &Sequence, numbers: RangeInclusive<u32>) -> Value {
-        let text = GENERATED.repeat(numbers.count());
+    fn tokens(&self, sequence: &Sequence, numbers: RangeInclusive<u32>) -> Value {
+        let text = sequence.text_of(numbers.count());
         json!({"type": "content_block_delta", "delta": {"type": "text_delta", "text": text}, "index": 0})
     }
 

@@ -63,6 +63,11 @@ impl Reply {
         written(shape_of(&self.heading).announcement())
     }
 
+    /// The events that come with the engine's first answer, even if that is an error.
+    pub fn opening(&self) -> String {
+        written(shape_of(&self.heading).opening(&self.sequences))
+    }
+
     /// The events for what has happened since the last call.
     pub fn events(&mut self, now: &[Generated]) -> String {
         let shape = shape_of(&self.heading);

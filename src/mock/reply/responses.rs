@@ -5,7 +5,6 @@ use std::ops::RangeInclusive;
 use serde_json::{Value, json};
 
 use super::shape::{Heading, Sequence, Shape};
-use crate::mock::tokens::GENERATED;
 
 /// The events before the first token's.
 const OPENING_EVENTS: u32 = 4;
@@ -73,7 +72,7 @@ impl Shape for Responses<'_> {
     }
 
     fn tokens(&self, sequence: &Sequence, numbers: RangeInclusive<u32>) -> Value {
-        let delta = json!({"delta": GENERATED.repeat(numbers.count()), "logprobs": []});
+        let delta = json!({"delta": sequence.text_of(numbers.count()), "logprobs": []});
         self.part_event("response.output_text.delta", OPENING_EVENTS + sequence.token_events, delta)
     }
 

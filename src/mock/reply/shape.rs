@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use serde_json::Value;
 
 use crate::mock::request::Output;
-use crate::mock::tokens::GENERATED;
+use crate::mock::tokens::{GENERATED, GENERATED_ID, SPOILED, SPOILED_ID};
 use crate::mock::worker::Generated;
 use crate::wire::Api;
 
@@ -34,7 +34,15 @@ pub(in crate::mock) struct Sequence {
 
 impl Sequence {
     pub(super) fn text(&self) -> String {
-        GENERATED.repeat(self.generated.tokens as usize)
+        self.text_of(self.generated.tokens as usize)
+    }
+
+    pub(super) fn text_of(&self, tokens: usize) -> String {
+        if self.generated.is_spoiled { SPOILED } else { GENERATED }.repeat(tokens)
+    }
+
+    pub(super) fn ids_of(&self, tokens: usize) -> Vec<u32> {
+        vec![if self.generated.is_spoiled { SPOILED_ID } else { GENERATED_ID }; tokens]
     }
 
     pub(super) fn finish_reason(&self) -> &'static str {

@@ -15,6 +15,8 @@ const LEAST_SECONDS_TO_MOVE: f64 = 0.05;
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Delay<'a> {
     pub candidate: &'a Candidate<'a>,
+    /// The prefill worker, if the request is split.
+    pub prefill_on: Option<&'a Candidate<'a>>,
     pub costs: &'a CostModel,
     /// Its own wait behind prefills, and for replies to free their KV space.
     pub queue: f64,
@@ -22,6 +24,7 @@ pub(super) struct Delay<'a> {
     /// Its own work.
     pub load: f64,
     pub prefill: f64,
+    pub transfer: f64,
     pub decode: f64,
     /// To the requests in flight, by its prefill and by lengthening their steps.
     pub stalled: f64,
@@ -34,12 +37,13 @@ pub(super) struct Delay<'a> {
 }
 
 impl Delay<'_> {
-    pub fn terms(&self) -> [Term; 10] {
+    pub fn terms(&self) -> [Term; 11] {
         [
             ("queue", self.queue),
             ("kv_wait", self.kv_wait),
             ("load", self.load),
             ("prefill", self.prefill),
+            ("transfer", self.transfer),
             ("decode", self.decode),
             ("stalled", self.stalled),
             ("slowed", self.slowed),
@@ -93,11 +97,13 @@ impl<'a> Decision<'a> {
         let error = (self.rule.move_margin * (queue + decode)).max(LEAST_SECONDS_TO_MOVE);
         Delay {
             candidate,
+            prefill_on: None,
             costs,
             queue,
             kv_wait: decode * missing.max(0.0) / capacity,
             load: costs.load_seconds(loaded),
             prefill,
+            transfer: 0.0,
             decode,
             stalled: prefill * self.weighted_requests(candidate),
             slowed: (step - step_before) * half_replies,
@@ -108,7 +114,8 @@ impl<'a> Decision<'a> {
     }
 
     pub(super) fn with_harm_to_idle_sessions(&self, mut delay: Delay<'a>) -> Delay<'a> {
-        let Delay { candidate, costs, queue, prefill, .. } = delay;
+        let Delay { candidate, costs, queue, .. } = delay;
+        let prefill = if delay.prefill_on.is_some() { 0.0 } else { delay.prefill };
         let scene = self.scene;
         let returns = &self.traffic.returns;
         for loss in self.losses(candidate, candidate.uncached.into()) {

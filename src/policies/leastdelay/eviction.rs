@@ -52,7 +52,7 @@ impl<'a> Decision<'a> {
         let is_whole = self.scene.needs_checkpoints(candidate);
         let lost_each = if is_whole { each } else { each.min(loss.lost) };
         let kept = prompt.saturating_sub(lost_each as u32);
-        (loss.lost / lost_each).max(1.0)
-            * candidate.worker.pool_costs().compute_seconds(prompt, kept)
+        let local = candidate.worker.pool_costs().compute_seconds(prompt, kept);
+        (loss.lost / lost_each).max(1.0) * self.seconds_to_restore(candidate, prompt, kept, local)
     }
 }

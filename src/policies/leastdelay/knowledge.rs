@@ -43,6 +43,7 @@ pub(super) struct Traffic {
     reply_tokens: RunningMean,
     held_prefill_seconds: RunningMean,
     missed_share: RunningMean,
+    recomputed_share: RunningMean,
 }
 
 impl Default for Traffic {
@@ -54,6 +55,7 @@ impl Default for Traffic {
             reply_tokens: guess(FIRST_REPLY_TOKENS),
             held_prefill_seconds: RunningMean::default(),
             missed_share: RunningMean::default(),
+            recomputed_share: guess(1.0),
         }
     }
 }
@@ -73,6 +75,12 @@ impl Traffic {
         self.missed_share.mean
     }
 
+    /// Of what split turns have lately lacked on their decode workers, the part that had to be computed.
+    /// Their prefill workers had the rest.
+    pub fn recomputed_share(&self) -> f64 {
+        self.recomputed_share.mean
+    }
+
     /// Whether a prefill takes over this share of a typical reply's decoding.
     pub fn is_long(&self, compute_seconds: f64, step_seconds: f64, share: f64) -> bool {
         compute_seconds > (share * self.reply_tokens() * step_seconds).max(SHORT_SECONDS)
@@ -89,8 +97,12 @@ impl Traffic {
     fn note_dispatch(&mut self, now: Duration, booking: &Booking) {
         self.returns.wake(now, booking.conversation());
         let tokens = f64::from(booking.tokens());
-        let missed = if booking.turn() > 1 { booking.uncached() } else { 0 };
-        self.missed_share.add(f64::from(missed) / tokens, tokens, MEMORY_OF_MISSES);
+        let lacking = f64::from(if booking.turn() > 1 { booking.uncached() } else { 0 });
+        let missed = lacking.min(booking.computed().into());
+        self.missed_share.add(missed / tokens, tokens, MEMORY_OF_MISSES);
+        if booking.prefill_worker().is_some() && lacking > 0.0 {
+            self.recomputed_share.add(missed / lacking, lacking, MEMORY_OF_MISSES);
+        }
     }
 
     fn note_reply(&mut self, now: Duration, booking: &Booking, usage: Usage) {

@@ -2,7 +2,8 @@
 //!
 //! A request goes where it adds the least [`delay`], its own and others' alike. It is held only while
 //! sending it would harm others faster than waiting harms it: for [`room`] in a KV pool, or for
-//! the [`pacing`] of long prefills. `docs/leastdelay.md` has the rule and a worked decision.
+//! the [`pacing`] of long prefills. Where there are prefill workers, a [`split`] is one more way to
+//! send it. `docs/leastdelay.md` has the rule and a worked decision.
 
 mod delay;
 mod eviction;
@@ -11,6 +12,7 @@ mod pacing;
 mod precedence;
 mod returns;
 mod room;
+mod split;
 
 use std::ops::Range;
 use std::time::Duration;
@@ -19,7 +21,7 @@ use serde::Deserialize;
 
 use self::delay::Delay;
 use self::knowledge::{Knowledge, Traffic};
-use crate::routing::{Appraisal, Candidate, Choice, Event, HoldReason, Policy, Scene, Score};
+use crate::routing::{Appraisal, Candidate, Choice, Event, HoldReason, Policy, Role, Scene, Score};
 
 /// Of a large fleet, the workers are weighed in full this many at a time, until one has room.
 const SHORTLIST: usize = 32;
@@ -131,7 +133,12 @@ impl<'a> Decision<'a> {
         // Of equals, the first after a random one wins.
         let (last, first) = candidates
             .split_at((self.scene.random(&candidates[0]) * candidates.len() as f64) as usize);
-        let delays = Vec::from_iter(first.iter().chain(last).map(|one| self.direct_delay(one)));
+        let mut delays = Vec::from_iter(first.iter().chain(last).map(|one| self.direct_delay(one)));
+        if let Some(side) = self.scene.prefill_side() {
+            let remote = self.least_remote_prefill(side);
+            let split = Vec::from_iter(delays.iter().map(|&local| self.when_split(local, remote)));
+            delays.extend(split);
+        }
         let mut all = Vec::from_iter(delays.iter().map(Delay::total).zip(0..));
         let order = |a: &(f64, usize), b: &(f64, usize)| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1));
         let mut untried = &mut all[..];
@@ -159,8 +166,13 @@ impl<'a> Decision<'a> {
         best
     }
 
+    /// The less of its delay there when split and when not.
     fn delay(&self, candidate: &'a Candidate<'a>) -> Delay<'a> {
-        self.with_harm_to_idle_sessions(self.direct_delay(candidate))
+        let direct = self.direct_delay(candidate);
+        let local = self.with_harm_to_idle_sessions(direct);
+        let remote = self.scene.prefill_side().map(|side| self.least_remote_prefill(side));
+        let split = remote.map(|it| self.with_harm_to_idle_sessions(self.when_split(direct, it)));
+        split.filter(|split| split.total() < local.total()).unwrap_or(local)
     }
 
     /// Sessions grow less likely to return with no event to say so, hence the time to look again.
@@ -176,22 +188,28 @@ impl<'a> Decision<'a> {
             "waited_for_room"
         } else if self.has_warm_home && !delay.candidate.is_home {
             "moved"
+        } else if delay.prefill_on.is_some() {
+            "split"
         } else if self.is_long(delay) {
             "long_prefill"
         } else {
             "short_prefill"
         };
-        Choice::send(delay.candidate, decision)
+        Choice::send(delay.candidate, decision).prefilling_on(delay.prefill_on)
     }
 }
 
 impl Policy for LeastDelay {
     fn score(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Score {
-        Score::new(Decision::new(self, scene).delay(candidate).total())
+        self.appraise(scene, candidate).score
     }
 
     fn appraise(&self, scene: &Scene<'_>, candidate: &Candidate<'_>) -> Appraisal {
         let decision = Decision::new(self, scene);
+        if scene.role() == Role::Prefill {
+            let remote = decision.remote_prefill(candidate);
+            return Appraisal::new(Score::new(remote.total()), remote.terms());
+        }
         let delay = decision.delay(candidate);
         let mut appraisal = Appraisal::new(Score::new(delay.total()), delay.terms());
         appraisal.has_room = Some(decision.has_room(candidate));
@@ -200,6 +218,9 @@ impl Policy for LeastDelay {
 
     fn choose(&self, scene: &Scene<'_>) -> Choice {
         let decision = Decision::new(self, scene);
+        if scene.role() == Role::Prefill {
+            return Choice::send(decision.least_remote_prefill(scene).candidate, "split");
+        }
         let Some(best) = decision.least_delay() else {
             return decision.hold(HoldReason::Room, decision.room_limit / 32.0);
         };

@@ -26,7 +26,7 @@ impl Decision<'_> {
         let rule = self.rule;
         let scene = self.scene;
         let candidate = delay.candidate;
-        if !self.is_long(delay) || self.outranks_most(candidate) {
+        if !self.is_long(delay) || delay.prefill_on.is_some() || self.outranks_most(candidate) {
             return None;
         }
         let worker = candidate.worker;

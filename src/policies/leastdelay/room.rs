@@ -66,6 +66,8 @@ impl Decision<'_> {
         let sessions = shortfall.max(0.0) / prompt;
         let sessions = if scene.needs_checkpoints(candidate) { sessions.ceil() } else { sessions };
         let prefill = worker.pool_costs().prefill_seconds(prompt as u32, 0);
-        sessions * prefill / (returns.seconds_per_return(returns.commonest_turns(), 0.0) + prefill)
+        let restoring = self.seconds_to_restore(candidate, prompt as u32, 0, prefill);
+        sessions * restoring
+            / (returns.seconds_per_return(returns.commonest_turns(), 0.0) + prefill)
     }
 }

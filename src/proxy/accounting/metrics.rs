@@ -6,12 +6,12 @@ use dashmap::DashMap;
 use metrics::{Counter, Histogram};
 use strum::VariantArray;
 
-use crate::dispatch::AttemptOutcome;
+use crate::dispatch::{AttemptError, AttemptOutcome};
 use crate::proxy::request::{
     Attempt, Milestone, Observer, Prefill, Refusal, RequestOutcome, RequestRecord, Stage,
 };
 use crate::proxy::series::{Family, Series, label};
-use crate::routing::{WaitReason, Waited};
+use crate::routing::{Usage, WaitReason, Waited};
 
 const TTFT: Family =
     ("warmlane_ttft_seconds", "Time from a streamed request's arrival to its first token.");
@@ -25,6 +25,10 @@ const DECISIONS: Family = ("warmlane_decisions_total", "Dispatches, by the polic
 const MOVES: Family =
     ("warmlane_session_moves_total", "Dispatches to another worker than the session's last.");
 const RETRIES: Family = ("warmlane_retries_total", "Attempts made after another had failed.");
+const SPLITS: Family = (
+    "warmlane_prefill_legs_total",
+    "Split requests, by whether their decode workers were given the KV or had to compute it.",
+);
 const OUTCOMES: Family =
     ("warmlane_client_requests_total", "Clients' requests that have ended, each counted once.");
 const FAILURES: Family =
@@ -48,6 +52,8 @@ pub(super) struct RequestMetrics {
     decisions: DashMap<&'static str, Counter, foldhash::fast::RandomState>,
     moves: Counter,
     retries: Counter,
+    handed_over: Counter,
+    fell_back: Counter,
     failures: Counter,
     /// In the order of the variants.
     outcomes: Vec<Counter>,
@@ -73,6 +79,8 @@ impl RequestMetrics {
             decisions: DashMap::default(),
             moves: series.counter(MOVES, &[]),
             retries: series.counter(RETRIES, &[]),
+            handed_over: series.counter(SPLITS, &label("outcome", "handed_over")),
+            fell_back: series.counter(SPLITS, &label("outcome", "fell_back")),
             failures: series.counter(FAILURES, &[]),
             outcomes: RequestOutcome::VARIANTS.iter().map(outcome).collect(),
             abandoned: Stage::VARIANTS.iter().map(stage).collect(),
@@ -105,11 +113,29 @@ impl RequestMetrics {
         }
     }
 
+    fn prefill_ended(&self, attempt: &Attempt) {
+        let Some(leg) = &attempt.prefill_leg else { return };
+        leg.worker
+            .counts
+            .ended(leg.error.as_ref().map_or(AttemptOutcome::Ok, AttemptError::outcome));
+        if leg.error.is_some() {
+            return self.fell_back.increment(1);
+        }
+        self.handed_over.increment(1);
+        leg.worker
+            .counts
+            .served(attempt.predicted_hit(), Usage { output_tokens: None, ..leg.usage });
+    }
+
     fn attempt_ended(&self, attempt: &Attempt, record: &RequestRecord) {
         let Some((ended, outcome)) = attempt.ended else { return };
         attempt.worker.counts.ended(outcome);
         if outcome == AttemptOutcome::Ok {
-            attempt.worker.counts.served(attempt.dispatch.predicted_hit, attempt.usage);
+            // A split request's prompt has been counted on its prefill worker.
+            let only_output =
+                Usage { output_tokens: attempt.usage.output_tokens, ..Usage::default() };
+            let usage = if attempt.prefilled_by().is_some() { only_output } else { attempt.usage };
+            attempt.worker.counts.served(attempt.dispatch.predicted_hit, usage);
             self.e2e.record(ended.saturating_sub(record.arrived));
             if let (Some((first, last)), Some(tokens @ 2..)) =
                 (attempt.first_and_last_token, attempt.decode_steps)
@@ -144,6 +170,7 @@ impl Observer for RequestMetrics {
             Milestone::FirstToken(attempt) if let Some(first) = attempt.first_token() => {
                 self.ttft.record(first.saturating_sub(record.arrived));
             }
+            Milestone::PrefillEnded(attempt) => self.prefill_ended(attempt),
             Milestone::AttemptEnded(attempt) => self.attempt_ended(attempt, record),
             Milestone::Ended(outcome) => self.ended(outcome, record),
             _ => {}

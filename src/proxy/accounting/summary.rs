@@ -32,6 +32,9 @@ pub(super) struct Summary<'a> {
     cause: Option<Cause<'a>>,
     worker: Option<usize>,
     worker_url: Option<&'a str>,
+    prefill_worker: Option<usize>,
+    prefill_worker_url: Option<&'a str>,
+    prefill_error: Option<Cause<'a>>,
     decision: Option<&'static str>,
     attempts: usize,
     moved: Option<bool>,
@@ -42,6 +45,7 @@ pub(super) struct Summary<'a> {
     held_for_prefill_ms: f64,
     failed_attempts_ms: f64,
     dispatched_ms: Option<f64>,
+    prefill_ended_ms: Option<f64>,
     ttft_ms: Option<f64>,
     e2e_ms: Option<f64>,
     prompt_tokens: Option<u32>,
@@ -83,6 +87,8 @@ impl<'a> Summary<'a> {
         let error = attempt.and_then(|attempt| attempt.error.as_ref());
         let cause = record.cause().map(Cause::Word).or(error.map(Cause::Error));
         let miss = record.prefill.and_then(|prefill| prefill.miss);
+        let leg = attempt.and_then(|attempt| attempt.prefill_leg.as_deref());
+        let prefill_worker = attempt.and_then(Attempt::prefilled_by).map(|leg| &leg.worker);
         Self {
             time: jiff::Timestamp::now(),
             request_id: &record.id,
@@ -97,6 +103,9 @@ impl<'a> Summary<'a> {
             cause,
             worker: attempt.map(|attempt| attempt.worker.index),
             worker_url: attempt.map(|attempt| &*attempt.worker.url),
+            prefill_worker: prefill_worker.map(|worker| worker.index),
+            prefill_worker_url: prefill_worker.map(|worker| &*worker.url),
+            prefill_error: leg.and_then(|leg| leg.error.as_ref()).map(Cause::Error),
             decision: attempt.map(|attempt| attempt.dispatch.decision),
             attempts: record.attempts.len(),
             moved: attempt.map(|attempt| attempt.dispatch.moved),
@@ -107,13 +116,14 @@ impl<'a> Summary<'a> {
             held_for_prefill_ms: millis(waited.of(WaitReason::Prefill)),
             failed_attempts_ms: millis(time_on_failed_attempts(record)),
             dispatched_ms: attempt.map(|attempt| since_arrival(attempt.dispatched)),
+            prefill_ended_ms: leg.map(|leg| since_arrival(leg.ended)),
             ttft_ms: attempt.and_then(Attempt::first_token).map(since_arrival),
             e2e_ms: record.ended.map(|(ended, _)| since_arrival(ended)),
             prompt_tokens: usage.prompt_tokens,
             cached_tokens: usage.cached_tokens,
             output_tokens: usage.output_tokens,
             estimated_prompt_tokens: record.estimated_tokens,
-            predicted_cached_tokens: attempt.map(|attempt| attempt.dispatch.predicted_hit),
+            predicted_cached_tokens: attempt.map(Attempt::predicted_hit),
             miss_cause: miss.map(|miss| miss.cause),
             recomputed_tokens: record.prefill.map(|prefill| prefill.missed.tokens),
             first_changed_message: miss.and_then(|miss| miss.message),

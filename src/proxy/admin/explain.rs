@@ -14,7 +14,7 @@ use crate::proxy::frontend::{Route, read_facts};
 use crate::proxy::picker::arrival_of;
 use crate::proxy::request::Refusal;
 use crate::proxy::settings::Settings;
-use crate::routing::{Appraisal, Choice, Explanation, Score, Term, WorkerId};
+use crate::routing::{Appraisal, Choice, Explanation, PrefillPlace, Role, Score, Term, WorkerId};
 
 #[derive(Deserialize)]
 pub(super) struct ExplainQuery {
@@ -42,6 +42,7 @@ struct Scored {
     #[serde(skip)]
     id: WorkerId,
     index: usize,
+    role: Role,
     url: Option<String>,
     rank: Option<u32>,
     #[serde(flatten, serialize_with = "score_and_tie_breaks")]
@@ -69,6 +70,7 @@ fn copied(Explanation { choice, appraisals }: Explanation<'_>) -> (Choice, Vec<S
     let scored = all.map(|(candidate, Appraisal { score, terms, has_room })| Scored {
         id: candidate.worker.id(),
         index: candidate.worker.index(),
+        role: candidate.worker.role(),
         url: None,
         rank: None,
         score,
@@ -106,13 +108,20 @@ pub(super) async fn explain(
         }
     }
     let (chosen, decision, waits_for) = match choice {
-        Choice::Send { worker, decision } => (Some(worker), decision, None),
+        Choice::Send { worker, decision, .. } => (Some(worker), decision, None),
         Choice::Hold { reason, .. } => (None, "hold", Some(<&str>::from(reason))),
     };
+    let prefill_worker = match choice {
+        Choice::Send { prefill: PrefillPlace::On(worker), .. } => Some(worker),
+        _ => None,
+    };
+    let index_of =
+        |id| workers.iter().find(|scored| Some(scored.id) == id).map(|scored| scored.index);
     Ok(Json(json!({
         "policy": fleet.settings.load().policy.name(),
         "prompt_tokens": prompt_tokens,
-        "worker": workers.iter().find(|scored| Some(scored.id) == chosen).map(|scored| scored.index),
+        "worker": index_of(chosen),
+        "prefill_worker": index_of(prefill_worker),
         "decision": decision,
         "waits_for": waits_for,
         "workers": workers,

@@ -10,7 +10,7 @@ use super::state::{Admin, Shared};
 use super::worker_status::WorkerStatus;
 use crate::dispatch::WorkerState;
 use crate::proxy::series::{Family, Series, label};
-use crate::routing::WaitReason;
+use crate::routing::{Role, WaitReason};
 
 const INFO: Family = ("warmlane_info", "The version and the policy in force.");
 const ADMITTED: Family = (
@@ -62,8 +62,10 @@ fn render(admin: &Admin) -> String {
     for (reason, requests) in waiting {
         page.gauge(WAITING, &label("reason", reason), requests as f64);
     }
-    for (pool, &workers) in admin.control.scaling.workers_wanted().iter() {
-        page.gauge(WANTED, &[Label::new("pool", pool.clone())], f64::from(workers));
+    for ((pool, role), &workers) in admin.control.scaling.workers_wanted().iter() {
+        let mut labels = vec![Label::new("pool", pool.clone())];
+        labels.extend(role.iter().flat_map(|&role| label("role", role)));
+        page.gauge(WANTED, &labels, f64::from(workers));
     }
     let policy = Label::new("policy", fleet.settings.load().policy.name().to_owned());
     page.gauge(INFO, &[Label::new("version", env!("CARGO_PKG_VERSION")), policy], 1.0);
@@ -88,6 +90,10 @@ fn render_worker(page: &Series, status: &WorkerStatus) {
         (
             ("warmlane_worker_serving", "1 if the worker is given requests, 0 in any other state."),
             Some(f64::from(status.state == WorkerState::Serving)),
+        ),
+        (
+            ("warmlane_worker_prefill_only", "1 if the worker only prefills, 0 if it decodes."),
+            Some(f64::from(status.role == Role::Prefill)),
         ),
         (
             ("warmlane_in_flight_requests", "Requests booked on the worker."),

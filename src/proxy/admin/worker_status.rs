@@ -7,6 +7,7 @@ use serde::Serialize;
 use crate::dispatch::{Dispatcher, WorkerState};
 use crate::gpu::Reading;
 use crate::proxy::fleet::{Fleet, HitCounts, Upstream};
+use crate::routing::Role;
 
 /// Unlike its index, it follows from the worker's URL and is never given to another.
 pub(super) fn id_of(worker: &Upstream) -> String {
@@ -20,6 +21,7 @@ pub(super) struct WorkerStatus {
     /// Its server's, which its other ranks share.
     pub url: String,
     pub rank: Option<u32>,
+    pub role: Role,
     pub state: WorkerState,
     pub trouble: Option<String>,
     pub models: Option<Vec<String>>,
@@ -68,6 +70,7 @@ impl WorkerStatus {
                 id,
                 url,
                 rank: worker.spec.rank,
+                role: worker.spec.role,
                 state: dispatcher.state_of(worker.id)?,
                 trouble: dispatcher.trouble_of(worker.id),
                 models,

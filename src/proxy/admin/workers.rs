@@ -13,6 +13,7 @@ use super::rejection::{JsonResult, Rejection, bad_request};
 use super::state::Shared;
 use super::worker_status::{WorkerStatus, id_of};
 use crate::proxy::fleet::{Fleet, Upstream};
+use crate::routing::Role;
 use crate::transport::Address;
 
 /// The worker with this index or id, or those at this URL.
@@ -46,15 +47,21 @@ pub(super) async fn add(State(admin): Shared, body: Bytes) -> JsonResult {
     #[serde(deny_unknown_fields)]
     struct NewWorker {
         url: String,
+        #[serde(default)]
+        role: Role,
     }
-    let NewWorker { url } = serde_json::from_slice(&body).map_err(|error| {
+    let NewWorker { url, role } = serde_json::from_slice(&body).map_err(|error| {
         // The parser's message may quote a URL with a password.
         let cause = Some(format!(": {error}")).filter(|cause| !cause.contains(['@', '?']));
         bad_request(format!(r#"expected {{"url": "http://..."}}{}"#, cause.unwrap_or_default()))
     })?;
     let address = url.parse::<Address>().map_err(bad_request)?;
     let fleet = &admin.fleet;
-    let added = fleet.roster.give(&fleet.registry, &fleet.settings.load(), &address)?;
+    let settings = fleet.settings.load_full();
+    if role == Role::Prefill && !settings.is_split {
+        return Err(bad_request("a prefill worker needs --vllm-pd-disaggregation"));
+    }
+    let added = fleet.roster.give(&fleet.registry, &settings, &address, role)?;
     admin.control.prober.probe_new(added).await;
     Ok(listing(fleet))
 }
@@ -63,7 +70,7 @@ pub(super) async fn add(State(admin): Shared, body: Bytes) -> JsonResult {
 pub(super) async fn add_leniently(admin: Shared, body: Bytes) -> JsonResult {
     let fields: Value = serde_json::from_slice(&body).unwrap_or_default();
     if matches!(fields["worker_type"].as_str(), Some("prefill" | "decode")) {
-        return Err(bad_request("prefill and decode can't be on separate workers"));
+        return Err(bad_request("SGLang's split of prefill from decode is not supported"));
     }
     add(admin, json!({"url": fields["url"]}).to_string().into()).await
 }

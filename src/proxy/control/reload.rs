@@ -15,6 +15,7 @@ use super::probe::{FirstProbes, Prober};
 use crate::proxy::fleet::{Fleet, Upstream};
 use crate::proxy::series::{Family, Series, label};
 use crate::proxy::settings::Settings;
+use crate::routing::PolicySpec;
 use crate::transport::Renewal;
 
 const RELOADS: Family = ("warmlane_reloads_total", "Attempts to reload the settings.");
@@ -144,7 +145,11 @@ impl Configuration {
             let policy = settings.policy.build();
             dispatcher.with(|dispatcher, now| dispatcher.set_policy(now, policy));
         }
-        dispatcher.with(|dispatcher, _| dispatcher.set_rules(&settings.dispatch));
+        let prefill_policy = settings.prefill_policy.as_ref().map(PolicySpec::build);
+        dispatcher.with(|dispatcher, _| {
+            dispatcher.set_prefill_policy(prefill_policy);
+            dispatcher.set_rules(&settings.dispatch);
+        });
         let added = roster.replace(registry, &settings, self.sources.workers());
         let policy = settings.policy.name().to_owned();
         self.fleet.settings.store(Arc::new(settings));

@@ -8,13 +8,16 @@ use arc_swap::ArcSwap;
 use crate::dispatch::WorkersWanted;
 use crate::proxy::fleet::Fleet;
 use crate::proxy::supervisor::Supervisor;
-use crate::routing::PoolId;
+use crate::routing::{PoolId, Role};
 
 /// The pool of workers that list no model.
 const UNNAMED: &str = "default";
 
+/// By the pool's name, and by role if the fleet is split.
+type Wanted = BTreeMap<(String, Option<Role>), u32>;
+
 #[derive(Clone)]
-pub(crate) struct Scaling(Arc<ArcSwap<BTreeMap<String, u32>>>);
+pub(crate) struct Scaling(Arc<ArcSwap<Wanted>>);
 
 struct Sampler {
     fleet: Arc<Fleet>,
@@ -24,21 +27,23 @@ struct Sampler {
 }
 
 impl Sampler {
-    fn sample(&mut self) -> BTreeMap<String, u32> {
+    fn sample(&mut self) -> Wanted {
         self.fleet.dispatcher.with(|dispatcher, now| {
             dispatcher.catch_up(now);
             self.wanted.sample(now, dispatcher);
         });
         let catalog = self.fleet.registry.catalog.load();
-        let mut known = std::mem::take(&mut self.names);
+        let is_split = self.fleet.settings.load().is_split;
+        let known = std::mem::take(&mut self.names);
         let mut named = BTreeMap::new();
-        for (pool, workers) in self.wanted.of_each_pool() {
+        for ((pool, role), workers) in self.wanted.of_each_pool() {
             let listed = || {
                 let unnamed = (pool == PoolId::default()).then_some(UNNAMED);
                 unnamed.or_else(|| catalog.name_of(pool)).map(str::to_owned)
             };
-            if let Some(name) = known.remove(&pool).or_else(listed) {
-                named.insert(name.clone(), workers);
+            if let Some(name) = known.get(&pool).cloned().or_else(listed) {
+                let role = (is_split || role == Role::Prefill).then_some(role);
+                named.insert((name.clone(), role), workers);
                 self.names.insert(pool, name);
             }
         }
@@ -61,7 +66,7 @@ impl Scaling {
         scaling
     }
 
-    pub fn workers_wanted(&self) -> Arc<BTreeMap<String, u32>> {
+    pub fn workers_wanted(&self) -> Arc<Wanted> {
         self.0.load_full()
     }
 }

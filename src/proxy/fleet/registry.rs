@@ -9,9 +9,9 @@ use parking_lot::Mutex;
 use super::catalog::{Catalog, Listing};
 use super::shared_dispatcher::SharedDispatcher;
 use super::upstream::{Upstream, Upstreams};
-use crate::dispatch::{Dispatcher, WorkerInfo};
+use crate::dispatch::{Dispatcher, WorkerInfo, WorkerState};
 use crate::proxy::settings::WorkerSpec;
-use crate::routing::WorkerId;
+use crate::routing::{Worker, WorkerId};
 
 /// Rebuilding the catalog visits every worker. Changes gather for this long per worker first, so
 /// that a whole fleet's first probes share a few rebuilds.
@@ -51,6 +51,18 @@ impl Registry {
         })
     }
 
+    /// Another worker of the same pool that takes requests.
+    pub fn serving_peer_of(&self, worker: &Upstream) -> Option<Arc<Upstream>> {
+        let peer = self.dispatcher.with(|dispatcher, _| {
+            let pool = dispatcher.worker(worker.id)?.pool();
+            let mut others = dispatcher.workers().filter(|it| it.pool() == pool).map(Worker::id);
+            others.find(|&id| {
+                id != worker.id && dispatcher.state_of(id) == Some(WorkerState::Serving)
+            })
+        });
+        self.get(peer?)
+    }
+
     /// In index order.
     pub fn all(&self) -> Vec<Arc<Upstream>> {
         let mut all: Vec<_> = self.workers.iter().map(|worker| worker.clone()).collect();
@@ -74,7 +86,8 @@ impl Registry {
         changes.made += 1;
         // Both learn of it under the dispatcher's lock, so that no request is sent to a stranger.
         Some(self.dispatcher.with(|dispatcher, now| {
-            let index = dispatcher.add_worker(now, id, WorkerInfo::with_kv_tokens(kv_tokens));
+            let info = WorkerInfo { role: spec.role, ..WorkerInfo::with_kv_tokens(kv_tokens) };
+            let index = dispatcher.add_worker(now, id, info);
             dispatcher.start_slowly(id, slow_start);
             let worker = Arc::new(Upstream::new(spec.clone(), index, kv_tokens));
             self.workers.insert(id, worker.clone());
@@ -134,7 +147,7 @@ impl Registry {
     pub fn describe(&self, worker: &Arc<Upstream>) {
         // The readings stay locked, so that an older description can't overtake a newer one.
         let readings = worker.readings.lock();
-        let info = readings.info();
+        let info = readings.info(worker.spec.role);
         self.tell(worker, |dispatcher, now| dispatcher.add_worker(now, worker.id, info));
     }
 

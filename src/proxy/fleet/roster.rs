@@ -14,7 +14,7 @@ use super::registry::Registry;
 use super::upstream::Upstream;
 use crate::dispatch::WorkerState;
 use crate::proxy::settings::{Settings, WorkerSpec};
-use crate::routing::WorkerId;
+use crate::routing::{Role, WorkerId};
 use crate::transport::Address;
 
 type List = IndexMap<WorkerId, WorkerSpec>;
@@ -87,9 +87,11 @@ impl Roster {
         registry: &Registry,
         settings: &Settings,
         address: &Address,
+        role: Role,
     ) -> Result<Vec<Arc<Upstream>>, RosterError> {
         let mut lists = self.0.lock();
-        let specs = WorkerSpec::ranks_of(address, settings.ranks).map(|spec| (spec.id(), spec));
+        let specs = WorkerSpec::ranks_of(address, settings.ranks)
+            .map(|spec| (spec.id(), spec.in_role(role)));
         let specs: List = specs.filter(|(id, _)| !lists.given.contains_key(id)).collect();
         if specs.is_empty() {
             return Err(RosterError::Given(address.to_string()));
@@ -126,12 +128,13 @@ impl Lists {
     fn apply(&mut self, registry: &Registry, settings: &Settings) -> Vec<Arc<Upstream>> {
         let slow_start = if self.running { settings.discovery.slow_start } else { Duration::ZERO };
         // One that is now found by another name must show that name's certificate, and a new Pod on
-        // an old address has neither the cache nor the faults of the old.
+        // an old address has neither the cache nor the faults of the old. Another role is another pool.
         let is_replaced = |worker: &Arc<Upstream>| {
             let old = &worker.spec;
             self.spec(worker.id).is_some_and(|new| {
                 let instances = new.instance.as_ref().zip(old.instance.as_ref());
                 new.address.tls_name() != old.address.tls_name()
+                    || new.role != old.role
                     || instances.is_some_and(|(new, old)| new != old)
             })
         };

@@ -12,7 +12,7 @@ use tokio::sync::{Notify, oneshot};
 use super::upstream::Upstreams;
 use crate::dispatch::{Answer, Dispatcher, StateChange, WorkerState};
 use crate::proxy::settings::Settings;
-use crate::routing::{RequestId, StateDelta};
+use crate::routing::{PolicySpec, RequestId, StateDelta};
 use crate::runtime::clock::Clock;
 
 pub(crate) struct SharedDispatcher {
@@ -33,7 +33,8 @@ fn is_sooner(now: Option<Duration>, before: Option<Duration>) -> bool {
 
 impl SharedDispatcher {
     pub(super) fn new(settings: &Settings, clock: Clock, workers: Arc<Upstreams>) -> Arc<Self> {
-        let dispatcher = Dispatcher::new(settings.policy.build(), settings.dispatch.clone());
+        let mut dispatcher = Dispatcher::new(settings.policy.build(), settings.dispatch.clone());
+        dispatcher.set_prefill_policy(settings.prefill_policy.as_ref().map(PolicySpec::build));
         Arc::new(Self {
             dispatcher: Mutex::new(dispatcher),
             clock,

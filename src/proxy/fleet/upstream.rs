@@ -15,7 +15,7 @@ use crate::dispatch::WorkerInfo;
 use crate::gpu::{GpuGroup, Reading};
 use crate::prefix::Prefix;
 use crate::proxy::settings::WorkerSpec;
-use crate::routing::WorkerId;
+use crate::routing::{Role, WorkerId};
 use crate::wire::kv::Tag;
 use crate::wire::{EngineMetrics, Model, PriorityScale};
 
@@ -89,10 +89,11 @@ impl Upstream {
 }
 
 impl Readings {
-    pub(super) fn info(&self) -> WorkerInfo {
+    pub(super) fn info(&self, role: Role) -> WorkerInfo {
         let models = self.models.as_deref().unwrap_or_default();
         WorkerInfo {
             pool: pool_serving(models),
+            role,
             kv_tokens: self.kv_tokens,
             offload_tokens: self.engine.offload_tokens.unwrap_or(0),
             models: model_list(models),

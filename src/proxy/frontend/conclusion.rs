@@ -29,6 +29,7 @@ fn placement_of(record: &OpenRecord) -> Placement {
     let Some(attempt) = record.deciding_attempt() else { return Placement::default() };
     Placement {
         worker: Some(attempt.worker.index),
+        prefill_worker: attempt.prefilled_by().map(|leg| leg.worker.index),
         decision: Some(attempt.dispatch.decision.into()),
         held: attempt.dispatch.waited.held(),
         retries: record.attempts.len() as u32 - 1,

@@ -18,7 +18,7 @@ pub(super) fn of_refusal(refusal: &Refusal) -> ApiError {
         WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, "invalid_request_error"),
         WebSocket => (StatusCode::UPGRADE_REQUIRED, "invalid_request_error"),
         BodyTooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, "request_too_large"),
-        TooDeep(_) | TooManyValues | BrokenUpload | NoSessionId => {
+        TooDeep(_) | TooManyValues | NotUtf8 | TransferParams | BrokenUpload | NoSessionId => {
             (StatusCode::BAD_REQUEST, "invalid_request_error")
         }
         SlowUpload(_) => (StatusCode::REQUEST_TIMEOUT, "timeout_error"),

@@ -34,10 +34,16 @@ pub(crate) fn read_facts(
         }
         _ => view_of_json(api, body, fleet)?,
     };
+    if view.has_transfer_params && !fleet.settings.load().allows_transfer_params {
+        return Err(Refusal::TransferParams);
+    }
+    let is_one_prompt = view.sequences() == 1 && view.prefix.tokens() > 0;
+    let is_plain = !view.is_indivisible && !view.has_transfer_params;
     let needs_sglang = route.path == SGLANG_GENERATE;
     let scale = fleet.registry.catalog.load().priority_scale(view.model.as_deref(), needs_sglang);
     let (session, parent_session) = headers::session(headers).unzip();
     Ok(RequestFacts {
+        may_split: route.can_be_split && is_one_prompt && is_plain,
         api,
         class: headers::class(headers, view.priority, scale, tenant.as_deref()),
         view,
@@ -59,10 +65,18 @@ fn digest(body: &[u8]) -> Option<u64> {
     Some(hash_bytes(body.len() as u64, middle))
 }
 
+/// Python reads JSON in UTF-16 and UTF-32 too, and a worker would then act on what we haven't seen.
+fn is_wide_json(body: &[u8]) -> bool {
+    let is_padding = |byte: &&u8| matches!(byte, 0 | 0xfe | 0xff) || byte.is_ascii_whitespace();
+    body.iter().take(4).any(|&byte| byte == 0)
+        && body.iter().find(|byte| !is_padding(byte)) == Some(&b'{')
+}
+
 fn view_of_json(api: Api, body: &[u8], fleet: &Fleet) -> Result<RequestView, Refusal> {
     let depth = fleet.settings.load().limits.json_depth;
     match RequestView::of(api, body, depth, |model| fleet.registry.catalog.load().keying(model)) {
         Ok(view) => Ok(view),
+        Err(ScanError::Malformed) if is_wide_json(body) => Err(Refusal::NotUtf8),
         // The worker knows best what is wrong with it.
         Err(ScanError::Malformed) => Ok(RequestView::default()),
         Err(ScanError::TooDeep) => Err(Refusal::TooDeep(depth)),

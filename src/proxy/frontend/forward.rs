@@ -30,7 +30,7 @@ pub(super) async fn forward(
             Ok(lease) => lease,
             Err((denial, record)) => break (denial.unwrap_or(Denial::NoWorker), record),
         };
-        let reply = attempt(&frontend.client, &inbound, &mut lease).await;
+        let reply = attempt(&frontend, &inbound, &mut lease).await;
         if !lease.is_worth_retrying()
             && let Some((head, reply)) = reply
         {

@@ -2,6 +2,7 @@
 //!
 //! A request comes in by [`routes`], and [`inference`] reads its body and its [`facts`]. Then
 //! [`forward`] makes an [`attempt`] at each worker that the dispatcher gives, until it has a [`conclusion`].
+//! A [`split`] one goes to its prefill worker first.
 //! A reply is passed on by a [`relay`]. A stream whose answer is slow to come is a [`waiting`] one.
 
 mod attempt;
@@ -20,6 +21,7 @@ mod route;
 mod routes;
 mod sessions;
 mod sglang;
+mod split;
 mod state;
 mod upload;
 mod waiting;

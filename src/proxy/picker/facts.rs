@@ -32,6 +32,7 @@ pub(crate) struct RequestFacts {
     /// It came by a route that only SGLang has.
     pub needs_sglang: bool,
     pub route: RouteId,
+    pub may_split: bool,
     pub key: Option<ClientKey>,
     pub body_digest: Option<u64>,
     /// When its client is sent a status, whether or not a worker has answered.
@@ -112,6 +113,7 @@ pub(crate) fn arrival_of(facts: &mut RequestFacts, fleet: &Fleet) -> Arrival {
         session: session.or(owner.map(|owner| owner.session)),
         streamed: view.stream,
         needs,
+        may_split: facts.may_split,
         class: facts.class,
         sequences: if facts.api.generates() { view.sequences() } else { 1 },
         generates: facts.api.generates(),

@@ -16,6 +16,21 @@ use crate::wire::{Api, Fault};
 /// vLLM's default, for a worker that doesn't say.
 const PAGE_TOKENS: u32 = 16;
 
+/// A worker's words may say more than its code.
+pub(crate) fn as_told(error: AttemptError, fault: &Fault) -> AttemptError {
+    let (AttemptError::Status { code, .. } | AttemptError::InReply { code }) = error else {
+        return error;
+    };
+    match code {
+        500.. if fault.says_paused() => AttemptError::Paused,
+        500.. if fault.says_engine_died() => AttemptError::EngineDied,
+        503 if fault.says_full() => AttemptError::Full,
+        400 | 404 | 405 | 501 if fault.says_no_route() => AttemptError::NoRoute { code },
+        400..500 if fault.says_too_long() => AttemptError::TooLong { code },
+        _ => error,
+    }
+}
+
 /// Dropping it frees the worker's load, and counts as the client's having gone.
 pub(crate) struct Lease {
     pub worker: Arc<Upstream>,
@@ -61,6 +76,25 @@ impl Lease {
         self.attempt().ended.is_some()
     }
 
+    /// The worker that is to be sent the request first, if it is split.
+    pub fn prefill_worker(&mut self) -> Option<Arc<Upstream>> {
+        let leg = self.attempt().dispatch.prefill?;
+        let worker = self.request.fleet.registry.get(leg.worker);
+        if worker.is_none() {
+            self.end_prefill(Err(AttemptError::Unreachable("it has been removed".to_owned())));
+        }
+        worker
+    }
+
+    pub fn end_prefill(&mut self, end: Result<Usage, AttemptError>) {
+        let leg = self.attempt().dispatch.prefill;
+        let PendingRequest { ticket, record, fleet, .. } = &mut self.request;
+        fleet.dispatcher.with(|all, now| all.prefill_ended(now, ticket.request, end.clone()));
+        if let Some(worker) = leg.and_then(|leg| fleet.registry.get(leg.worker)) {
+            record.end_prefill(worker, end);
+        }
+    }
+
     /// Notes part of the reply itself, which a keep-alive or an announcement is not.
     pub fn note_output(&mut self) {
         self.silence.note_output();
@@ -99,6 +133,9 @@ impl Lease {
     }
 
     pub fn fail(&mut self, error: AttemptError, usage: Usage) {
+        let attempt = self.attempt();
+        let is_pulling = attempt.prefilled_by().is_some() && attempt.first_token().is_none();
+        let error = if is_pulling { error.of_decode_leg() } else { error };
         if self.request.record.is_committed() {
             self.end(AttemptEnd::BrokeOff(error), usage);
         } else {
@@ -106,20 +143,8 @@ impl Lease {
         }
     }
 
-    /// As [`fail`](Self::fail), where the worker's words may say more than its code.
     pub fn fail_as_told(&mut self, error: AttemptError, fault: &Fault, usage: Usage) {
-        let (AttemptError::Status { code, .. } | AttemptError::InReply { code }) = error else {
-            return self.fail(error, usage);
-        };
-        let error = match code {
-            500.. if fault.says_paused() => AttemptError::Paused,
-            500.. if fault.says_engine_died() => AttemptError::EngineDied,
-            503 if fault.says_full() => AttemptError::Full,
-            400 | 404 | 405 | 501 if fault.says_no_route() => AttemptError::NoRoute { code },
-            400..500 if fault.says_too_long() => AttemptError::TooLong { code },
-            _ => error,
-        };
-        self.fail(error, usage);
+        self.fail(as_told(error, fault), usage);
     }
 
     pub fn cancel(&mut self, usage: Usage) {
@@ -132,6 +157,9 @@ impl Lease {
             return;
         }
         let dispatched = self.attempt().dispatched;
+        // Older releases of vLLM report the whole of a prompt that was pulled as cached.
+        let remote_hit = self.attempt().prefilled_by().map(|leg| leg.usage.cached_tokens);
+        let usage = Usage { cached_tokens: remote_hit.unwrap_or(usage.cached_tokens), ..usage };
         let PendingRequest { ticket, record, fleet, text_bytes, is_counted, .. } =
             &mut self.request;
         let expected = Expected {
@@ -168,15 +196,14 @@ impl Lease {
             attempt.outcome() == Some(AttemptOutcome::Ok) || attempt.first_token().is_some();
         (was_prefilled && record.api.generates() && record.estimated_tokens > Some(0))
             .then_some(())?;
-        let page_tokens = self.worker.readings.lock().engine.page_tokens.unwrap_or(PAGE_TOKENS);
-        let costs =
-            fleet.dispatcher.with(|all, _| Some(all.worker(self.worker.id)?.costs().clone()));
-        Some(Prefill::of(
-            attempt.dispatch.reuse,
-            attempt.usage,
-            page_tokens,
-            &costs.unwrap_or_default(),
-        ))
+        let remote = attempt.prefilled_by().zip(attempt.dispatch.prefill);
+        let (worker, reuse, usage) = remote
+            .map_or((&self.worker, attempt.dispatch.reuse, attempt.usage), |(leg, plan)| {
+                (&leg.worker, plan.reuse, leg.usage)
+            });
+        let page_tokens = worker.readings.lock().engine.page_tokens.unwrap_or(PAGE_TOKENS);
+        let costs = fleet.dispatcher.with(|all, _| Some(all.worker(worker.id)?.costs().clone()));
+        Some(Prefill::of(reuse, usage, page_tokens, &costs.unwrap_or_default()))
     }
 
     /// Tells the follower of the worker's KV events what the tag stood for.

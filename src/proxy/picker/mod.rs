@@ -16,7 +16,7 @@ use std::time::Instant;
 use metrics::Histogram;
 
 pub(crate) use self::facts::{RequestFacts, arrival_of, finish_session};
-pub(crate) use self::lease::Lease;
+pub(crate) use self::lease::{Lease, as_told};
 pub(crate) use self::pending::PendingRequest;
 use crate::dispatch::{Answer, AttemptEnd, AttemptError, Denial, Next};
 use crate::proxy::fleet::{Fleet, Ticket};

@@ -19,9 +19,30 @@ pub(crate) struct Attempt {
     pub usage: Usage,
     /// The output of its longest sequence.
     pub decode_steps: Option<u32>,
+    /// Once that has ended, if it was split.
+    pub prefill_leg: Option<Box<PrefillLeg>>,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct PrefillLeg {
+    pub worker: Arc<Upstream>,
+    pub ended: Duration,
+    pub error: Option<AttemptError>,
+    pub usage: Usage,
 }
 
 impl Attempt {
+    /// Its prefill leg, unless its own worker had to compute the prompt.
+    pub fn prefilled_by(&self) -> Option<&PrefillLeg> {
+        self.prefill_leg.as_deref().filter(|leg| leg.error.is_none())
+    }
+
+    /// On the worker that computed its prompt.
+    pub fn predicted_hit(&self) -> u32 {
+        let remote = self.prefilled_by().and(self.dispatch.prefill);
+        remote.map_or(self.dispatch.predicted_hit, |leg| leg.predicted_hit)
+    }
+
     pub fn outcome(&self) -> Option<AttemptOutcome> {
         self.ended.map(|(_, outcome)| outcome)
     }

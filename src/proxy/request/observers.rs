@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::attempt::Attempt;
+use super::attempt::{Attempt, PrefillLeg};
 use super::record::{RequestOutcome, RequestRecord, Stage};
 use super::refusal::Refusal;
 use crate::dispatch::{AttemptError, AttemptOutcome, Dispatch, Waiting};
@@ -23,6 +23,7 @@ pub(crate) enum Milestone<'a> {
     /// It comes with the time of this wait alone.
     WaitEnded(RequestId, &'a Waited),
     Dispatched(&'a Attempt),
+    PrefillEnded(&'a Attempt),
     FirstToken(&'a Attempt),
     AttemptEnded(&'a Attempt),
     /// It comes once for every request, and last.
@@ -133,9 +134,18 @@ impl OpenRecord {
             error: None,
             usage: Usage::default(),
             decode_steps: None,
+            prefill_leg: None,
         });
         self.tell_of_attempt(Milestone::Dispatched);
         dispatched
+    }
+
+    pub fn end_prefill(&mut self, worker: Arc<Upstream>, end: Result<Usage, AttemptError>) {
+        let ended = self.observers.clock.now();
+        let Some(attempt) = self.record.attempts.last_mut() else { return };
+        let usage = end.as_ref().copied().unwrap_or_default();
+        attempt.prefill_leg = Some(Box::new(PrefillLeg { worker, ended, error: end.err(), usage }));
+        self.tell_of_attempt(Milestone::PrefillEnded);
     }
 
     /// Says whether it was the attempt's first.

@@ -60,7 +60,7 @@ impl From<AttemptOutcome> for RequestOutcome {
         match outcome {
             AttemptOutcome::Ok => Self::Ok,
             AttemptOutcome::ClientError => Self::ClientError,
-            AttemptOutcome::WorkerError => Self::WorkerError,
+            AttemptOutcome::WorkerError | AttemptOutcome::TransferFailed => Self::WorkerError,
             AttemptOutcome::Unreachable => Self::Unreachable,
             AttemptOutcome::Timeout => Self::Timeout,
             AttemptOutcome::Cancelled => Self::Abandoned,

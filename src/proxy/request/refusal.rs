@@ -42,6 +42,12 @@ pub(crate) enum Refusal {
         "the body's JSON has more than the limit of {MAX_VALUES} values, a list of numbers counting as one"
     )]
     TooManyValues,
+    #[error("the body's JSON must be in UTF-8")]
+    NotUtf8,
+    #[error(
+        "a client may not send kv_transfer_params or ec_transfer_params, which name a host for a worker to dial (--allow-kv-transfer-params)"
+    )]
+    TransferParams,
     #[error("the body did not arrive within {0:?} (--upload-timeout-secs)")]
     SlowUpload(Duration),
     #[error("the body could not be read")]

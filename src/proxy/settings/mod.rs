@@ -20,7 +20,7 @@ pub(crate) use self::redis_url::RedisUrl;
 pub(crate) use self::tenants::Tenant;
 pub(crate) use self::worker_spec::WorkerSpec;
 use crate::dispatch::DispatchSettings;
-use crate::routing::PolicySpec;
+use crate::routing::{PolicySpec, Role};
 use crate::transport::{ClientSettings, Secret};
 
 #[derive(Debug, Clone)]
@@ -30,6 +30,11 @@ pub(crate) struct Settings {
     /// The data-parallel ranks behind each URL that is found or added while running.
     pub ranks: u32,
     pub policy: PolicySpec,
+    /// It chooses among prefill workers in the other's place.
+    pub prefill_policy: Option<PolicySpec>,
+    /// Prefill workers may be added, and workers' roles are shown.
+    pub is_split: bool,
+    pub allows_transfer_params: bool,
     pub dispatch: DispatchSettings,
     /// The pool of a worker that doesn't publish its own.
     pub kv_tokens: u32,
@@ -59,10 +64,13 @@ impl Settings {
     ) -> Self {
         let never = DispatchSettings::NEVER;
         Self {
+            is_split: workers.iter().any(|worker| worker.role == Role::Prefill),
             workers,
             discovery: Discovery::DEFAULT,
             ranks: 1,
             policy,
+            prefill_policy: None,
+            allows_transfer_params: false,
             dispatch,
             kv_tokens: Self::KV_TOKENS,
             kv_events: KvEvents::default(),

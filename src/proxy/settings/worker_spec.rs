@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::gpu::GpuGroup;
-use crate::routing::WorkerId;
+use crate::routing::{Role, WorkerId};
 use crate::transport::Address;
 
 /// A server, or one data-parallel rank of it.
@@ -11,6 +11,7 @@ use crate::transport::Address;
 pub(crate) struct WorkerSpec {
     pub address: Address,
     pub rank: Option<u32>,
+    pub role: Role,
     pub gpus: Option<GpuGroup>,
     /// Tells it from an earlier server at its address, where its source can.
     pub instance: Option<String>,
@@ -47,9 +48,14 @@ impl WorkerSpec {
         (0..ranks).map(move |rank| Self {
             address: address.clone(),
             rank: (ranks > 1).then_some(rank),
+            role: Role::Decode,
             gpus: None,
             instance: None,
         })
+    }
+
+    pub fn in_role(self, role: Role) -> Self {
+        Self { role, ..self }
     }
 
     pub fn id(&self) -> WorkerId {

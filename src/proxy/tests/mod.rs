@@ -92,6 +92,7 @@ impl Rig {
             tenant: None,
             class: Default::default(),
             needs_sglang: false,
+            may_split: false,
             route: RouteId::default(),
             key: None,
             body_digest: None,

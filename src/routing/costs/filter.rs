@@ -29,6 +29,10 @@ const OUTLIER: f64 = 3.0;
 const PREFILLS_FOR_A_BOUND: f64 = 4.0;
 const DEEPEST_CUT: f64 = 0.5;
 
+fn rates_in_phases() -> impl Iterator<Item = (usize, usize)> {
+    (0..RATES).filter_map(|rate| Some((rate, phase_of(rate)?)))
+}
+
 #[derive(Debug, Clone)]
 pub(in crate::routing) struct CostFilter {
     model: CostModel,
@@ -37,7 +41,14 @@ pub(in crate::routing) struct CostFilter {
 
 impl Default for CostFilter {
     fn default() -> Self {
-        let prior = |row, column| SPEED_VARIANCE + if row == column { RATE_VARIANCE } else { 0.0 };
+        let prior = |row, column| {
+            let is_of_the_link = phase_of(row).and(phase_of(column)).is_none();
+            match (row == column, is_of_the_link) {
+                (true, _) => SPEED_VARIANCE + RATE_VARIANCE,
+                (false, false) => SPEED_VARIANCE,
+                (false, true) => 0.0,
+            }
+        };
         Self {
             model: CostModel::default(),
             covariance: std::array::from_fn(|row| std::array::from_fn(|column| prior(row, column))),
@@ -53,7 +64,7 @@ impl CostFilter {
 
     /// Takes a worker that is slower by these logarithms as the typical one.
     pub fn recentre(&mut self, logarithms: ByPhase<f64>) {
-        (0..RATES).for_each(|rate| self.scale(rate, logarithms[phase_of(rate)].exp()));
+        rates_in_phases().for_each(|(rate, phase)| self.scale(rate, logarithms[phase].exp()));
     }
 
     /// Learns that a worker fitted all the prefills in `work` into `seconds`, so they can't cost more.
@@ -81,7 +92,7 @@ impl CostFilter {
         }
         let shares: Vector = std::array::from_fn(|i| costs.rates[i] * work.0[i] / expected);
         let mut phase_shares = ByPhase::default();
-        (0..RATES).for_each(|rate| phase_shares[phase_of(rate)] += shares[rate]);
+        rates_in_phases().for_each(|(rate, phase)| phase_shares[phase] += shares[rate]);
         let spread: Vector = std::array::from_fn(|i| dot(&self.covariance[i], &shares));
         // The time lost to others is itself a guess, so a timing that is mostly that says little.
         let noise = NOISE_VARIANCE + 4.0 * (others / expected).powi(2);

@@ -2,34 +2,43 @@
 
 use crate::prefix::Prefix;
 
-pub(super) const RATES: usize = 7;
+pub(super) const RATES: usize = 8;
 pub(super) type Vector = [f64; RATES];
 
-/// The positions in a [`Vector`]. The first four are prefill's, and the rest decode's.
+/// The positions in a [`Vector`]. The first four are prefill's, the next three decode's, and the
+/// last the link's.
 pub(super) const PER_REQUEST: usize = 0;
 pub(super) const PER_NEW_TOKEN: usize = 1;
 pub(super) const PER_ATTENTION_PAIR: usize = 2;
 const PER_LOADED_TOKEN: usize = 3;
 const PER_STEP: usize = 4;
+pub(super) const PER_PULLED_TOKEN: usize = 7;
 
 /// Round figures for a mid-sized model on one GPU, in the order of [`Work`]'s amounts.
-pub(super) const FIRST_GUESS: Vector = [0.05, 5e-5, 1e-9, 3e-6, 0.01, 2e-4, 2e-8];
+pub(super) const FIRST_GUESS: Vector = [0.05, 5e-5, 1e-9, 3e-6, 0.01, 2e-4, 2e-8, 3e-6];
 
 /// One value for prefill and one for decode.
 pub(in crate::routing) type ByPhase<T> = [T; 2];
 
-pub(super) fn phase_of(rate: usize) -> usize {
-    usize::from(rate >= PER_STEP)
+/// `None` for the link's rate, which doesn't follow the speed of a worker.
+pub(super) fn phase_of(rate: usize) -> Option<usize> {
+    (rate != PER_PULLED_TOKEN).then_some(usize::from(rate >= PER_STEP))
 }
 
 /// Amounts of engine work: requests, new tokens, attention pairs, tokens loaded from the CPU tier, then
-/// decode steps with the requests and the context tokens that those steps carried.
+/// decode steps with the requests and the context tokens that those steps carried, and then tokens
+/// pulled from a prefill worker.
 #[derive(Debug, Clone, Copy, Default)]
 pub(in crate::routing) struct Work(pub(super) Vector);
 
 impl Work {
     pub fn prefill(tokens: f64, cached: f64) -> Self {
-        Self([1.0, tokens - cached, tokens * tokens - cached * cached, 0.0, 0.0, 0.0, 0.0])
+        Self([1.0, tokens - cached, tokens * tokens - cached * cached, 0.0, 0.0, 0.0, 0.0, 0.0])
+    }
+
+    /// A decode leg's, up to its first token.
+    pub fn transfer(tokens: f64) -> Self {
+        Self([1.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, tokens])
     }
 
     pub fn loading(mut self, tokens: f64) -> Self {
@@ -45,7 +54,7 @@ impl Work {
     }
 
     pub fn decode(steps: f64, batch: f64, context_tokens: f64) -> Self {
-        Self([0.0, 0.0, 0.0, 0.0, steps, steps * batch, steps * context_tokens])
+        Self([0.0, 0.0, 0.0, 0.0, steps, steps * batch, steps * context_tokens, 0.0])
     }
 
     pub fn plus(self, other: Self) -> Self {
@@ -100,9 +109,14 @@ impl CostModel {
         self.rates[PER_LOADED_TOKEN] * f64::from(tokens)
     }
 
+    /// Seconds to pull tokens' KV from a prefill worker, during which other requests go on.
+    pub fn transfer_seconds(&self, tokens: u32) -> f64 {
+        self.rates[PER_PULLED_TOKEN] * f64::from(tokens)
+    }
+
     /// Seconds for one decode step of `batch` requests holding `context_tokens` in all.
     pub fn step_seconds(&self, batch: u32, context_tokens: u64) -> f64 {
-        let [.., per_step, per_sequence, per_token] = self.rates;
+        let [.., per_step, per_sequence, per_token, _] = self.rates;
         per_step + per_sequence * f64::from(batch) + per_token * context_tokens as f64
     }
 
@@ -127,7 +141,8 @@ impl CostModel {
     /// The same on a worker that is slower by these logarithms.
     pub(in crate::routing) fn slowed(&self, logarithms: ByPhase<f64>) -> Self {
         let factors = logarithms.map(f64::exp);
-        Self { rates: std::array::from_fn(|i| self.rates[i] * factors[phase_of(i)]) }
+        let factor = |rate| phase_of(rate).map_or(1.0, |phase| factors[phase]);
+        Self { rates: std::array::from_fn(|rate| self.rates[rate] * factor(rate)) }
     }
 }
 

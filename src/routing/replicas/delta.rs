@@ -42,7 +42,7 @@ pub(super) struct Holding {
 
 impl StateDelta {
     /// Names the layout of the bytes. Any change to the types in a delta needs a new name.
-    pub const FORMAT: &str = "v4";
+    pub const FORMAT: &str = "v5";
 
     pub fn encode(&self) -> Vec<u8> {
         rmp_serde::to_vec(self).expect("a delta holds only the facts that can be written")

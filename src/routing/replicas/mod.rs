@@ -64,7 +64,9 @@ impl Replicas {
     pub fn note(&mut self, now: Duration, fact: &Fact) {
         let is_news = match fact {
             Fact::Dispatched { request, .. } => self.in_flight.insert(*request),
-            Fact::FirstToken { request } => self.in_flight.contains(request),
+            Fact::HandedOver { request } | Fact::FirstToken { request } => {
+                self.in_flight.contains(request)
+            }
             Fact::SessionEnded { .. } | Fact::SubAgentSeen { .. } => true,
             Fact::Ended { request, .. } => self.in_flight.remove(request),
             _ => false,

@@ -116,6 +116,10 @@ impl Peer {
             Fact::SessionEnded { .. } | Fact::SubAgentSeen { .. } => {
                 update.picture.apply(update.now, fact.clone(), update.policy)
             }
+            Fact::HandedOver { request } => {
+                let request = self.our_name_for(request);
+                update.apply(request, age, Fact::HandedOver { request });
+            }
             Fact::FirstToken { request } => {
                 let request = self.our_name_for(request);
                 update.apply(request, age, Fact::FirstToken { request });

@@ -66,7 +66,7 @@ fn explaining_changes_nothing_and_agrees_with_the_decision() {
         let explained = rig.dispatcher.explain(rig.now, arrival.clone()).unwrap().choice;
         assert_eq!(rig.dispatcher.explain(rig.now, arrival.clone()).unwrap().choice, explained);
         let (_, Dispatch { worker, decision, .. }) = rig.send(arrival);
-        assert_eq!(explained, Choice::Send { worker, decision });
+        assert_eq!(explained, Choice::Send { worker, decision, prefill: PrefillPlace::Local });
     }
 }
 

@@ -2,11 +2,13 @@
 
 mod classes;
 mod overload;
+mod prefill_workers;
 mod scenarios;
 mod split;
 
 use super::*;
 use crate::dispatch::{DispatchSettings, WorkerInfo};
+use crate::engine::Profile;
 use crate::routing::PolicySpec;
 use crate::run::Replication;
 use crate::trace::{DispatchMode, synthesize};

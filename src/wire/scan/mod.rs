@@ -51,7 +51,9 @@ pub(super) struct Tape<'a> {
 impl<'a> Tape<'a> {
     pub fn scan(body: &'a [u8], max_depth: usize) -> Result<Self, ScanError> {
         u32::try_from(body.len()).map_err(|_| ScanError::TooManyValues)?;
-        let mut scanner = Scanner { body, at: 0, nodes: Vec::with_capacity(32) };
+        // The engines' parser skips a byte order mark, so we must see what it will.
+        let at = if body.starts_with("\u{feff}".as_bytes()) { 3 } else { 0 };
+        let mut scanner = Scanner { body, at, nodes: Vec::with_capacity(32) };
         scanner.value(max_depth)?;
         match scanner.peek() {
             None => Ok(Self { body, nodes: scanner.nodes }),

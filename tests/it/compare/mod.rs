@@ -11,6 +11,7 @@ mod program;
 mod running_fleet;
 mod scenario;
 mod simulated;
+mod split;
 mod sweeps;
 mod verdict;
 

@@ -33,6 +33,7 @@ mod sglang;
 mod shapes;
 mod shutdown;
 mod spans;
+mod split;
 mod status;
 mod streams;
 mod tenants;

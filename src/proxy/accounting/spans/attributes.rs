@@ -56,8 +56,9 @@ pub(super) fn of_attempt(attempt: &Attempt) -> Vec<KeyValue> {
     those_known([
         ("server.address", Some(text(attempt.worker.spec.address.host()))),
         ("warmlane.worker_url", Some(text(&attempt.worker.url))),
+        ("warmlane.prefill_worker_url", attempt.prefilled_by().map(|leg| text(&leg.worker.url))),
         ("warmlane.decision", Some(text(attempt.dispatch.decision))),
-        ("warmlane.predicted_cached_tokens", Some(number(attempt.dispatch.predicted_hit))),
+        ("warmlane.predicted_cached_tokens", Some(number(attempt.predicted_hit()))),
         ("warmlane.outcome", attempt.outcome().map(|outcome| text(outcome.into()))),
         ("warmlane.ttft_ms", to_first_token.map(|time| millis(time).into())),
     ])

@@ -47,7 +47,7 @@ function workerColumns({ workers, history_step_s: step }) {
   // All workers share one scale, so that an uneven load shows.
   const busiest = Math.max(1, ...workers.flatMap((worker) => worker.history?.requests ?? []));
   return {
-    Worker: (worker) => [`${worker.index} · `, copyable(worker.url, severityOf(worker) !== "good"), rankOf(worker), small(worker.models?.join(", "))],
+    Worker: (worker) => [`${worker.index} · `, copyable(worker.url, severityOf(worker) !== "good"), rankOf(worker), small([worker.role === "prefill" && "prefill only", worker.models?.join(", ")].filter(Boolean).join(" · "))],
     State: (worker) => [element("b", severityOf(worker), spaced(worker.state)), small(troubleOf(worker), "trouble")],
     Running: (worker) => figure(worker, String(worker.in_flight_requests), "requests", { least: busiest }),
     "Prefill backlog": (worker) => `${compact(worker.pending_prefill_tokens)} tokens`,
@@ -110,7 +110,7 @@ function slowestColumns([slowest]) {
   };
   return {
     Request: (request) => [copyable(request.request_id), request.outcome === "ok" ? null : small([spaced(request.outcome), request.status].filter(Boolean).join(", "), "bad")],
-    Worker: (request) => [String(request.worker ?? "–"), small(request.attempts > 1 && `${request.attempts} attempts`)],
+    Worker: (request) => [String(request.worker ?? "–"), small(request.prefill_worker !== null && `prefilled on ${request.prefill_worker}`), small(request.attempts > 1 && `${request.attempts} attempts`)],
     Prompt: (request) => [`${compact(request.prompt_tokens ?? request.estimated_prompt_tokens ?? 0)} tokens`, small(cached(request)), small(spaced(request.miss_cause))],
     Total: (request) => element("b", "", duration(request.e2e_ms)),
     "Where the time went": bar,

@@ -17,7 +17,7 @@ use crate::proxy::admin::state::Admin;
 use crate::proxy::admin::worker_status::WorkerStatus;
 use crate::proxy::fleet::HitCounts;
 use crate::proxy::request::{Prefill, RequestOutcome};
-use crate::routing::{WaitReason, WorkerId};
+use crate::routing::{Role, WaitReason, WorkerId};
 
 /// Only this many workers have their history given, which is most of the document.
 const MOST_CHARTED: usize = 200;
@@ -39,8 +39,8 @@ struct Status<'a> {
     working_set_tokens: u64,
     /// Of the workers that are serving.
     kv_tokens: u64,
-    /// By pool.
-    workers_wanted: &'a BTreeMap<String, u32>,
+    /// By pool, with its role if the fleet is split.
+    workers_wanted: BTreeMap<String, u32>,
     history_step_s: u64,
     history: Columns,
     workers: Vec<WorkerRow>,
@@ -115,7 +115,10 @@ impl Sampler {
         let settings = self.admin.fleet.settings.load_full();
         let workers = self.worker_rows(now);
         let waiting_requests = self.waiting_counts();
-        let sum = |of: fn(&WorkerStatus) -> u64| workers.iter().map(|row| of(&row.status)).sum();
+        // A split request is booked on its decode worker throughout, and would count twice.
+        let decoding =
+            || workers.iter().map(|row| &row.status).filter(|one| one.role == Role::Decode);
+        let sum = |of: fn(&WorkerStatus) -> u64| decoding().map(of).sum();
         let running_requests = sum(|one| one.in_flight_requests.into());
         let working_set_tokens = sum(|one| one.working_set_tokens);
         let kv_tokens =
@@ -135,6 +138,10 @@ impl Sampler {
         self.gather_slow_requests(now);
         let longest_waiting = self.admin.accounting.recent.longest_waiting().into_iter();
         let workers_wanted = self.admin.control.scaling.workers_wanted();
+        let named = |((pool, role), &workers): (&(String, Option<Role>), _)| {
+            let name = role.map(|role| format!("{pool} ({})", <&str>::from(role)));
+            (name.unwrap_or_else(|| pool.clone()), workers)
+        };
         let status = Status {
             version: env!("CARGO_PKG_VERSION"),
             policy: settings.policy.name(),
@@ -148,7 +155,7 @@ impl Sampler {
             prefill_by_cause: self.prefill_by_cause(now),
             working_set_tokens,
             kv_tokens,
-            workers_wanted: &workers_wanted,
+            workers_wanted: workers_wanted.iter().map(named).collect(),
             history_step_s: STEP.as_secs(),
             history: self.fleet.columns(),
             workers,

@@ -18,6 +18,7 @@ use super::file::read;
 use super::source::{Found, Source};
 use super::watch::{Watch, WatchError};
 use crate::proxy::settings::worker_spec::WorkerSpec;
+use crate::routing::Role;
 use crate::transport::{Address, Client, ClientSettings, FetchError, Secret, client_tls};
 
 /// For a whole list. It is within the time that any source is given.
@@ -25,7 +26,7 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 /// A Pod takes 5 KB or more, and a page's size is limited.
 const PODS_PER_PAGE: &str = "250";
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct ApiServer {
     pub url: Address,
     /// Both are read at each look-up, since they are rotated.
@@ -40,6 +41,7 @@ pub(crate) struct Pods {
     pub namespace: Option<String>,
     pub selector: String,
     pub port: u16,
+    pub role: Role,
 }
 
 /// `items` is required, so that no other JSON passes for an empty fleet.
@@ -119,7 +121,8 @@ impl Source for Pods {
         let watch = Watch { server: self.server.url.clone(), path, client, token };
         let serving = pods.iter().map(|pod| pod.metadata.uid.clone()).collect();
         let change = change_to(serving, watch).boxed();
-        Ok(Found { workers: workers_of(pods, self.port, ranks)?, change })
+        let workers = workers_of(pods, self.port, ranks)?.into_iter();
+        Ok(Found { workers: workers.map(|one| one.in_role(self.role)).collect(), change })
     }
 }
 

@@ -28,7 +28,8 @@ def peer_router(
         subprocess.run([programs / "pip", "install", "-q", f"{name}=={version}"], check=True)
     settings = f"""{launch} --log-level error --host 127.0.0.1
         --port {port} --prometheus-host 127.0.0.1 --prometheus-port {free_port()}"""
-    words: list[Word] = [programs / name, *settings.split(), *policy, "--worker-urls", *workers]
+    words: list[Word] = [programs / name, *settings.split(), *policy]
+    words += ["--worker-urls", *workers] if workers else []
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
     with running(words, env=offline, stdout=subprocess.DEVNULL) as process:
         wait_for(f"http://127.0.0.1:{port}/readiness")

@@ -176,7 +176,7 @@ def sharing_recovers_from_a_flush() -> None:
     ):
         await_sharing(first, second)
         in_an_hour = f"{int(time.time() + 3600) * 1000}-0"
-        junk = ["v4", "junk", "responses", "junk"]
+        junk = ["v5", "junk", "responses", "junk"]
         redis_cli(port, "XADD", "warmlane:facts", in_an_hour, *junk).check_returncode()
         soon(lambda: second.metric("sharing_errors_total") == 1, "an entry from the future is read")
         redis_cli(port, "FLUSHALL").check_returncode()

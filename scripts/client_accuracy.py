@@ -2,17 +2,15 @@
 
 import json
 import tempfile
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from harness import read_json, warmlane
+from harness import ScriptedWorker, read_json, warmlane
 
 TTFT_MS, TPOT_MS, PROMPT_TOKENS, OUTPUT_TOKENS = 200, 20, 16, 11
 
 
-class Scripted(BaseHTTPRequestHandler):
+class Scripted(ScriptedWorker):
     disable_nagle_algorithm = True
 
     def do_GET(self) -> None:
@@ -35,19 +33,12 @@ class Scripted(BaseHTTPRequestHandler):
     def event(self, data: str) -> None:
         self.wfile.write(f"data: {data}\n\n".encode())
 
-    def log_message(self, format: str, *args: object) -> None:
-        pass
-
 
 def main() -> None:
-    with ThreadingHTTPServer(("127.0.0.1", 0), Scripted) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        with tempfile.TemporaryDirectory() as out:
-            shape = f"--input-tokens {PROMPT_TOKENS} --output-tokens {OUTPUT_TOKENS} --rate 10"
-            url = f"http://127.0.0.1:{server.server_port}"
-            warmlane("bench", "--url", url, "--out", out, *shape.split())
-            summary = read_json(Path(out, "bench.json"))["summary"]
-        server.shutdown()
+    with Scripted.serving() as url, tempfile.TemporaryDirectory() as out:
+        shape = f"--input-tokens {PROMPT_TOKENS} --output-tokens {OUTPUT_TOKENS} --rate 10"
+        warmlane("bench", "--url", url, "--out", out, *shape.split())
+        summary = read_json(Path(out, "bench.json"))["summary"]
     for name, scripted in [("ttft_ms", TTFT_MS), ("tpot_ms", TPOT_MS)]:
         mean, least, most = (summary[name][key] for key in ["mean", "min", "max"])
         print(f"{name}: scripted {scripted}, read {mean:.2f} ({least:.2f} to {most:.2f})")

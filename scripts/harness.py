@@ -6,11 +6,12 @@ import os
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 import urllib.request
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from http.client import HTTPResponse
-from http.server import BaseHTTPRequestHandler
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -93,6 +94,18 @@ class ScriptedWorker(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         self.answer(200, b'{"data": [{"id": "m"}]}')
+
+    def log_message(self, format: str, *args: object) -> None:
+        pass
+
+    @classmethod
+    @contextlib.contextmanager
+    def serving(cls) -> Iterator[str]:
+        """Gives its URL."""
+        with ThreadingHTTPServer(("127.0.0.1", 0), cls) as server:
+            threading.Thread(target=server.serve_forever, daemon=True).start()
+            yield f"http://127.0.0.1:{server.server_port}"
+            server.shutdown()
 
 
 class Router(NamedTuple):

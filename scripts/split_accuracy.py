@@ -93,8 +93,18 @@ def simulated(run: Run, trace: Path, configs: Path, folder: Path) -> list[float]
     if prefill_workers:
         own = profile(run.model, prefill_gpus, run.prefill_flags, configs, folder / "prefill.toml")
         fleet += ["--prefill-workers", prefill_workers, "--prefill-profile", own]
-    how = "--repeats 1 --dispatch-mode tracets --token-timeout-secs 100000 --skip-figures".split()
-    warmlane("compare", "--trace", trace, "--policy", run.policy, *fleet, *how, "--out", folder / "out")
+    how = [
+        "--repeats",
+        "1",
+        "--dispatch-mode",
+        "tracets",
+        "--token-timeout-secs",
+        "100000",
+        "--skip-figures",
+    ]
+    warmlane(
+        "compare", "--trace", trace, "--policy", run.policy, *fleet, *how, "--out", folder / "out"
+    )
     report = read_json(folder / "out/tracets.json")[run.policy]
     ttft, tpot, e2e = (report[key]["mean"] for key in ("ttft_ms", "tpot_ms", "e2e_ms"))
     return [ttft / 1000, tpot, e2e / 1000]

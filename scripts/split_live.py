@@ -8,15 +8,29 @@ import json
 import os
 import random
 import signal
-import threading
 import time
 import urllib.error
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
-from harness import Router, expect, get, post, router
+from harness import Router, ScriptedWorker, expect, get, post, router
 
-WORDS = "tree bird cloud fish old small table river cat green stone light road house paper".split()
+WORDS = [
+    "tree",
+    "bird",
+    "cloud",
+    "fish",
+    "old",
+    "small",
+    "table",
+    "river",
+    "cat",
+    "green",
+    "stone",
+    "light",
+    "road",
+    "house",
+    "paper",
+]
 # The fields that hold generated tokens, in any API.
 OUTPUT_KEYS = {"text", "content", "delta", "token_ids"}
 
@@ -56,17 +70,11 @@ def ask(url: str, body: dict[str, Any]) -> tuple[str, bool]:
         return "".join(map(str, output_in(events))), "x-warmlane-prefill-worker" in reply.headers
 
 
-class Relay(BaseHTTPRequestHandler):
+class Relay(ScriptedWorker):
     """It stands before the prefill worker, so that this can be killed once it has answered."""
 
     worker = ""
     victim: int | None = None
-
-    def answer(self, status: int, body: bytes) -> None:
-        self.send_response(status)
-        self.send_header("content-length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
 
     def do_GET(self) -> None:
         try:
@@ -83,9 +91,6 @@ class Relay(BaseHTTPRequestHandler):
             time.sleep(1)
         self.answer(200, answer)
 
-    def log_message(self, format: str, *args: object) -> None:
-        pass
-
 
 def check_routes(proxy: Router, prefill: str, model: str) -> None:
     for streamed in (False, True):
@@ -93,7 +98,9 @@ def check_routes(proxy: Router, prefill: str, model: str) -> None:
             body |= {"model": model, "stream": streamed}
             split, was_split = ask(proxy.url + route, body)
             whole, _ = ask(prefill + route, body)
-            expect(was_split and split == whole != "", f"{route}, stream={streamed}: {split[:40]!r}")
+            expect(
+                was_split and split == whole != "", f"{route}, stream={streamed}: {split[:40]!r}"
+            )
 
 
 def main() -> None:
@@ -108,17 +115,14 @@ def main() -> None:
         check_routes(proxy, arguments.prefill, model)
 
     Relay.worker, Relay.victim = arguments.prefill, arguments.group
-    with ThreadingHTTPServer(("127.0.0.1", 0), Relay) as relay:
-        threading.Thread(target=relay.serve_forever, daemon=True).start()
-        with router([arguments.decode], *split, f"http://127.0.0.1:{relay.server_port}") as proxy:
-            route = "/v1/chat/completions"
-            body = bodies()[route] | {"model": model, "stream": True}
-            started = time.monotonic()
-            answer, _ = ask(proxy.url + route, body)
-            claim = f"killed between the legs, it is answered in {time.monotonic() - started:.1f} s"
-            expect(answer == ask(arguments.decode + route, body)[0] != "", claim)
-            expect(proxy.metric("retries_total") == 1, "by one plain retry")
-        relay.shutdown()
+    with Relay.serving() as relay, router([arguments.decode], *split, relay) as proxy:
+        route = "/v1/chat/completions"
+        body = bodies()[route] | {"model": model, "stream": True}
+        started = time.monotonic()
+        answer, _ = ask(proxy.url + route, body)
+        claim = f"killed between the legs, it is answered in {time.monotonic() - started:.1f} s"
+        expect(answer == ask(arguments.decode + route, body)[0] != "", claim)
+        expect(proxy.metric("retries_total") == 1, "by one plain retry")
 
 
 if __name__ == "__main__":

@@ -58,7 +58,15 @@ def main() -> None:
             for workload, traces in by_workload.items()
             for row in rows_of(workload, traces, [*flags], Path(folder))
         ]
-    names = ["Traffic", "Link, GB/s", "Prefill workers", "No split", OURS, "Always", "Dynamo's rule"]
+    names = [
+        "Traffic",
+        "Link, GB/s",
+        "Prefill workers",
+        "No split",
+        OURS,
+        "Always",
+        "Dynamo's rule",
+    ]
     print_table(names, rows)
 
 

@@ -5,11 +5,9 @@ import json
 import os
 import subprocess
 import tempfile
-import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from http.server import ThreadingHTTPServer
 from pathlib import Path
 from typing import ClassVar
 
@@ -170,9 +168,6 @@ class LateWorker(ScriptedWorker):
         self.end_headers()
         self.wfile.write((ROOT / "tests/captures/responses-stream.sse").read_bytes())
 
-    def log_message(self, *_: object) -> None:
-        pass
-
 
 def output_of(words: list[str | Path], **environment: str) -> str:
     done = subprocess.run(
@@ -211,10 +206,8 @@ def codex(url: str, text: str) -> str:
 
 def check_late_responses() -> None:
     """A Responses stream that waits past the router's own 200, and then ends well or badly."""
-    worker = ThreadingHTTPServer(("127.0.0.1", 0), LateWorker)
-    threading.Thread(target=worker.serve_forever, daemon=True).start()
     flags = ["--retry-window-secs", "0.2", "--disable-retries"]
-    with router([f"http://127.0.0.1:{worker.server_port}"], *flags) as proxy:
+    with LateWorker.serving() as worker, router([worker], *flags) as proxy:
         for client, text, words, sends in [
             (python_helper, "Hi", CAPTURED_TEXT, 1),
             (python_helper, "fail-400", f"APIError: {TOO_LONG}", 1),

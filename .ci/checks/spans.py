@@ -1,12 +1,8 @@
 """The router's spans, decoded with OpenTelemetry's own messages, explain a wait and a retry."""
 
-import contextlib
 import json
 import queue
-import threading
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from http.server import ThreadingHTTPServer
 from typing import Any
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -34,17 +30,6 @@ class WorkerAndCollector(ScriptedWorker):
         usage = {"prompt_tokens": 9, "completion_tokens": 2}
         self.answer(statuses.get(timeout=60), json.dumps({"choices": [], "usage": usage}).encode())
 
-    def log_message(self, *_: Any) -> None:
-        pass
-
-
-@contextlib.contextmanager
-def server() -> Iterator[str]:
-    with ThreadingHTTPServer(("127.0.0.1", 0), WorkerAndCollector) as listening:
-        threading.Thread(target=listening.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{listening.server_port}"
-        listening.shutdown()
-
 
 def values(attributes: Any) -> dict[str, Any]:
     return {each.key: getattr(each.value, each.value.WhichOneof("value")) for each in attributes}
@@ -52,6 +37,7 @@ def values(attributes: Any) -> dict[str, Any]:
 
 def send_one_that_waits_and_is_retried() -> list[str]:
     """Returns the traceparent of each of its attempts."""
+    server = WorkerAndCollector.serving
     with server() as one, server() as other, server() as collector, ThreadPoolExecutor(2) as pool:
         flags = ["--enable-trace", "--otlp-traces-endpoint", collector]
         with router([one, other], *flags, "--max-concurrent-requests", 1) as proxy:

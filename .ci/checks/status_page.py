@@ -17,9 +17,7 @@ import time
 import urllib.error
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from http.server import ThreadingHTTPServer
 from pathlib import Path
-from typing import Any
 
 from playwright.sync_api import Page, sync_playwright
 
@@ -143,17 +141,6 @@ class Worker(ScriptedWorker):
         time.sleep(0.3 if status == 503 else 0)
         self.answer(status, b'{"choices": []}')
 
-    def log_message(self, *_: Any) -> None:
-        pass
-
-
-@contextlib.contextmanager
-def scripted_worker() -> Iterator[str]:
-    with ThreadingHTTPServer(("127.0.0.1", 0), Worker) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
-
 
 def ask(proxy: Router, request_id: str, *statuses: int) -> None:
     Worker.statuses = list(statuses)
@@ -173,8 +160,8 @@ def selection(page: Page) -> str:
 def trouble_is_named() -> None:
     with (
         ThreadPoolExecutor(1) as pool,
-        scripted_worker() as one,
-        scripted_worker() as other,
+        Worker.serving() as one,
+        Worker.serving() as other,
         router([one, other]) as proxy,
         browser(proxy.admin) as page,
     ):

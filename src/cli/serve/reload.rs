@@ -33,9 +33,9 @@ impl Flags {
             fixed: self.fixed(),
         };
         Arc::new(move || match Invocation::parse(&start.typed).map(|parsed| parsed.command) {
-            Ok(Command::Serve(flags)) => start.adopt(&flags).map_err(|failure| failure.to_string()),
-            Ok(_) => Err("the command is not serve".to_owned()),
-            Err(error) => Err(crate::cli::config::in_a_line(&error)),
+            Ok(Command::Serve(flags)) => Ok(start.adopt(&flags)?),
+            Ok(_) => Err("the command is not serve".into()),
+            Err(error) => Err(crate::cli::config::in_a_line(&error).into()),
         })
     }
 

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use tokio::task::JoinHandle;
+use tower::BoxError;
 
 /// A resolver that loses a packet tries again after 5 s.
 const TIMEOUT: Duration = Duration::from_secs(6);
 
 /// Such a call can't be cancelled, so a slow one is waited for again, not made again.
-pub(super) struct BlockingCall<T>(Option<JoinHandle<Result<T, String>>>);
+pub(super) struct BlockingCall<T>(Option<JoinHandle<Result<T, BoxError>>>);
 
 impl<T: Send + 'static> BlockingCall<T> {
     pub fn new() -> Self {
@@ -17,13 +18,13 @@ impl<T: Send + 'static> BlockingCall<T> {
 
     pub async fn run(
         &mut self,
-        call: impl FnOnce() -> Result<T, String> + Send + 'static,
-    ) -> Result<T, String> {
+        call: impl FnOnce() -> Result<T, BoxError> + Send + 'static,
+    ) -> Result<T, BoxError> {
         let running = self.0.get_or_insert_with(|| tokio::task::spawn_blocking(call));
         let ended = tokio::time::timeout(TIMEOUT, running).await;
         let ended = ended.map_err(|_| format!("no answer within {TIMEOUT:?}"))?;
         self.0 = None;
-        ended.map_err(|error| error.to_string())?
+        ended?
     }
 
     /// Drops an answer that came after it was given up on.

@@ -6,6 +6,7 @@ use futures_util::future::{BoxFuture, Fuse, join_all, pending};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use metrics::{Counter, Label};
+use tower::BoxError;
 
 use super::blocking::BlockingCall;
 use crate::proxy::series::{Family, Series};
@@ -13,7 +14,7 @@ use crate::proxy::settings::{Discovery, Found, Settings, Source, WorkerSpec};
 
 const LOOKUPS: Family = ("warmlane_discovery_lookups_total", "Look-ups of a source of workers.");
 
-type Listed = Result<Found, String>;
+type Listed = Result<Found, BoxError>;
 
 /// One source, and what it last said.
 struct WatchedSource {
@@ -22,7 +23,7 @@ struct WatchedSource {
     /// Why the last look-up failed.
     trouble: Option<String>,
     lookup: BlockingCall<Found>,
-    change: Fuse<BoxFuture<'static, Result<(), String>>>,
+    change: Fuse<BoxFuture<'static, Result<(), BoxError>>>,
     /// Why the source last could not tell of changes.
     watch_trouble: Option<String>,
 }
@@ -40,7 +41,9 @@ impl WatchedSource {
     }
 
     async fn changed(&mut self) {
-        let Err(cause) = (&mut self.change).await else { return };
+        let Err(cause) = (&mut self.change).await.map_err(|error| error.to_string()) else {
+            return;
+        };
         if self.watch_trouble.as_ref() != Some(&cause) {
             let source = self.source.to_string();
             tracing::warn!(source, "watch failed, so changes wait for the next look-up: {cause}");
@@ -63,7 +66,7 @@ impl WatchedSource {
         // Prometheus sees no increase in a series that first appears at 1.
         counter("ok").increment(listed.is_ok().into());
         counter("error").increment(listed.is_err().into());
-        match listed {
+        match listed.map_err(|error| error.to_string()) {
             Ok(Found { workers, change }) => {
                 if self.trouble.take().is_some() || workers != self.workers {
                     tracing::info!(source, workers = workers.len(), "workers looked up");
@@ -101,7 +104,7 @@ impl WatchedSources {
 
     /// Changes to the sources of `settings`, unless a new one fails: a misspelt name that took the
     /// place of a good one would empty the fleet.
-    pub async fn adopt(&mut self, settings: &Settings) -> Result<(), String> {
+    pub async fn adopt(&mut self, settings: &Settings) -> Result<(), BoxError> {
         let sources = &settings.discovery.sources;
         let mut new = Vec::new();
         for source in sources {

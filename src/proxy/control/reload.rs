@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use metrics::Counter;
 use tokio::sync::{mpsc, oneshot};
+use tower::BoxError;
 
 use super::blocking::BlockingCall;
 use super::discovery::WatchedSources;
@@ -22,7 +23,7 @@ const RELOADS: Family = ("warmlane_reloads_total", "Attempts to reload the setti
 const MOST_WAITING_CALLS: usize = 8;
 
 /// Reads the settings again, or says what is wrong with them. It may block.
-pub(crate) type Reloader = Arc<dyn Fn() -> Result<Reloaded, String> + Send + Sync>;
+pub(crate) type Reloader = Arc<dyn Fn() -> Result<Reloaded, BoxError> + Send + Sync>;
 
 /// None of it is in force yet.
 pub(crate) struct Reloaded {
@@ -30,7 +31,7 @@ pub(crate) struct Reloaded {
     pub certificate: Option<Renewal>,
 }
 
-type Call = oneshot::Sender<Result<FirstProbes, String>>;
+type Call = oneshot::Sender<Result<FirstProbes, BoxError>>;
 
 /// Asks for reloads.
 #[derive(Clone)]
@@ -48,7 +49,7 @@ impl Reloads {
     }
 
     /// Returns once any new workers have been probed.
-    pub async fn reload(&self) -> Result<(), String> {
+    pub async fn reload(&self) -> Result<(), BoxError> {
         let (call, outcome) = oneshot::channel();
         let _ = self.0.send(call).await;
         outcome.await.map_err(|_| "the router is shutting down")??.await;
@@ -104,7 +105,7 @@ impl Configuration {
     }
 
     /// Requests in flight are not touched.
-    async fn reload(&mut self) -> Result<FirstProbes, String> {
+    async fn reload(&mut self) -> Result<FirstProbes, BoxError> {
         match self.prepare().await {
             Ok(reloaded) => {
                 let added = self.put_in_force(reloaded);
@@ -120,7 +121,7 @@ impl Configuration {
     }
 
     /// Does all that can fail.
-    async fn prepare(&mut self) -> Result<Reloaded, String> {
+    async fn prepare(&mut self) -> Result<Reloaded, BoxError> {
         let read = self.reloader.clone().ok_or("there are no settings to read again")?;
         self.reading.forget_late_answer();
         let reloaded = self.reading.run(move || read()).await?;

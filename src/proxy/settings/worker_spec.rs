@@ -17,22 +17,32 @@ pub(crate) struct WorkerSpec {
     pub instance: Option<String>,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum ListError {
+    #[error("that is {0} workers, and the limit is {most}", most = WorkerSpec::MOST)]
+    TooMany(usize),
+    #[error("there are {entries} GPU entries for {workers} workers")]
+    GpuEntries { entries: usize, workers: usize },
+    #[error("{0} is listed twice")]
+    Repeated(String),
+}
+
 impl WorkerSpec {
     /// The most that a router has, each rank counting as one.
     pub const MOST: usize = 10_000;
 
     /// The workers behind some URLs. `gpus` is empty, or has an entry for each worker.
-    pub fn list(urls: &[Address], ranks: u32, gpus: &[GpuGroup]) -> Result<Vec<Self>, String> {
+    pub fn list(urls: &[Address], ranks: u32, gpus: &[GpuGroup]) -> Result<Vec<Self>, ListError> {
         let workers = urls.len().saturating_mul(ranks as usize);
         let entries = gpus.len();
         if workers > Self::MOST {
-            return Err(format!("that is {workers} workers, and the limit is {}", Self::MOST));
+            return Err(ListError::TooMany(workers));
         }
         if entries != 0 && entries != workers {
-            return Err(format!("there are {entries} GPU entries for {workers} workers"));
+            return Err(ListError::GpuEntries { entries, workers });
         }
         if let Some(url) = Self::first_repeated(urls) {
-            return Err(format!("{url} is listed twice"));
+            return Err(ListError::Repeated(url.to_string()));
         }
         let specs = urls.iter().flat_map(|url| Self::ranks_of(url, ranks)).enumerate();
         Ok(specs.map(|(place, spec)| Self { gpus: gpus.get(place).cloned(), ..spec }).collect())

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::net::{IpAddr, ToSocketAddrs};
 
+use tower::BoxError;
+
 use super::source::{Found, Source};
 use crate::proxy::settings::worker_spec::WorkerSpec;
 use crate::transport::Address;
@@ -18,15 +20,15 @@ impl fmt::Display for DnsName {
 }
 
 impl Source for DnsName {
-    fn look_up(&self, ranks: u32) -> Result<Found, String> {
-        let sockets = (self.0.host(), 0).to_socket_addrs().map_err(|e| e.to_string())?;
+    fn look_up(&self, ranks: u32) -> Result<Found, BoxError> {
+        let sockets = (self.0.host(), 0).to_socket_addrs()?;
         let servers = servers_at(&self.0, sockets.map(|socket| socket.ip()))?;
-        WorkerSpec::list(&servers, ranks, &[]).map(Found::from)
+        Ok(WorkerSpec::list(&servers, ranks, &[])?.into())
     }
 }
 
 /// In an order that doesn't depend on the resolver's.
-fn servers_at(name: &Address, ips: impl Iterator<Item = IpAddr>) -> Result<Vec<Address>, String> {
+fn servers_at(name: &Address, ips: impl Iterator<Item = IpAddr>) -> Result<Vec<Address>, BoxError> {
     // A link-local address needs a zone, which a URL can't hold.
     let is_usable = |ip: &IpAddr| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
     let mut ips: Vec<IpAddr> = ips.map(|ip| ip.to_canonical()).filter(is_usable).collect();
@@ -37,16 +39,16 @@ fn servers_at(name: &Address, ips: impl Iterator<Item = IpAddr>) -> Result<Vec<A
     ips.sort_unstable();
     ips.dedup();
     if ips.is_empty() {
-        return Err("it has no usable address".to_owned());
+        return Err("it has no usable address".into());
     }
-    ips.into_iter().map(|ip| name.at(ip).map_err(|error| error.to_string())).collect()
+    ips.into_iter().map(|ip| Ok(name.at(ip)?)).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn servers(name: &str, ips: &str) -> Result<String, String> {
+    fn servers(name: &str, ips: &str) -> Result<String, BoxError> {
         let ips = ips.split_whitespace().map(|ip| ip.parse().unwrap());
         let servers = servers_at(&name.parse().unwrap(), ips)?;
         Ok(Vec::from_iter(servers.iter().map(Address::to_string)).join(" "))

@@ -2,14 +2,15 @@
 
 use std::fmt;
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
+use tower::BoxError;
 
 use super::source::{Found, Source};
 use crate::formats::version;
-use crate::proxy::settings::worker_spec::WorkerSpec;
+use crate::proxy::settings::worker_spec::{ListError, WorkerSpec};
 
 const FORMAT_VERSION: i64 = 1;
 const MAX_FILE_BYTES: u64 = 4 << 20;
@@ -24,22 +25,32 @@ impl fmt::Display for WorkerFile {
 }
 
 impl Source for WorkerFile {
-    fn look_up(&self, ranks: u32) -> Result<Found, String> {
-        workers_in(&read(&self.0)?, ranks).map(Found::from)
+    fn look_up(&self, ranks: u32) -> Result<Found, BoxError> {
+        Ok(workers_in(&read(&self.0)?, ranks)?.into())
     }
 }
 
+/// None quotes the file, since a wrong URL may hold a password.
+#[derive(Debug, thiserror::Error)]
+enum ListingError {
+    #[error("line {line}: {cause}")]
+    Syntax { line: usize, cause: String },
+    #[error("entry {place} of `{key}`: {cause}")]
+    Entry { key: &'static str, place: usize, cause: String },
+    #[error("{0}")]
+    Version(String),
+    #[error(transparent)]
+    List(#[from] ListError),
+}
+
 /// The path is opened afresh each time, so a swapped link or a renamed file is followed.
-pub(super) fn read(path: &Path) -> Result<String, String> {
-    let mut text = String::new();
-    let file = File::open(path);
-    match file.and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text)) {
-        Ok(bytes) if bytes as u64 > MAX_FILE_BYTES => {
-            Err(format!("it is over the limit of {} MiB", MAX_FILE_BYTES >> 20))
-        }
-        Ok(_) => Ok(text),
-        Err(error) => Err(error.to_string()),
+pub(super) fn read(path: &Path) -> io::Result<String> {
+    let text = io::read_to_string(File::open(path)?.take(MAX_FILE_BYTES + 1))?;
+    if text.len() as u64 > MAX_FILE_BYTES {
+        let limit = format!("it is over the limit of {} MiB", MAX_FILE_BYTES >> 20);
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, limit));
     }
+    Ok(text)
 }
 
 /// TOML and not a URL to a line, since half of such a list would pass for a whole one.
@@ -52,28 +63,32 @@ struct Listing {
     gpus: Vec<String>,
 }
 
-fn workers_in(text: &str, ranks: u32) -> Result<Vec<WorkerSpec>, String> {
+fn workers_in(text: &str, ranks: u32) -> Result<Vec<WorkerSpec>, ListingError> {
     let listing: Listing = toml::from_str(text).map_err(|error| {
         let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
         // A value of the wrong type is quoted, and may be a URL with a password.
         let cause = Some(error.message()).filter(|cause| !cause.contains('@'));
-        format!("line {}: {}", before.matches('\n').count() + 1, cause.unwrap_or("expected a list"))
+        let cause = cause.unwrap_or("expected a list").to_owned();
+        ListingError::Syntax { line: before.matches('\n').count() + 1, cause }
     })?;
     if let Some(found) = listing.version {
-        version::check(&found, FORMAT_VERSION)?;
+        version::check(&found, FORMAT_VERSION).map_err(ListingError::Version)?;
     }
     let urls = parse_each("worker_urls", &listing.worker_urls)?;
     let gpus = parse_each("gpus", &listing.gpus)?;
-    WorkerSpec::list(&urls, ranks, &gpus)
+    Ok(WorkerSpec::list(&urls, ranks, &gpus)?)
 }
 
-/// An entry is named by its place, since a wrong URL may hold a password.
-fn parse_each<T>(key: &str, entries: &[String]) -> Result<Vec<T>, String>
+fn parse_each<T>(key: &'static str, entries: &[String]) -> Result<Vec<T>, ListingError>
 where
     T: std::str::FromStr<Err: fmt::Display>,
 {
     let parse = |(place, entry): (usize, &String)| {
-        entry.parse().map_err(|cause| format!("entry {place} of `{key}`: {cause}"))
+        T::from_str(entry).map_err(|cause| ListingError::Entry {
+            key,
+            place,
+            cause: cause.to_string(),
+        })
     };
     (1..).zip(entries).map(parse).collect()
 }
@@ -104,9 +119,9 @@ mod tests {
             ("worker_urls = ['http://a']\ngpus = ['0']", 2, "1 GPU entries for 2 workers"),
             (&many, 5001, "the limit is 10000"),
         ] {
-            let error = workers_in(text, ranks).unwrap_err();
+            let error = workers_in(text, ranks).unwrap_err().to_string();
             assert!(error.contains(cause), "{error}");
         }
-        assert_eq!(workers_in("worker_urls = []", 1), Ok(Vec::new()));
+        assert_eq!(workers_in("worker_urls = []", 1).unwrap(), []);
     }
 }

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
+use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -13,11 +14,12 @@ use futures_util::FutureExt;
 use http::StatusCode;
 use http::uri::PathAndQuery;
 use serde::Deserialize;
+use tower::BoxError;
 
 use super::file::read;
 use super::source::{Found, Source};
 use super::watch::{Watch, WatchError};
-use crate::proxy::settings::worker_spec::WorkerSpec;
+use crate::proxy::settings::worker_spec::{ListError, WorkerSpec};
 use crate::routing::Role;
 use crate::transport::{Address, Client, ClientSettings, FetchError, Secret, client_tls};
 
@@ -106,16 +108,29 @@ impl fmt::Display for Pods {
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+enum PodsError {
+    #[error("{server}: {error}{advice}")]
+    Refused { server: String, error: WatchError, advice: &'static str },
+    #[error("{server} gave no list of Pods: {error}")]
+    NoList { server: String, error: serde_json::Error },
+    #[error("it matches over the limit of {} Pods", WorkerSpec::MOST)]
+    TooMany,
+    #[error("{}: {cause}", path.display())]
+    Token { path: PathBuf, cause: io::Error },
+    #[error("cannot ask for its Pods: {0}")]
+    Query(#[from] http::uri::InvalidUri),
+}
+
 impl Source for Pods {
-    fn look_up(&self, ranks: u32) -> Result<Found, String> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        let runtime = runtime.map_err(|error| error.to_string())?;
-        let tls = client_tls(self.server.ca_file.as_deref()).map_err(|error| error.to_string())?;
+    fn look_up(&self, ranks: u32) -> Result<Found, BoxError> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let tls = client_tls(self.server.ca_file.as_deref())?;
         let client = ClientSettings { connect_timeout: TIMEOUT, tls };
         let token = self.token()?;
         let listing = self.list(&client, token.as_ref());
         let listed = runtime.block_on(async { tokio::time::timeout(TIMEOUT, listing).await });
-        let (pods, version) = listed.map_err(|_| self.explain(&FetchError::Timeout(TIMEOUT)))??;
+        let (pods, version) = listed.map_err(|_| self.explain(FetchError::Timeout(TIMEOUT)))??;
         // From the list's own version, no change falls between the list and the watch.
         let path = self.path(&[("watch", "1"), ("resourceVersion", &version)])?;
         let watch = Watch { server: self.server.url.clone(), path, client, token };
@@ -127,16 +142,18 @@ impl Source for Pods {
 }
 
 /// Waits for a Pod to begin or cease to serve. Most events say neither, and are worth no new list.
-async fn change_to(serving: HashSet<String>, watch: Watch) -> Result<(), String> {
+async fn change_to(serving: HashSet<String>, watch: Watch) -> Result<(), BoxError> {
     let matters = |pod: &Pod, exists| {
         (exists && pod.serves_at().is_some()) != serving.contains(&pod.metadata.uid)
     };
-    watch.until(matters).await.map_err(|error| match error {
+    let Err(error) = watch.until(matters).await else { return Ok(()) };
+    let advice = match error {
         WatchError::Fetch(FetchError::Status(StatusCode::FORBIDDEN)) => {
-            format!("{}: {error}: give the router a Role that may watch pods", watch.server)
+            ": give the router a Role that may watch pods"
         }
-        _ => format!("{}: {error}", watch.server),
-    })
+        _ => "",
+    };
+    Err(PodsError::Refused { server: watch.server.to_string(), error, advice }.into())
 }
 
 impl Pods {
@@ -145,16 +162,17 @@ impl Pods {
         &self,
         client: &ClientSettings,
         token: Option<&Secret>,
-    ) -> Result<(Vec<Pod>, String), String> {
+    ) -> Result<(Vec<Pod>, String), PodsError> {
         let client = Client::new(client);
         let mut pods = Vec::new();
         let mut next = String::new();
         loop {
             let path = self.path(&[("limit", PODS_PER_PAGE), ("continue", &next)])?;
             let page = client.fetch(&self.server.url, &path, token, TIMEOUT).await;
-            let page: Page = serde_json::from_slice(&page.map_err(|error| self.explain(&error))?)
-                .map_err(|error| {
-                format!("{} gave no list of Pods: {error}", self.server.url)
+            let page = page.map_err(|error| self.explain(error))?;
+            let page: Page = serde_json::from_slice(&page).map_err(|error| PodsError::NoList {
+                server: self.server.url.to_string(),
+                error,
             })?;
             pods.extend(page.items.into_iter().flatten().filter(|pod| pod.serves_at().is_some()));
             next = page.metadata.r#continue;
@@ -162,30 +180,30 @@ impl Pods {
                 return Ok((pods, page.metadata.resource_version));
             }
             if pods.len() > WorkerSpec::MOST {
-                return Err(format!("it matches over the limit of {} Pods", WorkerSpec::MOST));
+                return Err(PodsError::TooMany);
             }
         }
     }
 
-    fn token(&self) -> Result<Option<Secret>, String> {
+    fn token(&self) -> Result<Option<Secret>, PodsError> {
         let Some(path) = &self.server.token_file else { return Ok(None) };
         let token = read(path)
-            .and_then(|text| Secret::new(text.trim()).ok_or("it holds no token".to_owned()));
-        token.map(Some).map_err(|cause| format!("{}: {cause}", path.display()))
+            .and_then(|text| Secret::new(text.trim()).ok_or(io::Error::other("it holds no token")));
+        token.map(Some).map_err(|cause| PodsError::Token { path: path.clone(), cause })
     }
 
     /// Parameters with no value are left out.
-    fn path(&self, parameters: &[(&str, &str)]) -> Result<PathAndQuery, String> {
+    fn path(&self, parameters: &[(&str, &str)]) -> Result<PathAndQuery, PodsError> {
         let scope = self.namespace.as_ref().map(|name| format!("/namespaces/{name}"));
         let mut query = form_urlencoded::Serializer::new(String::new());
         query.append_pair("labelSelector", &self.selector);
         query.extend_pairs(parameters.iter().filter(|(_, value)| !value.is_empty()));
         let path = format!("/api/v1{}/pods?{}", scope.unwrap_or_default(), query.finish());
-        path.parse().map_err(|error| format!("cannot ask for its Pods: {error}"))
+        Ok(path.parse()?)
     }
 
-    fn explain(&self, error: &FetchError) -> String {
-        let advice = match *error {
+    fn explain(&self, error: FetchError) -> PodsError {
+        let advice = match error {
             FetchError::Status(StatusCode::BAD_REQUEST) => ": check --selector",
             FetchError::Status(StatusCode::UNAUTHORIZED) => ": check --kubernetes-token-file",
             FetchError::Status(StatusCode::FORBIDDEN) if self.namespace.is_none() => {
@@ -196,12 +214,12 @@ impl Pods {
             }
             _ => "",
         };
-        format!("{}: {error}{advice}", self.server.url)
+        PodsError::Refused { server: self.server.url.to_string(), error: error.into(), advice }
     }
 }
 
 /// A Pod on a lost node can be listed at an address that has been given out again, so the newest counts.
-fn workers_of(mut pods: Vec<Pod>, port: u16, ranks: u32) -> Result<Vec<WorkerSpec>, String> {
+fn workers_of(mut pods: Vec<Pod>, port: u16, ranks: u32) -> Result<Vec<WorkerSpec>, ListError> {
     pods.sort_by(|a, b| a.metadata.creation_timestamp.cmp(&b.metadata.creation_timestamp));
     let uids = pods.iter().filter_map(|pod| Some((pod.serves_at()?, &pod.metadata.uid)));
     let uids = BTreeMap::from_iter(uids);

@@ -72,6 +72,7 @@ impl Dispatcher {
         let may_retry = matches!(end, AttemptEnd::Failed(_));
         match end {
             AttemptEnd::Completed => {
+                self.judge_transfer(&request, attempt);
                 self.credit_success(&mut request, attempt);
                 self.history.forget(&request);
             }
@@ -129,7 +130,8 @@ impl Dispatcher {
             if is_asleep && may_move && self.has_a_serving_worker(id) {
                 return Err(AttemptError::Paused);
             }
-            let timeout = timeouts.to_begin(streamed);
+            // A prefill leg ends with its first token.
+            let timeout = timeouts.to_begin(streamed || attempt.prefill_leg().is_some());
             let deadline = attempt.dispatched + timeout.limit;
             let next_look = deadline.min(now + BETWEEN_LOOKS);
             return (now < deadline).then_some(next_look).ok_or(AttemptError::Silent(timeout));

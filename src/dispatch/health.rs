@@ -19,6 +19,9 @@ const REPLY_PROOF: Duration = Duration::from_secs(30);
 /// After this long, a worker is asked again for a route that it lacked.
 const ROUTE_MISSING_FOR: Duration = Duration::from_secs(60);
 const OPENING_AVOIDED_FOR: Duration = Duration::from_secs(30);
+/// After this many failed transfers in a row, a prefill worker is tried only once in a while.
+const MOST_FAILED_TRANSFERS: u32 = 3;
+const BETWEEN_FAILED_TRANSFERS: Duration = Duration::from_secs(30);
 const MAX_LIMITED_KEYS: usize = 1024;
 const SOURCES_REMEMBERED: usize = 16;
 
@@ -40,7 +43,7 @@ pub enum WorkerState {
     Ejected,
     /// After an ejection, it has one request to prove itself with.
     OnTrial,
-    /// It has said that it is too busy.
+    /// It has said that it is too busy, or decode workers can't pull its KV.
     Resting,
     /// A trainer has paused its engine.
     Paused,
@@ -104,6 +107,7 @@ pub(super) struct Health {
     /// It rests because its queue was full, so the end of any request ends the rest.
     is_full: bool,
     back_off: Duration,
+    failed_transfers: u32,
     /// Until when it refuses each of these.
     limited_keys: HashMap<ClientKey, Duration>,
     missing_routes: Vec<(RouteId, Duration)>,
@@ -244,6 +248,18 @@ impl Health {
         }
         let rest = wanted.unwrap_or(self.back_off).min(LONGEST_REST);
         self.resting_until = self.resting_until.max(now + rest);
+    }
+
+    pub fn transferred(&mut self) {
+        self.failed_transfers = 0;
+    }
+
+    /// Notes that a decode worker couldn't pull what this one had computed.
+    pub fn transfer_failed(&mut self, now: Duration) {
+        self.failed_transfers = self.failed_transfers.saturating_add(1);
+        if self.failed_transfers >= MOST_FAILED_TRANSFERS {
+            self.rest(now, Some(BETWEEN_FAILED_TRANSFERS), false);
+        }
     }
 
     /// As [`rest`](Self::rest), for the requests of one key alone.

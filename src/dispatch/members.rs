@@ -186,7 +186,13 @@ impl Members {
     /// Whether a model that no worker serves is one that a client shouldn't ask for again.
     pub fn is_unknown(&self, now: Duration, model: ModelId) -> bool {
         let is_expected_back = |&left: &Duration| now < left + MODEL_REMEMBERED_FOR;
+        let is_prefilled = |(_, Member { info, .. }): (usize, &Member)| {
+            info.role == Role::Prefill
+                && info.models.is_some()
+                && info.context_for(Some(model)).is_some()
+        };
         self.decoding().next().is_some()
+            && !self.iter().any(is_prefilled)
             && !self.departed.peek(&model).is_some_and(is_expected_back)
     }
 

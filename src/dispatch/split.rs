@@ -7,13 +7,17 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::members::Reach;
+use super::health::Health;
+use super::members::{Member, Reach};
 use super::request::{Attempt, FailedAttempt, Request, SplitAttempt, Stage};
 use super::{AttemptError, Dispatcher, WorkerState};
 use crate::routing::{Fact, Outcome, Policy, RequestId, Usage, WorkerId};
 
 /// How long vLLM keeps a prompt's blocks for a decode worker that hasn't asked for them.
 pub(crate) const KV_LEASE: Duration = Duration::from_secs(30);
+/// A decode worker renews the lease of a request in its queue every 5 s, by 20 s. One that stands
+/// still for longer than this may later read blocks that hold another prompt.
+const LONGEST_STANDSTILL: Duration = Duration::from_secs(13);
 
 impl Dispatcher {
     /// Has another policy choose among prefill workers or, given none, the main one. It is told of
@@ -94,16 +98,37 @@ impl Dispatcher {
                 _ => None,
             };
         }
-        let has_died = |worker: WorkerId| {
-            self.member(worker).is_none_or(|member| member.has_died_since(attempt))
-        };
-        // A decode worker that stands still renews no lease, and would later read others' blocks.
-        let may_lose_its_lease = self.now < attempt.dispatched + KV_LEASE
-            && (self.met_a_pause(attempt) || has_died(attempt.worker));
+        let last_sign = self.member(attempt.worker).map(|Member { health, .. }| {
+            health.last_sign_of_life().unwrap_or_default().max(health.last_passed_probe)
+        });
+        let stands_still = self.settings.probes.interval.is_some()
+            && self.now
+                >= attempt.dispatched.max(last_sign.unwrap_or_default()) + LONGEST_STANDSTILL;
+        let may_lose_its_lease = stands_still || self.met_a_pause(attempt);
         // Only a stream shows that the KV has not come yet.
         let is_timed_out =
             self.now >= attempt.dispatched + self.settings.timeouts.to_begin(streamed).limit;
-        let waits_in_vain = has_died(split.worker) && (streamed || is_timed_out);
+        let waits_in_vain =
+            self.has_died_since(split.worker, attempt) && (streamed || is_timed_out);
         (may_lose_its_lease || waits_in_vain).then_some(AttemptError::Transfer { broke: false })
+    }
+
+    /// For a request that has been served. If that took its plain body, though its decode worker was
+    /// well, the KV couldn't be pulled.
+    pub(super) fn judge_transfer(&mut self, request: &Request, served: Attempt) {
+        let now = self.now;
+        if let Some(split) = served.split {
+            self.update_health(split.worker, Health::transferred);
+        } else if let Some(FailedAttempt { attempt, error, .. }) = request.failures.first()
+            && let Some(split) = attempt.split.filter(|_| error.is_of_a_transfer())
+            && !self.met_a_pause(*attempt)
+            && !self.has_died_since(attempt.worker, *attempt)
+        {
+            self.update_health(split.worker, |health| health.transfer_failed(now));
+        }
+    }
+
+    fn has_died_since(&self, worker: WorkerId, attempt: Attempt) -> bool {
+        self.member(worker).is_none_or(|member| member.has_died_since(attempt))
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::health::Health;
 use super::members::Member;
-use super::{Dispatcher, Pause, WorkerInfo, WorkerState};
+use super::{Dispatcher, Pause, Probes, WorkerInfo, WorkerState};
 use crate::routing::{Fact, Role, WaitReason, WorkerId};
 
 /// A worker that is down or paused is asked this often, so that it is used soon after it returns.
@@ -129,6 +129,9 @@ impl Dispatcher {
         self.catch_up(now);
         let probes = self.settings.probes;
         let is_refused = matches!(result, ProbeResult::Refused(_));
+        // In a split fleet, a worker that stands still must be noticed within a lease.
+        let is_split = self.members.has_had_prefill_workers;
+        let longest = if is_split { Probes::INTERVAL } else { Duration::MAX };
         let has_returned = self.update_health(worker, |health| {
             let has_returned = match result {
                 ProbeResult::Passed => health.probed(now, None, &probes),
@@ -140,7 +143,7 @@ impl Dispatcher {
                 ProbeResult::NotMade => false,
             };
             let is_awaited = !health.is_up() || health.is_paused();
-            let longest = if is_awaited { INTERVAL_WHILE_AWAITED } else { Duration::MAX };
+            let longest = if is_awaited { INTERVAL_WHILE_AWAITED } else { longest };
             health.next_probe = probes.interval.map(|interval| now + interval.min(longest));
             has_returned
         });

@@ -12,7 +12,8 @@ use crate::experiment::failure::Failure;
 use crate::report::{Appraised, Explanation, Offer};
 use crate::routing::{Appraisal, Candidate, Choice, Event, Policy, RequestId, Role, Scene, Score};
 
-/// The first offer, any later one that was the last, and how many there were.
+/// The first offer, any later one that was the last, any choice of a prefill worker, and how many
+/// offers there were.
 type Offers = (Vec<Offer>, usize);
 
 /// Decides as the policy inside it does.
@@ -47,18 +48,20 @@ impl Watched {
             Choice::Hold { reason, .. } => Some(reason.into()),
             Choice::Send { .. } => None,
         };
-        Offer { at: scene.now(), held_for, workers }
+        Offer { at: scene.now(), is_for_prefill: scene.role() == Role::Prefill, held_for, workers }
     }
 }
 
 impl Policy for Watched {
     fn choose(&self, scene: &Scene<'_>) -> Choice {
         let choice = self.policy.choose(scene);
-        if scene.request() == self.request && scene.role() == Role::Decode {
+        if scene.request() == self.request {
             let (kept, count) = &mut *self.offers.lock();
-            kept.truncate(1);
+            if scene.role() == Role::Decode {
+                kept.truncate(1);
+                *count += 1;
+            }
             kept.push(self.offer(scene, choice));
-            *count += 1;
         }
         choice
     }

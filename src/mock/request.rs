@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use http::{HeaderMap, StatusCode};
-use serde::Deserialize;
 use serde::de::value::MapDeserializer;
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
@@ -50,6 +50,7 @@ pub(super) struct Body<'a> {
     min_tokens: Option<i64>,
     ignore_eos: Option<bool>,
     n: Option<i64>,
+    #[serde(deserialize_with = "of_last_members")]
     sampling_params: Option<Sampling>,
     pub stream: Option<bool>,
     stream_options: Value,
@@ -90,9 +91,21 @@ fn bare_prompts(json: &str) -> Result<Vec<Vec<u32>>, ApiError> {
         .map_err(|_| bad_request("A prompt must be text, or a list of token ids from 0 up"))
 }
 
+/// An object's. As in Python, the last of a duplicate key wins.
+type Members<'a> = BTreeMap<String, &'a RawValue>;
+
+fn of_last_members<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Sampling>, D::Error> {
+    let read =
+        |members: Members<'_>| Sampling::deserialize(MapDeserializer::new(members.into_iter()));
+    Option::deserialize(from)?.map(read).transpose().map_err(serde::de::Error::custom)
+}
+
 impl<'a> Body<'a> {
     pub fn parse(bytes: &'a [u8], settings: &MockSettings) -> Result<Self, ApiError> {
-        let body = Self::of_last_members(bytes)
+        let body = serde_json::from_slice(bytes)
+            .and_then(|members: Members<'_>| {
+                Self::deserialize(MapDeserializer::new(members.into_iter()))
+            })
             .map_err(|error| bad_request(format!("1 validation error: {error}")))?;
         let model = &settings.model;
         match &body.model {
@@ -108,12 +121,6 @@ impl<'a> Body<'a> {
             .about("stream_options")),
             _ => Ok(body),
         }
-    }
-
-    /// As in Python, the last of a duplicate key wins.
-    fn of_last_members(bytes: &'a [u8]) -> serde_json::Result<Self> {
-        let members: BTreeMap<String, &RawValue> = serde_json::from_slice(bytes)?;
-        Self::deserialize(MapDeserializer::new(members.into_iter()))
     }
 
     /// SGLang refuses a rank that it lacks, and the mock has one. Only some routes read the header.

@@ -212,16 +212,18 @@ impl<'a> Planner<'a> {
         let extrapolated = timing.extrapolation_caveat(self.base.workload.info.longest_prompt);
         let error = timing.estimate_error.or(extrapolated.map(|_| usual_error()));
         let error = error.unwrap_or(MEASURED_ERROR);
+        // With other timings, another split or none may be the best.
+        let splits = match best.prefill_workers {
+            0 => vec![0],
+            workers => vec![0, workers, workers + 1],
+        };
         let gpus = |factor: f64| {
-            Some(
-                self.search(
-                    &self.with(&timing.slowed(factor), best.workers, best.prefill_workers),
-                    best.arm,
-                    MOST_WORKERS,
-                )
-                .ok()?
-                    * *gpus_per_worker as usize,
-            )
+            let workers = splits.iter().filter_map(|&prefill| {
+                let start =
+                    self.with(&timing.slowed(factor), best.workers.max(prefill + 1), prefill);
+                self.search(&start, best.arm, MOST_WORKERS).ok()
+            });
+            Some(workers.min()? * *gpus_per_worker as usize)
         };
         tracing::info!("trying workers that are {error:.0}% faster and slower");
         let factor = 1.0 + error / 100.0;

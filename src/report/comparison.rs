@@ -13,7 +13,6 @@ use super::saturation::looks_saturated;
 use super::schema::Report;
 use super::verdict::Ranking;
 use super::words::listed;
-use crate::engine::Profile;
 use crate::run::{Attainment, Autoscale, Run, RunInfo, RunSettings, Source, Status};
 use crate::trace::DispatchMode;
 
@@ -303,13 +302,17 @@ impl Comparison {
         });
         let RunInfo { source, settings, .. } = &self.info;
         let is_modelled_split = settings.prefill_workers > 0 && *source != Source::Live;
-        let decode = settings.profiles.first().filter(|_| is_modelled_split);
+        let decode = settings.profiles.iter().take(is_modelled_split.into());
         let own = settings.prefill_profile.as_ref().filter(|_| is_modelled_split);
         let own = own.map(|profile| {
             format!("Prefill workers have another, with a KV pool of {} tokens.", profile.kv_tokens)
         });
         let slo = settings.objective().map(|slo| format!("SLO: {slo}."));
-        profiles.chain(own).chain(decode.map(Profile::link_in_words)).chain(slo).collect()
+        profiles
+            .chain(own)
+            .chain(decode.map(|profile| profile.link_in_words()))
+            .chain(slo)
+            .collect()
     }
 
     /// `Some` if its figures come from an estimate, with the usual error if that is known.

@@ -21,6 +21,8 @@ pub(crate) struct Explanation {
 #[derive(Debug)]
 pub(crate) struct Offer {
     pub at: Duration,
+    /// Its workers only prefill.
+    pub is_for_prefill: bool,
     pub held_for: Option<&'static str>,
     pub workers: Vec<Appraised>,
 }
@@ -51,8 +53,9 @@ fn score_cell(value: Option<f64>) -> Cell {
 
 impl Offer {
     fn table(&self) -> Table {
+        let send = if self.is_for_prefill { "have its prompt computed" } else { "send it" };
         let choice =
-            self.held_for.map_or("send it".to_owned(), |reason| format!("hold it for {reason}"));
+            self.held_for.map_or(send.to_owned(), |reason| format!("hold it for {reason}"));
         let title = format!("At {:.3} s the policy chose to {choice}", seconds(self.at));
         let mut table =
             Table::new(title, ["Worker", "Expected hit", "Requests", "Pending prefill"]);
@@ -115,6 +118,8 @@ impl Explanation {
             Some((worker, decision)) => format!("went to worker {worker} ({decision})"),
             None => "was never sent".to_owned(),
         }];
+        let prefill_worker = self.record.prefill_worker;
+        clauses.extend(prefill_worker.map(|worker| format!("pulled its KV from worker {worker}")));
         clauses.extend(
             (self.times_offered > 1)
                 .then(|| format!("was put to the policy {} times", self.times_offered)),

@@ -63,17 +63,61 @@ fn a_prefill_worker_that_is_down_or_of_another_model_is_not_used_and_none_serves
 }
 
 #[test]
-fn a_stream_whose_prefill_worker_has_died_and_a_request_whose_lease_may_lapse_go_plain() {
-    for worker in [PREFILL, 0] {
-        let mut rig = split_fleet(1, "leastwork");
-        let (request, _) = rig.handed_over();
-        rig.pass(seconds(2));
+fn a_stream_whose_prefill_worker_has_died_goes_plain() {
+    let mut rig = split_fleet(1, "leastwork");
+    let (request, _) = rig.handed_over();
+    rig.pass(seconds(2));
+    assert_eq!(rig.silence_of(request), None);
+    rig.probe(PREFILL, ProbeResult::Failed("no answer".to_owned()));
+    let error = rig.silence_of(request).unwrap();
+    let Next::Retry(Answer::Send(again)) = rig.fail(request, error) else { panic!() };
+    assert_eq!((again.worker.0, again.prefill), (0, None));
+}
+
+#[test]
+fn a_decode_worker_may_miss_a_probe_but_not_stand_still_however_long_a_request_has_queued() {
+    let mut rig = split_fleet(1, "leastwork");
+    let (request, _) = rig.handed_over();
+    for passes in [false, true].repeat(4) {
+        rig.pass(seconds(5));
         assert_eq!(rig.silence_of(request), None);
-        rig.probe(worker, ProbeResult::Failed("no answer".to_owned()));
-        let error = rig.silence_of(request).unwrap();
-        let Next::Retry(Answer::Send(again)) = rig.fail(request, error) else { panic!() };
-        assert_eq!((again.worker.0, again.prefill), (0, None));
+        rig.probe(0, if passes { ProbeResult::Passed } else { ProbeResult::Failed(String::new()) });
     }
+    rig.pass(seconds(14));
+    assert_eq!(rig.silence_of(request), Some(AttemptError::Transfer { broke: false }));
+}
+
+#[test]
+fn a_split_fleet_is_probed_well_within_a_lease() {
+    let mut rig = split_fleet(1, "leastwork");
+    rig.dispatcher.settings.probes.interval = Some(seconds(60));
+    rig.probe(0, ProbeResult::Passed);
+    assert!(rig.dispatcher.due_probes(rig.now + seconds(5)).contains(&WorkerId(0)));
+}
+
+#[test]
+fn a_prefill_worker_whose_kv_cannot_be_pulled_is_seldom_tried() {
+    let mut rig = split_fleet(1, "leastwork");
+    for _ in 0..3 {
+        let (request, _) = rig.handed_over();
+        assert!(matches!(rig.fail(request, status(500)), Next::Retry(_)));
+        rig.serve(request);
+    }
+    let arrival = rig.arrival(1000);
+    assert!(!rig.splits(&arrival));
+    rig.pass(seconds(31));
+    let arrival = rig.arrival(1000);
+    assert!(rig.splits(&arrival));
+}
+
+#[test]
+fn a_hung_prefill_worker_has_only_the_time_of_a_first_token() {
+    let mut rig = split_fleet(1, "leastwork");
+    let arrival = Arrival { streamed: false, ..rig.arrival(1000) };
+    assert!(rig.splits(&arrival));
+    let limit = rig.dispatcher.settings.timeouts.to_begin(true);
+    rig.pass(limit.limit);
+    assert_eq!(rig.silence_of(arrival.request), Some(AttemptError::Silent(limit)));
 }
 
 #[test]

@@ -30,6 +30,11 @@ impl Observer for Logs {
     fn observe(&self, milestone: Milestone<'_>, record: &RequestRecord) {
         let request_id = &*record.id;
         match milestone {
+            Milestone::PrefillEnded(Attempt { prefill_leg: Some(leg), .. })
+                if let Some(error) = &leg.error =>
+            {
+                tracing::warn!(request_id, worker = %leg.worker.url, "prefill leg failed: {error}");
+            }
             Milestone::AttemptEnded(attempt) => attempt_ended(attempt, record),
             Milestone::Ended(RequestOutcome::Abandoned) => {
                 tracing::debug!(request_id, stage = <&str>::from(record.stage), "abandoned");

@@ -121,7 +121,6 @@ impl RequestMetrics {
         if leg.error.is_some() {
             return self.fell_back.increment(1);
         }
-        self.handed_over.increment(1);
         leg.worker
             .counts
             .served(attempt.predicted_hit(), Usage { output_tokens: None, ..leg.usage });
@@ -130,6 +129,10 @@ impl RequestMetrics {
     fn attempt_ended(&self, attempt: &Attempt, record: &RequestRecord) {
         let Some((ended, outcome)) = attempt.ended else { return };
         attempt.worker.counts.ended(outcome);
+        if attempt.prefilled_by().is_some() {
+            let has_failed = outcome == AttemptOutcome::TransferFailed;
+            if has_failed { &self.fell_back } else { &self.handed_over }.increment(1);
+        }
         if outcome == AttemptOutcome::Ok {
             // A split request's prompt has been counted on its prefill worker.
             let only_output =

@@ -105,7 +105,11 @@ impl<'a> Summary<'a> {
             worker_url: attempt.map(|attempt| &*attempt.worker.url),
             prefill_worker: prefill_worker.map(|worker| worker.index),
             prefill_worker_url: prefill_worker.map(|worker| &*worker.url),
-            prefill_error: leg.and_then(|leg| leg.error.as_ref()).map(Cause::Error),
+            prefill_error: record
+                .attempts
+                .first()
+                .and_then(Attempt::prefill_error)
+                .map(Cause::Error),
             decision: attempt.map(|attempt| attempt.dispatch.decision),
             attempts: record.attempts.len(),
             moved: attempt.map(|attempt| attempt.dispatch.moved),

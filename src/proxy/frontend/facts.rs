@@ -29,7 +29,9 @@ pub(crate) fn read_facts(
     let api = route.api.unwrap_or_else(by_body);
     let content_type = headers.get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok());
     let view = match content_type {
-        Some(kind) if kind.starts_with("multipart/") => {
+        Some(kind)
+            if kind.starts_with("multipart/") && !body.trim_ascii_start().starts_with(b"{") =>
+        {
             RequestView { model: multipart_model(kind, body), ..RequestView::default() }
         }
         _ => view_of_json(api, body, fleet)?,

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use super::attempt::{Inbound, attempt};
+use super::attempt::attempt;
 use super::conclusion::Conclusion;
+use super::inbound::Inbound;
 use super::limiter::Accepted;
 use super::relay::Relay;
 use super::state::Frontend;

@@ -9,9 +9,9 @@ use http::HeaderValue;
 use http::request::Parts;
 use http_body::Body as _;
 
-use super::attempt::Inbound;
 use super::facts::read_facts;
 use super::forward::forward;
+use super::inbound::Inbound;
 use super::limiter::Accepted;
 use super::route::Route;
 use super::sglang::ForSglang;

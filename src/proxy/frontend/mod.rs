@@ -12,6 +12,7 @@ mod errors;
 mod facts;
 mod forward;
 mod headers;
+mod inbound;
 mod inference;
 mod keep_alive;
 mod limiter;

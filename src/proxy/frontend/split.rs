@@ -11,8 +11,8 @@ use http_body_util::{BodyExt, Limited};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::attempt::{self, Inbound};
 use super::headers;
+use super::inbound::{Inbound, error_of};
 use super::state::Frontend;
 use crate::dispatch::{AttemptError, KV_LEASE};
 use crate::proxy::fleet::Upstream;
@@ -93,14 +93,14 @@ pub(super) async fn prefill(
         lease.end_prefill(Err(AttemptError::Transfer { broke: false }));
         return None;
     };
-    let headers = attempt::headers_for(&worker, inbound, lease);
+    let headers = inbound.headers_for(&worker, lease);
     // The worker's lease began after we last found no reply, which is long ago if we have stood
     // still. One look after that may not yet see what has come, so the one before it counts.
     let looks = Mutex::new([Instant::now(); 2]);
     let exchange = async {
-        let sent = frontend.client.send(attempt::call(&worker, inbound, &headers, &body)).await;
+        let sent = frontend.client.send(inbound.call(&worker, &headers, &body)).await;
         let fresh_until = looks.lock()[0] + FRESH_FOR;
-        let (head, body) = sent.map_err(attempt::error_of)?.into_parts();
+        let (head, body) = sent.map_err(error_of)?.into_parts();
         let reply = Limited::new(body, MOST_REPLY_BYTES + inbound.body.len()).collect().await;
         let reply = reply.map_err(|error| AttemptError::Broken(root_cause(&*error)))?.to_bytes();
         if !head.status.is_success() {

@@ -37,6 +37,13 @@ impl Attempt {
         self.prefill_leg.as_deref().filter(|leg| leg.error.is_none())
     }
 
+    /// Why its prefill leg or the transfer after it failed.
+    pub fn prefill_error(&self) -> Option<&AttemptError> {
+        let of_transfer =
+            self.error.as_ref().filter(|error| error.outcome() == AttemptOutcome::TransferFailed);
+        self.prefill_leg.as_ref()?.error.as_ref().or(of_transfer)
+    }
+
     /// On the worker that computed its prompt.
     pub fn predicted_hit(&self) -> u32 {
         let remote = self.prefilled_by().and(self.dispatch.prefill);

@@ -31,6 +31,10 @@ fn prefill_workers_can_be_swept_and_run_on_the_mock() {
         here.succeeds(&format!("{COMPARE} --prefill-workers 1 --fleet mock --speed 5 --out mock"));
     assert!(mock.stdout.contains("on 1 prefill and 2 decode workers"), "{}", mock.stdout);
     assert_eq!(prefill_workers(&here, "mock"), [0]);
+    let explained = here.succeeds(&format!("{COMPARE} --prefill-workers 1 --explain 0")).stdout;
+    for words in ["have its prompt computed", "pulled its KV from worker 0"] {
+        assert!(explained.contains(words), "{explained}");
+    }
     here.fails(&format!("{COMPARE} --prefill-workers 3"), 2, "leaves none");
     here.fails(&format!("{COMPARE} --prefill-profile h20"), 2, "needs --prefill-workers");
 }

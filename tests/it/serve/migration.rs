@@ -15,6 +15,7 @@ fn flags_under(heading: &str) -> Vec<&'static str> {
 #[test]
 fn a_command_line_with_every_shared_flag_runs_with_only_the_programs_name_changed() {
     let worker = Fake::new();
+    let api = Fake::new();
     let line = format!(
         "--worker-urls {0} --host 127.0.0.1 --policy cache_aware --cache-threshold 0.3 \
         --balance-abs-threshold 64 --balance-rel-threshold 1.5 --max-payload-size 536870912 \
@@ -30,17 +31,26 @@ fn a_command_line_with_every_shared_flag_runs_with_only_the_programs_name_change
         worker.url,
         worker.url.trim_start_matches("http://"),
     );
-    let mut given: Vec<_> = line.split(' ').filter(|word| word.starts_with("--")).collect();
+    let split = format!(
+        "--vllm-pd-disaggregation --prefill {} --decode {} --prefill-policy cache_aware \
+        --decode-policy round_robin --kv-connector nixl --pd-kv-events --service-discovery \
+        --prefill-selector role=prefill --decode-selector role=decode",
+        api.url, worker.url
+    );
+    let words = line.split(' ').chain(split.split(' '));
+    let mut given: Vec<_> = words.filter(|word| word.starts_with("--")).collect();
     given.extend(["--port", "--prometheus-port"]);
     given.sort_unstable();
+    given.dedup();
     let mut listed = flags_under("Flags that are accepted");
     listed.sort_unstable();
     assert_eq!(given, listed);
 
-    let api = Fake::new();
-    let router = Router::start(Scratch::new(), &format!("{line} --kubernetes-url {}", api.url));
-    assert_eq!(router.served_by(&chat("hi")), 0);
-    assert_eq!(router.admin(&get("/workers")).json()["policy"], "cache_aware");
+    for (line, policy, decode) in [(line, "cache_aware", 0), (split, "round_robin", 1)] {
+        let router = Router::start(Scratch::new(), &format!("{line} --kubernetes-url {}", api.url));
+        assert_eq!(router.served_by(&chat("hi")), decode);
+        assert_eq!(router.admin(&get("/workers")).json()["policy"], policy);
+    }
 }
 
 #[test]
@@ -68,7 +78,7 @@ fn flags_that_we_lack_are_reported_together_each_with_its_remedy() {
     let line =
         format!("{} --log-dir=logs --policy kv_aware --max-tree-size 1", lacking.join(" x "));
     let message = here.fails(&line, 2, "--access-log FILE").stderr;
-    assert_eq!(lacking.len(), 19);
+    assert_eq!(lacking.len(), 10);
     for flag in lacking.into_iter().chain(["--policy kv_aware"]) {
         assert!([",", ":"].iter().any(|end| message.contains(&format!("{flag}{end}"))), "{flag}");
     }

@@ -111,7 +111,8 @@ fn every_series_is_one_of_vllms_with_labels_that_it_has() {
     let real = Metrics::parse(&captured("metrics.txt")).0;
     let ours = Metrics::parse(&ask(&mocks, &get("/metrics")).text()).0;
     assert!(ours.len() > 10);
-    for series in ours.keys() {
+    // The captured worker had no connector.
+    for series in ours.keys().filter(|series| !series.starts_with("vllm:nixl_")) {
         let mut parts = series.split(['{', ',']);
         let name = parts.next();
         let real = real.keys().find(|real| real.split('{').next() == name).expect(series);

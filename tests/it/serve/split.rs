@@ -161,7 +161,7 @@ fn a_transfer_that_fails_is_made_again_plain_and_blames_no_one() {
         |call| call.open_stream().cut(),
     ];
     for fault in faults {
-        let (fleet, router) = scripted(3, "--disable-retries");
+        let (fleet, router) = scripted(3, "--disable-retries --access-log access.jsonl");
         for decode in &fleet[1..] {
             decode
                 .script(move |call| if call.mentions(KEY) { fault(call) } else { call.succeed() });
@@ -170,8 +170,10 @@ fn a_transfer_that_fails_is_made_again_plain_and_blames_no_one() {
             assert_eq!(router.send(&stream(&text(seed, 10))).text(), format!("{TOKEN}{DONE}"));
         }
         let calls = fleet[1..].iter().flat_map(Fake::calls);
-        assert_eq!((fleet[0].count(), calls.filter(|call| call.mentions(KEY)).count()), (8, 8));
-        assert_eq!(router.each("state"), ["serving"; 3]);
+        assert_eq!((fleet[0].count(), calls.filter(|call| call.mentions(KEY)).count()), (3, 3));
+        assert_eq!(router.each("state"), ["resting", "serving", "serving"]);
+        router.await_metric("prefill_legs_total outcome=fell_back", 3.0);
+        until("the log", || router.here.text("access.jsonl").contains("was not handed over"));
         assert_eq!(router.metrics().sum("requests_total outcome=worker_error"), 0.0);
     }
 }
@@ -219,6 +221,8 @@ fn a_clients_own_transfer_parameters_are_refused_however_they_are_written() {
     ] {
         router.send(&post(CHAT, body)).refused(400, "--allow-kv-transfer-params");
     }
+    let disguised = Request::new("POST", CHAT, body.clone()).header("content-type", "multipart/x");
+    router.send(&disguised).refused(400, "--allow-kv-transfer-params");
     let wide = Vec::from_iter(body.encode_utf16().flat_map(u16::to_le_bytes));
     router.send(&Request::new("POST", CHAT, wide)).refused(400, "UTF-8");
     router.send(&post(CHAT, with(chat_body("Hi"), KEY, Value::Null))).ok();

@@ -57,6 +57,7 @@ pub(super) fn of_attempt(attempt: &Attempt) -> Vec<KeyValue> {
         ("server.address", Some(text(attempt.worker.spec.address.host()))),
         ("warmlane.worker_url", Some(text(&attempt.worker.url))),
         ("warmlane.prefill_worker_url", attempt.prefilled_by().map(|leg| text(&leg.worker.url))),
+        ("warmlane.prefill_error", attempt.prefill_error().map(|error| error.to_string().into())),
         ("warmlane.decision", Some(text(attempt.dispatch.decision))),
         ("warmlane.predicted_cached_tokens", Some(number(attempt.predicted_hit()))),
         ("warmlane.outcome", attempt.outcome().map(|outcome| text(outcome.into()))),

@@ -8,7 +8,7 @@ use super::Bench;
 use super::row::Row;
 use super::trial::Trial;
 use crate::formats::summary::{Samples, ratio};
-use crate::run::Slo;
+use crate::run::{Slo, Window, excess_growth};
 
 #[derive(Debug, Clone, Serialize)]
 pub(super) struct Distribution {
@@ -62,6 +62,7 @@ pub(super) struct SloResult {
     pub slo: Slo,
     pub passed: usize,
     pub pass_rate: f64,
+    pub keeps_up: bool,
     pub feasible: bool,
     pub goodput_rps: Option<f64>,
 }
@@ -97,6 +98,14 @@ pub(super) struct Summary {
     pub characters: Distribution,
 }
 
+/// Beyond what is allowed. A closed loop has no queue that could grow.
+fn growth_of_waits(trial: &Trial) -> Option<f64> {
+    let window =
+        trial.rate.and(trial.rows.last()).map(|last| Window { start: 0.0, end: last.due_s })?;
+    let waits = trial.rows.iter().filter_map(|row| Some((row.due_s, row.ttft_ms? / 1000.0)));
+    excess_growth(waits, window)
+}
+
 impl Summary {
     pub fn of(bench: &Bench, trials: &[&Trial]) -> Self {
         let rows: Vec<&Row> = trials.iter().flat_map(|trial| &trial.rows).collect();
@@ -117,6 +126,8 @@ impl Summary {
         let lag_ms: Distribution = rows.iter().map(|row| row.lag_ms).collect();
         let clients = bench.arrivals.concurrency.map(|clients| clients.min(bench.requests) as f64);
         let whole = trials.iter().all(|trial| trial.rows.len() == bench.requests);
+        // A queue that grows meets any limit in a trial that is short enough.
+        let keeps_up = trials.iter().filter_map(|trial| growth_of_waits(trial)).sum::<f64>() <= 0.0;
         Self {
             completed: succeeded().count(),
             failed: errors.values().sum(),
@@ -137,8 +148,9 @@ impl Summary {
                 slo,
                 passed: score.right,
                 pass_rate: score.share,
+                keeps_up,
                 // An interrupted trial lacks its slowest requests.
-                feasible: whole && score.share >= slo.target,
+                feasible: whole && keeps_up && score.share >= slo.target,
                 goodput_rps: per_second(Some(score.right as u64)),
             }),
             accuracy: Score::of(&rows, |row| row.correct),

@@ -66,7 +66,11 @@ impl Attainment {
                 tally.session_seconds += window.overlap(life.start, life.end);
             }
         }
-        Self { groups, excess_growth: excess_growth(records, window).unwrap_or(0.0) }
+        let last_start =
+            super::SessionSpan::all_of(records).map(|span| span.due_s).fold(0.0, f64::max);
+        let arrivals = Window { end: last_start.min(window.end), ..window };
+        let waits = records.iter().map(|record| (record.due_s, wait(record)));
+        Self { groups, excess_growth: excess_growth(waits, arrivals).unwrap_or(0.0) }
     }
 
     pub fn and(mut self, other: &Self) -> Self {
@@ -110,16 +114,19 @@ fn wait(record: &Record) -> f64 {
     (record.first_token_s.unwrap_or(record.end_s) - record.due_s - alone).max(0.0)
 }
 
-/// Compares the two halves of the time in which sessions arrive. `None` if one has no requests.
-fn excess_growth(records: &[Record], window: Window) -> Option<f64> {
-    let starts = super::SessionSpan::all_of(records).map(|span| span.due_s);
-    let end = starts.reduce(f64::max)?.min(window.end);
-    let middle = window.start.midpoint(end);
+/// The seconds by which waits grew beyond what is allowed, from one half of the window to the other.
+/// Each is given after the time at which its request was due. `None` if a half has no requests.
+pub(crate) fn excess_growth(
+    waits: impl Iterator<Item = (f64, f64)> + Clone,
+    window: Window,
+) -> Option<f64> {
+    let Window { start, end } = window;
+    let middle = start.midpoint(end);
     let mean_wait = |is_in: &dyn Fn(f64) -> bool| {
-        let due = || records.iter().filter(|record| is_in(record.due_s));
-        ratio(due().map(wait).sum(), due().count() as f64)
+        let due = || waits.clone().filter(|&(due, _)| is_in(due));
+        ratio(due().map(|(_, wait)| wait).sum(), due().count() as f64)
     };
-    let early = mean_wait(&|due| (window.start..middle).contains(&due))?;
+    let early = mean_wait(&|due| (start..middle).contains(&due))?;
     let late = mean_wait(&|due| (middle..=end).contains(&due))?;
     Some(late - early - (MOST_GROWTH * (end - middle)).max(NOTICEABLE_SECONDS))
 }

@@ -18,7 +18,7 @@ mod workload;
 
 use std::borrow::Cow;
 
-pub(crate) use attainment::{Attainment, MOST_STALLED_SHARE};
+pub(crate) use attainment::{Attainment, MOST_STALLED_SHARE, excess_growth};
 pub(crate) use autoscale::{Autoscale, FleetSizes, ScalingRule};
 pub(crate) use file::{FileError, LineWriter, read_json, read_text, write_file, write_json};
 pub(crate) use info::{

@@ -64,8 +64,9 @@ fn verdict(summary: &Summary) -> Vec<String> {
     let slo = summary.slo.map(|result| {
         let feasible = if result.feasible { "Feasible" } else { "Not feasible" };
         let all = summary.completed + summary.failed;
+        let growth = if result.keeps_up { "" } else { " The wait for a first token kept growing." };
         format!(
-            "{feasible}: {} of {all} passed ({:.1}%), against {}.",
+            "{feasible}: {} of {all} passed ({:.1}%), against {}.{growth}",
             result.passed,
             100.0 * result.pass_rate,
             result.slo

@@ -55,6 +55,19 @@ fn the_rates_that_finished_are_reported_when_the_server_dies() {
 }
 
 #[test]
+fn a_rate_at_which_the_queue_grows_is_not_feasible_though_every_request_passes() {
+    let turn = AtomicUsize::new(0);
+    let server = Fake::replying(move |_| {
+        let wait = if turn.fetch_add(1, Ordering::Relaxed) < 6 { 0 } else { 3000 };
+        Reply::status(200).delta(wait, json!({"content": "a"})).finished(0, 2)
+    });
+    let here = Scratch::new();
+    let flags = "--requests 12 --input-tokens 8 --output-tokens 2 --rate 20 --slo-ttft-ms 1e9";
+    let slo = &results(&here, &against(&server, flags))["summary"]["slo"];
+    assert_eq!((&slo["pass_rate"], &slo["feasible"]), (&json!(1.0), &json!(false)));
+}
+
+#[test]
 fn a_search_says_when_no_rate_is_feasible() {
     let server =
         Fake::replying(|_| Reply::status(200).delta(5, json!({"content": "a"})).finished(0, 2));

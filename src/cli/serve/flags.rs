@@ -267,9 +267,9 @@ pub(super) struct LimitFlags {
     /// The largest request body
     #[arg(long, value_name = "BYTES", value_parser = count::<usize>(1..=MOST_BYTES), default_value_t = Limits::DEFAULT.body_bytes)]
     pub max_payload_size: usize,
-    /// The most memory for all request bodies together
-    #[arg(long, value_name = "BYTES", value_parser = count::<usize>(1..=MOST_BYTES), default_value_t = Limits::DEFAULT.buffered_bytes)]
-    pub max_buffered_bytes: usize,
+    /// The most memory for all request bodies together [default: 4 GiB, or half of the container's memory if that is less]
+    #[arg(long, value_name = "BYTES", value_parser = count::<usize>(1..=MOST_BYTES))]
+    pub max_buffered_bytes: Option<usize>,
     /// The deepest nesting in a request body
     #[arg(long, value_name = "N", value_parser = count::<usize>(1..=512), default_value_t = Limits::DEFAULT.json_depth)]
     pub max_json_depth: usize,

@@ -14,6 +14,8 @@ use crate::transport::{ClientSettings, client_tls};
 
 pub(super) const DEFAULT_POLICY: &str = "leastdelay";
 const CACHE_AWARE: &str = "cache_aware";
+/// A container sees its own cgroup at the root.
+const MEMORY_LIMIT: &str = "/sys/fs/cgroup/memory.max";
 
 impl Flags {
     pub(super) fn settings(&self) -> Result<Settings, Failure> {
@@ -45,7 +47,11 @@ impl Flags {
             limits: Limits {
                 body_bytes: limits.max_payload_size,
                 json_depth: limits.max_json_depth,
-                buffered_bytes: limits.max_buffered_bytes,
+                buffered_bytes: limits.max_buffered_bytes.unwrap_or_else(|| {
+                    Limits::buffered_bytes_within(
+                        &std::fs::read_to_string(MEMORY_LIMIT).unwrap_or_default(),
+                    )
+                }),
                 upload: limits.upload_timeout_secs,
                 send: limits.send_timeout_secs,
             },

@@ -110,6 +110,12 @@ impl Limits {
         upload: Duration::from_secs(120),
         send: Duration::from_secs(300),
     };
+
+    /// Past a cgroup's limit the router would be killed, with all its requests. That is `max` if there is none.
+    pub fn buffered_bytes_within(memory_limit: &str) -> usize {
+        let bytes = memory_limit.trim().parse().unwrap_or(usize::MAX);
+        Self::DEFAULT.buffered_bytes.min(bytes / 2)
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -134,4 +140,15 @@ pub(crate) struct Keys {
     pub tenant_header: Option<HeaderName>,
     pub worker: Option<Secret>,
     pub admin: Option<Secret>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bodies_get_at_most_half_of_a_containers_memory() {
+        let limits = ["1073741824\n", "68719476736\n", "max\n", ""];
+        assert_eq!(limits.map(Limits::buffered_bytes_within), [1 << 29, 4 << 30, 4 << 30, 4 << 30]);
+    }
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use super::stored::{points_in, runs_in};
-use super::{Experiment, Job};
+use super::{Arm, Experiment, Job};
 use crate::experiment::failure::Failure;
 use crate::report::RunSummary;
 use crate::run::{FileError, Run, RunInfo, Status};
@@ -43,14 +43,16 @@ impl Experiment {
         Ok(())
     }
 
-    /// The runs that the folder holds complete, and the jobs that are left.
+    /// The complete runs in the folder that still hold good, and the jobs that are left.
     pub(super) fn split_off_finished(&self) -> Result<(Vec<RunSummary>, Vec<Job<'_>>), FileError> {
         let mut finished = Vec::new();
         let mut left = Vec::new();
         for job in self.jobs() {
             let folder = self.folder_of(&job);
             let run = Run::is_in(&folder).then(|| Run::load(&folder)).transpose()?;
-            match run.filter(|run| run.info.status == Status::Complete) {
+            // A program, or anything that it imports, may have been edited since.
+            let is_same_policy = !matches!(job.arm, Arm::Program(_));
+            match run.filter(|run| is_same_policy && run.info.status == Status::Complete) {
                 Some(mut run) => {
                     self.bring_up_to_date(&mut run.info, &folder)?;
                     finished.push(RunSummary::of(&run));

@@ -97,6 +97,19 @@ fn a_program_that_fails_ends_the_command_with_its_cause_and_finished_runs_are_ke
 }
 
 #[test]
+fn resuming_keeps_no_run_of_a_program_as_it_was_before_an_edit() {
+    let here = with_trace(2);
+    let command = format!("{ONCE} --policy own/mine.toml --out out");
+    for (decision, flag) in [("before", ""), ("after", "--resume")] {
+        let answer = format!(r#"$first,\"decision\":\"{decision}\""#);
+        write_program(&here, "", &SEND.replace("$first", &answer));
+        here.succeeds(&format!("{command} {flag}"));
+        let records = lines(&here, "out/runs/thinktime/mine/0/requests.jsonl");
+        assert_eq!(records[0]["decision"], decision);
+    }
+}
+
+#[test]
 fn a_plan_takes_a_program_and_ends_if_it_fails() {
     let here = with_trace(2);
     let command =

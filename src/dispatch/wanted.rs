@@ -37,7 +37,7 @@ struct Reading {
     /// Those that must be on a GPU, whatever a CPU tier holds.
     running_tokens: f64,
     /// Since the last reading.
-    prefill_sent_seconds: f64,
+    prefill_done_seconds: f64,
     prefill_pending_seconds: f64,
     decode_load: f64,
     held: Backlog,
@@ -63,7 +63,7 @@ impl Need {
         let kept = filling(reading.working_set_tokens + held.tokens as f64, reading.cache_tokens);
         follow(&mut self.memory, kept.max(filling(reading.running_tokens, reading.kv_tokens)));
 
-        follow(&mut self.prefill, reading.prefill_sent_seconds / elapsed);
+        follow(&mut self.prefill, reading.prefill_done_seconds / elapsed);
         let decode = reading.decode_load * (1.0 - self.prefill / workers).max(0.0);
         let waiting = reading.prefill_pending_seconds + held.prefill_ms as f64 / 1000.0;
         follow(&mut self.decode_and_backlog, decode + waiting / CATCH_UP_SECONDS);
@@ -115,7 +115,15 @@ impl WorkersWanted {
         let router = dispatcher.router();
         let before = std::mem::take(&mut self.odometers);
         let mut readings = BTreeMap::<_, Reading>::new();
+        // No number of workers would serve these, and one can look like hours of work.
+        let mut oversized = HashMap::<WorkerId, (u64, f64)>::default();
+        for booking in router.oversized_bookings() {
+            let (tokens, seconds) = oversized.entry(booking.worker()).or_default();
+            *tokens += u64::from(booking.own_tokens);
+            *seconds += booking.prefill_seconds;
+        }
         for worker in router.workers() {
+            let (tokens, seconds) = oversized.remove(&worker.id()).unwrap_or_default();
             let odometer = worker.compute_odometer;
             self.odometers.insert(worker.id(), odometer);
             let reading =
@@ -123,11 +131,11 @@ impl WorkersWanted {
             reading.workers += 1.0;
             reading.kv_tokens += f64::from(worker.kv_tokens());
             reading.cache_tokens += f64::from(worker.cache_tokens());
-            reading.working_set_tokens += router.working_set_tokens(now, worker) as f64;
-            reading.running_tokens += router.running_tokens(worker) as f64;
-            reading.prefill_sent_seconds +=
+            reading.working_set_tokens += (router.working_set_tokens(now, worker) - tokens) as f64;
+            reading.running_tokens += (router.running_tokens(worker) - tokens) as f64;
+            reading.prefill_done_seconds +=
                 (odometer - before.get(&worker.id()).unwrap_or(&0.0)).max(0.0);
-            reading.prefill_pending_seconds += worker.backlog_seconds(now);
+            reading.prefill_pending_seconds += (worker.backlog_seconds(now) - seconds).max(0.0);
             reading.decode_load += worker.decode_load();
         }
         for (pool, backlog) in dispatcher.backlogs(now).iter().chain(router.backlogs_elsewhere()) {

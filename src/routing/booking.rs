@@ -53,9 +53,9 @@ pub struct Booking {
     /// Its number in its conversation, from 1.
     pub(super) turn: u32,
     /// Its prompt, less the prefix that its session shares with others.
-    pub(super) own_tokens: u32,
+    pub(crate) own_tokens: u32,
     pub(super) dispatched_at: Duration,
-    pub(super) prefill_seconds: f64,
+    pub(crate) prefill_seconds: f64,
     pub(super) queued_seconds: f64,
     pub(super) compute_seconds: f64,
     pub(super) step_seconds: f64,

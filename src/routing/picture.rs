@@ -371,7 +371,7 @@ impl Picture {
                 self.index.check_hit(booking.slot, used, booking.hit, found as u32);
             }
         }
-        self.workers[booking.slot].end(now, &booking);
+        self.workers[booking.slot].end(now, &booking, outcome);
         let left = self.leave_cache(request, &booking, outcome, usage);
         if booking.leg == Leg::Prefill {
             return;

@@ -6,9 +6,9 @@ use super::picture::{NewBooking, Picture};
 use super::replicas::{Replicas, Update};
 use super::sessions::Turn;
 use super::{
-    Appraisal, Candidate, Choice, ConversationId, Event, Fact, HoldReason, Leg, Policy, PoolId,
-    PrefillPlace, Queue, RequestId, Reuse, Role, Scene, SessionId, Shape, Waited, Worker, WorkerId,
-    WorkerSet, slow_start,
+    Appraisal, Booking, Candidate, Choice, ConversationId, Event, Fact, HoldReason, Leg, Policy,
+    PoolId, PrefillPlace, Queue, RequestId, Reuse, Role, Scene, SessionId, Shape, Waited, Worker,
+    WorkerId, WorkerSet, slow_start,
 };
 use crate::prefix::hash_pair;
 
@@ -276,6 +276,11 @@ impl Router {
         // The first count leaves out every shared prefix, and the second may be cut to the pool.
         let in_use = self.view.picture.index.occupancy(worker.slot).in_use;
         worker.working_set.in_flight.max(in_use)
+    }
+
+    /// The requests in flight whose prompts are longer than their workers' pools, and will be refused.
+    pub fn oversized_bookings(&self) -> impl Iterator<Item = &Booking> {
+        self.view.picture.bookings.values().filter(|booking| booking.tokens() > booking.kv_tokens)
     }
 
     pub fn knows_session(&self, session: SessionId) -> bool {

@@ -10,7 +10,7 @@ use super::slow_start::SlowStart;
 use super::transfers::Transfers;
 use super::unseen::Unseen;
 use super::working_set::WorkingSet;
-use super::{PoolId, Role, Usage, WorkerId};
+use super::{Outcome, PoolId, Role, Usage, WorkerId};
 
 /// A prefill that has overrun its estimate is still taken to need this share of it.
 const LEAST_SHARE_LEFT: f64 = 0.05;
@@ -57,7 +57,8 @@ pub struct Worker {
     backlog_since: Duration,
     /// Estimated seconds of all prefills ever sent: differences give the stall between two times.
     prefill_odometer: f64,
-    /// The same, less the fixed delays, which keep no engine busy.
+    /// The same less the fixed delays, which keep no engine busy, and only of those that are over
+    /// and weren't refused.
     pub(crate) compute_odometer: f64,
     /// The prefills of the requests that were sent since some time, and have been completed.
     throughput_window: (Duration, Work),
@@ -293,7 +294,6 @@ impl Worker {
         self.pending_prefill += u64::from(booking.uncached());
         self.backlog_seconds += booking.prefill_seconds;
         self.prefill_odometer += booking.prefill_seconds;
-        self.compute_odometer += booking.compute_seconds;
         booking.prefill_odometer = self.prefill_odometer;
     }
 
@@ -309,6 +309,7 @@ impl Worker {
 
     pub(super) fn first_token(&mut self, now: Duration, booking: &mut Booking, seen: bool) {
         self.leave_queue(booking);
+        self.compute_odometer += booking.compute_seconds;
         let began = self.backlog_since.max(booking.dispatched_at);
         if !booking.is_decode_leg() {
             self.backlog_since = now;
@@ -325,7 +326,7 @@ impl Worker {
         });
     }
 
-    pub(super) fn end(&mut self, now: Duration, booking: &Booking) {
+    pub(super) fn end(&mut self, now: Duration, booking: &Booking, outcome: Outcome) {
         // If its prefill was the one under way, the time spent so far went to it and not to the next.
         let waited = now.saturating_sub(booking.dispatched_at).as_secs_f64();
         if booking.decode.is_none() && !booking.is_decode_leg() && waited >= booking.queued_seconds
@@ -337,7 +338,11 @@ impl Worker {
                 self.decoding_tokens -= u64::from(booking.tokens());
                 self.extra_sequences -= u64::from(booking.sequences - 1);
             }
-            None => self.leave_queue(booking),
+            None if booking.was_refused(outcome) => self.leave_queue(booking),
+            None => {
+                self.leave_queue(booking);
+                self.compute_odometer += booking.compute_seconds;
+            }
         }
         self.requests -= 1;
         self.last_end = now;

@@ -74,6 +74,21 @@ fn prefill_alone_raises_it_whatever_the_size_of_the_fleet() {
 }
 
 #[test]
+fn prompts_that_are_refused_count_for_nothing_however_long() {
+    let rig = &mut Rig::new(2, "round_robin");
+    let wanted = &mut WorkersWanted::default();
+    let refusal = || AttemptEnd::Failed(AttemptError::Status { code: 400, retry_after: None });
+    for _ in 0..100 {
+        let (request, _) = rig.send(KV_TOKENS / 2);
+        rig.end(request, refusal());
+    }
+    let (oversized, _) = rig.send(50 * KV_TOKENS);
+    assert_eq!(follow(rig, wanted, 5), [1]);
+    rig.end(oversized, refusal());
+    assert_eq!(follow(rig, wanted, 5), [1]);
+}
+
+#[test]
 fn large_batches_raise_it_though_they_take_little_memory() {
     let rig = &mut Rig::new(4, "round_robin");
     let wanted = &mut WorkersWanted::default();

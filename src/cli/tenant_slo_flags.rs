@@ -1,6 +1,6 @@
 //! The flags for an SLO in which tenants have limits of their own.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use clap::Args;
 
@@ -48,6 +48,14 @@ impl TenantSloFlags {
 
     /// A misspelt name would leave a tenant with no limit.
     pub fn check_tenants(&self, trace: &Trace) -> Result<(), Failure> {
+        for limits in [&self.tenant_slo_ttft_ms, &self.tenant_slo_tpot_ms] {
+            let mut seen = BTreeSet::new();
+            if let Some((name, _)) = limits.iter().find(|(name, _)| !seen.insert(name)) {
+                return Err(Failure::Input(format!(
+                    "the tenant `{name}` is given one limit twice"
+                )));
+            }
+        }
         let is_unknown = |&name: &&str| {
             trace.requests.iter().all(|request| request.tags().tenant.as_deref() != Some(name))
         };

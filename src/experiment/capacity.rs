@@ -65,7 +65,7 @@ impl Trial<'_> {
                 return None;
             }
             let window = Window::judged(&records, &workload.info, settings);
-            tally = tally.and(&Attainment::of(objective, &records, window));
+            tally = tally.and(&Attainment::of(objective, &records, window, settings.speed));
         }
         Some(tally)
     }

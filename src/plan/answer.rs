@@ -66,7 +66,7 @@ impl SizedFleet<'_> {
 #[derive(Debug, Clone, Copy, Serialize)]
 pub(super) struct Range {
     pub error_percent: f64,
-    pub gpus_if_faster: Option<usize>,
+    pub gpus_if_faster: usize,
     pub gpus_if_slower: Option<usize>,
 }
 

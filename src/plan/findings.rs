@@ -76,10 +76,10 @@ impl Plan<'_> {
     }
 
     fn outcome(&self, standing: &Standing) -> String {
-        let whose = if self.objective.tenants.is_empty() {
-            ""
+        let (whose, of_all) = if self.objective.tenants.is_empty() {
+            ("", "")
         } else {
-            "for the tenant that fared worst, "
+            ("for the tenant that fared worst, ", "Over all tenants, ")
         };
         let mut text = format!(
             "{whose}{} met the SLO and sessions were stalled for {:.1}% of their time",
@@ -88,13 +88,13 @@ impl Plan<'_> {
         );
         if let Some((p99, longest)) = standing.ttft_p99_ms.zip(standing.ttft_max_ms) {
             text += &format!(
-                ". TTFT p99 was {:.1} s, and the longest {:.1} s",
+                ". {of_all}TTFT p99 was {:.1} s, and the longest {:.1} s",
                 p99 / 1000.0,
                 longest / 1000.0
             );
         }
         if !standing.keeps_up {
-            text += ". Waits grew for as long as sessions arrived";
+            text += ". It fell behind its arrivals";
         }
         text
     }
@@ -136,17 +136,18 @@ impl Plan<'_> {
         let quickest = floors
             .filter(|(one, _)| longest <= one.timing.longest_request())
             .reduce(|a, b| if lateness(&b.1) < lateness(&a.1) { b } else { a });
+        let warnings = self.warnings(quickest.as_ref().map(|&(candidate, _)| candidate));
         let mut verdict = vec![format!("Nothing that was tried gives {}.", self.question())];
-        verdict.extend(quickest.map(|(candidate, Floor { pass_rate, ttft_ms, tpot_ms })| {
+        verdict.extend(quickest.map(|(candidate, Floor { tenant, pass_rate, ttft_ms, tpot_ms })| {
+            let whose = tenant.map(|name| format!(" from the tenant {name}")).unwrap_or_default();
             format!(
-                "On the quickest worker ({candidate}), {} would meet the SLO if each ran alone with every possible \
+                "On the quickest worker ({candidate}), {}{whose} would meet the SLO if each ran alone with every possible \
                  hit. The SLO's share would then be within a TTFT of {ttft_ms} ms, or a TPOT of {tpot_ms} ms, so a \
                  fleet needs limits somewhat above those.",
                 percent(pass_rate)
             )
         }));
         verdict.extend(self.reasons());
-        let warnings = self.warnings(quickest.map(|(candidate, _)| candidate));
         Findings { verdict, warnings, ..Findings::titled("No fleet meets the SLO".to_owned()) }
     }
 
@@ -224,7 +225,7 @@ fn percent(share: f64) -> String {
 }
 
 fn certainty(Range { error_percent, gpus_if_faster, gpus_if_slower }: Range) -> String {
-    let [faster, slower] = [gpus_if_faster, gpus_if_slower].map(|gpus| {
+    let [faster, slower] = [Some(gpus_if_faster), gpus_if_slower].map(|gpus| {
         gpus.map_or("no fleet of them would do".to_owned(), |gpus| {
             format!("it would need {}", counted(gpus, "GPU"))
         })

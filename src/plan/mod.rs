@@ -229,7 +229,12 @@ impl<'a> Planner<'a> {
         let factor = 1.0 + error / 100.0;
         let (gpus_if_faster, gpus_if_slower) =
             rayon::join(|| gpus(factor.recip()), || gpus(factor));
-        Range { error_percent: error, gpus_if_faster, gpus_if_slower }
+        // Near the limit, a slower worker can happen to pass where a faster one fails.
+        Range {
+            error_percent: error,
+            gpus_if_faster: gpus_if_faster.map_or(best.gpus, |gpus| gpus.min(best.gpus)),
+            gpus_if_slower: gpus_if_slower.map(|gpus| gpus.max(best.gpus)),
+        }
     }
 
     fn with(&self, profile: &Profile, workers: usize, prefill_workers: usize) -> Experiment {

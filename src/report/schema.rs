@@ -155,8 +155,9 @@ impl Report {
         let window = Window::of(records);
         let full_load = Window::judged(records, &info.trace, &info.settings);
         let objective = info.settings.objective();
-        let attainment =
-            objective.map(|it| Attainment::of(it, records, full_load)).unwrap_or_default();
+        let attainment = objective
+            .map(|it| Attainment::of(it, records, full_load, info.settings.speed))
+            .unwrap_or_default();
         let per_worker = per_worker(run, window);
         let errors = || records.iter().filter_map(|record| record.error.as_ref());
         let hit_rate = |hits: &mut dyn Iterator<Item = (u32, u32)>| {

@@ -18,6 +18,8 @@ const PATIENCE_SECONDS: f64 = 10.0;
 /// A fleet falls behind if waits grow by this share of the time that passes, and by a noticeable time.
 const MOST_GROWTH: f64 = 0.1;
 const NOTICEABLE_SECONDS: f64 = 1.0;
+/// Sessions that all start within this time, by the trace's clock, are a batch, which has no rate.
+const BATCH_SECONDS: f64 = 5.0;
 
 #[derive(Debug, Clone, Copy, Default)]
 struct Tally {
@@ -34,17 +36,23 @@ pub(crate) struct Attainment {
     groups: BTreeMap<Option<Arc<str>>, Tally>,
     /// The seconds by which waits grew beyond what is allowed. It is negative where they didn't.
     excess_growth: f64,
+    /// Likewise, those by which the mean request was delayed.
+    excess_delay: f64,
 }
 
 impl Attainment {
-    /// Judges the requests that were due in the window.
-    pub fn of(objective: Objective<'_>, records: &[Record], window: Option<Window>) -> Self {
+    /// Judges the requests that were due in the window, of a trace that was played at this speed.
+    pub fn of(
+        objective: Objective<'_>,
+        records: &[Record],
+        window: Option<Window>,
+        speed: f64,
+    ) -> Self {
         let Some(window) = window else { return Self::default() };
         let mut groups = BTreeMap::<_, Tally>::new();
         let mut lives = HashMap::<_, Window>::default();
         for record in records {
-            let group =
-                record.tenant.clone().filter(|name| objective.tenants.contains_key(&**name));
+            let group = objective.group_of(record).cloned();
             let own = Window { start: record.due_s, end: record.end_s };
             let life = lives.entry((record.session, group.clone())).or_insert(own);
             *life = Window { start: life.start.min(own.start), end: life.end.max(own.end) };
@@ -69,8 +77,15 @@ impl Attainment {
         let last_start =
             super::SessionSpan::all_of(records).map(|span| span.due_s).fold(0.0, f64::max);
         let arrivals = Window { end: last_start.min(window.end), ..window };
+        if arrivals.seconds() * speed < BATCH_SECONDS {
+            return Self { groups, ..Self::default() };
+        }
         let waits = records.iter().map(|record| (record.due_s, wait(record)));
-        Self { groups, excess_growth: excess_growth(waits, arrivals).unwrap_or(0.0) }
+        Self {
+            groups,
+            excess_growth: excess_growth(waits, arrivals).unwrap_or(0.0),
+            excess_delay: excess_delay(records, window).unwrap_or(0.0),
+        }
     }
 
     pub fn and(mut self, other: &Self) -> Self {
@@ -82,13 +97,22 @@ impl Attainment {
             tally.session_seconds += more.session_seconds;
         }
         self.excess_growth += other.excess_growth;
+        self.excess_delay += other.excess_delay;
         self
+    }
+
+    /// The tenant whose requests pass least often, and how often. It is `None` for all those that have
+    /// no SLO of their own.
+    pub fn worst_group(&self) -> Option<(Option<&Arc<str>>, f64)> {
+        let rates = self.groups.iter().filter_map(|(group, tally)| {
+            Some((group.as_ref(), ratio(tally.passed as f64, tally.judged as f64)?))
+        });
+        rates.min_by(|a, b| a.1.total_cmp(&b.1))
     }
 
     /// Of the group that fares worst, so that a large tenant can't hide a small one.
     pub fn pass_rate(&self) -> Option<f64> {
-        let rate = |tally: &Tally| ratio(tally.passed as f64, tally.judged as f64);
-        self.groups.values().filter_map(rate).reduce(f64::min)
+        self.worst_group().map(|(_, rate)| rate)
     }
 
     /// Likewise.
@@ -98,7 +122,7 @@ impl Attainment {
     }
 
     pub fn keeps_up(&self) -> bool {
-        self.excess_growth <= 0.0
+        self.excess_growth <= 0.0 && self.excess_delay <= 0.0
     }
 
     pub fn holds(&self, target: f64) -> bool {
@@ -112,6 +136,16 @@ impl Attainment {
 fn wait(record: &Record) -> f64 {
     let alone = record.floor_ttft_ms.unwrap_or(0.0) / 1000.0;
     (record.first_token_s.unwrap_or(record.end_s) - record.due_s - alone).max(0.0)
+}
+
+/// A fleet that is short of time for decode takes every request at once and then runs them all slowly,
+/// so no wait grows. It has fallen behind if they end late by half as long as they kept coming.
+fn excess_delay(records: &[Record], window: Window) -> Option<f64> {
+    let judged = || records.iter().filter(|record| window.contains(record.due_s));
+    let last_due = judged().map(|record| record.due_s).reduce(f64::max)?;
+    let delays = judged().filter_map(|record| Some(record.e2e_ms() - record.floor_e2e_ms?));
+    let mean_ms = ratio(delays.sum(), judged().count() as f64)?;
+    Some(mean_ms / 1000.0 - ((last_due - window.start) / 2.0).max(PATIENCE_SECONDS))
 }
 
 /// The seconds by which waits grew beyond what is allowed, from one half of the window to the other.
@@ -157,7 +191,7 @@ mod tests {
 
     fn judge(slo: Slo, tenants: &[(&str, Slo)], records: &[Record]) -> Attainment {
         let tenants = &tenants.iter().map(|&(name, slo)| (name.to_owned(), slo)).collect();
-        Attainment::of(Objective { slo, tenants }, records, Window::of(records))
+        Attainment::of(Objective { slo, tenants }, records, Window::of(records), 1.0)
     }
 
     /// One session has a turn every second for 100 s, while another waits for its only one.
@@ -182,6 +216,27 @@ mod tests {
             judge(within(Some(1e6)), &[], &all).holds(0.95)
         };
         assert!(holds(|_| 30.0) && holds(|due| 0.05 * due) && !holds(|due| 0.2 * due));
+    }
+
+    #[test]
+    fn a_fleet_that_answers_at_once_but_decodes_for_far_longer_than_its_traffic_falls_behind() {
+        let keeps_up = |decode_seconds: f64| {
+            let mut all = records((0..50).map(|n| (n, n as f64, 0.0)));
+            for record in &mut all {
+                record.floor_e2e_ms = Some(100_000.0);
+                record.end_s += decode_seconds;
+            }
+            judge(within(Some(2000.0)), &[], &all).keeps_up()
+        };
+        assert!(keeps_up(120.0) && !keeps_up(130.0));
+    }
+
+    #[test]
+    fn a_batch_has_only_its_limits_to_meet_but_a_trace_that_is_played_fast_is_no_batch() {
+        let all = records((0..50).map(|n| (n, n as f64 / 50.0, n as f64)));
+        let objective = Objective { slo: within(Some(60_000.0)), tenants: &BTreeMap::new() };
+        let holds = |speed| Attainment::of(objective, &all, Window::of(&all), speed).holds(0.95);
+        assert!(holds(1.0) && !holds(50.0));
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -36,6 +37,11 @@ impl Objective<'_> {
     pub fn of(self, record: &Record) -> Slo {
         let own = record.tenant.as_deref().and_then(|name| self.tenants.get(name));
         own.copied().unwrap_or(self.slo)
+    }
+
+    /// Its tenant, if that has an SLO of its own.
+    pub fn group_of(self, record: &Record) -> Option<&Arc<str>> {
+        record.tenant.as_ref().filter(|name| self.tenants.contains_key(&***name))
     }
 
     pub fn is_met_by(self, record: &Record) -> bool {

@@ -148,7 +148,7 @@ fn a_fleet_must_keep_up_though_only_tpot_is_limited_and_a_lost_worker_is_priced(
     assert_eq!(plan["with_one_lost"]["pass_rate"], 1.0);
     assert_eq!(plan["with_one_lost"]["keeps_up"], false);
     assert_eq!(plan["with_a_spare"]["gpus"], 8);
-    assert!(said.contains("Waits grew") && said.contains("takes 8 GPUs: 4 workers"), "{said}");
+    assert!(said.contains("fell behind") && said.contains("takes 8 GPUs: 4 workers"), "{said}");
 }
 
 #[test]
@@ -158,7 +158,9 @@ fn a_small_tenants_own_limit_is_not_hidden_by_the_others() {
     let plan =
         |limits: &str| here.succeeds(&format!("{NARROW} --tenant-slo-ttft-ms {limits}")).stdout;
     assert!(plan("chat=2000,agents=60000").starts_with("6 GPUs"));
-    assert!(plan("chat=1,agents=60000").starts_with("No fleet"));
+    let said = plan("chat=1,agents=60000");
+    assert!(said.starts_with("No fleet") && said.contains("from the tenant chat"), "{said}");
+    here.fails(&format!("{NARROW} --tenant-slo-ttft-ms chat=1,chat=2"), 2, "`chat` is given one");
     here.fails(&format!("{NARROW} --tenant-slo-ttft-ms chta=1"), 2, "no tenant `chta`");
     here.fails(&format!("{NARROW} --tenant-slo-ttft-ms 1"), 2, "NAME=MS");
 }

@@ -10,6 +10,7 @@ use http::header::{ACCEPT_LANGUAGE, HOST, ORIGIN, REFERER};
 use http::uri::Authority;
 use http::{HeaderMap, Method};
 
+const FETCH_MODE: &str = "sec-fetch-mode";
 const FETCH_SITE: &str = "sec-fetch-site";
 const FORWARDING: [&str; 5] =
     ["forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-real-ip"];
@@ -33,8 +34,9 @@ pub(crate) fn may_be_rebound(headers: &HeaderMap) -> bool {
 }
 
 fn has_browser_headers(headers: &HeaderMap) -> bool {
-    // Node's `fetch` accepts the language `*`.
-    headers.get(ACCEPT_LANGUAGE).is_some_and(|language| language != "*")
+    // Node's `fetch` sends a language too, with a mode, which a browser gives only beside a site.
+    // A page can change the language but can't drop it, and can't set the mode.
+    headers.contains_key(ACCEPT_LANGUAGE) && !headers.contains_key(FETCH_MODE)
         || headers.contains_key(REFERER)
         || headers.contains_key(FETCH_SITE)
 }

@@ -7,9 +7,10 @@ use crate::support::Scratch;
 
 const REBOUND: &str = "rebound.example:30000";
 
-/// A browser sends no `Sec-Fetch-*` to a plain HTTP name, and a page can turn `Referer` off.
+/// A browser sends no `Sec-Fetch-*` to a plain HTTP name, and a page can turn `Referer` off and
+/// give the language that Node does.
 fn from_a_rebound_page(path: &str) -> Request {
-    get(path).host(REBOUND).header("accept-language", "en")
+    get(path).host(REBOUND).header("accept-language", "*")
 }
 
 #[test]
@@ -32,7 +33,10 @@ fn a_web_page_cannot_spend_the_workers_key_but_programs_and_proxies_can() {
     for request in [
         chat("hi").host("llm.example.com").header("accept-language", "en"),
         chat("hi").header("origin", "vscode-file://vscode-app"),
-        get("/v1/models").host("llm.example.com").header("accept-language", "*"),
+        get("/v1/models")
+            .host("llm.example.com")
+            .header("accept-language", "*")
+            .header("sec-fetch-mode", "cors"),
         get("/v1/models").host("localhost").header("sec-fetch-site", "none"),
         from_a_rebound_page("/health"),
     ] {

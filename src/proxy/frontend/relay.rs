@@ -35,9 +35,9 @@ impl Relay {
         Self { reply, lease, keep_alive, fatal: None, _accepted: accepted }
     }
 
-    /// Only a stream of no stated length can take bytes of our own.
+    /// Only a stream of events, of no stated length, can take bytes of our own.
     fn takes_additions(&self) -> bool {
-        self.reply.watcher.is_stream() && !self.reply.has_length
+        self.reply.is_known_stream() && !self.reply.has_length
     }
 
     fn error_events(&mut self, error: &AttemptError) -> Bytes {

@@ -41,6 +41,10 @@ pub(super) struct WorkerReply {
     ends_by_closing: bool,
     pub has_length: bool,
     has_added_end: bool,
+    /// An extra route may send anything under the type of an event stream.
+    has_known_format: bool,
+    /// Its API requires a last event.
+    must_say_its_end: bool,
 }
 
 impl WorkerReply {
@@ -56,7 +60,7 @@ impl WorkerReply {
         };
         let has_length = head.headers.contains_key(CONTENT_LENGTH);
         let comes_at_once = has_length || is_known_route && !record.streamed;
-        let most_unsent_bytes = if watcher.is_stream() {
+        let most_unsent_bytes = if watcher.is_stream() && is_known_route {
             // The announcements of the Responses API repeat the request's tools and instructions.
             MAX_EVENT_BYTES
         } else if comes_at_once && headers::may_be_json(&head.headers) {
@@ -75,11 +79,18 @@ impl WorkerReply {
             ends_by_closing: !has_length && !head.headers.contains_key(TRANSFER_ENCODING),
             has_length,
             has_added_end: false,
+            has_known_format: is_known_route,
+            must_say_its_end: record.api == Api::Responses,
         };
         if head.status.is_success() {
             reply.end_if_complete(lease);
         }
         reply
+    }
+
+    /// Whether it is sure to be made of events.
+    pub fn is_known_stream(&self) -> bool {
+        self.has_known_format && self.watcher.is_stream()
     }
 
     pub fn is_spent(&self) -> bool {
@@ -151,8 +162,8 @@ impl WorkerReply {
                     let Ok(bytes) = frame.into_data() else { continue };
                     self.watch(&bytes, lease);
                     self.end_if_complete(lease);
-                    let unfinished =
-                        if lease.has_ended() { 0 } else { self.watcher.unfinished_bytes() };
+                    let keeps_back = self.is_known_stream() && !lease.has_ended();
+                    let unfinished = if keeps_back { self.watcher.unfinished_bytes() } else { 0 };
                     let whole = self.events.pass(bytes, unfinished);
                     if !whole.is_empty() {
                         return Poll::Ready(Ok(Some(whole)));
@@ -262,7 +273,7 @@ impl WorkerReply {
         {
             lease.note_token();
         }
-        if lease.attempt().first_token().is_some() || !self.watcher.is_stream() {
+        if lease.attempt().first_token().is_some() || !self.is_known_stream() {
             lease.note_output();
         }
         if !had_id && let Some(id) = &progress.response_id {
@@ -304,7 +315,9 @@ impl WorkerReply {
             // RL frameworks abort on purpose, and go on from what was generated.
             let keeps_output = lease.record().api == Api::Generate && usage.output_tokens > Some(0);
             lease.fail(AttemptError::Aborted { keeps_output }, usage);
-        } else if progress.phase < Phase::Begun {
+        } else if progress.phase < Phase::Begun
+            && (self.has_known_format || !self.watcher.is_stream())
+        {
             lease.fail(AttemptError::Empty, usage);
         } else {
             lease.complete(usage);
@@ -314,9 +327,9 @@ impl WorkerReply {
     fn stopped_short(&self) -> bool {
         let progress = self.watcher.progress();
         let has_ended = progress.generation_ended || progress.stream_ended;
-        self.watcher.is_stream()
+        self.is_known_stream()
             && !has_ended
-            && (self.ends_by_closing || self.watcher.is_cut_in_data())
+            && (self.must_say_its_end || self.ends_by_closing || self.watcher.is_cut_in_data())
     }
 
     fn usage(&self, lease: &Lease) -> Usage {

@@ -56,6 +56,14 @@ fn a_response_that_breaks_off_fails_under_its_own_id() {
 }
 
 #[test]
+fn a_response_whose_body_ends_before_its_last_event_fails() {
+    let fleet = Fleet::of(1);
+    fleet[0].script(|call| call.open_stream().send(CREATED).end(DELTA));
+    let events = events_of(Router::over(&fleet, "").send(&response()));
+    assert_eq!(types_of(&events)[2..], ["error", "response.failed"]);
+}
+
+#[test]
 fn a_workers_error_event_is_followed_by_exactly_one_response_failed() {
     let own =
         "data: {\"type\":\"response.failed\",\"response\":{\"error\":{\"code\":\"own\"}}}\n\n";

@@ -235,6 +235,9 @@ fn a_reply_that_streams_without_being_asked_to_is_passed_on_as_it_comes() {
     for (route, kind, piece) in [
         ("/v1/audio/speech", "audio/pcm", "\x01\x02"),
         ("/v1/audio/speech", "application/json", "{\"n\": 1}\n"),
+        ("/v1/audio/speech", "text/event-stream", "{\"n\": 1}\n"),
+        ("/v1/audio/speech", "text/event-stream", "{\"n\": 1}\n\n"),
+        ("/v1/audio/speech", "text/event-stream", "data: {\"n\": 1}\n"),
         ("/invocations", "application/x-ndjson", "{\"n\": 1}\n"),
     ] {
         let client = router.open(&post(route, r#"{"model": "m", "input": "Good morning."}"#));
@@ -249,5 +252,5 @@ fn a_reply_that_streams_without_being_asked_to_is_passed_on_as_it_comes() {
         call.end(piece);
         assert_eq!(reply.text(), piece);
     }
-    router.await_metric("requests_total outcome=ok", 3.0);
+    router.await_metric("requests_total outcome=ok", 6.0);
 }

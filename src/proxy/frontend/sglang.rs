@@ -32,7 +32,11 @@ impl ForSglang {
         headers: &mut Cow<'_, HeaderMap>,
         body: &[u8],
     ) -> Option<Bytes> {
-        if self.api == Api::Other || worker.spec.rank.is_none() && self.priority.is_none() {
+        // A body that has no prompt may still reach the scheduler, by an extra route.
+        let asks_for_priority =
+            || self.priority_in_body.is_some() || headers.contains_key(PRIORITY_OVERRIDE);
+        let needs_no_edit = self.api == Api::Other && !(self.is_capped && asks_for_priority());
+        if needs_no_edit || worker.spec.rank.is_none() && self.priority.is_none() {
             return None;
         }
         let readings = worker.readings.lock();

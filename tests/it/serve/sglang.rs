@@ -145,10 +145,14 @@ fn a_cap_is_not_passed_by_an_override_header_or_by_a_body_that_the_router_cannot
     let worker = with_priorities(false);
     let here = Scratch::new();
     here.write("tenants.toml", "[tenants.a]\nkeys = ['a']");
-    let router =
-        Router::start(here, &format!("serve --worker-urls {} --tenants tenants.toml", worker.url));
-    router.served_by(&chat("hi").header("x-override-priority", 99).bearer("a"));
-    assert_eq!(worker.last_call().header("x-override-priority"), Some("0"));
+    let flags = "--tenants tenants.toml --extra-route /other";
+    let router = Router::start(here, &format!("serve --worker-urls {} {flags}", worker.url));
+    for request in [chat("hi"), post("/other", "{}")] {
+        router.served_by(&request.header("x-override-priority", 99).bearer("a"));
+        assert_eq!(worker.last_call().header("x-override-priority"), Some("0"));
+    }
+    router.served_by(&post("/other", json!({"priority": 99})).bearer("a"));
+    assert_eq!(body_of(&worker.last_call())["priority"], 0);
     router.send(&post(CHAT, "\u{feff}{\"priority\": 99}").bearer("a"));
     assert!(!worker.last_call().mentions("99"));
 }

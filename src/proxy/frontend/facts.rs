@@ -43,14 +43,14 @@ pub(crate) fn read_facts(
     let is_plain = !view.is_indivisible && !view.has_transfer_params;
     let needs_sglang = route.path == SGLANG_GENERATE;
     let scale = fleet.registry.catalog.load().priority_scale(view.model.as_deref(), needs_sglang);
-    let (session, parent_session) = headers::session(headers).unzip();
+    let (session, ancestors) = headers::session(headers);
     Ok(RequestFacts {
         may_split: route.can_be_split && is_one_prompt && is_plain,
         api,
         class: headers::class(headers, view.priority, scale, tenant.as_deref()),
         view,
         session,
-        parent_session: parent_session.flatten(),
+        ancestors,
         tenant,
         needs_sglang,
         route: RouteId(hash_bytes(0, route.path.as_bytes())),

@@ -177,18 +177,21 @@ pub(super) fn wants_a_websocket(headers: &HeaderMap) -> bool {
     headers.get(header::UPGRADE).is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"))
 }
 
-/// The request's session and, if that is a sub-agent's, its parent's.
-pub(super) fn session(headers: &HeaderMap) -> Option<(SessionId, Option<SessionId>)> {
+/// The request's session and, if that is a sub-agent's, its parent's and that one's parent's.
+pub(super) fn session(headers: &HeaderMap) -> (Option<SessionId>, Vec<SessionId>) {
     let named_in = |header: &HeaderName| {
         let name = headers.get(header).filter(|name| !name.is_empty())?;
         Some(SessionId::named(name.as_bytes()))
     };
-    let session = SESSION_HEADERS.iter().find_map(named_in)?;
-    if let Some(agent) = headers.get(AGENT_ID) {
-        return Some((SessionId(hash_bytes(session.0, agent.as_bytes())), Some(session)));
+    let named = SESSION_HEADERS.iter().find_map(named_in);
+    let parent = PARENT_SESSION_HEADERS.iter().find_map(named_in).filter(|&it| Some(it) != named);
+    match named.and_then(|named| Some((named, headers.get(AGENT_ID)?))) {
+        Some((named, agent)) => {
+            let own = SessionId(hash_bytes(named.0, agent.as_bytes()));
+            (Some(own), [named].into_iter().chain(parent).collect())
+        }
+        None => (named, parent.into_iter().collect()),
     }
-    let parent = PARENT_SESSION_HEADERS.iter().find_map(named_in);
-    Some((session, parent.filter(|&parent| parent != session)))
 }
 
 /// The client's id for its request, or a new one.

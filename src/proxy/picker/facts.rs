@@ -25,8 +25,8 @@ pub(crate) struct RequestFacts {
     pub view: RequestView,
     /// A session that is named outside the body, which comes before one named in it.
     pub session: Option<SessionId>,
-    /// The session that started that one as a sub-agent.
-    pub parent_session: Option<SessionId>,
+    /// The session that started that one as a sub-agent, and so on up.
+    pub ancestors: Vec<SessionId>,
     pub tenant: Option<Arc<Tenant>>,
     pub class: Class,
     /// It came by a route that only SGLang has.
@@ -37,6 +37,12 @@ pub(crate) struct RequestFacts {
     pub body_digest: Option<u64>,
     /// When its client is sent a status, whether or not a worker has answered.
     pub status_due: Duration,
+}
+
+impl RequestFacts {
+    fn named_session(&self) -> Option<SessionId> {
+        self.session.or_else(|| Some(SessionId::named(self.view.session.as_ref()?.as_bytes())))
+    }
 }
 
 /// The least that a request's longest prompt may be, and the context that it should have.
@@ -73,19 +79,21 @@ pub(crate) fn finish_session(named: SessionId, tenant: Option<&Tenant>, fleet: &
 
 /// Notes that a request's session is a sub-agent's, if it is.
 pub(super) fn note_sub_agent(facts: &RequestFacts, arrival: &Arrival, fleet: &Fleet) {
-    let Some((named, parent)) = facts.session.zip(facts.parent_session) else { return };
-    let [of_any_model, parent] =
-        [named, parent].map(|name| scoped(name, facts.tenant.as_deref(), NO_MODEL));
+    let Some(named) = facts.named_session().filter(|_| !facts.ancestors.is_empty()) else { return };
+    let names = [named].into_iter().chain(facts.ancestors.iter().copied());
+    let of_any_model = names.map(|name| scoped(name, facts.tenant.as_deref(), NO_MODEL));
+    let mut lineage = Vec::from_iter(arrival.session.into_iter().chain(of_any_model));
+    lineage.dedup();
     fleet.dispatcher.with(|dispatcher, now| {
-        dispatcher.apply(now, Fact::SubAgentSeen { session: of_any_model, parent });
-        if let Some(session) = arrival.session.filter(|&session| session != of_any_model) {
-            dispatcher.apply(now, Fact::SubAgentSeen { session, parent: of_any_model });
+        for &[session, parent] in lineage.array_windows().rev() {
+            dispatcher.apply(now, Fact::SubAgentSeen { session, parent });
         }
     });
 }
 
 /// Takes the facts' prefix.
 pub(crate) fn arrival_of(facts: &mut RequestFacts, fleet: &Fleet) -> Arrival {
+    let named = facts.named_session();
     let view = &mut facts.view;
     let catalog = fleet.registry.catalog.load();
     let name = view.model.as_deref();
@@ -102,11 +110,9 @@ pub(crate) fn arrival_of(facts: &mut RequestFacts, fleet: &Fleet) -> Arrival {
         route: facts.route,
         prompt_tokens,
     };
-    let in_body = || view.session.as_ref().map(|name| SessionId::named(name.as_bytes()));
     // With no lists, `finish_session` could not know the model's name.
     let is_listed = catalog.names().next().is_some();
     let first_name = name.filter(|_| is_listed).map_or(NO_MODEL, |name| catalog.first_name(name));
-    let named = facts.session.or_else(in_body);
     let session = named.map(|named| scoped(named, facts.tenant.as_deref(), first_name));
     Arrival {
         request: fleet.dispatcher.new_request(),

@@ -88,7 +88,7 @@ impl Rig {
             api: Api::Completions,
             view,
             session: None,
-            parent_session: None,
+            ancestors: Vec::new(),
             tenant: None,
             class: Default::default(),
             needs_sglang: false,

@@ -57,10 +57,16 @@ fn a_finished_session_takes_its_sub_agents_with_it_whatever_model_they_use() {
         chat("hi").header("x-claude-code-session-id", "b").header("x-claude-code-agent-id", 1),
         chat("hi").header("thread-id", "child").header("session-id", "c"),
         small().header("thread-id", "grandchild").header("x-codex-parent-thread-id", "child"),
+        post(CHAT, with(chat_body("hi"), "session_id", "in-body"))
+            .header("x-parent-session-id", "c"),
+        chat("hi")
+            .header("x-session-id", "d")
+            .header("x-claude-code-agent-id", 1)
+            .header("x-parent-session-id", "c"),
     ] {
         router.served_by(&request);
     }
-    for (name, sessions_left) in [("a", 3.0), ("c", 1.0), ("b", 0.0)] {
+    for (name, sessions_left) in [("a", 5.0), ("c", 1.0), ("b", 0.0)] {
         router.send(&post(&format!("/finish_session?session_id={name}"), "")).ok();
         assert_eq!(router.metrics().sum("sessions"), sessions_left);
     }

@@ -85,7 +85,7 @@ impl Running {
         let limiter = Limiter::new(&limits);
         let series = Arc::new(Series::new());
         let supervisor = Supervisor::default();
-        let record_key = outputs.recording.as_ref().map(|file| file.key.clone());
+        let record_key = outputs.key.clone();
         let accounting = Arc::new(Accounting::start(outputs, &fleet, &series, &supervisor)?);
         let picker = Arc::new(Picker::new(fleet.clone(), &series));
 

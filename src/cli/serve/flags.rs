@@ -81,7 +81,7 @@ pub(in crate::cli) struct Flags {
     /// Add the traffic to this trace, with no prompts or session names
     #[arg(long, value_name = "FILE")]
     pub(super) record: Option<PathBuf>,
-    /// A secret for the recording's ids. Recordings can be joined if they share one
+    /// A secret for the ids in recordings, access logs and spans. Files can be joined if they share one
     /// [default: the replicas' own, or one kept in ~/.local/state/warmlane]
     #[arg(long, value_name = "FILE")]
     pub(super) record_key_file: Option<PathBuf>,

@@ -11,6 +11,7 @@ mod spans;
 mod split;
 
 use std::ffi::OsString;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tracing::Level;
@@ -132,14 +133,25 @@ impl Flags {
     }
 
     fn record_key(&self) -> Result<RecordKey, FileError> {
-        let Some(path) = &self.record_key_file else { return Ok(RecordKey::kept()) };
-        RecordKey::given(path)
-            .map_err(|error| FileError::new(path, format!("cannot use --record-key-file: {error}")))
+        if let Some(path) = &self.record_key_file {
+            let unusable = |error| format!("cannot use --record-key-file: {error}");
+            return RecordKey::given(path).map_err(|error| FileError::new(path, unusable(error)));
+        }
+        let kept = RecordKey::kept();
+        if let (Err(error), Some(_)) = (&kept, &self.record) {
+            tracing::warn!(
+                "the recording's key can't be kept ({error}), so only a replica's Redis can join it to a later run's: give --record-key-file"
+            );
+        }
+        Ok(kept.unwrap_or_default())
     }
 
     fn outputs(&self, stderr: LineQueue) -> Result<Outputs, FileError> {
+        let tracing = self.spans.tracing();
+        let writes_ids = self.record.is_some() || self.access_log.is_some() || tracing.is_some();
+        let key = writes_ids.then(|| self.record_key().map(Arc::new)).transpose()?;
         let recording = self.record.as_deref().map(|path| {
-            TraceFile::open(path, self.record_block_size, self.record_key()?)
+            TraceFile::open(path, self.record_block_size)
                 .map_err(|error| FileError::new(path, format!("cannot --record: {error}")))
         });
         let access_log = self.access_log.as_deref().map(|path| {
@@ -148,7 +160,7 @@ impl Flags {
         });
         let recording = recording.transpose()?;
         let access_log = access_log.transpose()?;
-        Ok(Outputs { recording, access_log, tracing: self.spans.tracing(), stderr: Some(stderr) })
+        Ok(Outputs { recording, access_log, tracing, key, stderr: Some(stderr) })
     }
 }
 

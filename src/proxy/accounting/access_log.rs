@@ -2,9 +2,11 @@
 
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::append_file::AppendFile;
+use super::key::RecordKey;
 use super::summary::Summary;
 use crate::proxy::request::{Milestone, Observer, RequestRecord};
 use crate::proxy::supervisor::Supervisor;
@@ -29,10 +31,15 @@ impl AccessLogFile {
 
 pub(super) struct AccessLog {
     pub lines: LineQueue,
+    key: Arc<RecordKey>,
 }
 
 impl AccessLog {
-    pub fn start(mut file: AccessLogFile, supervisor: &Supervisor) -> io::Result<Self> {
+    pub fn start(
+        mut file: AccessLogFile,
+        key: Arc<RecordKey>,
+        supervisor: &Supervisor,
+    ) -> io::Result<Self> {
         let guard = supervisor.guard("the access log");
         let write = move |lines: &[u8]| {
             let _kept_by_the_thread = &guard;
@@ -41,7 +48,10 @@ impl AccessLog {
                 None => write_whole_lines(io::stdout(), lines),
             }
         };
-        Ok(Self { lines: LineQueue::start("access-log", MOST_QUEUED_BYTES, GATHERING, write)? })
+        Ok(Self {
+            lines: LineQueue::start("access-log", MOST_QUEUED_BYTES, GATHERING, write)?,
+            key,
+        })
     }
 
     pub fn flush(&self) {
@@ -53,7 +63,7 @@ impl Observer for AccessLog {
     fn observe(&self, milestone: Milestone<'_>, record: &RequestRecord) {
         if let Milestone::Ended(_) = milestone {
             let mut line = Vec::with_capacity(USUAL_LINE_BYTES);
-            if serde_json::to_writer(&mut line, &Summary::of(record)).is_ok() {
+            if serde_json::to_writer(&mut line, &Summary::of(record, &self.key)).is_ok() {
                 line.push(b'\n');
                 self.lines.push(&line);
             }

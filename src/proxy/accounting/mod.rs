@@ -2,6 +2,7 @@
 
 mod access_log;
 mod append_file;
+mod key;
 mod logs;
 mod metrics;
 mod recent;
@@ -15,11 +16,12 @@ use std::sync::Arc;
 
 use self::access_log::AccessLog;
 pub(crate) use self::access_log::AccessLogFile;
+pub(crate) use self::key::RecordKey;
 use self::logs::Logs;
 use self::metrics::RequestMetrics;
 pub(crate) use self::recent::{Problem, Recent, SlowRequest, Waiter};
 use self::recorder::Recorder;
-pub(crate) use self::recorder::{RecordKey, TraceFile};
+pub(crate) use self::recorder::TraceFile;
 pub(crate) use self::spans::{Spans, Tracing};
 pub(crate) use self::summary::millis;
 use self::tenants::TenantMetrics;
@@ -40,6 +42,8 @@ pub(crate) struct Outputs {
     pub recording: Option<TraceFile>,
     pub access_log: Option<AccessLogFile>,
     pub tracing: Option<Tracing>,
+    /// That of the ids in those three.
+    pub key: Option<Arc<RecordKey>>,
     /// Where the router's own log goes, whose drops are counted with the others.
     pub stderr: Option<LineQueue>,
 }
@@ -60,15 +64,18 @@ impl Accounting {
         series: &Arc<Series>,
         supervisor: &Supervisor,
     ) -> io::Result<Self> {
-        let Outputs { recording, access_log, tracing, stderr } = outputs;
-        let recorder = recording.map(|file| Recorder::start(file, fleet.clock, supervisor));
+        let Outputs { recording, access_log, tracing, key, stderr } = outputs;
+        let key = key.unwrap_or_default();
+        let recorder =
+            recording.map(|file| Recorder::start(file, key.clone(), fleet.clock, supervisor));
         let recorder = recorder.transpose()?.map(Arc::new);
-        let access_log = access_log.map(|file| AccessLog::start(file, supervisor));
+        let access_log = access_log.map(|file| AccessLog::start(file, key.clone(), supervisor));
         let access_log = access_log.transpose()?.map(Arc::new);
         let client = &fleet.settings.load().client;
-        let spans = tracing.map(|tracing| Spans::start(tracing, client, fleet.clock, series));
+        let spans =
+            tracing.map(|tracing| Spans::start(tracing, key.clone(), client, fleet.clock, series));
         let spans = spans.transpose()?.map(Arc::new);
-        let recent = Arc::new(Recent::default());
+        let recent = Arc::new(Recent::new(key));
         let mut all: Vec<Arc<dyn Observer>> = vec![
             Arc::new(Logs),
             Arc::new(RequestMetrics::new(series.clone())),

@@ -1,6 +1,7 @@
 //! What the status page needs of requests: those that wait now, and those that have lately ended.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 use strum::VariantArray;
 
+use super::key::RecordKey;
 use super::summary::Summary;
 use crate::proxy::request::{
     Milestone, Observer, Prefill, RequestOutcome, RequestRecord, shortened,
@@ -42,7 +44,7 @@ pub(crate) struct Problem {
     cause: Option<&'static str>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub(crate) struct Recent {
     problems: Mutex<BTreeMap<Problem, u64>>,
     waiting: DashMap<RequestId, Waiter, foldhash::fast::RandomState>,
@@ -53,11 +55,16 @@ pub(crate) struct Recent {
     slowest: Mutex<Vec<SlowRequest>>,
     /// What it takes to get into that list, so that most requests need no lock to find out.
     least_slow_micros: AtomicU64,
+    key: Arc<RecordKey>,
 }
 
 impl Recent {
     /// The length of each list.
     pub const LISTED: usize = 10;
+
+    pub(super) fn new(key: Arc<RecordKey>) -> Self {
+        Self { key, ..Self::default() }
+    }
 
     /// The longest first.
     pub fn longest_waiting(&self) -> Vec<Waiter> {
@@ -91,7 +98,7 @@ impl Recent {
     fn note_if_slow(&self, record: &RequestRecord) {
         let e2e = record.ended.map(|(at, _)| at.saturating_sub(record.arrived)).unwrap_or_default();
         if e2e.as_micros() as u64 >= self.least_slow_micros.load(Relaxed)
-            && let Ok(summary) = to_raw_value(&Summary::of(record))
+            && let Ok(summary) = to_raw_value(&Summary::of(record, &self.key))
         {
             let mut slowest = self.slowest.lock();
             let rank = slowest.partition_point(|other| other.e2e >= e2e);

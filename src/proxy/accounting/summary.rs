@@ -6,9 +6,10 @@ use std::time::Duration;
 use serde::{Serialize, Serializer};
 use strum::VariantArray;
 
+use super::key::RecordKey;
 use crate::dispatch::AttemptError;
 use crate::proxy::request::{Attempt, RequestRecord, shortened};
-use crate::routing::{ConversationId, MissCause, WaitReason};
+use crate::routing::{MissCause, WaitReason};
 
 /// To a tenth.
 pub(crate) fn millis(time: Duration) -> f64 {
@@ -23,7 +24,7 @@ pub(super) struct Summary<'a> {
     request_id: &'a str,
     route: &'a str,
     model: Option<&'a str>,
-    session: Option<SessionHash>,
+    session: Option<String>,
     tenant: Option<&'a str>,
     priority: Option<i32>,
     streamed: bool,
@@ -62,14 +63,6 @@ fn as_text<S: Serializer>(value: &impl Display, serializer: S) -> Result<S::Ok, 
     serializer.collect_str(value)
 }
 
-struct SessionHash(ConversationId);
-
-impl Serialize for SessionHash {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(&format_args!("{:016x}", self.0.0))
-    }
-}
-
 #[derive(Serialize)]
 #[serde(untagged)]
 enum Cause<'a> {
@@ -78,7 +71,7 @@ enum Cause<'a> {
 }
 
 impl<'a> Summary<'a> {
-    pub fn of(record: &'a RequestRecord) -> Self {
+    pub fn of(record: &'a RequestRecord, key: &RecordKey) -> Self {
         let attempt = record.deciding_attempt();
         let waited = record.waited;
         let usage = attempt.map(|attempt| attempt.usage).unwrap_or_default();
@@ -94,7 +87,7 @@ impl<'a> Summary<'a> {
             request_id: &record.id,
             route: &record.route,
             model: record.model.as_deref().map(shortened),
-            session: record.conversation.map(SessionHash),
+            session: record.conversation.map(|id| key.name_of(id)),
             tenant: record.tenant.as_deref(),
             priority: record.priority,
             streamed: record.streamed,

@@ -56,6 +56,20 @@ fn a_served_request_has_its_placement_times_and_tokens_and_nothing_private() {
 }
 
 #[test]
+fn a_sessions_hash_is_the_same_only_under_the_same_key() {
+    let fleet = Fleet::of(1);
+    let [first, again, other] = ["first", "first", "other"].map(|secret| {
+        let here = Scratch::new();
+        here.write("key", secret.repeat(4));
+        let flags = "--access-log access.jsonl --record-key-file key";
+        let router = Router::start(here, &format!("serve --worker-urls {} {flags}", fleet[0].url));
+        router.served_by(&chat("My PIN is 17"));
+        lines_of(&router, "access.jsonl", 1)[0]["session"].clone()
+    });
+    assert!(first == again && first != other, "{first} {again} {other}");
+}
+
+#[test]
 fn refused_and_failed_requests_have_a_line_with_null_for_what_is_not_known() {
     let fleet = Fleet::of(1);
     fleet[0].script(|call| call.fail(400));

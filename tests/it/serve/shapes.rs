@@ -67,3 +67,13 @@ fn each_prompt_and_each_choice_is_a_row_of_the_recording() {
             && rows[1]["hash_ids"][0] != rows[2]["hash_ids"][0]
     );
 }
+
+#[test]
+fn many_choices_of_a_long_prompt_make_few_rows() {
+    let fleet = Fleet::of(1);
+    fleet[0].script(|call| call.reply(200, "", r#"{"choices": [{"text": "a"}]}"#));
+    let router = Router::over(&fleet, "--record t.jsonl --record-block-size 512");
+    router.served_by(&post(COMPLETIONS, json!({"prompt": vec![1; 1 << 16], "n": 1024})));
+    router.await_metric("recorded_requests_total outcome=written", 1.0);
+    assert_eq!(router.here.text("t.jsonl").lines().count(), 129);
+}

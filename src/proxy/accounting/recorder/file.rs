@@ -3,9 +3,7 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
-use std::sync::Arc;
 
-use super::key::RecordKey;
 use crate::proxy::accounting::append_file::AppendFile;
 use crate::trace::{RECORDED, Row};
 
@@ -54,18 +52,13 @@ fn check_continuable(file: &File, block_tokens: u32) -> io::Result<()> {
 pub(crate) struct TraceFile {
     file: AppendFile,
     pub(super) block_tokens: u32,
-    pub key: Arc<RecordKey>,
 }
 
 impl TraceFile {
     /// Opens the file, to add to it if it exists.
-    pub fn open(path: &Path, block_tokens: u32, key: RecordKey) -> io::Result<Self> {
+    pub fn open(path: &Path, block_tokens: u32) -> io::Result<Self> {
         let check = Box::new(move |file: &File| check_continuable(file, block_tokens));
-        Ok(Self {
-            file: AppendFile::open(path, "record to", check)?,
-            block_tokens,
-            key: key.into(),
-        })
+        Ok(Self { file: AppendFile::open(path, "record to", check)?, block_tokens })
     }
 
     pub(super) fn append(&mut self, row: &Row) -> io::Result<()> {

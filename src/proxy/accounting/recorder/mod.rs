@@ -4,7 +4,6 @@
 //! writing, so a slow or full disk costs rows and never delays a request.
 
 mod file;
-mod key;
 mod rows;
 
 use std::io;
@@ -16,8 +15,8 @@ use bytes::Bytes;
 use tokio::sync::{mpsc, oneshot};
 
 pub(crate) use self::file::TraceFile;
-pub(crate) use self::key::RecordKey;
 use self::rows::{PendingRow, RowMaker};
+use super::key::RecordKey;
 use crate::proxy::request::{Milestone, Observer, RequestOutcome, RequestRecord};
 use crate::proxy::series::{Family, Series, label};
 use crate::proxy::supervisor::Supervisor;
@@ -68,7 +67,12 @@ pub(super) struct Recorder {
 }
 
 impl Recorder {
-    pub fn start(mut file: TraceFile, clock: Clock, supervisor: &Supervisor) -> io::Result<Self> {
+    pub fn start(
+        mut file: TraceFile,
+        key: Arc<RecordKey>,
+        clock: Clock,
+        supervisor: &Supervisor,
+    ) -> io::Result<Self> {
         let since_1970 =
             SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(clock.now());
         let mut rows = RowMaker::new(file.block_tokens, since_1970);
@@ -81,7 +85,7 @@ impl Recorder {
             while let Some(message) = messages.blocking_recv() {
                 match message {
                     Message::Row(pending) => {
-                        let rows = rows.rows(&pending, file.key.get());
+                        let rows = rows.rows(&pending, key.get());
                         let count = match rows.iter().try_for_each(|row| file.append(row)) {
                             _ if rows.is_empty() => &tally.unreadable,
                             Ok(()) => &tally.written,

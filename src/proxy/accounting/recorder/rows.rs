@@ -18,6 +18,8 @@ use crate::wire::{Api, RequestView, prompts_of_batch};
 
 const MAX_SESSIONS: usize = 100_000;
 const MAX_ROWS_PER_REQUEST: usize = 1024;
+/// Each choice's row repeats the prompt, so a small request could otherwise fill a disk.
+const MAX_REPEATED_TOKENS: u32 = 8 << 20;
 const MAX_POSITIONS: usize = 400_000;
 /// The proxy has already held the body to its own, lower limit.
 const MAX_DEPTH: usize = 1024;
@@ -113,7 +115,8 @@ impl RowMaker {
             _ => prompts_of_batch(api, body, MAX_DEPTH, builder, MAX_ROWS_PER_REQUEST)
                 .unwrap_or_default(),
         };
-        let choices = view.choices.unwrap_or(1) as usize;
+        let choices =
+            view.choices.unwrap_or(1).min(1 + MAX_REPEATED_TOKENS / tokens.max(1)) as usize;
         let sequences = prompts.iter().flat_map(|prompt| std::iter::repeat_n(prompt, choices));
         let row = |(index, prefix): (usize, &Prefix)| {
             // They run side by side, so each but the first is a session of its own.

@@ -3,6 +3,7 @@
 use opentelemetry::{KeyValue, Value};
 use strum::VariantArray;
 
+use crate::proxy::accounting::key::RecordKey;
 use crate::proxy::accounting::summary::millis;
 use crate::proxy::request::{Attempt, Refusal, RequestOutcome, RequestRecord, shortened};
 use crate::routing::{WaitReason, Waited};
@@ -19,7 +20,11 @@ fn those_known(all: impl IntoIterator<Item = (&'static str, Option<Value>)>) -> 
     all.into_iter().filter_map(|(key, value)| Some(KeyValue::new(key, value?))).collect()
 }
 
-pub(super) fn of_request(record: &RequestRecord, outcome: RequestOutcome) -> Vec<KeyValue> {
+pub(super) fn of_request(
+    record: &RequestRecord,
+    outcome: RequestOutcome,
+    key: &RecordKey,
+) -> Vec<KeyValue> {
     let usage = record.deciding_attempt().map(|attempt| attempt.usage).unwrap_or_default();
     let miss = record.prefill.and_then(|prefill| prefill.miss);
     those_known([
@@ -33,7 +38,7 @@ pub(super) fn of_request(record: &RequestRecord, outcome: RequestOutcome) -> Vec
         ("warmlane.outcome", Some(text(outcome.into()))),
         ("warmlane.refusal", record.refusal.as_ref().map(Refusal::cause).map(text)),
         ("warmlane.tenant", record.tenant.as_deref().map(text)),
-        ("warmlane.session", record.conversation.map(|id| format!("{:016x}", id.0).into())),
+        ("warmlane.session", record.conversation.map(|id| key.name_of(id).into())),
         ("warmlane.miss_cause", miss.map(|miss| text(miss.cause.into()))),
         ("warmlane.recomputed_tokens", miss.map(|miss| number(miss.tokens))),
     ])

@@ -7,6 +7,7 @@ mod attributes;
 mod collector;
 
 use std::io;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use http::HeaderMap;
@@ -22,6 +23,7 @@ use opentelemetry_sdk::trace::{
 };
 
 use self::collector::Collector;
+use super::key::RecordKey;
 use crate::proxy::request::{Milestone, Observer, RequestOutcome, RequestRecord, Traced};
 use crate::proxy::series::Series;
 use crate::runtime::clock::Clock;
@@ -45,6 +47,7 @@ pub(crate) struct Spans {
     sampler: Sampler,
     excluded_routes: Vec<String>,
     scope: InstrumentationScope,
+    key: Arc<RecordKey>,
     clock: Clock,
 }
 
@@ -58,6 +61,7 @@ fn resource() -> Resource {
 impl Spans {
     pub(super) fn start(
         settings: Tracing,
+        key: Arc<RecordKey>,
         client: &ClientSettings,
         clock: Clock,
         series: &Series,
@@ -79,6 +83,7 @@ impl Spans {
             sampler: Sampler::TraceIdRatioBased(settings.sampling_ratio),
             excluded_routes: settings.excluded_routes,
             scope: InstrumentationScope::builder(NAME).with_version(VERSION).build(),
+            key,
             clock,
         })
     }
@@ -163,7 +168,7 @@ impl Observer for Spans {
                 parent_span_id: traced.parent,
                 parent_span_is_remote: traced.parent != opentelemetry::SpanId::INVALID,
                 span_kind: SpanKind::Server,
-                attributes: attributes::of_request(record, outcome),
+                attributes: attributes::of_request(record, outcome, &self.key),
                 status: request_status(record, outcome),
                 ..self.child(traced, "warmlane.request", record.arrived)
             },

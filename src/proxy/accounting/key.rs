@@ -1,4 +1,5 @@
-//! The secret under which a recording's ids are hashed. Files can be joined only if they share it.
+//! The secret under which ids are hashed in recordings, logs and spans, so that no guess at a prompt
+//! or a name can be tested against them. Files can be joined only if they share it.
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, Read, Write};
@@ -7,6 +8,9 @@ use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
 use ring::digest::{SHA256, digest};
+use siphasher::sip::SipHasher24;
+
+use crate::routing::ConversationId;
 
 /// A shorter secret could be found by trying, since rows have an id of their key.
 const LEAST_FILE_BYTES: usize = 16;
@@ -18,26 +22,32 @@ pub(crate) struct RecordKey {
     pub is_given: bool,
 }
 
+/// One that lasts only as long as the process.
+impl Default for RecordKey {
+    fn default() -> Self {
+        Self { bytes: Mutex::new(rand::random()), is_given: false }
+    }
+}
+
 impl RecordKey {
     pub fn given(path: &Path) -> io::Result<Self> {
         Ok(Self { bytes: Mutex::new(read(path)?), is_given: true })
     }
 
-    /// The key that this user's routers keep between runs, if there is anywhere to keep one.
-    pub fn kept() -> Self {
+    /// The key that this user's routers keep between runs.
+    pub fn kept() -> io::Result<Self> {
         let nowhere = || io::Error::other("neither XDG_STATE_HOME nor HOME is set");
-        let kept = state_folder().ok_or_else(nowhere).and_then(|folder| {
-            let path = folder.join("record-key");
-            let naming = |error| io::Error::other(format!("{}: {error}", path.display()));
-            create(&folder, &path).and_then(|()| read(&path)).map_err(naming)
-        });
-        let bytes = kept.unwrap_or_else(|error| {
-            tracing::warn!(
-                "the recording's key can't be kept ({error}), so only a replica's Redis can join it to a later run's: give --record-key-file"
-            );
-            rand::random()
-        });
-        Self { bytes: Mutex::new(bytes), is_given: false }
+        let folder = state_folder().ok_or_else(nowhere)?;
+        let path = folder.join("record-key");
+        let naming = |error| io::Error::other(format!("{}: {error}", path.display()));
+        let bytes = create(&folder, &path).and_then(|()| read(&path)).map_err(naming)?;
+        Ok(Self { bytes: Mutex::new(bytes), is_given: false })
+    }
+
+    /// What logs and spans call a conversation.
+    pub(super) fn name_of(&self, conversation: ConversationId) -> String {
+        let hasher = SipHasher24::new_with_key(&self.get());
+        format!("{:016x}", hasher.hash(&conversation.0.to_le_bytes()))
     }
 
     pub fn get(&self) -> [u8; 16] {

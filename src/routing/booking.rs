@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::index::LastUse;
 use super::retention::Expectation;
+use super::sessions::Ending;
 use super::{
     Class, ConversationId, CostModel, Leg, Outcome, PoolId, RequestId, SessionId, Usage, WorkerId,
 };
@@ -147,6 +148,14 @@ impl Booking {
     /// Whether, with this outcome, the worker can be taken never to have computed it.
     pub(super) fn was_refused(&self, outcome: Outcome) -> bool {
         outcome == Outcome::Failed && !self.decode.is_some_and(|start| start.seen)
+    }
+
+    pub(super) fn ending(&self, outcome: Outcome) -> Ending {
+        match outcome {
+            Outcome::Completed => Ending::Served,
+            _ if self.decode.is_none() || self.was_refused(outcome) => Ending::BeforePrefill,
+            _ => Ending::AfterPrefill,
+        }
     }
 
     /// Whether most of its prompt was expected to hit, from the older half of the cache.

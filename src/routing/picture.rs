@@ -11,7 +11,7 @@ use super::costs::Slowdown;
 use super::index::{LastUse, Owner, PrefixIndex};
 use super::pool::Pool;
 use super::retention::Expectation;
-use super::sessions::{Home, Sessions, Turn};
+use super::sessions::{Ending, Home, Sessions, Turn};
 use super::slow_start::SlowStart;
 use super::sub_agents::SubAgents;
 use super::{
@@ -151,7 +151,7 @@ impl Picture {
         let turn = Turn::of(shape);
         let conversation = self.sessions.identify(request, turn);
         self.begin_turn(conversation, turn, worker, 0);
-        self.sessions.end_turn(conversation, true);
+        self.sessions.end_turn(conversation, Ending::Served);
     }
 
     pub fn book(&mut self, now: Duration, new: NewBooking, policy: &mut dyn Policy) {
@@ -378,7 +378,7 @@ impl Picture {
         }
         self.rest(now, &booking, left, booking.was_refused(outcome));
         if booking.tokens() > 0 {
-            self.sessions.end_turn(booking.conversation, outcome == Outcome::Completed);
+            self.sessions.end_turn(booking.conversation, booking.ending(outcome));
         }
         policy.on_event(now, Event::Ended(&booking, outcome, usage));
     }

@@ -33,6 +33,16 @@ enum Anchor {
     Shared,
 }
 
+impl Anchor {
+    /// Its conversation, and which of that one's histories it is of.
+    fn owner(self) -> Option<(ConversationId, u32)> {
+        match self {
+            Self::Of { conversation, history, .. } => Some((conversation, history)),
+            Self::Shared => None,
+        }
+    }
+}
+
 /// Where a conversation's last prompt went.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Home {
@@ -48,12 +58,20 @@ pub(super) struct Home {
     pub idle: Option<IdleTokens>,
 }
 
+/// How far a turn had got when it ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Ending {
+    BeforePrefill,
+    AfterPrefill,
+    Served,
+}
+
 #[derive(Debug, Clone)]
 struct Conversation {
     home: Home,
     turns_in_flight: u32,
-    /// Its last turn ended with a whole reply.
-    was_served: bool,
+    /// That of its last turn, if it has ended.
+    ending: Option<Ending>,
     /// Counts the times that its prompts began anew, which leaves the earlier anchors stale.
     history: u32,
     /// Of its last prompt: the hash of all of it, its last whole block, and what the prefix told.
@@ -65,17 +83,22 @@ struct Conversation {
     /// How much that prompt was found to share with the one before.
     kept_tokens: u32,
     last: PastTurn,
-    /// The turn before that, which a retry of the last is compared with.
+    /// The turn before that, for a prompt that the last has left nothing to be compared with.
     before_last: Option<PastTurn>,
 }
 
 impl Conversation {
     fn is_retried_by(&self, prefix: &Prefix) -> bool {
-        !self.was_served && Some(self.hash) == prefix.hash()
+        self.ending != Some(Ending::Served) && Some(self.hash) == prefix.hash()
+    }
+
+    /// Whether a prompt can be expected to find the last one cached.
+    fn last_counts_for(&self, prefix: &Prefix) -> bool {
+        self.ending != Some(Ending::BeforePrefill) && !self.is_retried_by(prefix)
     }
 
     fn turn_before(&self, prefix: &Prefix) -> Option<&PastTurn> {
-        if self.is_retried_by(prefix) { self.before_last.as_ref() } else { Some(&self.last) }
+        if self.last_counts_for(prefix) { Some(&self.last) } else { self.before_last.as_ref() }
     }
 }
 
@@ -228,10 +251,10 @@ impl Sessions {
         found: Option<Found>,
     ) -> Option<ConversationId> {
         let Turn { prefix, .. } = turn;
-        let owner = found.and_then(|found| match found.anchor {
-            Anchor::Of { conversation, history, .. } => Some((conversation, history)),
-            Anchor::Shared => None,
-        });
+        let owner = found.and_then(|found| found.anchor.owner());
+        // An edit leaves stale the anchors before it, but for the opening's.
+        let of_opening = found.and_then(|_| self.anchors.peek(&turn.key(0))?.owner());
+        let owner = of_opening.filter(|&(id, _)| owner.is_some_and(|it| it.0 == id)).or(owner);
         let is_replaced = |&(id, last): &(ConversationId, &Conversation)| {
             // With a new cache salt, or as the sequel to a stored response, it can share nothing.
             let is_incomparable = prefix.cache_scope() != last.cache_scope;
@@ -256,9 +279,9 @@ impl Sessions {
     pub fn reuse(&self, id: ConversationId, turn: Turn<'_>, worker: WorkerId, hit: u32) -> Reuse {
         let known = self.conversations.peek(&id);
         let last = known.and_then(|known| known.turn_before(turn.prefix));
-        // The anchors of a retry are its own.
+        // The anchors are the last turn's, whether or not that was computed.
         let found =
-            known.filter(|known| !known.is_retried_by(turn.prefix)).and_then(|_| self.find(turn));
+            known.filter(|known| known.last_counts_for(turn.prefix)).and_then(|_| self.find(turn));
         let anchored = found.map_or(0, |found| turn.prefix.blocks()[found.block].end);
         Reuse::of(turn.prefix, last, anchored, worker, hit)
     }
@@ -299,7 +322,7 @@ impl Sessions {
         let now = Conversation {
             home,
             turns_in_flight: before.map_or(0, |before| before.turns_in_flight) + 1,
-            was_served: false,
+            ending: None,
             history,
             hash: turn.prefix.hash().unwrap_or(0),
             last_hash: prefix.blocks()[turn.last_block()].hash,
@@ -362,11 +385,11 @@ impl Sessions {
         }
     }
 
-    pub fn end_turn(&mut self, conversation: ConversationId, was_served: bool) {
+    pub fn end_turn(&mut self, conversation: ConversationId, ending: Ending) {
         if let Some(known) = self.conversations.peek_mut(&conversation) {
             known.turns_in_flight = known.turns_in_flight.saturating_sub(1);
-            known.was_served = was_served;
-            known.before_last.take_if(|_| was_served);
+            known.ending = Some(ending);
+            known.before_last.take_if(|_| ending == Ending::Served);
         }
     }
 

@@ -20,6 +20,8 @@ pub(crate) struct Misses<'a> {
     workload: &'a Workload,
     /// The worker of each request that has ended, and its prefill worker.
     workers: Vec<Option<(usize, Option<usize>)>>,
+    /// Whether each request's whole prompt is repeated by a later one.
+    is_continued: Vec<bool>,
     slack: u32,
 }
 
@@ -29,12 +31,16 @@ impl<'a> Misses<'a> {
 
     pub fn new(workload: &'a Workload, profiles: &[Profile]) -> Self {
         let page_tokens = profiles.iter().map(|profile| profile.page_tokens).max();
-        Self {
-            workload,
-            workers: vec![None; workload.trace.requests.len()],
-            // A prompt's partial last block changes its id as the prompt grows.
-            slack: workload.trace.block_tokens.max(page_tokens.unwrap_or(Self::PAGE_TOKENS)),
+        // A prompt's partial last block changes its id as the prompt grows.
+        let slack = workload.trace.block_tokens.max(page_tokens.unwrap_or(Self::PAGE_TOKENS));
+        let requests = &workload.trace.requests;
+        let mut is_continued = vec![false; requests.len()];
+        for reuse in &workload.reuse[..] {
+            let Some(source) = reuse.source.map(|index| index as usize) else { continue };
+            is_continued[source] |= reuse.tokens > 0
+                && requests[source].input_tokens.saturating_sub(reuse.tokens) <= slack;
         }
+        Self { workload, workers: vec![None; requests.len()], is_continued, slack }
     }
 
     pub fn explain(&mut self, records: &mut [Record]) {
@@ -76,7 +82,11 @@ impl<'a> Misses<'a> {
         let goes_on = |one: &Earlier| {
             one.shared_tokens > least_shared && one.tokens - one.shared_tokens <= self.slack
         };
-        source.filter(goes_on).or(parent)
+        // A sub-agent's first prompt is no change to its caller's, which goes on without it.
+        let is_only_caller = |one: &Earlier| {
+            self.is_continued[one.index] && one.tokens - one.shared_tokens > self.slack
+        };
+        source.filter(goes_on).or(parent.filter(|parent| !is_only_caller(parent)))
     }
 }
 
@@ -88,14 +98,15 @@ mod tests {
     #[test]
     fn each_miss_is_traced_to_the_prompt_that_it_goes_on_from() {
         // A parent, block ids, a worker and cached tokens, and then what is expected.
-        let requests: [(i32, &[u32], usize, u32, _); 7] = [
+        let requests: [(i32, &[u32], usize, u32, _); 8] = [
             (-1, &[1, 2, 3, 4], 0, 0, (Some(New), 400)),
             (0, &[1, 2, 3, 4, 5], 0, 400, (None, 0)),
             (1, &[1, 2, 3, 4, 5, 6], 0, 100, (Some(Evicted), 400)),
-            (2, &[1, 20, 21, 22], 0, 100, (Some(HistoryChanged), 300)),
+            (2, &[1, 20, 21, 22], 0, 100, (Some(New), 300)),
             (3, &[1, 2, 3, 4, 5, 6, 7], 1, 0, (Some(Moved), 600)),
             (-1, &[1, 2, 30, 31], 1, 200, (Some(New), 200)),
             (-1, &[1, 20, 21, 22, 23], 1, 100, (Some(Moved), 300)),
+            (4, &[1, 2, 40, 41, 42], 1, 200, (Some(HistoryChanged), 300)),
         ];
         let rows = requests.iter().enumerate().map(|(n, (parent, ids, ..))| format!(
             r#"{{"chat_id":{n},"parent_chat_id":{parent},"timestamp":{n},"input_length":{}00,"output_length":1,"hash_ids":{ids:?},"block_size":100}}"#,

@@ -135,6 +135,33 @@ fn a_retry_is_not_the_turn_after_its_own_failed_attempt() {
 }
 
 #[test]
+fn a_turn_that_was_refused_is_not_taken_to_have_been_evicted() {
+    let (_mocks, router) = router_over(1);
+    let too_long = Vec::from_iter(10..30);
+    let refuse = |system| {
+        router.send(&post(CHAT, turn(CHAT, 1, system, &too_long)).session("s")).refused(400, "");
+    };
+    let miss = |system, dialogue| {
+        miss_in(&line_of(&router, post(CHAT, turn(CHAT, 1, system, dialogue)).session("s")))
+    };
+    assert_eq!(miss(2, &too_long[..1]), json!(["new", 3, null]));
+    refuse(2);
+    assert_eq!(miss(2, &too_long[..3]), json!([null, 0, null]));
+    refuse(3);
+    assert_eq!(miss(3, &too_long[..4]), json!(["system_changed", 4, null]));
+}
+
+#[test]
+fn an_edit_of_the_last_message_does_not_hide_a_later_change_of_history() {
+    let (_mocks, router) = router_over(1);
+    let dialogues: [&[usize]; 4] = [&[10, 11], &[10, 11, 12], &[10, 11, 22], &[10, 21, 22, 13]];
+    let [first, .., last] =
+        dialogues.map(|all| line_of(&router, post(CHAT, turn(CHAT, 1, 2, all)).session("s")));
+    assert_eq!(miss_in(&last), json!(["history_changed", 2, 2]));
+    assert_eq!(last["session"], first["session"]);
+}
+
+#[test]
 fn under_one_name_another_system_prompt_with_another_task_is_a_new_conversation() {
     let (_mocks, router) = router_over(1);
     let [parent, child] = [turn(CHAT, 1, 2, &[10]), turn(CHAT, 3, 4, &[20])]

@@ -34,7 +34,7 @@ function severityOf(worker) {
 }
 
 function troubleOf(worker) {
-  const silence = `nothing generated for ${duration(worker.silent_s * 1000)} with ${counted(worker.in_flight_requests, "request")} running, so it may be frozen`;
+  const silence = `nothing generated for ${duration(worker.silent_s * 1000)} with requests running, so it may be frozen`;
   const failures = `${counted(worker.failures_last_minute, "failure")} in the last minute`;
   return [worker.trouble, isSilent(worker) && silence, worker.failures_last_minute > 0 && failures].filter(Boolean).join("; ");
 }

@@ -5,6 +5,7 @@
 
 mod history;
 mod sampler;
+mod silence;
 
 use std::sync::Arc;
 use std::time::Duration;

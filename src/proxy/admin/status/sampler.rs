@@ -11,6 +11,7 @@ use serde_json::value::RawValue;
 use strum::VariantArray;
 
 use super::history::{Columns, History, MINUTE, Point, SPAN, STEP, Totals, rounded};
+use super::silence::Silence;
 use crate::dispatch::{AttemptOutcome, WorkerState};
 use crate::proxy::accounting::{Problem, Recent, SlowRequest, Waiter, millis};
 use crate::proxy::admin::state::Admin;
@@ -89,8 +90,7 @@ struct WorkerHistory {
     totals: History<Totals>,
     points: History<Point>,
     progress: u64,
-    /// Since when it has had requests, and has generated nothing.
-    silent_since: Option<Duration>,
+    silence: Silence,
 }
 
 pub(super) struct Sampler {
@@ -270,11 +270,10 @@ impl WorkerHistory {
         }
         let has_generated =
             status.progress > std::mem::replace(&mut self.progress, status.progress);
-        self.silent_since = (status.in_flight_requests > 0 && !has_generated)
-            .then(|| self.silent_since.unwrap_or(now));
+        self.silence.note(now, status.in_flight_requests > 0, has_generated);
         WorkerRow {
             status,
-            silent_s: self.silent_since.map_or(0, |since| (now - since).as_secs()),
+            silent_s: self.silence.length.as_secs(),
             hit_rate: rounded(point.hit_rate),
             hit_rate_source,
             gpu_utilization_ratio: point.gpu_utilization_ratio,

@@ -109,12 +109,16 @@ impl AccessLog {
         let end = match (line.outcome, line.status) {
             (Outcome::Ok, _) => End::Served,
             (_, Some(429)) => End::Lost,
-            (Outcome::ClientError | Outcome::Refused, Some(..500)) => End::BadRequest,
+            // A stream that was kept alive has had its 200 before it is shed.
+            (Outcome::ClientError, Some(..500)) | (Outcome::Refused, Some(400..500)) => {
+                End::BadRequest
+            }
             _ => End::Lost,
         };
         let prompt_tokens = line.prompt_tokens.or(line.estimated_prompt_tokens);
-        // A request may be shed before its body is read.
-        if prompt_tokens > Some(0) || prompt_tokens.is_none() && end == End::Lost {
+        // A request may be shed, or its key refused, before its body is read.
+        let is_turned_away = end == End::Lost || line.status == Some(401);
+        if prompt_tokens > Some(0) || prompt_tokens.is_none() && is_turned_away {
             self.requests.push(Request {
                 session: hash_bytes(0, line.session.unwrap_or(line.request_id).as_bytes()),
                 tenant: line.tenant.map(|name| self.tenants.insert_full(name).0),

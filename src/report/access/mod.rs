@@ -21,7 +21,7 @@ const LENGTHS: [(&str, Range<u32>); 4] = [
     ("64,000 and more", 64_000..u32::MAX),
 ];
 const TERMS: &str = "Latencies are those of served requests. A lost request failed, was shed or was \
-    given up on. Intervals are 95%, over conversations, and need 5 on each side.";
+    given up on, and a rejected one got a client error. Intervals are 95%, over conversations, and need 5 on each side.";
 
 struct Measure {
     name: &'static str,
@@ -34,7 +34,7 @@ fn served(request: &Request) -> Option<&Request> {
     (request.end == End::Served).then_some(request)
 }
 
-const MEASURES: [Measure; 4] = [
+const MEASURES: [Measure; 5] = [
     Measure { name: "Mean TTFT", is_time: true, term: |one| Some((served(one)?.ttft_ms?, 1.0)) },
     Measure { name: "Mean E2E", is_time: true, term: |one| Some((served(one)?.e2e_ms, 1.0)) },
     Measure {
@@ -46,6 +46,11 @@ const MEASURES: [Measure; 4] = [
         name: "Lost requests",
         is_time: false,
         term: |one| Some((f64::from(one.end == End::Lost), 1.0)),
+    },
+    Measure {
+        name: "Rejected requests",
+        is_time: false,
+        term: |one| Some((f64::from(one.end == End::BadRequest), 1.0)),
     },
 ];
 

@@ -62,6 +62,23 @@ fn each_bad_end_is_a_loss_and_an_unknown_one_is_left_out_with_a_warning() {
 }
 
 #[test]
+fn a_stream_that_is_shed_after_its_200_is_lost_and_a_refused_model_is_rejected() {
+    let here = Scratch::new();
+    here.write("before", log(10, 8000.0));
+    let refuse = |(number, line): (usize, &str)| {
+        let mut line: serde_json::Value = line.parse().unwrap();
+        if let Some(&status) = [200, 404, 404].get(number % 12) {
+            (line["outcome"], line["status"]) = ("refused".into(), status.into());
+        }
+        format!("{line}\n")
+    };
+    here.write("after", String::from_iter(log(10, 8000.0).lines().enumerate().map(refuse)));
+    let report = here.succeeds("report before after").stdout;
+    assert!(row(&report, "Lost requests", "all").starts_with("0.000 0.083"), "{report}");
+    assert!(row(&report, "Rejected requests", "all").starts_with("0.000 0.167"), "{report}");
+}
+
+#[test]
 fn loads_that_differ_for_each_worker_get_a_warning() {
     let here = Scratch::new();
     here.write("before", log(10, 8000.0));

@@ -23,6 +23,8 @@ const MAX_ERROR_BYTES: usize = 1 << 20;
 const TEMPLATE_PROBE_WORDS: u32 = 16;
 /// Events with a token, beyond any forced length, after which a stream is taken to have no end.
 const MAX_EXTRA_EVENTS: u32 = 1_000_000;
+/// Events that are no further apart were sent together, and say nothing of the time to decode them.
+const ONE_BURST: Duration = Duration::from_millis(5);
 
 /// A server, and how to talk to it.
 #[derive(Debug, Clone)]
@@ -57,6 +59,8 @@ pub(crate) struct Measurement {
     pub prefilled: Option<Duration>,
     pub first_token: Option<Duration>,
     pub last_token: Option<Duration>,
+    /// When the engine first gave a reason for stopping.
+    pub finished: Option<Duration>,
     pub end: Duration,
     pub usage: Usage,
     /// Empty unless the server is warmlane.
@@ -71,20 +75,32 @@ pub(crate) struct Measurement {
 }
 
 impl Measurement {
-    /// Usage also counts the tokens that a parser hid or held back. If there are such, decoding
-    /// began before the first that was shown, when the role came.
     fn decoding(&self, progress: &Progress) -> Decoding {
-        let counted = progress.usage.output_tokens;
-        // Each choice's last token ends it, and has no text.
-        let has_unseen = counted > Some(progress.token_events.saturating_add(progress.choices()));
-        let start = if has_unseen { self.prefilled } else { self.first_token };
-        let span = start.zip(self.last_token).map(|(start, last)| last.saturating_sub(start));
-        let came_at_once = has_unseen && progress.token_events == 1 && span == Some(Duration::ZERO);
         let longest_share = progress.longest_share().unwrap_or(1.0);
+        let of_longest = |all: u32| (f64::from(all) * longest_share).round() as u32;
         Decoding {
-            span_ms: span.filter(|_| !came_at_once).map(millis),
-            output_tokens: counted.map(|all| (f64::from(all) * longest_share).round() as u32),
+            span_ms: self.decoding_span(progress).map(millis),
+            output_tokens: progress.usage.output_tokens.map(of_longest),
         }
+    }
+
+    /// Usage also counts the tokens that a parser hid or held back. If there are such, decoding
+    /// may have begun as early as the role came, and gone on until the finish.
+    fn decoding_span(&self, progress: &Progress) -> Option<Duration> {
+        let shown = progress.token_events;
+        let span_shown = self.last_token?.saturating_sub(self.first_token?);
+        let counted = progress.usage.output_tokens.unwrap_or(0);
+        // Each choice's last token ends it, and has no text.
+        if counted <= shown.saturating_add(progress.choices()) {
+            return Some(span_shown);
+        }
+        let mut span = self.finished.max(self.last_token)?.saturating_sub(self.prefilled?);
+        // Some servers send the role before the prefill. Where most tokens were shown, the rest
+        // took no longer each than those did.
+        if shown > counted / 2 && span_shown > ONE_BURST {
+            span = span.min(span_shown.mul_f64(f64::from(counted - 1) / f64::from(shown - 1)));
+        }
+        (span > ONE_BURST).then_some(span)
     }
 
     /// Gives this time to every event that has none yet.
@@ -233,6 +249,9 @@ impl Target {
             if watcher.progress().phase >= Phase::Prefilled {
                 seen.prefilled.get_or_insert(now);
             }
+            if watcher.progress().generation_ended {
+                seen.finished.get_or_insert(now);
+            }
             let new_events = watcher.progress().token_events - before;
             if new_events > 0 {
                 (seen.first_token, seen.last_token) = (seen.first_token.or(Some(now)), Some(now));
@@ -280,19 +299,34 @@ fn judge(progress: &Progress, forced_tokens: Option<u32>) -> Result<(), RequestE
 mod tests {
     use super::*;
 
-    /// The TPOT of a reply whose role, first token and last token came at these milliseconds.
-    fn tpot_ms(times: [u64; 3], token_events: u32, tokens: u32) -> Option<f64> {
-        let [prefilled, first_token, last_token] = times.map(|ms| Some(Duration::from_millis(ms)));
-        let usage = Usage { output_tokens: Some(tokens), ..Usage::default() };
-        let measured = Measurement { prefilled, first_token, last_token, ..Measurement::default() };
-        measured.decoding(&Progress { token_events, usage, ..Progress::default() }).tpot_ms()
+    /// The TPOT of a reply of 51 tokens whose role, first token, last token and finish came at these
+    /// milliseconds.
+    fn tpot_ms(times: [u64; 4], token_events: u32) -> Option<f64> {
+        let [prefilled, first_token, last_token, finished] =
+            times.map(|ms| Some(Duration::from_millis(ms)));
+        let usage = Usage { output_tokens: Some(51), ..Usage::default() };
+        let measured =
+            Measurement { prefilled, first_token, last_token, finished, ..Measurement::default() };
+        let progress = Progress { token_events, usage, ..Progress::default() };
+        measured.decoding(&progress).tpot_ms().map(f64::round)
     }
 
     #[test]
-    fn tokens_that_were_not_shown_are_timed_from_the_role_or_not_at_all() {
-        assert_eq!(tpot_ms([100, 1100, 1100], 1, 51), Some(20.0));
-        assert_eq!(tpot_ms([100, 900, 1100], 11, 51), Some(20.0));
-        assert_eq!(tpot_ms([0, 100, 1100], 50, 51), Some(20.0));
-        assert_eq!(tpot_ms([1100, 1100, 1100], 1, 51), None);
+    fn tokens_that_were_not_shown_are_timed_from_the_role_to_the_finish() {
+        assert_eq!(tpot_ms([100, 1100, 1100, 1100], 1), Some(20.0));
+        assert_eq!(tpot_ms([100, 900, 1100, 1100], 11), Some(20.0));
+        assert_eq!(tpot_ms([100, 100, 100, 1100], 1), Some(20.0));
+    }
+
+    #[test]
+    fn a_role_that_comes_before_the_prefill_does_not_count_where_most_tokens_are_shown() {
+        assert_eq!(tpot_ms([0, 500, 1500, 1500], 50), Some(20.0));
+        assert_eq!(tpot_ms([0, 500, 1460, 1500], 49), Some(20.0));
+    }
+
+    #[test]
+    fn a_reply_that_comes_in_one_burst_has_no_tpot() {
+        assert_eq!(tpot_ms([1100, 1100, 1100, 1100], 1), None);
+        assert_eq!(tpot_ms([1100, 1100, 1101, 1101], 2), None);
     }
 }

@@ -26,7 +26,7 @@ pub(super) enum Fault {
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum WrongAnswer {
-    #[error("that is not JSON: write logs to standard error")]
+    #[error("that is not JSON, which has no NaN or Infinity: write any logs to standard error")]
     NotJson,
     #[error(transparent)]
     Shape(serde_json::Error),

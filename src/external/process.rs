@@ -9,6 +9,7 @@ use std::path::Path;
 use std::process::{Child, Command};
 use std::time::Duration;
 
+use rustix::process::{Pid, Signal, kill_process_group};
 use serde::Serialize;
 
 use super::fault::{Fault, MAX_LINE_BYTES};
@@ -22,6 +23,8 @@ pub(super) struct Process {
     input: BufWriter<UnixStream>,
     output: BufReader<UnixStream>,
     timeout: Duration,
+    /// Its process group, until that has been killed. The id may then be given to another.
+    group: Option<Pid>,
 }
 
 impl Process {
@@ -45,7 +48,8 @@ impl Process {
                     .stdin(OwnedFd::from(theirs.try_clone()?))
                     .stdout(OwnedFd::from(theirs))
                     .spawn()?;
-            Ok(Self { child, input, output: BufReader::new(ours), timeout })
+            let group = Some(Pid::from_child(&child));
+            Ok(Self { child, group, input, output: BufReader::new(ours), timeout })
         };
         start().map_err(Fault::NotStarted)
     }
@@ -76,7 +80,12 @@ impl Process {
         self.child.wait().map_or(Fault::Unreachable(error), Fault::Ended)
     }
 
+    /// Also whatever it started, since the command may be only a wrapper.
     pub fn kill(&mut self) {
+        if let Some(group) = self.group.take() {
+            let _ = kill_process_group(group, Signal::KILL);
+        }
+        // It may have left the group.
         let _ = self.child.kill();
         let _ = self.output.get_ref().shutdown(Shutdown::Both);
     }

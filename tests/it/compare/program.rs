@@ -97,6 +97,14 @@ fn a_program_that_fails_ends_the_command_with_its_cause_and_finished_runs_are_ke
 }
 
 #[test]
+fn what_a_program_has_started_ends_with_it() {
+    let here = with_trace(1);
+    write_program(&here, "", "(sleep 30; echo survived >&2) & echo nonsense");
+    let outcome = here.fails(&format!("{ONCE} --policy own/mine.toml"), 2, "not JSON");
+    assert!(!outcome.stderr.contains("survived"));
+}
+
+#[test]
 fn resuming_keeps_no_run_of_a_program_as_it_was_before_an_edit() {
     let here = with_trace(2);
     let command = format!("{ONCE} --policy own/mine.toml --out out");

@@ -87,11 +87,12 @@ impl Term {
             return Err(format!("a formula is over the limit of {MAX_FORMULA_BYTES} bytes"));
         }
         let spaced = text.replace(char::is_whitespace, " ");
-        let expression = Expression::parse(&with_infix_calls(&spaced)).map_err(|error| {
-            let hint = unknown_function(&spaced)
-                .unwrap_or_else(|| error.msg().chars().take(200).collect());
-            format!("`{text}` is not a formula: {hint}")
-        })?;
+        let expression = Expression::parse(&with_infix_calls(&with_braced(&spaced, constants)))
+            .map_err(|error| {
+                let hint = unknown_function(&spaced)
+                    .unwrap_or_else(|| error.msg().chars().take(200).collect());
+                format!("`{text}` is not a formula: {hint}")
+            })?;
         let variable = |name: &String| {
             let signal = SIGNALS
                 .iter()
@@ -117,6 +118,16 @@ impl Term {
         });
         self.expression.eval(&values.collect::<SmallVec<[f64; 8]>>()).unwrap_or(f64::NAN)
     }
+}
+
+/// The parser would otherwise read `max_load` as an operator and a name, and `e` as Euler's number.
+fn with_braced(text: &str, constants: &BTreeMap<String, toml::Value>) -> String {
+    let ends_a_name = |c: char| !c.is_alphanumeric() && !"_.{}".contains(c);
+    let braced = text.split_inclusive(ends_a_name).map(|piece| {
+        let (name, rest) = piece.split_at(piece.find(ends_a_name).unwrap_or(piece.len()));
+        if constants.contains_key(name) { format!("{{{name}}}{rest}") } else { piece.to_owned() }
+    });
+    braced.collect()
 }
 
 /// Writes `min(a, b)` as `((a) min (b))`. The parser does that too, but loses count of the
@@ -226,6 +237,15 @@ mod tests {
     fn a_files_own_number_hides_a_signal_of_its_name() {
         let term = Term::parse("hit", &BTreeMap::from([("hit".to_owned(), 3.into())])).unwrap();
         assert!(matches!(term.variables[..], [Variable::Constant(3.0)]));
+    }
+
+    #[test]
+    fn a_files_own_number_may_have_any_name() {
+        for name in ["max_load", "min_hit", "e", "PI", "exponent"] {
+            let constants = BTreeMap::from([(name.to_owned(), 3.into())]);
+            let term = Term::parse(&format!("max({name}, 1e0)*{name}"), &constants).unwrap();
+            assert_eq!(term.expression.eval(&[3.0]).unwrap(), 9.0, "{name}");
+        }
     }
 
     #[test]

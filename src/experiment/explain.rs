@@ -10,7 +10,9 @@ use tokio_util::sync::CancellationToken;
 use super::{Experiment, Job};
 use crate::experiment::failure::Failure;
 use crate::report::{Appraised, Explanation, Offer};
-use crate::routing::{Appraisal, Candidate, Choice, Event, Policy, RequestId, Role, Scene, Score};
+use crate::routing::{
+    Appraisal, Candidate, Choice, Event, Policy, PrefillPlace, RequestId, Role, Scene, Score,
+};
 
 /// The first offer, any later one that was the last, any choice of a prefill worker, and how many
 /// offers there were.
@@ -62,6 +64,12 @@ impl Policy for Watched {
                 *count += 1;
             }
             kept.push(self.offer(scene, choice));
+            if let Choice::Send { prefill: PrefillPlace::On(id), decision, .. } = choice
+                && let Some(side) = scene.prefill_side()
+                && let Some(chosen) = side.candidate(id)
+            {
+                kept.push(self.offer(side, Choice::send(chosen, decision)));
+            }
         }
         choice
     }

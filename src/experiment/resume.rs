@@ -63,18 +63,20 @@ impl Experiment {
         Ok((finished, left))
     }
 
-    /// Has a kept run judged as the new ones are, now and by `report`: the ranking or the warm-up may
+    /// Has a kept run judged as the new ones are, now and by `report`: the ranking, repeats or warm-up may
     /// have been changed, and runs of 0.1.0 don't say that they were closed loops.
     fn bring_up_to_date(&self, kept: &mut RunInfo, folder: &Path) -> Result<(), FileError> {
         let settings = &self.settings;
         let trace = &self.workload.info;
         if kept.settings.rank_by == settings.rank_by
+            && kept.settings.repeats == settings.repeats
             && kept.settings.warmup_secs == settings.warmup_secs
             && kept.trace.concurrent_sessions == trace.concurrent_sessions
         {
             return Ok(());
         }
         kept.settings.rank_by.clone_from(&settings.rank_by);
+        kept.settings.repeats = settings.repeats;
         kept.settings.warmup_secs = settings.warmup_secs;
         kept.settings.command.clone_from(&settings.command);
         kept.trace.concurrent_sessions = trace.concurrent_sessions;
@@ -89,6 +91,7 @@ fn fixed_part(info: &RunInfo) -> Value {
     fixed["command"].take();
     fixed["profile_names"].take();
     fixed["rank_by"].take();
+    fixed["repeats"].take();
     fixed["warmup_secs"].take();
     // A sweep may go on with more points.
     fixed.pointer_mut("/sweep/points").map(Value::take);

@@ -141,7 +141,7 @@ pub(super) fn source_of_gain(comparison: &Comparison, mode: &Mode) -> Option<Str
     });
     let scope = if metric == metric.overall() { "" } else { " and over all requests" };
     Some(format!(
-        "Under {}{scope}, {winner}'s gain on {next} of {} a request comes from {}{}{}.",
+        "Under {}{scope}, {winner}'s gain on {next} of {} in mean E2E comes from {}{}{}.",
         mode.name,
         time_span(total),
         named(1.0, "less")?,

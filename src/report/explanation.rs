@@ -142,14 +142,17 @@ impl Explanation {
             format!(", and computed {tokens} for the cause `{}`", <&str>::from(cause))
         });
         Some(format!(
-            "It found {} tokens cached of a possible {best_cached_tokens}{}.",
+            "It found {} tokens cached of a possible {}{}.",
             cached_tokens?,
+            // The best is in the trace's order, which a run may depart from.
+            best_cached_tokens.max(cached_tokens?),
             miss.unwrap_or_default()
         ))
     }
 
     fn latency(&self) -> Option<String> {
-        let parts = Split::NAMES.into_iter().zip(self.record.split_ms?.parts());
+        let split = self.record.split_ms.filter(|_| self.record.e2e_ms() > 0.0)?;
+        let parts = Split::NAMES.into_iter().zip(split.parts());
         let parts = parts
             .filter(|&(_, ms)| ms > 0.0)
             .map(|(name, ms)| format!("{} in {name}", time_span(ms)));

@@ -68,7 +68,7 @@ fn outcome(mode: &Mode, metric: Metric) -> String {
         (repeats, None) if !ranking.undecided.is_empty() => format!(
             "it is undecided between {}: {repeats} repeats can't tell whether the gap is small or \
              large, so run more with --repeats. So far {leader} has the {extreme} {noun}{}",
-            listed(&ranking.best),
+            contenders(ranking),
             but("its")
         ),
         (_, None) => format!(
@@ -79,6 +79,12 @@ fn outcome(mode: &Mode, metric: Metric) -> String {
             but(&format!("{leader}'s"))
         ),
     }
+}
+
+/// The leader and those that can't be told from it, which leaves out any that tie with it.
+fn contenders(ranking: &Ranking) -> String {
+    let is_open = |name: &&String| **name == ranking.leader || ranking.undecided.contains(name);
+    listed(&Vec::from_iter(ranking.best.iter().filter(is_open).cloned()))
 }
 
 /// How far the leader is ahead of the nearest policy that can be told from it.
@@ -115,7 +121,7 @@ pub(super) fn outcomes<'a>(
         let outcome = match ranking.winner() {
             Some(winner) => format!("{winner} wins"),
             None if ranking.undecided.is_empty() => format!("{} tie", listed(&ranking.best)),
-            None => format!("it is undecided between {}", listed(&ranking.best)),
+            None => format!("it is undecided between {}", contenders(ranking)),
         };
         let next = ranking.winner().and(ranking.runner_up(better));
         let margin = next.and_then(|next| {

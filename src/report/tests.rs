@@ -436,7 +436,7 @@ fn the_verdict_says_where_the_winners_gain_came_from() {
     });
     assert_eq!(
         sentence::verdict(&comparison)[1],
-        "Under thinktime, a's gain on b of 4.00 s a request comes from 3.40 s less in stalls and \
+        "Under thinktime, a's gain on b of 4.00 s in mean E2E comes from 3.40 s less in stalls and \
          1.50 s less in engine queues, against 1.00 s more in holds; it recomputes 0.25 times as \
          many tokens after evictions and moves."
     );

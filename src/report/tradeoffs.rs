@@ -31,8 +31,10 @@ pub(super) fn tradeoffs(mode: &Mode, leader: &str, whose: &str) -> Option<String
     if let Some(clause) = greater_losses(mode, leader) {
         clauses.push(clause);
     } else if failed > 0 {
+        let runs = mode.runs[leader].len();
+        let over = if runs > 1 { format!(" over {runs} repeats,") } else { String::new() };
         clauses.push(format!(
-            "{failed} of {leader}'s requests failed and are left out of its latency"
+            "{failed} of {leader}'s requests failed{over} and are left out of its latency"
         ));
     }
     (!clauses.is_empty()).then(|| listed(&clauses))

@@ -34,8 +34,11 @@ impl Sweep {
     fn undecided(&self) -> Option<String> {
         let modes = self.points.iter().flat_map(|(_, comparison)| &comparison.modes);
         let mut rankings = modes.filter_map(|mode| mode.ranking(self.first().ranked_by()));
-        let advice = "To settle what is undecided, run more with --repeats.";
-        rankings.any(|ranking| !ranking.undecided.is_empty()).then(|| advice.to_owned())
+        let advice = match rankings.find(|ranking| !ranking.undecided.is_empty())?.repeats {
+            1 => "One repeat can't tell a lead from chance, so for a verdict",
+            _ => "To settle what is undecided,",
+        };
+        Some(format!("{advice} run more with --repeats."))
     }
 
     fn tradeoffs(&self, name: DispatchMode) -> impl Iterator<Item = String> {

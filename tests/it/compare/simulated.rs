@@ -92,7 +92,12 @@ fn resume_makes_only_what_is_missing_and_refuses_other_settings() {
     here.fails(&format!("{command} --resume --seed 5"), 2, "`seed` was 0 and is now 5");
     here.fails(&format!("{command} --resume --max-output-tokens 2"), 2, "`trace` was");
     here.succeeds(&format!("{command} --resume"));
-    assert_eq!((here.text("out/verdict.json"), here.text(kept)), (verdict, marked));
+    assert_eq!((here.text("out/verdict.json"), here.text(kept)), (verdict, marked.clone()));
+
+    let more = command.replace("--repeats 2", "--repeats 3");
+    let said = here.succeeds(&format!("{more} --resume")).stdout;
+    assert!(said.contains("mean of 3 repeats") && here.text(kept) == marked, "{said}");
+    here.fails(&format!("{command} --resume"), 2, "not one of the runs asked for now");
 }
 
 #[test]

@@ -153,8 +153,8 @@ impl Booking {
     pub(super) fn ending(&self, outcome: Outcome) -> Ending {
         match outcome {
             Outcome::Completed => Ending::Served,
-            _ if self.decode.is_none() || self.was_refused(outcome) => Ending::BeforePrefill,
-            _ => Ending::AfterPrefill,
+            _ if self.decode.is_some_and(|start| start.seen) => Ending::AfterPrefill,
+            _ => Ending::BeforePrefill,
         }
     }
 

@@ -58,7 +58,7 @@ pub(super) struct Home {
     pub idle: Option<IdleTokens>,
 }
 
-/// How far a turn had got when it ended.
+/// How far a turn is known to have got when it ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Ending {
     BeforePrefill,

@@ -227,6 +227,9 @@ impl Dispatcher {
     /// Notes that no worker did better with a request than those that failed it.
     pub(super) fn end_unserved(&mut self, request: &Request) {
         self.history.remember(self.now, request);
+        if request.failures.len() == 1 {
+            self.blame_transfer(request);
+        }
         let could_have_had_one = self.settings.failover.retries > 0
             && request.failures.iter().all(|failure| !failure.attempt.has_output);
         // With no second opinion, a worker that is suspect stays so.

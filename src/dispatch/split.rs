@@ -55,6 +55,10 @@ impl Dispatcher {
                 let shape = request.arrival.shape();
                 self.router
                     .apply(now, Fact::Dispatched { request: id, worker: attempt.worker, shape });
+                // One that refuses what a decode worker serves is of no use, though it may be well.
+                let was_asked = !error.is_of_a_transfer();
+                let split = SplitAttempt { worker: leg.worker, is_prefilling: false };
+                let leg = Attempt { split: was_asked.then_some(split), ..leg };
                 let mut failure = self.failure_of(leg, error.of_prefill_leg());
                 failure.is_prefill_leg = true;
                 self.judge_failure(&request, &mut failure, true);
@@ -113,13 +117,19 @@ impl Dispatcher {
         (may_lose_its_lease || waits_in_vain).then_some(AttemptError::Transfer { broke: false })
     }
 
-    /// For a request that has been served. If that took its plain body, though its decode worker was
-    /// well, the KV couldn't be pulled.
+    /// For a request that has been served.
     pub(super) fn judge_transfer(&mut self, request: &Request, served: Attempt) {
+        match served.split {
+            Some(split) => _ = self.update_health(split.worker, Health::transferred),
+            None => self.blame_transfer(request),
+        }
+    }
+
+    /// For a request whose plain body was served, or couldn't be tried. If its split failed though
+    /// both workers were well, the KV can't be had from that prefill worker.
+    pub(super) fn blame_transfer(&mut self, request: &Request) {
         let now = self.now;
-        if let Some(split) = served.split {
-            self.update_health(split.worker, Health::transferred);
-        } else if let Some(FailedAttempt { attempt, error, .. }) = request.failures.first()
+        if let Some(FailedAttempt { attempt, error, .. }) = request.failures.first()
             && let Some(split) = attempt.split.filter(|_| error.is_of_a_transfer())
             && !self.met_a_pause(*attempt)
             && !self.has_died_since(attempt.worker, *attempt)

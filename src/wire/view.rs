@@ -95,8 +95,10 @@ impl Members<'_> {
     /// Several sequences would each pull the same blocks. A prompt that is cut to leave room for the
     /// output would differ between the legs, and a stored response is on one worker alone.
     fn is_indivisible(&self) -> bool {
-        let sampling = self.sampling_params.map(|all| all.fields(["n", "prompt_logprobs"]));
-        let [n, logprobs] = sampling.unwrap_or_default();
+        let sampling = self
+            .sampling_params
+            .map(|all| all.fields(["n", "prompt_logprobs", "truncate_prompt_tokens"]));
+        let [n, logprobs, truncation] = sampling.unwrap_or_default();
         let is_not = |usual: &'static str| {
             move |value: &Option<Json<'_>>| {
                 value.is_some_and(|it| *it.spelling() != *usual.as_bytes())
@@ -104,6 +106,7 @@ impl Members<'_> {
         };
         let unusual = [
             logprobs,
+            truncation,
             self.prompt_logprobs,
             self.prompt_embeds,
             self.truncate_prompt_tokens,

@@ -96,18 +96,30 @@ fn a_split_fleet_is_probed_well_within_a_lease() {
 }
 
 #[test]
-fn a_prefill_worker_whose_kv_cannot_be_pulled_is_seldom_tried() {
-    let mut rig = split_fleet(1, "leastwork");
-    for _ in 0..3 {
+fn a_prefill_worker_whose_kv_cannot_be_had_is_seldom_tried() {
+    let retried: fn(&mut Rig) = |rig| {
         let (request, _) = rig.handed_over();
         assert!(matches!(rig.fail(request, status(500)), Next::Retry(_)));
         rig.serve(request);
+    };
+    let too_late_to_retry: fn(&mut Rig) = |rig| {
+        let (request, _) = rig.handed_over();
+        rig.end(request, AttemptEnd::BrokeOff(status(500)));
+    };
+    let refused: fn(&mut Rig) = |rig| {
+        let (request, _) = rig.send(1000);
+        rig.dispatcher.prefill_ended(rig.now, request, Err(status(400)));
+        rig.serve(request);
+    };
+    for fail in [retried, too_late_to_retry, refused] {
+        let mut rig = split_fleet(1, "leastwork");
+        (0..3).for_each(|_| fail(&mut rig));
+        let arrival = rig.arrival(1000);
+        assert!(!rig.splits(&arrival));
+        rig.pass(seconds(31));
+        let arrival = rig.arrival(1000);
+        assert!(rig.splits(&arrival));
     }
-    let arrival = rig.arrival(1000);
-    assert!(!rig.splits(&arrival));
-    rig.pass(seconds(31));
-    let arrival = rig.arrival(1000);
-    assert!(rig.splits(&arrival));
 }
 
 #[test]

@@ -26,12 +26,16 @@ pub(super) struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    /// The cheapest fleet that has a worker to spare. Smaller workers make for a cheaper spare.
+    /// The cheapest fleet that has a worker to spare in each role. Smaller workers make for a cheaper spare.
     pub fn with_a_spare(&self) -> Option<SizedFleet<'a>> {
-        let enlarged = self.fleets.iter().map(|fleet| SizedFleet {
-            gpus: fleet.gpus + fleet.candidate.gpus_per_worker as usize,
-            workers: fleet.workers + 1,
-            ..*fleet
+        let enlarged = self.fleets.iter().map(|fleet| {
+            let for_prefill = usize::from(fleet.prefill_workers > 0);
+            SizedFleet {
+                gpus: fleet.gpus + (1 + for_prefill) * fleet.candidate.gpus_per_worker as usize,
+                workers: fleet.workers + 1 + for_prefill,
+                prefill_workers: fleet.prefill_workers + for_prefill,
+                ..*fleet
+            }
         });
         enlarged.min_by_key(|fleet| fleet.gpus)
     }

@@ -121,8 +121,9 @@ impl Plan<'_> {
             _ => self.outcome(self.with_one_lost.as_ref()?),
         };
         let spare = answer(&self.with_a_spare()?);
+        let role = if best.prefill_workers > 0 { "decode " } else { "" };
         Some(format!(
-            "With one worker lost, {outcome}. To hold the SLO through that takes {spare}."
+            "With one {role}worker lost, {outcome}. To hold the SLO through that takes {spare}."
         ))
     }
 

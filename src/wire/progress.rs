@@ -19,6 +19,8 @@ pub(crate) enum Phase {
 pub(crate) struct Progress {
     pub phase: Phase,
     pub events: u32,
+    /// One of them couldn't be parsed, and may have been the last.
+    pub has_unread_event: bool,
     /// Events with generated tokens. One event may hold several.
     pub token_events: u32,
     /// The same for each choice, by its index, where every event is read.

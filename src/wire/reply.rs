@@ -128,6 +128,7 @@ fn take_event(progress: &mut Progress, data: &[u8], reading: Reading) {
         // A proxy that took it for nothing would cut a steady stream off as one that never began.
         progress.token_events = progress.token_events.saturating_add(1);
         progress.phase = Phase::Begun;
+        progress.has_unread_event = true;
     }
 }
 

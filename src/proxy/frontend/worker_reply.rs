@@ -43,7 +43,7 @@ pub(super) struct WorkerReply {
     has_added_end: bool,
     /// An extra route may send anything under the type of an event stream.
     has_known_format: bool,
-    /// Its API requires a last event.
+    /// Its API requires a last event, and we have been able to read all so far.
     must_say_its_end: bool,
 }
 
@@ -161,6 +161,8 @@ impl WorkerReply {
                 Poll::Ready(Some(Ok(frame))) => {
                     let Ok(bytes) = frame.into_data() else { continue };
                     self.watch(&bytes, lease);
+                    self.must_say_its_end &= !self.watcher.progress().has_unread_event
+                        && self.watcher.unfinished_bytes() <= MAX_EVENT_BYTES;
                     self.end_if_complete(lease);
                     let keeps_back = self.is_known_stream() && !lease.has_ended();
                     let unfinished = if keeps_back { self.watcher.unfinished_bytes() } else { 0 };

@@ -64,6 +64,14 @@ fn a_response_whose_body_ends_before_its_last_event_fails() {
 }
 
 #[test]
+fn a_last_event_that_the_router_cannot_parse_is_not_taken_for_none() {
+    let last = "data: {\"type\":\"response.completed\",\"response\":{\"a\":-Infinity}}\n\n";
+    let fleet = Fleet::of(1);
+    fleet[0].script(|call| call.open_stream().send(CREATED).send(DELTA).end(last));
+    assert!(Router::over(&fleet, "").send(&response()).text().ends_with(last));
+}
+
+#[test]
 fn a_workers_error_event_is_followed_by_exactly_one_response_failed() {
     let own =
         "data: {\"type\":\"response.failed\",\"response\":{\"error\":{\"code\":\"own\"}}}\n\n";

@@ -179,12 +179,15 @@ pub(super) fn wants_a_websocket(headers: &HeaderMap) -> bool {
 
 /// The request's session and, if that is a sub-agent's, its parent's and that one's parent's.
 pub(super) fn session(headers: &HeaderMap) -> (Option<SessionId>, Vec<SessionId>) {
-    let named_in = |header: &HeaderName| {
-        let name = headers.get(header).filter(|name| !name.is_empty())?;
-        Some(SessionId::named(name.as_bytes()))
+    // Comparing a request's few names with these costs less than hashing each of these.
+    let first_of = |wanted: &[HeaderName]| {
+        let given = headers.iter().filter(|(_, value)| !value.is_empty());
+        let ranked = given
+            .filter_map(|(name, value)| Some((wanted.iter().position(|it| it == name)?, value)));
+        ranked.min_by_key(|&(rank, _)| rank).map(|(_, value)| SessionId::named(value.as_bytes()))
     };
-    let named = SESSION_HEADERS.iter().find_map(named_in);
-    let parent = PARENT_SESSION_HEADERS.iter().find_map(named_in).filter(|&it| Some(it) != named);
+    let named = first_of(&SESSION_HEADERS);
+    let parent = first_of(&PARENT_SESSION_HEADERS).filter(|&it| Some(it) != named);
     match named.and_then(|named| Some((named, headers.get(AGENT_ID)?))) {
         Some((named, agent)) => {
             let own = SessionId(hash_bytes(named.0, agent.as_bytes()));

@@ -125,7 +125,8 @@ fn with_braced(text: &str, constants: &BTreeMap<String, toml::Value>) -> String 
     let ends_a_name = |c: char| !c.is_alphanumeric() && !"_.{}".contains(c);
     let braced = text.split_inclusive(ends_a_name).map(|piece| {
         let (name, rest) = piece.split_at(piece.find(ends_a_name).unwrap_or(piece.len()));
-        if constants.contains_key(name) { format!("{{{name}}}{rest}") } else { piece.to_owned() }
+        let is_constant = constants.contains_key(name) && rest != "(";
+        if is_constant { format!("{{{name}}}{rest}") } else { piece.to_owned() }
     });
     braced.collect()
 }
@@ -241,7 +242,7 @@ mod tests {
 
     #[test]
     fn a_files_own_number_may_have_any_name() {
-        for name in ["max_load", "min_hit", "e", "PI", "exponent"] {
+        for name in ["max_load", "min_hit", "max", "e", "PI", "exponent"] {
             let constants = BTreeMap::from([(name.to_owned(), 3.into())]);
             let term = Term::parse(&format!("max({name}, 1e0)*{name}"), &constants).unwrap();
             assert_eq!(term.expression.eval(&[3.0]).unwrap(), 9.0, "{name}");

@@ -280,7 +280,8 @@ impl Router {
 
     /// The requests in flight whose prompts are longer than their workers' pools, and will be refused.
     pub fn oversized_bookings(&self) -> impl Iterator<Item = &Booking> {
-        self.view.picture.bookings.values().filter(|booking| booking.tokens() > booking.kv_tokens)
+        let bookings = self.view.picture.bookings.values();
+        bookings.filter(|booking| booking.prefix.longest_prompt() > booking.kv_tokens)
     }
 
     pub fn knows_session(&self, session: SessionId) -> bool {

@@ -138,9 +138,11 @@ impl Flags {
             return RecordKey::given(path).map_err(|error| FileError::new(path, unusable(error)));
         }
         let kept = RecordKey::kept();
-        if let (Err(error), Some(_)) = (&kept, &self.record) {
+        if let Err(error) = &kept
+            && (self.record.is_some() || self.redis_url.is_none())
+        {
             tracing::warn!(
-                "the recording's key can't be kept ({error}), so only a replica's Redis can join it to a later run's: give --record-key-file"
+                "the key for ids can't be kept ({error}), so only a replica's Redis can join this run's recording and sessions to a later run's: give --record-key-file"
             );
         }
         Ok(kept.unwrap_or_default())

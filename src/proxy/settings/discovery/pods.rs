@@ -218,7 +218,8 @@ impl Pods {
     }
 }
 
-/// A Pod on a lost node can be listed at an address that has been given out again, so the newest counts.
+/// A Pod on a lost node can be listed at an address that has been given out again, so the newest that
+/// serves counts.
 fn workers_of(mut pods: Vec<Pod>, port: u16, ranks: u32) -> Result<Vec<WorkerSpec>, ListError> {
     pods.sort_by(|a, b| a.metadata.creation_timestamp.cmp(&b.metadata.creation_timestamp));
     let uids = pods.iter().filter_map(|pod| Some((pod.serves_at()?, &pod.metadata.uid)));

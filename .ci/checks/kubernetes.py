@@ -219,6 +219,8 @@ def check_chart() -> None:
     kubectl("label", "namespace", "llm", f"{level}=restricted")
     kubectl(*dry_run, given=render("discovery.selector.app=vllm"))
     print("ok   the router and Redis pass a strict dry run at the restricted level")
+    own = render("discovery.selector.app=vllm", "redis.url=redis://own:1")
+    expect("redis://own:1" in own and "lane-redis" not in own, "a Redis URL replaces the chart's")
     kubectl("label", "namespace", "llm", f"{level}=baseline", "--overwrite")
     scaled = render(
         "workers.enabled=true",

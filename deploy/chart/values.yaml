@@ -9,7 +9,7 @@ router:
   threads: 2
   maxBufferedBytes: 1073741824
   shutdownTimeoutSecs: 300
-  # More flags of `warmlane serve`.
+  # More flags of `warmlane serve`. They may also set --log-format and --access-log.
   extraArgs: []
   resources:
     requests: {cpu: "2", memory: 2Gi}
@@ -25,7 +25,7 @@ discovery:
 redis:
   enabled: true
   image: redis:7.2
-  # Your own, with enabled: false.
+  # Your own, in place of the chart's.
   url: ""
 
 # vLLM workers. They don't meet the restricted security level.

@@ -1,4 +1,4 @@
-{{- if .Values.redis.enabled }}
+{{- if and .Values.redis.enabled (not .Values.redis.url) }}
 {{- $labels := include "warmlane.labels" (list . "redis") }}
 # The routers serve on without it, so it is one Pod with no disk.
 apiVersion: apps/v1

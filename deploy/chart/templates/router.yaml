@@ -48,25 +48,28 @@ spec:
             - --threads={{ $router.threads }}
             - --max-buffered-bytes={{ $router.maxBufferedBytes | int64 }}
             - --shutdown-timeout-secs={{ $router.shutdownTimeoutSecs }}
-            - --log-format=json
-            - --access-log=-
+            {{- range $flag, $value := dict "--log-format" "json" "--access-log" "-" }}
+            {{- if not (contains $flag (join " " $router.extraArgs)) }}
+            - {{ $flag }}={{ $value }}
+            {{- end }}
+            {{- end }}
             {{- range $router.extraArgs }}
             - {{ quote . }}
             {{- end }}
           env:
-            {{- with ternary (printf "redis://%s-redis:6379" .Release.Name) .Values.redis.url .Values.redis.enabled }}
+            {{- with .Values.redis.url | default (ternary (printf "redis://%s-redis:6379" .Release.Name) "" .Values.redis.enabled) }}
             - name: WARMLANE_REDIS_URL
               value: {{ quote . }}
             {{- end }}
             - name: WARMLANE_ADMIN_TOKEN
               valueFrom:
-                secretKeyRef: {name: {{ $router.secret }}, key: admin-token}
+                secretKeyRef: {name: {{ quote $router.secret }}, key: admin-token}
             - name: WARMLANE_CLIENT_API_KEYS
               valueFrom:
-                secretKeyRef: {name: {{ $router.secret }}, key: client-api-keys}
+                secretKeyRef: {name: {{ quote $router.secret }}, key: client-api-keys}
             - name: WARMLANE_API_KEY
               valueFrom:
-                secretKeyRef: {name: {{ $router.secret }}, key: api-key, optional: true}
+                secretKeyRef: {name: {{ quote $router.secret }}, key: api-key, optional: true}
           ports:
             - {name: http, containerPort: 30000}
             - {name: metrics, containerPort: 29000}

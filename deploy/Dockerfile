@@ -1,6 +1,6 @@
 # From the repository's root:
-#   docker build -f deploy/Dockerfile -t warmlane:0.2.0 .
-#   docker run --stop-timeout 310 -p 127.0.0.1:30000:30000 warmlane:0.2.0 --worker-urls http://worker:8000
+#   docker build -f deploy/Dockerfile -t warmlane:0.3.0 .
+#   docker run --stop-timeout 310 -p 127.0.0.1:30000:30000 warmlane:0.3.0 --worker-urls http://worker:8000
 FROM rust:1.95-bookworm AS build
 WORKDIR /source
 COPY . .

@@ -10,6 +10,8 @@ use crate::experiment::failure::Failure;
 use crate::report::RunSummary;
 use crate::run::{FileError, Run, RunInfo, Status};
 
+const RELEASE: &str = env!("CARGO_PKG_VERSION");
+
 impl Experiment {
     /// Refuses unless `root` holds runs, and each is one that these experiments would make.
     pub fn check_resumable(experiments: &[Self], root: &Path) -> Result<(), Failure> {
@@ -22,23 +24,36 @@ impl Experiment {
             .iter()
             .flat_map(|e| e.jobs().into_iter().map(move |job| (e.folder_of(&job), (e, job))));
         let planned: foldhash::HashMap<_, _> = jobs.collect();
-        for run in stored {
-            let before = RunInfo::load(&run)?;
-            let change = match planned.get(&run) {
+        let infos = stored.iter().map(|run| RunInfo::load(run)).collect::<Result<Vec<_>, _>>()?;
+        let is_finished = infos.len() == planned.len()
+            && infos.iter().all(|info| info.status == Status::Complete);
+        let other_release = infos.iter().map(|info| &info.warmlane).find(|&its| its != RELEASE);
+        for (run, before) in stored.iter().zip(&infos) {
+            let change = match planned.get(run) {
                 Some((experiment, job)) => {
                     let mut now = experiment.info(job);
                     // Runs of 0.1.0 have no such setting.
                     if before.settings.token_timeout_secs.is_none() {
                         now.settings.token_timeout_secs = None;
                     }
-                    first_change("", &fixed_part(&before), &fixed_part(&now))
+                    // The same flags gave those another meaning, but with nothing to run they can't mix.
+                    if is_finished && other_release.is_some() {
+                        now.definition.clone_from(&before.definition);
+                        now.trace.digest.clone_from(&before.trace.digest);
+                    }
+                    first_change("", &fixed_part(before), &fixed_part(&now))
                 }
                 None => Some("it is not one of the runs asked for now".to_owned()),
             };
             if let Some(change) = change {
                 let cause = format!("cannot --resume, since the settings changed: {change}");
-                return Err(FileError::new(&run, cause).into());
+                return Err(FileError::new(run, cause).into());
             }
+        }
+        if let Some(release) = other_release.filter(|_| !is_finished) {
+            tracing::warn!(
+                "the runs so far were made by warmlane {release}, whose results may differ: see the changelog"
+            );
         }
         Ok(())
     }

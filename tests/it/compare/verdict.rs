@@ -85,6 +85,27 @@ fn a_folder_without_the_newer_keys_is_reported_and_resumed() {
 }
 
 #[test]
+fn another_releases_runs_are_ranked_again_but_not_mixed_with_ours_unsaid() {
+    let here = with_trace(5);
+    let resumed = |policy: &str, flags: &str| {
+        let command =
+            format!("{} --policy {policy} --out {policy}", SMALL.replace("--repeats 3", ""));
+        here.run(&format!("{command} --repeats 1"));
+        let file = format!("{policy}/runs/thinktime/{policy}/0/run.json");
+        let mut run = here.json(&file);
+        run["warmlane"] = "0.2.0".into();
+        if policy == "leastdelay" {
+            run["definition"]["description"] = "As it was".into();
+        }
+        here.write(&file, run.to_string());
+        here.run(&format!("{command} --resume {flags}"))
+    };
+    resumed("leastdelay", "--repeats 1 --rank-by ttft_p90").succeeded();
+    resumed("leastdelay", "--repeats 2").failed(2, "`policy.description` was");
+    assert!(resumed("random", "--repeats 2").succeeded().stderr.contains("by warmlane 0.2.0"));
+}
+
+#[test]
 fn tenants_and_priorities_are_in_every_output_and_can_be_ranked_by() {
     let here = with_trace(12);
     let tagged = |(number, row): (usize, &str)| match number / 3 % 2 {

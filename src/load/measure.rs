@@ -98,7 +98,7 @@ impl Measurement {
         // Some servers send the role before the prefill. Where most tokens were shown, the rest
         // took no longer each than those did.
         if shown > counted / 2 && span_shown > ONE_BURST {
-            span = span.min(span_shown.mul_f64(f64::from(counted - 1) / f64::from(shown - 1)));
+            span = span.min(span_shown * (counted - 1) / (shown - 1));
         }
         (span > ONE_BURST).then_some(span)
     }
@@ -308,7 +308,7 @@ mod tests {
         let measured =
             Measurement { prefilled, first_token, last_token, finished, ..Measurement::default() };
         let progress = Progress { token_events, usage, ..Progress::default() };
-        measured.decoding(&progress).tpot_ms().map(f64::round)
+        measured.decoding(&progress).tpot_ms()
     }
 
     #[test]
@@ -320,6 +320,7 @@ mod tests {
 
     #[test]
     fn a_role_that_comes_before_the_prefill_does_not_count_where_most_tokens_are_shown() {
+        assert_eq!(tpot_ms([0, 100, 1100, 1100], 50), Some(20.0));
         assert_eq!(tpot_ms([0, 500, 1500, 1500], 50), Some(20.0));
         assert_eq!(tpot_ms([0, 500, 1460, 1500], 49), Some(20.0));
     }

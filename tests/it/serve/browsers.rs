@@ -24,6 +24,7 @@ fn a_web_page_cannot_spend_the_workers_key_but_programs_and_proxies_can() {
         post("/finish_session?session_id=a", "").header("origin", "https://other.example"),
         get("/version").header("sec-fetch-site", "cross-site"),
         from_a_rebound_page("/v1/responses/resp_1"),
+        get("/v1/models").host(REBOUND).header("accept-language", "en"),
         from_a_rebound_page("/v1/models"),
         from_a_rebound_page("/v1/models/m"),
     ] {

@@ -36,6 +36,9 @@ use crate::report::{Comparison, RunSummary, check_measurable};
 use crate::run::{FORMAT_VERSION, RunInfo, RunSettings, Source, Status, Workload};
 use crate::trace::{DispatchMode, Schedule};
 
+/// The one that each run says it was made by.
+const RELEASE: &str = env!("CARGO_PKG_VERSION");
+
 /// What an experiment runs on.
 #[derive(Debug, Clone)]
 pub(crate) enum Testbed {
@@ -132,7 +135,7 @@ impl Experiment {
     fn info(&self, job: &Job<'_>) -> RunInfo {
         RunInfo {
             version: FORMAT_VERSION,
-            warmlane: env!("CARGO_PKG_VERSION").to_owned(),
+            warmlane: RELEASE.to_owned(),
             status: Status::Partial,
             source: match &self.fleet {
                 Testbed::Simulated => Source::Simulated,

@@ -5,12 +5,10 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use super::stored::{points_in, runs_in};
-use super::{Arm, Experiment, Job};
+use super::{Arm, Experiment, Job, RELEASE};
 use crate::experiment::failure::Failure;
 use crate::report::RunSummary;
 use crate::run::{FileError, Run, RunInfo, Status};
-
-const RELEASE: &str = env!("CARGO_PKG_VERSION");
 
 impl Experiment {
     /// Refuses unless `root` holds runs, and each is one that these experiments would make.

@@ -308,8 +308,7 @@ impl Worker {
     }
 
     pub(super) fn first_token(&mut self, now: Duration, booking: &mut Booking, seen: bool) {
-        self.leave_queue(booking);
-        self.compute_odometer += booking.compute_seconds;
+        self.leave_queue(booking, true);
         let began = self.backlog_since.max(booking.dispatched_at);
         if !booking.is_decode_leg() {
             self.backlog_since = now;
@@ -338,11 +337,7 @@ impl Worker {
                 self.decoding_tokens -= u64::from(booking.tokens());
                 self.extra_sequences -= u64::from(booking.sequences - 1);
             }
-            None if booking.was_refused(outcome) => self.leave_queue(booking),
-            None => {
-                self.leave_queue(booking);
-                self.compute_odometer += booking.compute_seconds;
-            }
+            None => self.leave_queue(booking, !booking.was_refused(outcome)),
         }
         self.requests -= 1;
         self.last_end = now;
@@ -351,7 +346,10 @@ impl Worker {
         self.working_set.in_flight -= u64::from(booking.own_tokens);
     }
 
-    fn leave_queue(&mut self, booking: &Booking) {
+    fn leave_queue(&mut self, booking: &Booking, was_computed: bool) {
+        if was_computed {
+            self.compute_odometer += booking.compute_seconds;
+        }
         if booking.is_decode_leg() {
             return self.transfers.end(booking);
         }

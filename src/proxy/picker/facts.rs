@@ -79,7 +79,10 @@ pub(crate) fn finish_session(named: SessionId, tenant: Option<&Tenant>, fleet: &
 
 /// Notes that a request's session is a sub-agent's, if it is.
 pub(super) fn note_sub_agent(facts: &RequestFacts, arrival: &Arrival, fleet: &Fleet) {
-    let Some(named) = facts.named_session().filter(|_| !facts.ancestors.is_empty()) else { return };
+    if facts.ancestors.is_empty() {
+        return;
+    }
+    let Some(named) = facts.named_session() else { return };
     let names = [named].into_iter().chain(facts.ancestors.iter().copied());
     let of_any_model = names.map(|name| scoped(name, facts.tenant.as_deref(), NO_MODEL));
     let mut lineage = Vec::from_iter(arrival.session.into_iter().chain(of_any_model));
